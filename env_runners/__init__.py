@@ -1,0 +1,1 @@
+"""Prompts in, scored groups out. Nothing here is public."""

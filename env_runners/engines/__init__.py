@@ -1,0 +1,1 @@
+"""Samplers of token ids, behind one interface."""

@@ -1,0 +1,1 @@
+"""The update, on tensors alone. Needs only torch and transformers."""
