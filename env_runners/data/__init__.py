@@ -1,0 +1,1 @@
+"""Datasets: any source in, validated rows out."""

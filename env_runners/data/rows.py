@@ -1,0 +1,86 @@
+"""Load a dataset: validate every row once, then serve rows by index."""
+
+import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from env_runners.data.layout import Layout
+from env_runners.data.row import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
+from env_runners.data.sources import Opener, Spec
+
+
+def load_rows(source: Any, key: str = "dataset", default_split: str = "train") -> "Rows":
+    """Read any form of source. Every mistake is a `ValueError` that starts with `key`."""
+    try:
+        spec = Spec.parse(source)
+        layout = Layout(spec.columns)
+        return Rows(Opener(spec, default_split, layout.prompt_headers).shards(key), layout)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{key}: {error}") from error.__cause__
+
+
+class Rows:
+    """Validated rows in a nameless temporary file, with 16 bytes of memory for each.
+
+    Being a copy, it can't go stale, and editing the source doesn't disturb a run.
+    """
+
+    def __init__(self, shards: Iterable[Shard], layout: Layout) -> None:
+        self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])
+        self._numbers = array("q")
+        self._places: list[str] = []
+        self._starts: list[int] = []
+        for shard in shards:
+            self._append(shard, layout)
+        if not self._numbers:
+            names = ", ".join(place.rpartition(" ")[0] for place in self._places)
+            raise ValueError(f"there are no rows in {names}. Add at least one.")
+        self.column_names = layout.column_names()
+        self._file.seek(0)
+        digest = hashlib.file_digest(self._file, "sha256")  # type: ignore[call-overload]
+        self.fingerprint: str = digest.hexdigest()[:32]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> Row:
+        index = range(len(self))[index]
+        start, end = self._offsets[index : index + 2]
+        prompt, columns = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        place = self._places[bisect_right(self._starts, index) - 1]
+        columns = {name: columns.get(name) for name in self.column_names}
+        return Row(prompt, columns, f"{place} {self._numbers[index]}")
+
+    def _append(self, shard: Shard, layout: Layout) -> None:
+        self._places.append(shard.place)
+        self._starts.append(len(self))
+        pickler = pickle.Pickler(self._file, protocol=5)
+        pickler.fast = True  # No memo: equal rows give equal bytes, whichever objects they share.
+        start = self._offsets[-1]
+        for number, record in shard.records:
+            try:
+                row = layout.split(record, shard.null_padded)
+            except ValueError as error:
+                raise ValueError(f"{shard.place} {number}: {error}") from None
+            try:
+                pickler.dump(row)
+            except OSError as error:
+                raise ValueError(f"can't copy the rows ({error}). Set TMPDIR elsewhere.") from None
+            except Exception as error:
+                raise ValueError(
+                    f"{shard.place} {number}: a value can't be sent to reward functions ({error}). "
+                    "Use strings, numbers, lists and dicts."
+                ) from error
+            end = self._file.tell()
+            if end - start > MAX_ROW_BYTES:
+                raise ValueError(f"{shard.place} {number}: {TOO_LARGE}")
+            self._offsets.append(start := end)
+            self._numbers.append(number)
