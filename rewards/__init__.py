@@ -1,0 +1,31 @@
+"""Text in, scores out. The public names are the built-in reward functions."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use: Math-Verify and the OpenAI client each take about a second.
+_MODULES = {
+    "exact_match": "rules",
+    "judge": "llm_judge",
+    "math_answer": "math_grading",
+    "regex_match": "rules",
+    "reward_model": "classifier",
+    "soft_length_penalty": "rules",
+    "think_format": "rules",
+}
+
+__all__ = [
+    "exact_match",
+    "judge",
+    "math_answer",
+    "regex_match",
+    "reward_model",
+    "soft_length_penalty",
+    "think_format",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

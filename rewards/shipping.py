@@ -1,0 +1,179 @@
+"""Sending the user's code by value, to processes that can't see the user's files."""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import linecache
+import pickle
+import sys
+import sysconfig
+import threading
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+_NEVER_SENT = {"__main__", "__mp_main__", "rewards", "env_runners", "learner"}
+_registry_lock = threading.Lock()  # cloudpickle's by-value registry is global
+
+
+def user_modules() -> dict[str, Path]:
+    """The files of imported modules that no installed package provides."""
+    stdlib = sysconfig.get_path("stdlib")
+    found = {}
+    for name, module in sys.modules.copy().items():
+        # Looking into a lazy module would make it import things.
+        names = vars(module) if type(module) is ModuleType else {}
+        file, package = str(names.get("__file__")), name.partition(".")[0]
+        if (
+            file.endswith(".py")
+            and names.get("__name__") == name
+            and package not in _NEVER_SENT
+            and not file.startswith(stdlib)
+            and not any(part in file for part in ("/site-packages/", "/dist-packages/"))
+            and not _is_distribution(package)
+            and Path(file).is_file()
+        ):
+            found[name] = Path(file)
+    return found
+
+
+@functools.cache
+def _is_distribution(package: str) -> bool:
+    """True also for a library installed in editable mode, outside site-packages."""
+    return any(importlib.metadata.distributions(name=package))
+
+
+def name_of(obj: Any) -> str:
+    """A callable's name, the same in every run."""
+    while isinstance(obj, functools.partial) and not hasattr(obj, "__name__"):
+        obj = obj.func
+    return str(getattr(obj, "__name__", type(obj).__name__)).strip("<>")
+
+
+def freeze(obj: Any, name: str = "") -> bytes:
+    """Pickle `obj` with the user's code and the present values of the globals that it uses.
+
+    A module's global that can't be pickled, such as a lock or an API client, is made anew on
+    arrival by running that module's source. The main script is never run again.
+    """
+    files = user_modules()
+    sources = {n: (str(p), importlib.util.decode_source(p.read_bytes())) for n, p in files.items()}
+    with _registry_lock:
+        added = set(files) - cloudpickle.list_registry_pickle_by_value()
+        for module in added:
+            cloudpickle.register_pickle_by_value(sys.modules[module])
+        try:
+            return pickle.dumps((sources, _dump_remaking_least(obj, list(files))))
+        except Exception as error:
+            raise ValueError(
+                f"{name or name_of(obj)} can't be sent to other processes, because it uses an "
+                f"object that can't be pickled ({error}). Create that object inside the function, "
+                "or move both to a file of their own and give the function as file.py:name."
+            ) from None
+        finally:
+            for module in added:
+                cloudpickle.unregister_pickle_by_value(sys.modules[module])
+
+
+def thaw(data: bytes) -> Any:
+    sources, payload = pickle.loads(data)
+    _importer.sources.update(sources)
+    if _importer not in sys.meta_path:
+        sys.meta_path.append(_importer)
+    for file, text in sources.values():  # so that tracebacks show the user's lines
+        if not Path(file).exists():
+            linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    return _Unpickler(io.BytesIO(payload)).load()
+
+
+def _dump_remaking_least(obj: Any, modules: list[str]) -> bytes:
+    everything = {
+        id(value): (module, name, type(value).__name__)
+        for module in modules
+        for name, value in vars(sys.modules[module]).items()
+        if not name.startswith("__")
+    }
+    data = {
+        key: (module, name, kind)
+        for key, (module, name, kind) in everything.items()
+        if not isinstance(vars(sys.modules[module])[name], FunctionType | ModuleType | type)
+    }
+    for remakable in ({}, data):
+        with contextlib.suppress(Exception):
+            return _Pickler(remakable).dumps(obj)
+    return _Pickler(everything).dumps(obj)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, remakable: dict[int, tuple[str, str, str]]) -> None:
+        self.buffer = io.BytesIO()
+        self.remakable = dict(remakable)
+        super().__init__(self.buffer)
+
+    def dumps(self, obj: Any) -> bytes:
+        self.dump(obj)
+        return self.buffer.getvalue()
+
+    def persistent_id(self, obj: Any) -> tuple[str, str, str] | None:
+        if id(obj) in self.remakable:
+            try:
+                _Pickler({}).dumps(obj)
+            except Exception:
+                return self.remakable[id(obj)]
+            del self.remakable[id(obj)]
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        # Left alone, a function under functools.cache is pickled by name.
+        if isinstance(obj, functools._lru_cache_wrapper) and (
+            obj.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+            or obj.__module__ not in sys.modules
+        ):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, pid: tuple[str, str, str]) -> Any:
+        module, name, kind = pid
+        value = getattr(importlib.import_module(module), name, None)
+        if type(value).__name__ != kind:
+            raise ValueError(
+                f"{module}.{name} can't be pickled, and importing {module} doesn't make it. "
+                "Create it at the top level of that file, or inside the function that uses it."
+            )
+        return value
+
+
+class _SourceImporter:
+    """Imports the modules whose source came with a frozen object."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, tuple[str, str]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_package = any(other.startswith(f"{name}.") for other in self.sources)
+        if name not in self.sources and not is_package:
+            return None
+        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        if module.__name__ in self.sources:  # else a folder without __init__.py
+            module.__file__, text = self.sources[module.__name__]
+            exec(compile(text, module.__file__, "exec"), vars(module))
+
+
+_importer = _SourceImporter()
