@@ -1,0 +1,30 @@
+"""The device check."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+
+Batch = TypeVar("Batch", bound=Mapping[str, Any])
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Moves a whole batch, unless its `rewards` are on `device` already.
+
+    Only that column is looked at: observations nest freely and may hold anything.
+    """
+    rewards = batch["rewards"]
+    if isinstance(rewards, torch.Tensor) and rewards.device == device:
+        return batch
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.tensor(leaf)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        # A copy to the host must have finished before it is read.
+        return leaf.to(device, non_blocking=leaf.device.type == "cpu")
+
+    return cast(Batch, tree_map(move, dict(batch)))

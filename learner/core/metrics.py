@@ -1,0 +1,39 @@
+"""An update's tallies under the names that users see."""
+
+from learner.core.tally import Summary
+
+POLICY_RATIO = "policy_ratio"
+SAMPLER_RATIO = "sampling/importance_sampling_ratio"
+GAP = "sampling/sampling_logp_difference"
+FRESH_GAP = "sampling/fresh_logp_difference"
+
+MEANS = (
+    "entropy",
+    "kl",
+    "grad_norm",
+    "clip_ratio/low_mean",
+    "clip_ratio/high_mean",
+    "clip_ratio/region_mean",
+)
+
+
+def report(summaries: dict[str, Summary], steps: int) -> dict[str, float]:
+    """A figure that has no finite value behind it is left out."""
+    measured = {name: summary for name, summary in summaries.items() if summary.finite}
+    metrics = {name: measured[name].mean for name in MEANS if name in measured}
+    for name in (POLICY_RATIO, SAMPLER_RATIO, GAP, FRESH_GAP):
+        if name in measured:
+            metrics[f"{name}/mean"] = measured[name].mean
+            metrics[f"{name}/max"] = measured[name].high
+    for name in (POLICY_RATIO, SAMPLER_RATIO):
+        if name in measured:
+            metrics[f"{name}/min"] = measured[name].low
+        metrics[f"{name}/non_finite"] = int(summaries[name].non_finite) if name in summaries else 0
+    if "loss" in measured:
+        metrics["loss"] = measured["loss"].total / steps
+    if "grad_norm" in summaries:
+        metrics["skipped_steps"] = int(summaries["grad_norm"].non_finite)
+    if "tokens" in summaries:
+        metrics["learner/computed_tokens"] = int(summaries["tokens"].total)
+        metrics["learner/microbatches"] = int(summaries["tokens"].finite)
+    return metrics

@@ -1,0 +1,95 @@
+"""Samples to micro-batches: as prefix trees, or padded for models that can't share a prefix."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from learner.core import attention, tree
+from learner.core.samples import MicroBatch, Sample
+
+
+class Packer(NamedTuple):
+    # A sample longer than the token budget gets a micro-batch to itself.
+    split: Callable[[Sequence[Sample], int], list[list[Sample]]]
+    pack: Callable[[Sequence[Sample], torch.device], MicroBatch]
+
+
+def _split_trees(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    ordered = [samples[index] for index in tree.depth_first([s.inputs for s in samples])]
+    parts: list[list[Sample]] = []
+    used = 0
+
+    def cost(run: list[Sample]) -> int:
+        """The tokens that a run adds to the current part."""
+        sequences = [sample.inputs for sample in [parts[-1][-1], *run]]
+        return sum(tree.new_tokens(sequences)[1:])
+
+    for _, members in groupby(ordered, key=lambda sample: sample.group):
+        group = list(members)
+        # A group that fits is kept together, so that its prompt is computed once.
+        fits = tree.tree_size([sample.inputs for sample in group]) <= budget
+        for run in [group] if fits else [[sample] for sample in group]:
+            if parts and used + (added := cost(run)) <= budget:
+                parts[-1] += run
+                used += added
+            else:
+                parts.append(run)
+                used = tree.tree_size([sample.inputs for sample in run])
+    return parts
+
+
+def _pack_tree(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
+    layout = tree.lay_out([sample.inputs for sample in samples])
+    obs = {
+        "input_ids": torch.from_numpy(layout.ids)[None],
+        "position_ids": torch.from_numpy(layout.positions)[None],
+        "prefix_tree": attention.plan(layout, device),
+    }
+    return _assemble(samples, obs, layout.paths)
+
+
+def _split_padded(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    parts: list[list[Sample]] = []
+    for sample in sorted(samples, key=lambda sample: -len(sample.ids)):
+        if parts and (len(parts[-1]) + 1) * len(parts[-1][0].inputs) <= budget:
+            parts[-1].append(sample)
+        else:
+            parts.append([sample])
+    return parts
+
+
+def _pack_padded(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
+    # Padding goes on the right, where a causal model can't see it and positions stay as they are.
+    ids = np.zeros((len(samples), max(len(s.inputs) for s in samples)), dtype=np.int64)
+    for row, sample in zip(ids, samples, strict=True):
+        row[: len(sample.inputs)] = sample.inputs
+    paths = list(np.arange(ids.size).reshape(ids.shape))
+    return _assemble(samples, {"input_ids": torch.from_numpy(ids)}, paths)
+
+
+def _assemble(
+    samples: Sequence[Sample], obs: dict[str, Any], paths: list[np.ndarray]
+) -> MicroBatch:
+    def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(dtype)
+
+    sample = torch.repeat_interleave(torch.tensor([len(s.trained) for s in samples]))
+    rows = [path[s.trained - 1] for s, path in zip(samples, paths, strict=True)]
+    return MicroBatch(
+        rewards=torch.tensor([s.reward for s in samples], dtype=torch.float32),
+        obs=obs,
+        rows=joined(rows, torch.int64),
+        targets=joined([s.ids[s.trained] for s in samples], torch.int64),
+        sample=sample,
+        advantages=torch.tensor([s.advantage for s in samples], dtype=torch.float32)[sample],
+        weights=torch.tensor([s.weight for s in samples], dtype=torch.float32)[sample],
+        sampler_logprobs=joined([s.sampler_logprobs for s in samples], torch.float32),
+        fresh=joined([s.fresh for s in samples], torch.bool),
+    )
+
+
+TREE = Packer(_split_trees, _pack_tree)
+PADDED = Packer(_split_padded, _pack_padded)

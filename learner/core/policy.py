@@ -1,0 +1,78 @@
+"""A causal language model as a function from a micro-batch to log-probs and entropy."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from learner.core import attention, packing
+from learner.core.head import LogitTransform, plain_scores, tiled_scores
+from learner.core.samples import MicroBatch, Scores
+
+
+class Path(NamedTuple):
+    """Which of the fast ways to compute a model are in use."""
+
+    tree: bool
+    tiled_head: bool
+
+
+FAST = Path(tree=True, tiled_head=True)
+PLAIN = Path(tree=False, tiled_head=False)
+
+
+class Policy(nn.Module):
+    """Starts on the plain path, which is the model's own forward pass; see `probe.choose_path`."""
+
+    def __init__(
+        self, model: Any, temperature: float = 1.0, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        # Always in eval mode: dropout would make the update depend on how a batch is split.
+        self.model = model.eval()
+        self.dtype = dtype
+        self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
+        self.path = PLAIN
+        self._own_attention = model.config._attn_implementation
+
+    def train(self, mode: bool = True) -> "Policy":
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def packer(self) -> packing.Packer:
+        return packing.TREE if self.path.tree else packing.PADDED
+
+    def use(self, path: Path) -> None:
+        self.model.set_attn_implementation(attention.NAME if path.tree else self._own_attention)
+        self.path = path
+
+    def layers(self) -> list[nn.Module]:
+        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+    def checkpoint_layers(self) -> None:
+        """Recomputes each layer in the backward pass. The model's own switch needs train mode."""
+        if not self.layers():
+            raise ValueError(
+                f"gradient_checkpointing: {type(self.model).__name__} marks no layers that can "
+                "be recomputed. Set it to false."
+            )
+        for layer in self.layers():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, batch: MicroBatch) -> Scores:
+        rows, targets = batch["rows"], batch["targets"]
+        network = self.model.base_model if self.path.tiled_head else self.model
+        with torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            output = network(**batch["obs"], use_cache=False)
+        if not self.path.tiled_head:
+            logits = output.logits.flatten(0, 1)[rows]
+            return plain_scores(logits, targets, self.transform.temperature)
+        hidden = output.last_hidden_state.flatten(0, 1)[rows].to(self.dtype)
+        return tiled_scores(hidden, self.model.get_output_embeddings(), targets, self.transform)

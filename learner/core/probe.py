@@ -1,0 +1,60 @@
+"""The start-up probe: which fast paths give this model's own log-probs?"""
+
+import numpy as np
+import torch
+
+from learner.core.device import to_device
+from learner.core.policy import FAST, PLAIN, Path, Policy
+from learner.core.samples import Sample
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+# Mean error, as a share of the spread of the log-probs themselves.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+
+
+def choose_path(policy: Policy) -> str | None:
+    """Puts `policy` on its fastest correct path. Unless that is the best, returns a line on why."""
+    samples = _branching_samples(policy.model.get_input_embeddings().num_embeddings)
+    expected = _logprobs(policy, PLAIN, samples)
+
+    def fault(path: Path) -> str | None:
+        try:
+            error = (_logprobs(policy, path, samples) - expected).abs().mean()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as exception:  # Any model's code runs here, and may raise anything.
+            return str(exception).partition("\n")[0] or type(exception).__name__
+        if error <= TOLERANCES[policy.dtype] * expected.std():
+            return None
+        return f"its log-probs came out {error:.2g} off"
+
+    config = policy.model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+        tree_fault: str | None = f"it has {', '.join(sorted(others))} layers"
+    elif (tree_fault := fault(FAST)) is None:
+        return None
+    name = type(policy.model).__name__
+    if (head_fault := fault(Path(tree=False, tiled_head=True))) is None:
+        return f"{name} can't share prefixes ({tree_fault}), so it trains on padded batches."
+    policy.use(PLAIN)
+    return (
+        f"{name} has an output head of its own kind ({head_fault}), so it trains on padded "
+        "batches with whole logits, which takes more memory."
+    )
+
+
+def _branching_samples(vocabulary: int) -> list[Sample]:
+    """Two roots, each with branches at different depths."""
+    rng = np.random.default_rng(0)
+    # The top of a vocabulary tends to hold special tokens.
+    sequences = rng.integers(vocabulary // 8, vocabulary // 2, size=(5, 16))
+    for index, shared in ((1, 3), (2, 9), (4, 6)):
+        sequences[index, :shared] = sequences[index - 1, :shared]
+    return [Sample(ids, np.arange(1, 16), np.zeros(15), np.zeros(15, bool)) for ids in sequences]
+
+
+@torch.no_grad()
+def _logprobs(policy: Policy, path: Path, samples: list[Sample]) -> torch.Tensor:
+    policy.use(path)
+    return policy(to_device(policy.packer.pack(samples, policy.device), policy.device)).logprobs

@@ -1,0 +1,47 @@
+"""What the update consumes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One trajectory, with all that depends on the rest of the batch already worked out."""
+
+    ids: np.ndarray  # [L]
+    trained: np.ndarray  # [N] indices into `ids`, each at least 1
+    sampler_logprobs: np.ndarray  # [N]
+    fresh: np.ndarray  # [N] whether the weights being trained sampled the token
+    group: int = 0
+    reward: float = 0.0
+    advantage: float = 0.0
+    weight: float = 0.0  # what each token's loss is multiplied by: one over its divisor
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """The ids that the model reads. The last one is only ever a target."""
+        return self.ids[:-1]
+
+
+class MicroBatch(TypedDict):
+    """S samples with N trained tokens in all."""
+
+    rewards: Tensor  # [S]
+    obs: dict[str, Any]  # the model's keyword arguments
+    rows: Tensor  # [N] which of the model's flattened outputs predicts each token
+    targets: Tensor  # [N]
+    sample: Tensor  # [N] which sample each token is from
+    advantages: Tensor  # [N]
+    weights: Tensor  # [N]
+    sampler_logprobs: Tensor  # [N]
+    fresh: Tensor  # [N]
+    old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
+    reference_logprobs: NotRequired[Tensor]  # [N]
+
+
+class Scores(NamedTuple):
+    logprobs: Tensor  # [N]
+    entropy: Tensor  # [N] carries no gradient

@@ -1,0 +1,57 @@
+"""Token sequences as a prefix tree, laid out depth first.
+
+In that order a token's descendants follow it without a gap, so token `j` is on the path to token
+`i` exactly when `j <= i < ends[j]`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Layout(NamedTuple):
+    """A tree of T tokens."""
+
+    ids: np.ndarray  # [T]
+    positions: np.ndarray  # [T] depth in the tree
+    ends: np.ndarray  # [T] one past the token's last descendant
+    paths: list[np.ndarray]  # for each sequence, where its tokens lie
+
+
+def depth_first(sequences: Sequence[np.ndarray]) -> list[int]:
+    """An order in which each sequence shares its longest prefix with the one before."""
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def new_tokens(sequences: Sequence[np.ndarray]) -> list[int]:
+    """How many tokens each of some sequences, given depth first, adds to their tree."""
+    return [
+        len(sequence) - (shared_length(sequences[index - 1], sequence) if index else 0)
+        for index, sequence in enumerate(sequences)
+    ]
+
+
+def tree_size(sequences: Sequence[np.ndarray]) -> int:
+    return sum(new_tokens([sequences[index] for index in depth_first(sequences)]))
+
+
+def lay_out(sequences: Sequence[np.ndarray]) -> Layout:
+    order = depth_first(sequences)
+    added = new_tokens([sequences[index] for index in order])
+    ids, positions, ends = np.empty((3, sum(added)), dtype=np.int64)
+    paths = {}
+    path, size = np.empty(0, dtype=np.int64), 0
+    for index, count in zip(order, added, strict=True):
+        sequence = sequences[index]
+        path = np.concatenate([path[: len(sequence) - count], np.arange(size, size + count)])
+        size += count
+        ids[path], positions[path], ends[path] = sequence, np.arange(len(path)), size
+        paths[index] = path
+    return Layout(ids, positions, ends, [paths[index] for index in range(len(sequences))])

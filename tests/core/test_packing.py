@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+
+from learner.core import attention, tree
+from learner.core.division import deal
+from learner.core.packing import PADDED, TREE
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_token_sees_exactly_its_path(seed):
+    rng = np.random.default_rng(seed)
+    # Few distinct ids, so that sequences often share, repeat and contain one another.
+    sequences = [rng.choice([0, 1, 256], rng.integers(1, 7)) for _ in range(12)]
+    layout = tree.lay_out(sequences)
+    prefixes = {tuple(s[: n + 1]) for s in sequences for n in range(len(s))}
+    assert len(layout.ids) == tree.tree_size(sequences) == len(prefixes)
+    for sequence, path in zip(sequences, layout.paths, strict=True):
+        assert layout.ids[path].tolist() == sequence.tolist()
+        for depth, token in enumerate(path):
+            assert layout.positions[token] == depth
+            visible = np.flatnonzero(layout.ends[: token + 1] > token)
+            assert visible.tolist() == path[: depth + 1].tolist()
+
+
+@pytest.mark.parametrize("packer", [TREE, PADDED])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
+    samples, budget = tiny.random_samples(seed, groups=5), 40 + 20 * seed
+    parts = packer.split(samples, budget)
+    assert sorted(id(s) for part in parts for s in part) == sorted(map(id, samples))
+    for part in parts:
+        assert len(part) == 1 or packer.pack(part, CPU)["obs"]["input_ids"].numel() <= budget
+
+
+def test_a_group_that_fits_is_not_split():
+    samples = [
+        tiny.sample([group] * 10 + [10 + index] * 6, 10, group=group)
+        for group in range(3)
+        for index in range(4)
+    ]
+    assert [{s.group for s in part} for part in TREE.split(samples, 50)] == [{0}, {1}, {2}]
+
+
+def test_attention_cost_follows_the_path_and_not_the_pack():
+    layout = tree.lay_out([np.full(50, index) for index in range(200)])
+    keys = [len(block.keys) for block in attention.plan(layout, CPU).blocks]
+    assert max(keys) < 50 + attention.BLOCK_SIZES["cpu"]
+
+
+def test_ranks_are_balanced_by_tree_tokens():
+    # Group 0 has the most tokens by far, but nearly all of them are shared.
+    samples = [tiny.sample([0] * 100 + [i, i], 100, group=0) for i in range(1, 9)]
+    samples += [tiny.sample([g] + [i] * 30, group=g) for g in (1, 2, 3) for i in range(4)]
+    hands = deal(samples, 2)
+    assert [len({s.group for s in hand}) for hand in hands] == [2, 2]
+
+
+def test_one_group_is_spread_over_idle_ranks():
+    assert sorted(map(len, deal(tiny.random_samples(0, groups=1, size=4), 3))) == [1, 1, 2]

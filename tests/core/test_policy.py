@@ -1,0 +1,148 @@
+"""The fast paths against each model's own forward pass."""
+
+import copy
+
+import pytest
+import torch
+
+from learner.core import attention, head
+from learner.core.device import to_device
+from learner.core.policy import FAST, PLAIN, Path, Policy
+from learner.core.probe import choose_path
+from tests import tiny
+
+SHARING = [
+    "llama",
+    "qwen3",
+    "gemma3_text",
+    "mistral",
+    "qwen3_moe",
+    "gpt2",
+    "gemma2",
+    "granite",
+    "phi",
+]
+NOT_SHARING = {
+    "qwen3_5_text": (Path(tree=False, tiled_head=True), "linear_attention"),
+    "phimoe": (Path(tree=False, tiled_head=True), "sliding window"),
+    "hyperclovax": (PLAIN, "whole logits"),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that tiny trees span several blocks, and the vocabulary several tiles."""
+    monkeypatch.setattr(attention, "BLOCK_SIZES", {"cpu": 16, "cuda": 16})
+    monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
+
+
+def score(policy, samples):
+    return policy(to_device(policy.packer.pack(samples, policy.device), policy.device))
+
+
+def assert_matches(policy, model, samples, tolerance=1e-4):
+    temperature = policy.transform.temperature
+    expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained, temperature) for s in samples])
+    actual = score(policy, samples).logprobs
+    upstream = torch.randn_like(expected)
+    expected.backward(upstream)
+    actual.backward(upstream)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0)
+    assert tiny.relative_error(tiny.gradient(policy), tiny.gradient(model)) < tolerance
+
+
+@pytest.mark.parametrize("architecture", [*SHARING, *NOT_SHARING])
+def test_logprobs_and_gradients_are_the_models_own(architecture, device):
+    model = tiny.tiny_model(architecture).to(device)
+    policy = Policy(copy.deepcopy(model), temperature=0.7)
+    note = choose_path(policy)
+    path, reason = NOT_SHARING.get(architecture, (FAST, None))
+    assert policy.path == path, note
+    assert note is None if reason is None else reason in note
+    for seed in range(4):
+        assert_matches(policy, model, tiny.random_samples(seed))
+
+
+@pytest.mark.parametrize("architecture", SHARING)
+def test_layers_see_each_distinct_prefix_once(architecture):
+    policy = Policy(tiny.tiny_model(architecture))
+    choose_path(policy)
+    seen = []
+    for layer in policy.layers():
+        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
+    samples = tiny.random_samples(seed=0)
+    score(policy, samples)
+    prefixes = {tuple(s.ids[:length]) for s in samples for length in range(1, len(s.ids))}
+    assert seen == [len(prefixes)] * 2
+    assert len(prefixes) < sum(len(s.inputs) for s in samples) / 2
+
+
+def test_entropy_is_the_plain_paths(device):
+    policy, samples = Policy(tiny.tiny_model("gemma2").to(device), 0.7), tiny.random_samples(0)
+    expected = score(policy, samples).entropy
+    policy.use(FAST)
+    torch.testing.assert_close(score(policy, samples).entropy, expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
+def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
+    model, samples = tiny.tiny_model(architecture).to(device), tiny.random_samples(0)
+    policy = Policy(copy.deepcopy(model))
+    choose_path(policy)
+    before = sum(saved_sizes(policy, samples))
+    policy.checkpoint_layers()
+    assert sum(saved_sizes(policy, samples)) < before / 2
+    assert_matches(policy, model, samples)
+
+
+def saved_sizes(policy, samples):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        score(policy, samples)
+    return sizes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe", "gpt2"])
+def test_bf16_compute_stays_close_and_keeps_fp32_gradients(architecture, device):
+    model, samples = tiny.tiny_model(architecture).to(device), tiny.random_samples(0)
+    policy = Policy(copy.deepcopy(model), dtype=torch.bfloat16)
+    assert choose_path(policy) is None
+    expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained) for s in samples])
+    actual = score(policy, samples).logprobs
+    expected.sum().backward()
+    actual.sum().backward()
+    assert 0 < (actual - expected).abs().mean() < 0.03
+    assert {p.grad.dtype for p in policy.parameters()} == {torch.float32}
+    assert tiny.relative_error(tiny.gradient(policy), tiny.gradient(model)) < 0.15
+
+
+def test_no_tensor_spans_tokens_and_vocabulary_or_the_whole_pack():
+    policy, samples = Policy(tiny.tiny_model(vocab_size=5000)), tiny.random_samples(0, groups=30)
+    policy.use(FAST)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        scores = score(policy, samples)
+        scores.logprobs.sum().backward()
+    shapes = {tuple(s) for event in profile.events() for s in event.input_shapes if s}
+    tokens = policy.packer.pack(samples, policy.device)["obs"]["input_ids"].numel()
+    assert any(tokens in shape for shape in shapes)
+    assert not any(shape.count(tokens) > 1 for shape in shapes)
+    assert {shape for shape in shapes if 5000 in shape} <= {(5000, 64)}
+
+
+@pytest.mark.parametrize("path", [FAST, PLAIN])
+def test_case_4_gpt2_scores_a_row_the_same_beside_longer_ones(path):
+    policy = Policy(tiny.tiny_model("gpt2"))
+    policy.use(path)
+    short = tiny.sample([500, 6, 7, 8])
+    alone = score(policy, [short]).logprobs
+    beside = score(policy, [tiny.sample(range(3, 40)), short, tiny.sample(range(9, 30))]).logprobs
+    torch.testing.assert_close(beside[36:39], alone)
+
+
+def test_case_5_temperature_is_part_of_the_logprob():
+    layer = torch.nn.Linear(1, 3, bias=False)
+    layer.weight.data = torch.tensor([[2.0], [1.0], [0.0]])
+    hidden, targets = torch.ones(1, 1), torch.tensor([0])
+    tiled = head.tiled_scores(hidden, layer, targets, head.LogitTransform(temperature=0.5))
+    plain = head.plain_scores(layer(hidden), targets, 0.5)
+    assert [tiled.logprobs.item(), plain.logprobs.item()] == pytest.approx([-0.1429] * 2, abs=1e-4)

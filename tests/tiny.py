@@ -1,0 +1,115 @@
+"""Tiny randomly initialised models, and seeded samples for them. Needs only torch and transformers."""
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from learner.core.samples import Sample
+
+VOCABULARY = 600
+WINDOW = 8
+
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,  # large enough that a wrong mask or position shows
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": False}
+ARCHITECTURES = {
+    "llama": {"attention_dropout": 0.5},
+    "qwen3": {},
+    "gemma3_text": WINDOWED,
+    "mistral": {"sliding_window": WINDOW},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 32},
+    "gpt2": {"head_dim": 16},
+    "gemma2": {**WINDOWED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
+    "granite": {"logits_scaling": 4.0, "head_dim": 16},
+    "phi": {"head_dim": 16},  # its head has a bias
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "hyperclovax": {"logits_scaling": 3.0},  # multiplies where Granite divides
+    "phimoe": {**EXPERTS, "num_local_experts": 4, "sliding_window": 20},  # a window in the mask
+}
+
+
+def tiny_model(architecture="llama", seed=0, **overrides):
+    torch.manual_seed(seed)
+    settings = COMMON | ARCHITECTURES[architecture] | overrides
+    config = AutoConfig.for_model(architecture, **settings)
+    # Only eager attention applies Gemma 2's cap.
+    attention = "eager" if architecture == "gemma2" else None
+    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def sample(ids, first=1, **fields):
+    """A sample that trains every token from index `first`."""
+    trained = np.arange(first, len(ids))
+    defaults = {"sampler_logprobs": np.zeros(len(trained)), "fresh": np.ones(len(trained), bool)}
+    return Sample(np.array(ids, dtype=np.int64), trained, **defaults | fields)
+
+
+def random_samples(seed, groups=3, size=4, longest=30):
+    """Groups under one system prompt. Completions share turns, repeat and contain one another."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(low, high):
+        return rng.integers(0, VOCABULARY, rng.integers(low, high)).tolist()
+
+    system, samples = tokens(0, 12), []
+    for group in range(groups):
+        prompt = system + tokens(WINDOW + 1, longest)
+        completions = []
+        for _ in range(size):
+            earlier = completions[rng.integers(len(completions))] if completions else []
+            stem = earlier[: rng.integers(len(earlier) + 1)]
+            completions.append(stem + tokens(0 if stem else 1, rng.choice([2, longest])))
+            fields = {"group": group, "advantage": rng.normal(), "weight": 0.01}
+            samples.append(sample(prompt + completions[-1], len(prompt), **fields))
+    return samples
+
+
+def own_logprobs(model, ids, trained, temperature=1.0):
+    """The oracle: one sequence through the model's own forward pass."""
+    ids = torch.as_tensor(np.array(ids), dtype=torch.int64, device=model.device)
+    trained = torch.as_tensor(np.array(trained), dtype=torch.int64, device=model.device)
+    logits = model(input_ids=ids[None]).logits[0].float() / temperature
+    return logits.log_softmax(-1)[trained - 1, ids[trained]]
+
+
+def gradient(model):
+    """All of a model's gradients as one vector, leaving them cleared."""
+    flat = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    model.zero_grad()
+    return flat
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+class Recorder(torch.optim.Optimizer):
+    """Keeps the gradient of each step instead of taking it, since Adam would hide its scale."""
+
+    def __init__(self, module):
+        super().__init__([p for p in module.parameters() if p.requires_grad], {})
+        self.gradients = []
+
+    def step(self):
+        grads = [p.grad for p in self.param_groups[0]["params"] if p.grad is not None]
+        whole = [g.full_tensor() if hasattr(g, "full_tensor") else g for g in grads]
+        self.gradients.append(torch.cat([g.flatten() for g in whole]))
