@@ -1,5 +1,6 @@
 """Check a prompt and put it in the form that text chat templates expect."""
 
+import re
 import reprlib
 from typing import Any
 
@@ -7,6 +8,7 @@ from env_runners.data.row import Message
 
 NO_IMAGES = "and images are not supported yet. Use rows of text only."
 _EXAMPLE = '{"role": "user", "content": "..."}'
+_ROLES = ("user", "system", "assistant", "tool", "developer")
 _IMAGE_KEYS = frozenset({"image", "images", "image_url", "input_image"})
 
 _short = reprlib.Repr()
@@ -40,8 +42,10 @@ def holds_image(value: Any) -> bool:
 
 def _clean_message(message: Any, null_padded: bool) -> Message:
     role = message.get("role") if isinstance(message, dict) else None
-    if not isinstance(role, str) or not role:
+    if not isinstance(role, str):
         raise ValueError(f"the message {show(message)} has no role. Write it as {_EXAMPLE}.")
+    if role not in _ROLES:
+        role = _clean_role(role)
     content = message.get("content")
     if isinstance(content, str) and len(message) == 2:
         return {"role": role, "content": content}
@@ -53,16 +57,25 @@ def _clean_message(message: Any, null_padded: bool) -> Message:
         for key, value in message.items()
         if value is not None
     }
+    rest["role"] = role
     if isinstance(content, (list, tuple)):
         content = "".join(map(_part_text, content))
     if isinstance(content, str):
-        return {"role": role, "content": content} | rest | {"content": content}
+        return rest | {"content": content}
     if content is None and rest.get("tool_calls"):
         return rest
     raise ValueError(
         f"the content of a {role!r} message is {show(content)}. "
         "Give a string or a list of text parts."
     )
+
+
+def _clean_role(role: str) -> str:
+    """Many templates silently skip a message from "User", yet some have roles of their own."""
+    role = role.strip()
+    if not re.fullmatch(r"[\w-]+", role, re.ASCII):
+        raise ValueError(f"{show(role)} is not a role. Use one such as {', '.join(_ROLES)}.")
+    return role.lower() if role.lower() in _ROLES else role
 
 
 def _part_text(part: Any) -> str:

@@ -67,8 +67,8 @@ class Opener:
 
     def shards(self, key: str) -> Iterable[Shard]:
         source, name = self.spec.source, key
-        if isinstance(source, str) and is_reference(source):
-            source, name = load(source), Path(source).name
+        if isinstance(source, (str, Path)) and is_reference(str(source)):
+            source, name = load(str(source)), Path(source).name
         elif isinstance(source, (str, Path)):
             return self._named(source)
         elif callable(source):
@@ -178,10 +178,9 @@ def _warn_of_strays(folder: Path, builder: Any) -> None:
     if len(builder.builder_configs) > 1:
         return
     used = {Path(file) for files in builder.config.data_files.values() for file in files}
-    strays = [
-        str(path.relative_to(folder))
-        for path in sorted(folder.rglob("[!.]*"))
-        if path.suffix.lower() in _SUFFIXES and path not in used
-    ]
+    unused = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path not in used)
+    strays = [str(path) for path in unused if path.suffix in _SUFFIXES and str(path)[0] != "."]
     if strays:
-        logger.warning("%s: %s belong to no split and are not read", folder, show(strays))
+        logger.warning(
+            "%s: not reading %s: in no split, or in another format", folder, show(strays)
+        )

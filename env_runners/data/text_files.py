@@ -6,6 +6,7 @@
 
 import csv
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -27,7 +28,7 @@ def read_json(path: Path, name: str) -> Shard:
     """Either suffix may hold either form: `Dataset.to_json` writes JSON Lines to `.json`."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         start = file.read(4096).lstrip()
-    if not start.startswith(("[", "{\n")):
+    if not re.match(r"\[|\{ *\n", start):
         return Shard(f"{name} line", _json_lines(path, name))
     # A whole document may well be one line, so the limit on lines doesn't apply.
     rows = _parse("".join(_lines(path, name, limit=path.stat().st_size)), name)
