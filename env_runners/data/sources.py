@@ -98,6 +98,8 @@ class Opener:
 
     def _file(self, path: Path, name: str) -> Shard:
         suffix = Path(name).suffix.lower()
+        if suffix == ".py":
+            raise ValueError(f"name the function that returns the rows, as in {name}:load.")
         if suffix not in _SUFFIXES:
             raise ValueError(f"{name} is not one of {', '.join(_SUFFIXES)}. Save it as one.")
         if suffix == ".parquet":

@@ -69,6 +69,7 @@ FILES = [
     ("a.json", "[]", "no rows in a.json"),
     ("a.parquet", "text", "a.parquet can't be read"),
     ("a.parquet", [GOOD] * 600 + [{"prompt": None}], "a.parquet row 601: the prompt is empty"),
+    ("a.py", "text", "as in a.py:load"),
     ("a.xlsx", "text", "a.xlsx is not one of .jsonl"),
 ]
 
