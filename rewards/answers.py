@@ -29,7 +29,8 @@ def marked(text: str, accept_words: bool = True) -> str | None:
             found.append((match.start(), line))
         elif opening := re.match(_OPENING_VALUE, line):
             found.append((match.start(), opening[1]))
-    for match in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))):
+    # The last box may be cut off. Trying them all would take quadratic time on a model's loop.
+    for match in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))[-2:]):
         if (content := _braced(text, match.end())) is not None:
             found.append((match.start(), content))
             break

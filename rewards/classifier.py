@@ -60,4 +60,4 @@ def _warm_up(model_id: str, device: str, trust_remote_code: bool) -> None:
     _load(model_id, device, trust_remote_code)
 
 
-reward_model._warm_up = _warm_up  # type: ignore[attr-defined]
+reward_model._cohort_warm_up = _warm_up  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 @dataclass
 class Findings:
     wants_messages: bool = False
-    # An empty string pretended to have an item, to see what the function would do with it.
+    # A string too short to have an item pretended that it had, to see what came next.
     pretended: bool = False
 
 
@@ -34,7 +34,7 @@ class Probe(_Watched):
     def __getitem__(self, key: Any) -> str:
         if isinstance(key, slice):
             return super().__getitem__(key)
-        if isinstance(key, int) and not -len(self) <= key < len(self):
+        if key in (0, 1, -1) and not -len(self) <= key < len(self):
             self.findings.pretended = True
             return _Character("", self.findings)
         return _Character(super().__getitem__(key), self.findings)

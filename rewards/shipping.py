@@ -1,23 +1,24 @@
 """Sending the user's code by value, to processes that can't see the user's files."""
 
-import contextlib
 import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import io
 import linecache
+import marshal
 import pickle
 import sys
 import sysconfig
 import threading
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+_Global = tuple[str, str, str]  # module, name, name of its type
 _NEVER_SENT = {"__main__", "__mp_main__", "rewards", "env_runners", "learner"}
 _registry_lock = threading.Lock()  # cloudpickle's by-value registry is global
 
@@ -69,7 +70,7 @@ def freeze(obj: Any, name: str = "") -> bytes:
         for module in added:
             cloudpickle.register_pickle_by_value(sys.modules[module])
         try:
-            return pickle.dumps((sources, _dump_remaking_least(obj, list(files))))
+            payload = _dumps(obj, list(files))
         except Exception as error:
             raise ValueError(
                 f"{name or name_of(obj)} can't be sent to other processes, because it uses an "
@@ -79,6 +80,8 @@ def freeze(obj: Any, name: str = "") -> bytes:
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(sys.modules[module])
+    has_user_code = any(module.encode() in payload for module in files)
+    return pickle.dumps((sources if has_user_code else {}, payload))
 
 
 def thaw(data: bytes) -> Any:
@@ -92,44 +95,40 @@ def thaw(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(payload)).load()
 
 
-def _dump_remaking_least(obj: Any, modules: list[str]) -> bytes:
-    everything = {
-        id(value): (module, name, type(value).__name__)
-        for module in modules
-        for name, value in vars(sys.modules[module]).items()
-        if not name.startswith("__")
-    }
-    data = {
-        key: (module, name, kind)
-        for key, (module, name, kind) in everything.items()
-        if not isinstance(vars(sys.modules[module])[name], FunctionType | ModuleType | type)
-    }
-    for remakable in ({}, data):
-        with contextlib.suppress(Exception):
-            return _Pickler(remakable).dumps(obj)
-    return _Pickler(everything).dumps(obj)
+def _dumps(obj: Any, modules: list[str]) -> bytes:
+    try:
+        return _Pickler({}, {}).dumps(obj)
+    except Exception:  # the slower way, which tries each global on its own
+        untried = {
+            id(value): (module, name, type(value).__name__)
+            for module in modules
+            for name, value in vars(sys.modules[module]).items()
+            if not name.startswith("__")
+        }
+        return _Pickler(untried, {}).dumps(obj)
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, remakable: dict[int, tuple[str, str, str]]) -> None:
-        self.buffer = io.BytesIO()
-        self.remakable = dict(remakable)
+    def __init__(self, untried: dict[int, _Global], remade: dict[int, _Global]) -> None:
+        self.buffer, self.untried, self.remade = io.BytesIO(), untried, remade
         super().__init__(self.buffer)
 
     def dumps(self, obj: Any) -> bytes:
         self.dump(obj)
         return self.buffer.getvalue()
 
-    def persistent_id(self, obj: Any) -> tuple[str, str, str] | None:
-        if id(obj) in self.remakable:
+    def persistent_id(self, obj: Any) -> _Global | None:
+        """Remake a global only if remaking the globals that it refers to isn't enough."""
+        if where := self.untried.pop(id(obj), None):
             try:
-                _Pickler({}).dumps(obj)
+                _Pickler(self.untried, self.remade).dumps(obj)
             except Exception:
-                return self.remakable[id(obj)]
-            del self.remakable[id(obj)]
-        return None
+                self.remade[id(obj)] = where
+        return self.remade.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         # Left alone, a function under functools.cache is pickled by name.
         if isinstance(obj, functools._lru_cache_wrapper) and (
             obj.__module__ in {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -144,7 +143,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, pid: tuple[str, str, str]) -> Any:
+    def persistent_load(self, pid: _Global) -> Any:
         module, name, kind = pid
         value = getattr(importlib.import_module(module), name, None)
         if type(value).__name__ != kind:

@@ -109,7 +109,8 @@ def _reward(entry: Mapping[str, Any]) -> Reward:
     if not isinstance(args, Mapping) or not all(isinstance(key, str) for key in args):
         raise ValueError(f"args of {name} is {args!r}, but must map option names to values.")
     if isinstance(function, functools.partial) and not function.args:
-        function, args = function.func, {**function.keywords, **args}
+        args = {**function.keywords, **args}
+        function = function.func
 
     parameters = inspect.signature(function).parameters.values()
     if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):

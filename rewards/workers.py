@@ -142,8 +142,8 @@ def _serve(pipe: Connection, owner: int) -> None:
 def _load(reward: Reward, loaded: dict[str, tuple[Callable[..., Any], Reward]]) -> Outcome:
     try:
         function, options = thaw(reward.frozen)
-        if hasattr(function, "_warm_up"):  # a built-in's slow or fallible start
-            function._warm_up(**options)
+        if hasattr(function, "_cohort_warm_up"):  # a built-in's slow or fallible start
+            function._cohort_warm_up(**options)
     except Exception as error:
         return Outcome(failure=f"raised:\n{user_traceback(error)}")
     loaded[reward.name] = functools.partial(function, **options), reward

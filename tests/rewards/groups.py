@@ -1,0 +1,27 @@
+"""Requests and scorers for the tests."""
+
+import contextlib
+
+from rewards.records import Request
+from rewards.scorer import Scorer
+from rewards.specs import prepare
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
+
+
+def group(*completions, prompt_messages=CHAT, **columns):
+    return Request(
+        origin="train.jsonl line 12",
+        prompt=prompt_messages[-1]["content"],
+        prompt_messages=prompt_messages,
+        completions=list(completions),
+        completion_messages=[[{"role": "assistant", "content": text}] for text in completions],
+        completion_ids=[list(range(len(text))) for text in completions],
+        columns=columns,
+        step=7,
+        max_completion_length=10,
+    )
+
+
+def scoring(*entries, timeout_s=60, workers=1):
+    return contextlib.closing(Scorer(prepare(entries), timeout_s, workers))
