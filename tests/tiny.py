@@ -1,4 +1,4 @@
-"""Tiny randomly initialised models, and seeded samples for them. Needs only torch and transformers."""
+"""Tiny random models, and seeded samples for them. Needs only torch and transformers."""
 
 import numpy as np
 import torch

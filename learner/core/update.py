@@ -58,6 +58,7 @@ def update(
     """
     forward = forward or policy
     tally = Tally()
+    optimizer.zero_grad()  # An update that was interrupted leaves some behind.
 
     def load(part: _Part) -> MicroBatch:
         return to_device(policy.packer.pack(part.samples, policy.device), policy.device)

@@ -1,0 +1,208 @@
+"""The interface to an engine, and all that the two engines have in common."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, ClassVar
+
+import torch
+
+from env_runners.chat import Chat
+from env_runners.chunks import Chunk
+from env_runners.models import ModelSpec
+from env_runners.records import Sampling, derive_seed
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: ModelSpec
+    chat: Chat
+    context: int  # the longest prompt plus completion
+    name: str = "auto"
+    gpus: int = 0
+    shares_gpu: bool = False  # with a learner, so it must be able to sleep
+    memory_share: float = 0.9  # of each GPU
+    args: dict[str, Any] = field(default_factory=dict)  # for vLLM
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda:0" if self.gpus else "cpu")
+
+
+@dataclass
+class Completion:
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    cut: bool = False  # at the token limit, rather than ended by the model or a stop string
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    sampling: Sampling
+    base_seed: int
+    done: asyncio.Future[Completion]
+    completion: Completion = field(default_factory=Completion)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt + self.completion.ids
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_tokens - len(self.completion.ids)
+
+    @property
+    def seed(self) -> int:
+        """Differs once a request is taken up again, or it would draw the same noise twice."""
+        return derive_seed(self.base_seed, len(self.completion.ids))
+
+
+class Engine(ABC):
+    """Samples token ids for many requests at once, one decoding step per turn of the event loop.
+
+    All methods run on that loop, so weights can only change between steps. An engine starts out
+    paused, and samples nothing until it has been given a whole version of the weights.
+    """
+
+    # Whether weights should arrive under their names on disk, or those in transformers' memory.
+    takes_checkpoint_names: ClassVar[bool]
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.spec = spec
+        self.dtype = spec.model.dtype(spec.device)
+        self.version: int | None = None
+        self.steps = 0
+        self._waiting: list[Request] = []
+        self._running: dict[str, Request] = {}
+        self._keys = map(str, count())
+        self._paused, self._asleep, self._scheduled = True, False, False
+
+    async def generate(self, ids: list[int], sampling: Sampling, seed: int) -> Completion:
+        request = Request(ids, sampling, seed, asyncio.get_running_loop().create_future())
+        self._waiting.append(request)
+        self._schedule()
+        return await request.done
+
+    def pause(self) -> None:
+        """Takes requests back. They go on from their ids so far, with no stale cache."""
+        self._paused = True
+        self._remove(list(self._running))
+        self._waiting[:0] = self._running.values()
+        self._running.clear()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._schedule()
+
+    def sleep(self) -> None:
+        """Gives up the GPU until the next weights arrive."""
+        self.pause()
+        if not self._asleep:
+            self._sleep()
+        self._asleep, self.version = True, None
+
+    def keep_weights(self) -> None:
+        """Samples from the weights that were loaded at the start, for when nothing trains."""
+        self.version = 0
+        self.resume()
+
+    def begin_weights(self) -> None:
+        self.pause()
+        self.version = None
+        if self._asleep:
+            self._wake_weights()
+        self._begin_weights()
+
+    def finish_weights(self, version: int) -> None:
+        if missing := sorted(self._finish_weights()):
+            raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")
+        if self._asleep:
+            self._wake_cache()
+        self._asleep, self.version = False, version
+        self.resume()
+
+    def _schedule(self) -> None:
+        if not self._scheduled and (self._waiting or self._running):
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._tick)
+
+    def _tick(self) -> None:
+        self._scheduled = False
+        if self._paused or self.version is None:
+            return
+        try:
+            self._advance(self.version)
+        except Exception as error:
+            for request in [*self._waiting, *self._running.values()]:
+                if not request.done.done():
+                    request.done.set_exception(error)
+            self._waiting, self._running = [], {}
+        self.steps += 1
+        self._schedule()
+
+    def _advance(self, version: int) -> None:
+        arrivals = {next(self._keys): r for r in self._waiting if not r.done.cancelled()}
+        self._waiting = []
+        self._running |= arrivals
+        for key, request in arrivals.items():
+            self._add(key, request)
+        for key, token, logprob in self._step():
+            if (request := self._running[key]).done.done():
+                continue
+            request.completion.ids.append(token)
+            request.completion.logprobs.append(logprob)
+            request.completion.versions.append(version)
+            if (ended := self._has_ended(request)) or not request.tokens_left:
+                request.completion.cut = not ended
+                request.done.set_result(request.completion)
+        if finished := [key for key, request in self._running.items() if request.done.done()]:
+            self._remove(finished)
+            for key in finished:
+                del self._running[key]
+
+    def _has_ended(self, request: Request) -> bool:
+        ids, stops = request.completion.ids, request.sampling.stop
+        if ids[-1] in self.spec.chat.eos_ids:
+            return True
+        if not stops:
+            return False
+        # A token holds at least a byte. One more, as decoders trim the first one's space.
+        reach = max(len(stop.encode()) for stop in stops) + 1
+        tail = self.spec.chat.tokenizer.decode(ids[-reach:])
+        return any(stop in tail for stop in stops)
+
+    @abstractmethod
+    def _add(self, key: str, request: Request) -> None: ...
+
+    @abstractmethod
+    def _step(self) -> Iterable[tuple[str, int, float]]:
+        """Decodes once: the key, id and log-prob of each new token."""
+
+    @abstractmethod
+    def _remove(self, keys: list[str]) -> None: ...
+
+    @abstractmethod
+    def _begin_weights(self) -> None: ...
+
+    @abstractmethod
+    def load_weights(self, chunk: Chunk) -> None: ...
+
+    @abstractmethod
+    def _finish_weights(self) -> set[str]:
+        """Returns the names of the tensors that should have arrived and didn't."""
+
+    @abstractmethod
+    def _sleep(self) -> None: ...
+
+    @abstractmethod
+    def _wake_weights(self) -> None: ...
+
+    @abstractmethod
+    def _wake_cache(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,56 @@
+"""Which engine a runner uses."""
+
+from importlib.util import find_spec
+
+import torch
+
+from env_runners.engines import vllm_engine
+from env_runners.engines.base import Engine, EngineSpec
+from env_runners.engines.transformers_engine import TransformersEngine
+from env_runners.models import head_size
+
+ENGINES: dict[str, type[Engine]] = {
+    "vllm": vllm_engine.VllmEngine,
+    "transformers": TransformersEngine,
+}
+
+
+def choose_engine(spec: EngineSpec) -> tuple[str, str]:
+    """The engine's name and why. Runs on the runner, whose machine may be unlike the driver's."""
+    if spec.name == "transformers":
+        name, reason = spec.name, "as configured"
+    elif (obstacle := _vllm_obstacle(spec)) is None:
+        return (
+            "vllm",
+            "as configured" if spec.name == "vllm" else "it is installed and can run here",
+        )
+    elif spec.name == "vllm":
+        raise ValueError(f"engine is vllm, but {obstacle}. Mend that, or set engine: transformers.")
+    else:
+        name, reason = "transformers", obstacle
+    if spec.gpus > 1 or spec.args:
+        key = "engine_args" if spec.args else "num_gpus_per_env_runner above 1"
+        raise ValueError(f"{key} needs vLLM, but the engine is transformers ({reason}).")
+    return name, reason
+
+
+def _vllm_obstacle(spec: EngineSpec) -> str | None:
+    if find_spec("vllm") is None:
+        return "vLLM isn't installed (it is Cohort's `vllm` extra)"
+    vllm_engine.prepare_environment()
+    from vllm import ModelRegistry
+    from vllm.platforms import current_platform
+
+    if current_platform.device_type != spec.device.type:
+        return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
+    config = spec.model.config()
+    if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
+        return f"vLLM doesn't implement {config.model_type} models"
+    if spec.gpus and spec.model.lora and spec.model.dtype(spec.device) == torch.float32:
+        return "vLLM's LoRA kernels need bf16"
+    if not spec.gpus:
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+        if not CPUAttentionBackend.supports_head_size(size := head_size(config)):
+            return f"vLLM has no CPU kernel for attention heads of size {size}"
+    return None

@@ -1,0 +1,33 @@
+"""Draws the next token, the way vLLM does: temperature, then min-p, top-k and top-p."""
+
+import torch
+from torch import Tensor
+
+from env_runners.records import Sampling
+
+
+def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Tokens [B] and their log-probs, from logits [B, V] and one number in [0, 1) for each row."""
+    logprobs = _filter(logits.float() / (sampling.temperature or 1.0), sampling).log_softmax(-1)
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        # In fp32 the running sum would round rare tokens away.
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+        if not cumulative[:, -1].isfinite().all():
+            raise RuntimeError("The model's logits aren't finite. If training diverged, lower lr.")
+        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _filter(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.min_p > 0:
+        relative = (logits - logits.amax(-1, keepdim=True)).exp()
+        logits = logits.masked_fill(relative < sampling.min_p, -torch.inf)
+    if 0 < sampling.top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    if sampling.top_p < 1:
+        probabilities, order = logits.softmax(-1).sort(-1, descending=True)
+        beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+    return logits

@@ -1,0 +1,171 @@
+"""vLLM, stepped from this process.
+
+vLLM's own async engine lives in a child process. That one would run an unguarded user script
+again, outlive a killed runner, and need every weight serialised once more.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from env_runners.chunks import Chunk
+from env_runners.engines import vllm_worker
+from env_runners.engines.base import Engine, EngineSpec, Request
+from env_runners.models import kv_bytes_per_token
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
+
+
+def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
+    dtype = spec.model.dtype(spec.device)
+    arguments: dict[str, Any] = {
+        "model": spec.model.model_id,
+        "trust_remote_code": spec.model.trust_remote_code,
+        "dtype": dtype,
+        "max_model_len": spec.context,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # or the model's own top_k and the like would apply
+        "logprobs_mode": "processed_logprobs",  # the default ignores temperature
+        "enable_prefix_caching": True,
+    }
+    if spec.model.lora:
+        rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora["r"])
+        arguments |= {"enable_lora": True, "max_lora_rank": rank}
+    if not spec.gpus:
+        one_sequence = kv_bytes_per_token(spec.model.config(), dtype.itemsize) * spec.context
+        arguments |= {
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": max(1 << 30, 2 * one_sequence),
+            "block_size": 32,  # Only whole blocks of a prompt are shared, and the default is 128.
+        }
+    else:
+        arguments |= {
+            "gpu_memory_utilization": spec.memory_share,
+            "enable_sleep_mode": spec.shares_gpu,
+        }
+    if spec.gpus > 1:
+        # In a placement group vLLM would pick its Ray executor, which refuses such a bundle.
+        arguments |= {"tensor_parallel_size": spec.gpus, "distributed_executor_backend": "mp"}
+    return arguments | spec.args
+
+
+class VllmEngine(Engine):
+    takes_checkpoint_names = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        super().__init__(spec)
+        from vllm import EngineArgs, LLMEngine
+
+        self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
+        self._adapter: Any = None
+        self._adapter_tensors = Chunk()
+        self._adapter_ids = count(1)
+
+    def _add(self, key: str, request: Request) -> None:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        sampling = request.sampling
+        params = SamplingParams(
+            max_tokens=request.tokens_left,
+            temperature=min(sampling.temperature, 1.0),
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            min_p=sampling.min_p,
+            seed=request.seed,
+            logprobs=0,
+            ignore_eos=True,
+            stop_token_ids=list(self.spec.chat.eos_ids),
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        params.temperature = (
+            sampling.temperature
+        )  # The constructor stops at 2; the sampler doesn't.
+        prompt = {"prompt_token_ids": request.ids}
+        self.llm.add_request(key, prompt, params, lora_request=self._adapter)
+
+    def _step(self) -> Iterator[tuple[str, int, float]]:
+        for output in self.llm.step():
+            new = output.outputs[0]
+            if new.finish_reason not in (None, "stop", "length"):
+                raise RuntimeError(f"vLLM gave up on a request: {new.finish_reason}.")
+            for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
+                yield output.request_id, token, logprobs[token].logprob
+
+    def _remove(self, keys: list[str]) -> None:
+        self.llm.abort_request(keys)
+
+    def pause(self) -> None:
+        super().pause()
+        if not self._asleep:
+            self.llm.step()  # On GPUs vLLM runs one batch ahead, which must end first.
+
+    def _begin_weights(self) -> None:
+        self._adapter_tensors = Chunk()
+        if not self.spec.model.lora:
+            self.llm.collective_rpc(vllm_worker.begin)
+
+    def load_weights(self, chunk: Chunk) -> None:
+        if self.spec.model.lora:
+            self._adapter_tensors.update({n: t.cpu().contiguous() for n, t in chunk.items()})
+        else:
+            self.llm.collective_rpc(vllm_worker.load, args=(chunk,))
+
+    def _finish_weights(self) -> set[str]:
+        missing: Iterable[set[str]] = []
+        if self.spec.model.lora:
+            self._swap_adapter(self.spec.model.lora)
+        else:
+            missing = self.llm.collective_rpc(vllm_worker.finish)
+        if not self.llm.reset_prefix_cache(reset_running_requests=True):
+            raise RuntimeError("vLLM kept its prefix cache, which belongs to older weights.")
+        return set().union(*missing)
+
+    def _swap_adapter(self, lora: dict[str, Any]) -> None:
+        """vLLM reads adapters from folders only, and ignores a change under a known id."""
+        from vllm.lora.request import LoRARequest
+
+        self._drop_adapter()
+        folder, number = Path(tempfile.mkdtemp(prefix="cohort-adapter-")), next(self._adapter_ids)
+        save_file(self._adapter_tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(lora))
+        self._adapter = LoRARequest(str(number), number, str(folder))
+        self.llm.add_lora(self._adapter)
+
+    def _drop_adapter(self) -> None:
+        if self._adapter is not None:
+            self.llm.remove_lora(self._adapter.lora_int_id)
+            shutil.rmtree(self._adapter.lora_path)
+            self._adapter = None
+
+    def _sleep(self) -> None:
+        # Level 2 discards the weights, which is right only if all of them will be sent again.
+        self.llm.sleep(level=1 if self.spec.model.lora else 2)
+
+    def _wake_weights(self) -> None:
+        self.llm.wake_up(["weights"])
+
+    def _wake_cache(self) -> None:
+        self.llm.wake_up(["kv_cache"])
+
+    def close(self) -> None:
+        if self._adapter is not None:
+            shutil.rmtree(self._adapter.lora_path)
+        self.llm.engine_core.shutdown()
+        del self.llm
+
+
+def prepare_environment() -> None:
+    """Must run before vLLM is first imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")

@@ -1,0 +1,52 @@
+"""Replaces a vLLM model's weights a chunk at a time. These run in each of vLLM's workers."""
+
+from typing import Any
+
+import torch
+
+from env_runners.chunks import Chunk
+
+
+def begin(worker: Any) -> None:
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+    if getattr(worker, "cohort_awaited", None) is not None:
+        finish(worker)  # An update that broke off would otherwise count towards this one.
+    model = worker.get_model()
+    worker.cohort_awaited = {name for name, _ in model.named_parameters()}
+    with set_current_vllm_config(worker.vllm_config):
+        initialize_layerwise_reload(model)
+
+
+@torch.no_grad()
+def load(worker: Any, chunk: Chunk) -> None:
+    from vllm.config import set_current_vllm_config
+
+    with set_current_vllm_config(worker.vllm_config):
+        worker.cohort_awaited -= worker.get_model().load_weights(iter(chunk.items()))
+
+
+@torch.no_grad()
+def finish(worker: Any) -> set[str]:
+    """Returns what was not loaded, which vLLM itself only warns about."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, layerwise
+
+    model = worker.get_model()
+    # A fused layer counts as loaded once any one of its parts is.
+    incomplete = {
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, LinearBase) and layerwise.get_layerwise_info(layer).load_numel
+    }
+    with set_current_vllm_config(worker.vllm_config):
+        finalize_layerwise_reload(model, worker.model_config)
+        # On CPUs a tied head keeps a packed copy of the embedding, which no reload reaches.
+        for layer in model.modules():
+            if isinstance(layer, VocabParallelEmbedding):
+                layer.quant_method.process_weights_after_loading(layer)
+    missing, worker.cohort_awaited = worker.cohort_awaited | incomplete, None
+    return set(missing)

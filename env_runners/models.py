@@ -1,0 +1,89 @@
+"""Loads a model the same way for an engine and for a learner."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model_id: str  # the base model, where there is an adapter
+    precision: str = "fp32"
+    trust_remote_code: bool = False
+    lora: dict[str, Any] | None = None  # arguments of peft's LoraConfig
+    adapter_id: str | None = None  # an existing adapter to start from
+
+    def config(self) -> Any:
+        return AutoConfig.from_pretrained(self.model_id, trust_remote_code=self.trust_remote_code)
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        """What to compute in. `auto` takes bf16 only where the hardware has it."""
+        if self.precision != "auto":
+            return torch.bfloat16 if self.precision == "bf16" else torch.float32
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            capabilities = torch.cpu.get_capabilities()
+            native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        return torch.bfloat16 if native else torch.float32
+
+    def load(self, dtype: torch.dtype | str) -> Any:
+        """The base model, on the CPU."""
+        config = self.config()
+        # The default attention ignores a cap on the scores, which vLLM applies.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.model_id,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=self.trust_remote_code,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(
+                f"model_id: {self.model_id} has no weights for {', '.join(missing[:5])}, which "
+                "would start out random. Give a complete causal language model."
+            )
+        return model.eval()
+
+    def skeleton(self) -> Any:
+        """The base model without weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                self.config(), trust_remote_code=self.trust_remote_code
+            )
+
+    def with_adapter(self, model: Any) -> Any:
+        """Adds new LoRA layers to `model` in place, and returns peft's wrapper around it."""
+        import peft  # Takes seconds, which runs without LoRA needn't pay.
+
+        assert self.lora is not None
+        return peft.get_peft_model(model, peft.LoraConfig(**self.lora)).eval()
+
+
+def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers, with tied ones under their first name only."""
+    first = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
+    return dict(reversed(first.values()))
+
+
+def adapter_tensors(model: torch.nn.Module, adapter: str = "default") -> dict[str, torch.Tensor]:
+    """An adapter's parameters, under the names that peft's files and vLLM use."""
+    return {
+        f"base_model.model.{name.replace(f'.{adapter}.', '.')}": parameter
+        for name, parameter in model.named_parameters()
+        if ".lora_" in name and f".{adapter}." in name
+    }
+
+
+def head_size(config: Any) -> int:
+    text = config.get_text_config()
+    return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+
+
+def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
+    text = config.get_text_config()
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return int(2 * text.num_hidden_layers * heads * head_size(config) * element_bytes)

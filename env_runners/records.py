@@ -1,0 +1,84 @@
+"""What crosses between the driver and the runners."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from env_runners.data.row import Message, Row
+from rewards.records import Scores
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    """One prompt, to be answered `size` times."""
+
+    number: int
+    seed: int  # from the run's seed and `number`, so that any runner gives the same samples
+    row: Row
+    size: int
+    sampling: Sampling
+    # How far training has come, for reward functions that ask.
+    step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+
+
+# `length`: the last turn was cut at `max_completion_length`. The others follow gymnasium.
+Ending = Literal["terminated", "truncated", "length"]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode: exactly the ids that the engine read and sampled."""
+
+    ids: np.ndarray  # [L]
+    sampled: np.ndarray  # [N] indices into `ids`
+    logprobs: np.ndarray  # [N]
+    versions: np.ndarray  # [N] of the weights that sampled each token
+    messages: list[Message]  # all that followed the prompt
+    ending: Ending
+    env_reward: float | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(m["content"] for m in self.messages if m["role"] == "assistant")
+
+
+@dataclass(frozen=True)
+class Group:
+    task: Task
+    prompt: str | list[Message]
+    trajectories: list[Trajectory]
+    scores: Scores
+
+    @property
+    def rewards(self) -> list[float | None]:
+        """The env's reward plus the functions'. None where neither gave any."""
+        pairs = zip(self.scores.totals, self.trajectories, strict=True)
+        given = [[r for r in (total, t.env_reward) if r is not None] for total, t in pairs]
+        return [sum(parts) if parts else None for parts in given]
+
+
+@dataclass(frozen=True)
+class Report:
+    """A runner's answer to being polled."""
+
+    progress: int  # grows for as long as the runner gets anything done
+    groups: dict[int, Group] = field(default_factory=dict)  # by the ticket they were asked under
+
+
+def derive_seed(*parts: int) -> int:
+    """An unrelated 63-bit seed for each distinct tuple."""
+    # SeedSequence pads with zeros, so (1,) and (1, 0) would be alike without the length.
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> 1)

@@ -1,0 +1,127 @@
+"""The RLlib EnvRunner: an engine, envs and reward workers around one event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
+from ray.rllib.env import INPUT_ENV_SPACES
+from ray.rllib.env.env_runner import EnvRunner
+
+from env_runners.chunks import Chunk
+from env_runners.engines.base import Engine, EngineSpec
+from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.envs import PromptEnv
+from env_runners.episodes import Player
+from env_runners.records import Group, Report, Task
+from rewards.scorer import Scorer
+from rewards.specs import Reward
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunnerSpec:
+    engine: EngineSpec
+    rewards: list[Reward]
+    reward_timeout_s: float
+    reward_workers: int
+    threads: int
+
+
+class EngineInfo(NamedTuple):
+    name: str
+    reason: str
+    dtype: torch.dtype
+    takes_checkpoint_names: bool
+
+
+class GRPOEnvRunner(EnvRunner):
+    """Does nothing until `start`, so that the driver decides who loads first on a shared GPU.
+
+    The loop has a thread of its own, and goes on sampling between calls.
+    """
+
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        super().__init__(config=config, **kwargs)
+        self.engine: Engine
+        self._player: Player | None = None
+        self._groups: dict[int, Future[Group]] = {}
+        self._finished = 0
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="sampling", daemon=True).start()
+
+    def _on_loop(self, function: Callable[..., T], *args: Any) -> T:
+        async def call() -> T:
+            return function(*args)
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
+
+    def start(self, spec: RunnerSpec) -> EngineInfo:
+        name, reason = choose_engine(spec.engine)
+        self._on_loop(torch.set_num_threads, spec.threads)
+        self.engine = self._on_loop(ENGINES[name], spec.engine)
+        scorer = Scorer(spec.rewards, spec.reward_timeout_s, spec.reward_workers)
+        self._player = Player(PromptEnv, spec.engine.chat, self.engine, scorer)
+        return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
+
+    def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:
+        """Starts `tasks`, and returns what has finished, waiting up to `wait_s` for any to."""
+        if tasks:
+            # In one turn of the loop, so that the engine's batches don't depend on timing.
+            self._on_loop(self._begin, tasks)
+        wait(self._groups.values(), wait_s, FIRST_COMPLETED)
+        done = [ticket for ticket, future in self._groups.items() if future.done()]
+        self._finished += len(done)
+        groups = {ticket: self._groups.pop(ticket).result() for ticket in done}
+        return Report(self.engine.steps + self._finished, groups)
+
+    def _begin(self, tasks: dict[int, Task]) -> None:
+        assert self._player is not None
+        for ticket, task in tasks.items():
+            group = self._player.play_group(task)
+            self._groups[ticket] = asyncio.run_coroutine_threadsafe(group, self._loop)
+
+    def cancel(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].cancel()
+
+    def sleep(self) -> None:
+        self._on_loop(self.engine.sleep)
+
+    def keep_weights(self) -> None:
+        self._on_loop(self.engine.keep_weights)
+
+    def begin_weights(self) -> None:
+        self._on_loop(self.engine.begin_weights)
+
+    def load_weights(self, chunk: Chunk) -> None:
+        self._on_loop(self.engine.load_weights, chunk)
+
+    def finish_weights(self, version: int) -> None:
+        self._on_loop(self.engine.finish_weights, version)
+
+    def stop(self) -> None:
+        self.cancel()
+        if self._player is not None:
+            self._player.close()
+            self._player = None
+            self._on_loop(self.engine.pause)
+            self._on_loop(self.engine.close)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def assert_healthy(self) -> None:
+        if self._loop.is_closed():
+            raise RuntimeError("This runner has been stopped.")
+
+    def get_spaces(self) -> dict[str, tuple[Any, Any]]:
+        spaces = PromptEnv.observation_space, PromptEnv.action_space
+        return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
+
+    def get_metrics(self) -> dict[str, Any]:
+        """Nothing: the driver measures the groups that it trains on."""
+        return {}

@@ -1,0 +1,56 @@
+"""Teaches SmolLM2-135M-Instruct to add two numbers. Run by `make demo`; takes a seed."""
+
+import json
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from learner import GRPOConfig
+
+seed = int(sys.argv[1]) if len(sys.argv) > 1 else 0
+
+# A sum and its mirror image stay on the same side, so that held-out sums are really new.
+pairs = [(a, b) for a in range(1, 50) for b in range(a, 50)]
+rng = random.Random(seed)
+rng.shuffle(pairs)
+rows = [
+    {"question": "What is {} + {}?".format(*rng.sample(pair, 2)), "answer": str(sum(pair))}
+    for pair in pairs
+]
+
+Path("runs").mkdir(exist_ok=True)
+run = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
+algo = (
+    GRPOConfig()
+    .environment(dataset=rows[100:], system_prompt="Answer briefly.", rewards=["math_answer"])
+    .env_runners(prompts_per_iteration=4, num_generations=8, max_completion_length=12)
+    .training(model_id="HuggingFaceTB/SmolLM2-135M-Instruct", lr=2e-5, iterations=30)
+    .evaluation(eval_dataset=rows[:100])
+    .checkpointing(output_dir=run, seed=seed)
+    .build_algo()
+)
+
+
+def show_accuracy(when):
+    accuracy = algo.evaluate()["reward"]
+    print(f"\nHeld-out accuracy {when}: {accuracy:.2f}")
+    rollouts = run / "rollouts" / f"{algo.iteration:06}-evaluation.jsonl"
+    for group in map(json.loads, rollouts.read_text().splitlines()[:4]):
+        answer = group["completions"][0]["messages"][0]["content"]
+        print(f"  {group['prompt'][-1]['content']:18} {answer!r}")
+    print()
+    return accuracy
+
+
+before = show_accuracy("before training")
+while algo.iteration < algo.iterations:
+    result = algo.train()
+    print(
+        f"iteration {algo.iteration}/{algo.iterations}  reward {result['reward']:.2f}  "
+        f"length {result['completions/mean_length']:.1f}  {result['step_time']:.1f} s",
+        flush=True,
+    )
+after = show_accuracy("after training")
+algo.stop()
+print(f"Accuracy went from {before:.2f} to {after:.2f}. The model is in {run}/model")

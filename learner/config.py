@@ -1,0 +1,163 @@
+"""GRPOConfig: Cohort's flat keys on RLlib's config object."""
+
+import copy
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
+
+from learner import config_files
+from learner.key_names import FOREIGN, refuse_unknown
+from learner.settings import KEYS, Settings
+
+# RLlib's own keys that work here. The others would have no effect, so setting one is an error.
+RLLIB_KEYS = (
+    "_learner_class",
+    "env_runner_cls",
+    "callbacks_class",
+    "callbacks_on_algorithm_init",
+    "callbacks_on_checkpoint_loaded",
+    "callbacks_on_env_runners_recreated",
+    "callbacks_on_evaluate_start",
+    "callbacks_on_evaluate_end",
+    "callbacks_on_train_result",
+    "custom_resources_per_env_runner",
+    "custom_resources_per_learner",
+    "num_cpus_for_main_process",
+    "placement_strategy",
+    "log_level",
+    "log_sys_usage",
+)
+
+# What comes from users is shared between copies: it may be large, or not copyable at all.
+USER_OBJECTS = ("dataset", "eval_dataset", "rewards", "loss_type", "advantage_fn")
+
+
+class GRPOConfig(AlgorithmConfig):
+    """Every key of docs/config.md is an attribute, and any builder method sets any of them."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        from env_runners.runner import GRPOEnvRunner
+        from learner.algorithm import GRPO
+
+        super().__init__(algo_class=algo_class or GRPO)
+        self.env_runner_cls = GRPOEnvRunner
+        self.create_local_env_runner = False
+        self.restart_failed_env_runners = False  # They would come back with the initial weights.
+        self.delay_between_env_runner_restarts_s = 0
+        self.validate_env_runners_after_construction = False
+        self._dont_auto_sync_env_runner_states = True
+        self.log_sys_usage = False
+        self._folder = str(Path.cwd())
+        vars(self).update(Settings())
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """Paths in the file are relative to it."""
+        return cls().update_from_dict(config_files.read_file(path))
+
+    def training(self, **keys: Any) -> Self:
+        return self._build("training", keys)
+
+    def environment(self, **keys: Any) -> Self:
+        return self._build("environment", keys)
+
+    def env_runners(self, **keys: Any) -> Self:
+        return self._build("env_runners", keys)
+
+    def learners(self, **keys: Any) -> Self:
+        return self._build("learners", keys)
+
+    def evaluation(self, **keys: Any) -> Self:
+        return self._build("evaluation", keys)
+
+    def checkpointing(self, **keys: Any) -> Self:
+        return self._build("checkpointing", keys)
+
+    def fault_tolerance(self, **keys: Any) -> Self:
+        return self._build("fault_tolerance", keys)
+
+    def debugging(self, **keys: Any) -> Self:
+        return self._build("debugging", keys)
+
+    def _build(self, method: str, keys: dict[str, Any]) -> Self:
+        # Values aren't checked yet, since they may be Tune's search spaces.
+        stock = getattr(super(), method)
+        theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *FOREIGN, "kwargs"}
+        refuse_unknown(keys, {*KEYS, *theirs})
+        if given := {key: value for key, value in keys.items() if key in theirs}:
+            stock(**given)
+        return self.update_from_dict({key: keys[key] for key in keys if key in KEYS})
+
+    def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+        """Unlike RLlib's, refuses a key that it doesn't know."""
+        tunes = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
+        values = {k: v for k, v in config_dict.items() if k not in tunes}
+        names = {key: self._translate_special_keys(key, warn_deprecated=False) for key in values}
+        refuse_unknown([key for key in values if names[key] not in vars(self)], KEYS)
+        folder = Path(values.get("_folder", self._folder))
+        for key, value in config_files.anchor(values, folder).items():
+            setattr(self, names[key], value)
+        return self
+
+    def settings(self) -> Settings:
+        """The keys, checked."""
+        values = {key: getattr(self, key) for key in KEYS}
+        config_files.refuse_python_marks(values)
+        return Settings.parse(config_files.anchor(values, Path(self._folder)))
+
+    def validate(self) -> None:
+        self.settings()
+        self._validate_callbacks_settings()
+        defaults = vars(type(self)())
+        # `policies` holds objects that never compare equal; the rest are internal.
+        exempt = {*KEYS, *RLLIB_KEYS, "policies", "algo_class", "_folder", "_is_frozen"}
+        refuse_unknown([key for key in vars(self) if key not in defaults], KEYS)
+        for key, default in defaults.items():
+            if key not in exempt and getattr(self, key) != default:
+                refuse_unknown(FOREIGN.keys() & {key}, KEYS)
+                raise ValueError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
+
+    def get_default_learner_class(self) -> type:
+        from learner.grpo_learner import GRPOLearner
+
+        return GRPOLearner
+
+    def get_default_rl_module_spec(self) -> Any:
+        from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+        from env_runners.envs import AnyText
+        from learner.module import GRPOModule
+
+        return RLModuleSpec(GRPOModule, observation_space=AnyText(), action_space=AnyText())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        own = {key: value for key, value in vars(self).items() if key not in USER_OBJECTS}
+        vars(twin).update(copy.deepcopy(own, memo))
+        return twin
+
+    def to_dict(self) -> dict[str, Any]:
+        shared = {key: getattr(self, key) for key in USER_OBJECTS}
+        return {**AlgorithmConfig.to_dict(self.replaced(**dict.fromkeys(shared))), **shared}
+
+    def get_state(self) -> dict[str, Any]:
+        # RLlib's drops every value that equals -1, which hides a mistake such as temperature=-1.
+        shared = {key: getattr(self, key) for key in KEYS}
+        return {**AlgorithmConfig.get_state(self.replaced(**dict.fromkeys(shared))), **shared}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        config: Self = super().from_state(state)
+        del vars(config)["class"]
+        return config
+
+    def replaced(self, **attributes: Any) -> Self:
+        """A shallow copy with some attributes changed, even if this one is frozen."""
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
