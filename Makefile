@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraints deploy/constraints.txt
 
-.PHONY: demo check test test-vllm test-gpu
+.PHONY: demo check test test-cluster test-vllm test-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -16,7 +16,10 @@ check: .venv/installed
 	$(BIN)/lint-imports
 
 test: .venv/installed
-	$(BIN)/pytest -m "not vllm and not gpu" $(ARGS)
+	$(BIN)/pytest -m "not vllm and not gpu and not cluster" $(ARGS)
+
+test-cluster: .venv/installed
+	$(BIN)/pytest -m "cluster and not vllm and not gpu" $(ARGS)
 
 test-vllm: .venv/vllm-installed
 	$(BIN)/pytest -m "vllm and not gpu" $(ARGS)

@@ -29,9 +29,10 @@ class Chat:
         return [{"role": "system", "content": self.system_prompt}, *prompt]
 
     def encode(self, prompt: str | list[Message]) -> list[int]:
+        prompt = self.with_system(prompt)
         if not isinstance(prompt, str):
             # A template writes its own special tokens.
-            return self._ids(self._render(self.with_system(prompt)))
+            return self._ids(self._render(prompt))
         ids = self._ids(prompt)
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 

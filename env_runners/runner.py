@@ -12,9 +12,11 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 
+from env_runners import nccl
 from env_runners.chunks import Chunk
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.envs import PromptEnv
 from env_runners.episodes import Player
 from env_runners.records import Group, Report, Task
@@ -92,6 +94,10 @@ class GRPOEnvRunner(EnvRunner):
 
     def sleep(self) -> None:
         self._on_loop(self.engine.sleep)
+
+    def join(self, group: nccl.Group, first_rank: int) -> None:
+        assert isinstance(self.engine, VllmEngine)
+        self._on_loop(self.engine.join, group, first_rank)
 
     def keep_weights(self) -> None:
         self._on_loop(self.engine.keep_weights)

@@ -18,7 +18,7 @@ UNLIMITED_NODES = 1024
 
 def running_address() -> str | None:
     """The cluster that `ray.init()` would join."""
-    return ray._private.services.canonicalize_bootstrap_address(None)  # type: ignore[no-any-return]
+    return ray._private.services.canonicalize_bootstrap_address(None)
 
 
 def connect() -> None:

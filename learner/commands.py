@@ -72,7 +72,12 @@ def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> st
 
 def evaluate(terminal: Terminal, values: dict[str, Any]) -> None:
     """Starts runners only, so a model too large to train here can still be measured."""
-    no_learners = {"num_learners": 0, "num_gpus_per_learner": 0, "parallelism": "auto"}
+    no_learners = {
+        "num_learners": 0,
+        "num_gpus_per_learner": 0,
+        "parallelism": "auto",
+        "weight_transport": "object_store",
+    }
     config = GRPOConfig().update_from_dict(
         values | no_learners | {"share_gpus": False, "max_staleness": 0}
     )

@@ -53,7 +53,7 @@ class GRPOConfig(AlgorithmConfig):
         self._dont_auto_sync_env_runner_states = True
         self.log_sys_usage = False
         self._folder = str(Path.cwd())
-        vars(self).update(Settings())
+        self.__dict__.update(Settings())
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -138,7 +138,7 @@ class GRPOConfig(AlgorithmConfig):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = copy.copy(self)
         own = {key: value for key, value in vars(self).items() if key not in USER_OBJECTS}
-        vars(twin).update(copy.deepcopy(own, memo))
+        twin.__dict__.update(copy.deepcopy(own, memo))
         return twin
 
     def to_dict(self) -> dict[str, Any]:
@@ -153,11 +153,11 @@ class GRPOConfig(AlgorithmConfig):
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         config: Self = super().from_state(state)
-        del vars(config)["class"]
+        del config.__dict__["class"]
         return config
 
     def replaced(self, **attributes: Any) -> Self:
         """A shallow copy with some attributes changed, even if this one is frozen."""
         twin = copy.copy(self)
-        vars(twin).update(attributes)
+        twin.__dict__.update(attributes)
         return twin

@@ -16,7 +16,8 @@ def evaluate(
     """The metrics, and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
         raise ValueError("eval_dataset isn't set, so there is nothing to evaluate on.")
-    metrics, groups = {}, {}
+    metrics: dict[str, float] = {}
+    groups = {}
     for name, source in plan.evaluation.items():
         tasks, too_long = source.one_pass(plan.settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)

@@ -11,9 +11,11 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.train._internal.utils import get_address_and_port
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from env_runners import nccl
 from env_runners.chunks import Chunk, chunked
 from learner import tensor_streams
 from learner.core.device import to_device
@@ -58,7 +60,7 @@ class GRPOLearner(TorchLearner):
 
     @property
     def own_module(self) -> GRPOModule:
-        return self.module[DEFAULT_MODULE_ID]  # type: ignore[no-any-return]
+        return self.module[DEFAULT_MODULE_ID]
 
     def _make_module(self) -> Any:
         if self._device.type == "cuda":
@@ -158,13 +160,22 @@ class GRPOLearner(TorchLearner):
         needed = self._learner_index == 0 or self.spec.module.sharded
         self._chunks = chunked(tensors if needed else ())
 
-    def next_chunk(self) -> list[Any]:
-        """Empty at the end. An actor gives a reference, so the driver needn't see the bytes."""
+    def next_chunk(self, broadcast: bool) -> list[Any]:
+        """Empty at the end. An actor answers without the bytes, so they never reach the driver."""
         if (chunk := next(self._chunks, None)) is None:
             self._make_room()
         if chunk is None or self._learner_index > 0:
             return []
+        if broadcast:
+            return [self._sender.send(chunk)]
         return [ray.put(chunk) if self.config.num_learners else chunk]
+
+    def host(self, size: int) -> nccl.Group | None:
+        """Opens a group of `size` ranks, this one included, to broadcast weights in."""
+        if self._learner_index > 0:
+            return None
+        self._sender = nccl.Sender(nccl.Group(*get_address_and_port(), size), self._device)
+        return self._sender.group
 
     def clear_optimizer(self) -> None:
         self.optimizer.state.clear()

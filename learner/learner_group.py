@@ -18,7 +18,7 @@ from learner.logs import activity
 
 
 def fetch(chunk: Chunk | ray.ObjectRef) -> Chunk:
-    return chunk if isinstance(chunk, Chunk) else ray.get(chunk)  # type: ignore[no-any-return]
+    return chunk if isinstance(chunk, Chunk) else ray.get(chunk)
 
 
 class GRPOLearnerGroup(LearnerGroup):
@@ -59,7 +59,7 @@ class GRPOLearnerGroup(LearnerGroup):
             while pending:
                 ready, pending = ray.wait(pending)
                 ray.get(ready)
-            return ray.get(answers)  # type: ignore[no-any-return]
+            return ray.get(answers)
         except Exception as error:
             if len(self) > 1:
                 self.shutdown()  # The other ranks are stuck in a collective.
@@ -71,10 +71,10 @@ class GRPOLearnerGroup(LearnerGroup):
         activity.info("updating")
         return merge(self.call("update", each=work))
 
-    def stream(self, kind: str, **options: Any) -> Iterator[Chunk | ray.ObjectRef]:
+    def stream(self, kind: str, broadcast: bool = False, **options: Any) -> Iterator[Any]:
         """One chunk at a time: the next isn't made until the caller is done with this one."""
         self.call("open_stream", kind, options)
-        while chunks := self.call("next_chunk")[0]:
+        while chunks := self.call("next_chunk", broadcast)[0]:
             yield chunks.pop()
 
     def read(self, kind: str, **options: Any) -> Iterator[Chunk]:

@@ -42,7 +42,8 @@ def _tensors(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
 def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> None:
     """`chunks` are in fp32: bf16 would round most of a short run's steps away."""
     with _replacing(path) as folder:
-        files, size = {}, 0
+        files: dict[str, str] = {}
+        size = 0
         for index, shard in enumerate(chunked(_tensors(chunks), SHARD_BYTES)):
             name = f"model-{index + 1:05}.safetensors"
             (folder / name).write_bytes(serialise(shard))

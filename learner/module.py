@@ -42,11 +42,11 @@ class GRPOModule(TorchRLModule):
             self.frozen.use(self.policy.path)
 
     def _forward(self, batch: MicroBatch, **kwargs: Any) -> Scores:
-        return self.policy(batch)  # type: ignore[no-any-return]
+        return self.policy(batch)
 
     def reference(self, batch: MicroBatch) -> Scores:
         if self.frozen is not None:
-            return self.frozen(batch)  # type: ignore[no-any-return]
+            return self.frozen(batch)
         with lora.as_reference(self.policy):
             return self._forward(batch)
 

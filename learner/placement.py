@@ -140,6 +140,12 @@ def _check(
         )
     if runner_gpus > 1 and not runners:
         raise ValueError("num_gpus_per_env_runner above 1 needs num_env_runners of at least 1.")
+    separate = runners and learners and runner_gpus and learner_gpus and not shared
+    if settings.weight_transport == "nccl" and not separate:
+        raise ValueError(
+            "weight_transport is nccl, which needs runner and learner actors on GPUs of their own. "
+            "Set it to object_store."
+        )
     if settings.parallelism == "fsdp" and learners < 2:
         raise ValueError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
 

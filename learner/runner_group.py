@@ -106,9 +106,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
     def each(self, method: str, *args: Any, slots: Iterable[int] | None = None) -> None:
         self.call(method, dict.fromkeys(self.slots if slots is None else slots, args))
 
-    def send_weights(
-        self, chunks: Iterable[Chunk | ray.ObjectRef], version: int, slots: list[int]
-    ) -> None:
+    def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
         """Engines pause at the first call, and sample again only once the last has gone through."""
         activity.info("sending weights")
         self.each("begin_weights", slots=slots)

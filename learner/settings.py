@@ -83,7 +83,7 @@ class Settings(BaseModel):
     num_generations: Annotated[Int, Field(ge=2)] = 8
     max_prompt_length: Count | None = None
     max_completion_length: Count = 256
-    temperature: Temperature = Field(1.0, description=TEMPERATURES)
+    temperature: Temperature = Field(default=1.0, description=TEMPERATURES)
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
     top_k: Natural | None = 0
     min_p: Annotated[Float, Field(ge=0, le=1)] | None = 0.0
@@ -122,7 +122,7 @@ class Settings(BaseModel):
     evaluation_interval: Natural | None = None
     num_generations_eval: Count = 1
     eval_temperature: Literal[0] | Temperature | None = Field(
-        None, description=f"0, which is greedy, or {TEMPERATURES}"
+        default=None, description=f"0, which is greedy, or {TEMPERATURES}"
     )
     max_eval_prompts: Count | None = None
     pass_reward: Text | None = None
@@ -132,10 +132,10 @@ class Settings(BaseModel):
     num_env_runners: Natural | Auto = "auto"
     num_learners: Natural | Auto = "auto"
     num_gpus_per_env_runner: Natural | Auto = Field(
-        "auto", description="a whole number or auto; to share a GPU, set share_gpus"
+        default="auto", description="a whole number or auto; to share a GPU, set share_gpus"
     )
     num_gpus_per_learner: Annotated[Natural, Field(le=1)] | Auto = Field(
-        "auto",
+        default="auto",
         description="0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus",
     )
     num_cpus_per_env_runner: Positive | Auto = "auto"
@@ -143,6 +143,7 @@ class Settings(BaseModel):
     share_gpus: bool | Auto = "auto"
     offload_optimizer: bool = False
     parallelism: Literal["auto", "ddp", "fsdp"] = "auto"
+    weight_transport: Literal["object_store", "nccl"] = "object_store"
     max_staleness: Natural = 0
     max_groups_per_env_runner: Count = 128
     stall_timeout_s: Positive = 600.0
@@ -193,6 +194,8 @@ class Settings(BaseModel):
                 f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
                 "so it must be at least 1. Leave it out to get 5."
             )
+        if self.weight_transport == "nccl" and self.engine == "transformers":
+            raise ValueError("weight_transport is nccl, which needs engine: vllm.")
         for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
             raise ValueError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
         for key in ("output_dir", "checkpoint_dir"):

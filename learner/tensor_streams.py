@@ -40,9 +40,7 @@ def weights(model: Any, dtype: torch.dtype, checkpoint_names: bool) -> Named:
         yield from tensors
         return
     # transformers renames and fuses some tensors as it loads them, always within one layer.
-    for _, layer in groupby(
-        tensors, key=lambda pair: re.split(r"(?<=\.\d)\d*\.", pair[0] + ".")[0]
-    ):
+    for _, layer in groupby(tensors, key=lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
         yield from revert_weight_conversion(model, dict(layer)).items()
 
 

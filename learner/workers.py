@@ -1,6 +1,7 @@
 """A run's runners and learners: starting them in turn, moving weights, replacing what is lost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from ray.exceptions import RayError
@@ -50,6 +51,7 @@ class Workers:
         self.runners: GRPORunnerGroup
         self.learners: GRPOLearnerGroup
         self.version = 0
+        self._linked: tuple[int, list[int]] | None = None  # when, and whom, NCCL last joined
         self._plan = plan
         self._config = config.replaced(**dict.fromkeys(USER_OBJECTS))  # Actors get specs instead.
         self._reservation = cluster.Reservation(
@@ -66,7 +68,7 @@ class Workers:
             plan.model.spec,
             plan.model.chat,
             plan.context,
-            name=settings.engine,
+            name="vllm" if settings.weight_transport == "nccl" else settings.engine,
             gpus=role.gpus,
             shares_gpu=self.placement.shared,
             memory_share=self._budget.engine_share,
@@ -132,23 +134,48 @@ class Workers:
     def send_weights(self, version: int, slots: list[int] | None = None) -> None:
         self.version = version
         slots = self.runners.slots if slots is None else slots
-        spec, engine = self._plan.model.spec, self.engine
-        if not hasattr(self, "learners"):  # Evaluation alone.
-            if spec.adapter_id is None:
-                return self.runners.each("keep_weights", slots=slots)
-            return self.runners.send_weights(
-                [Chunk(lora.stored_adapter(spec.adapter_id))], 0, slots
-            )
-        options = {"dtype": engine.dtype, "checkpoint_names": engine.takes_checkpoint_names}
-        chunks = (
-            self.learners.stream("adapter")
-            if spec.lora
-            else self.learners.stream("weights", **options)
-        )
+        spec = self._plan.model.spec
         try:
-            self.runners.send_weights(chunks, version, slots)
+            if not hasattr(self, "learners"):  # Evaluation alone.
+                self._send_stored(spec.adapter_id, slots)
+            elif spec.lora:
+                self.runners.send_weights(self.learners.stream("adapter"), version, slots)
+            elif self._plan.settings.weight_transport == "nccl":
+                self._broadcast()
+            else:
+                self.runners.send_weights(self._weights(broadcast=False), version, slots)
         except RayError as error:  # A chunk is gone with the learner that made it.
             raise LearnerLost(f"a learner failed: {error}") from error
+
+    def _send_stored(self, adapter_id: str | None, slots: list[int]) -> None:
+        if adapter_id is None:
+            self.runners.each("keep_weights", slots=slots)
+        else:
+            self.runners.send_weights([Chunk(lora.stored_adapter(adapter_id))], 0, slots)
+
+    def _weights(self, broadcast: bool) -> Iterator[Any]:
+        names = self.engine.takes_checkpoint_names
+        return self.learners.stream(
+            "weights", broadcast, dtype=self.engine.dtype, checkpoint_names=names
+        )
+
+    def _broadcast(self) -> None:
+        """A group's members are fixed, so any recovery makes a new one, and all runners receive."""
+        slots, width = self.runners.slots, max(1, self.placement.runners.gpus)
+
+        def check(chunk: Any = None) -> Any:
+            if self.runners.slots != slots:  # A broadcast has no time-out, so the sender is stuck.
+                raise LearnerLost(f"NCCL lost a member: {'; '.join(self.runners.lost.values())}")
+            return chunk
+
+        if self._linked != (self.failures.total, slots):
+            group = self.learners.call("host", 1 + width * len(slots))[0]
+            self.runners.call(
+                "join", {slot: (group, 1 + width * i) for i, slot in enumerate(slots)}
+            )
+            self._linked = check((self.failures.total, slots))
+        self.runners.send_weights(map(check, self._weights(broadcast=True)), self.version, slots)
+        check()
 
     def attend(self) -> None:
         """Replaces lost runners, which get the current weights before anything else."""

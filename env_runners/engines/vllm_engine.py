@@ -15,12 +15,17 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from env_runners import nccl
 from env_runners.chunks import Chunk
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.models import kv_bytes_per_token
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
+
+# Engines in one process share vLLM's process groups, which shutting any one down would end.
+_open: list[Any] = []
+_closed: list[Any] = []
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -64,6 +69,7 @@ class VllmEngine(Engine):
         from vllm import EngineArgs, LLMEngine
 
         self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
+        _open.append(self.llm)
         self._adapter: Any = None
         self._adapter_tensors = Chunk()
         self._adapter_ids = count(1)
@@ -84,11 +90,11 @@ class VllmEngine(Engine):
             ignore_eos=True,
             stop_token_ids=list(self.spec.chat.eos_ids),
             detokenize=False,
+            skip_clone=True,
             output_kind=RequestOutputKind.DELTA,
         )
-        params.temperature = (
-            sampling.temperature
-        )  # The constructor stops at 2; the sampler doesn't.
+        # The constructor refuses more than 2, though the sampler takes any.
+        params.temperature = sampling.temperature
         prompt = {"prompt_token_ids": request.ids}
         self.llm.add_request(key, prompt, params, lora_request=self._adapter)
 
@@ -107,6 +113,10 @@ class VllmEngine(Engine):
         super().pause()
         if not self._asleep:
             self.llm.step()  # On GPUs vLLM runs one batch ahead, which must end first.
+
+    def join(self, group: nccl.Group, first_rank: int) -> None:
+        """From now on `load_weights` may also be given announcements."""
+        self.llm.collective_rpc(vllm_worker.join, args=(group, first_rank))
 
     def _begin_weights(self) -> None:
         self._adapter_tensors = Chunk()
@@ -159,8 +169,11 @@ class VllmEngine(Engine):
     def close(self) -> None:
         if self._adapter is not None:
             shutil.rmtree(self._adapter.lora_path)
-        self.llm.engine_core.shutdown()
+        _open.remove(self.llm)
+        _closed.append(self.llm)
         del self.llm
+        while _closed and not _open:
+            _closed.pop().engine_core.shutdown()
 
 
 def prepare_environment() -> None:

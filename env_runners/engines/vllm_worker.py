@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from env_runners import nccl
 from env_runners.chunks import Chunk
 
 
@@ -19,10 +20,16 @@ def begin(worker: Any) -> None:
         initialize_layerwise_reload(model)
 
 
+def join(worker: Any, group: nccl.Group, first_rank: int) -> None:
+    worker.cohort_receiver = nccl.connect(group, first_rank + worker.rank, worker.device)
+
+
 @torch.no_grad()
-def load(worker: Any, chunk: Chunk) -> None:
+def load(worker: Any, chunk: Chunk | nccl.Announcement) -> None:
     from vllm.config import set_current_vllm_config
 
+    if isinstance(chunk, nccl.Announcement):
+        chunk = chunk.receive(worker.cohort_receiver, worker.device)
     with set_current_vllm_config(worker.vllm_config):
         worker.cohort_awaited -= worker.get_model().load_weights(iter(chunk.items()))
 

@@ -47,7 +47,7 @@ class _Tile(NamedTuple):
     columns: slice
     weight: Tensor  # [W, H]
     logits: Tensor  # [N, W] fp32
-    index: Tensor  # [N, 1] the target's column, where `hit`
+    column: Tensor  # [N, 1] of the target, where `hit`
     hit: Tensor  # [N, 1]
 
 
@@ -79,7 +79,7 @@ class _TiledHead(torch.autograd.Function):
         top = torch.full((len(hidden), 1), -torch.inf, device=hidden.device)
         total, weighted, chosen = torch.zeros(3, len(hidden), 1, device=hidden.device)
         for tile in _tiles(hidden, weight, bias, targets, transform):
-            chosen = torch.where(tile.hit, tile.logits.gather(1, tile.index), chosen)
+            chosen = torch.where(tile.hit, tile.logits.gather(1, tile.column), chosen)
             previous, top = top, torch.maximum(top, tile.logits.amax(1, keepdim=True))
             decay, mass = (previous - top).exp(), (tile.logits - top).exp_()
             total = total * decay + mass.sum(1, keepdim=True)
@@ -102,7 +102,7 @@ class _TiledHead(torch.autograd.Function):
         for tile in _tiles(hidden, weight, bias, targets, transform):
             factor = upstream * transform.slope(tile.logits) if transform.softcap else upstream
             grad = tile.logits.sub_(normaliser).exp_()
-            grad = grad.scatter_add_(1, tile.index, -tile.hit.float()).mul_(-factor)
+            grad = grad.scatter_add_(1, tile.column, -tile.hit.float()).mul_(-factor)
             if bias_grad is not None:
                 bias_grad[tile.columns] = grad.sum(0)
             grad = grad.to(hidden.dtype)

@@ -1,0 +1,52 @@
+"""The NCCL transport's protocol on real vLLM runners, with TCP in place of NCCL itself."""
+
+from unittest import mock
+
+import pytest
+
+from env_runners import nccl
+from env_runners.runner import GRPOEnvRunner
+from learner.grpo_learner import GRPOLearner
+
+
+class OverTcp:
+    def __init__(self, group, rank, device):
+        from vllm.distributed.utils import StatelessProcessGroup
+
+        self.group = StatelessProcessGroup.create(group.host, group.port, rank, group.size)
+
+    def broadcast(self, tensor, src):
+        tensor.copy_(self.group.broadcast_obj(tensor, src))
+
+
+class Receiver(GRPOEnvRunner):
+    def join(self, group, first_rank):
+        self.rank, nccl.connect = first_rank, OverTcp
+        super().join(group, first_rank)
+
+
+class Host(GRPOLearner):
+    def host(self, size):
+        nccl.connect = OverTcp
+        return super().host(size)
+
+
+@pytest.mark.vllm
+def test_each_runner_gets_its_own_rank_and_the_new_weights(build):
+    from learner import placement
+
+    def without_the_need_for_gpus(settings, *rest):
+        return check(settings.model_copy(update={"weight_transport": "object_store"}), *rest)
+
+    check = placement._check
+    keys = {
+        "engine": "vllm",
+        "weight_transport": "nccl",
+        "num_env_runners": 2,
+        "num_learners": 1,
+        "lr": 0.03,
+    }
+    with mock.patch.object(placement, "_check", without_the_need_for_gpus):
+        algorithm = build(env_runner_cls=Receiver, learner_class=Host, **keys)
+    assert max(algorithm.train()["sampling/sampling_logp_difference/max"] for _ in range(3)) < 1e-3
+    assert algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.rank) == [1, 2]

@@ -1,0 +1,111 @@
+import pytest
+import ray
+import torch
+from ray import tune
+
+from tests.cluster.logical_gpus import CpuGRPO
+from tests.folders import save_tiny_model
+from tests.runs import tiny_config
+
+AUTO = {"num_gpus_per_learner": "auto", "num_gpus_per_env_runner": "auto", "iterations": 1}
+EIGHT = {"num_learners": 4, "num_env_runners": 2, "num_gpus_per_env_runner": 2}
+
+
+def start_ray(gpus):
+    ray.init(address="local", num_cpus=4, num_gpus=gpus, include_dashboard=False)
+
+
+def assert_disjoint(result):
+    assert [len(cards) for cards in result["runner_cards"] + result["learner_cards"]] == [
+        2,
+        2,
+        1,
+        1,
+        1,
+        1,
+    ]
+    assert (
+        len({card for cards in result["runner_cards"] + result["learner_cards"] for card in cards})
+        == 8
+    )
+
+
+@pytest.mark.cluster
+def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
+    start_ray(gpus=8)
+    config = tiny_config(model_id=model_folder, **AUTO | EIGHT)
+    algorithm = CpuGRPO(config)
+    try:
+        assert ray.available_resources().get("GPU", 0) == 0
+        assert_disjoint(algorithm.train())
+    finally:
+        algorithm.stop()
+    run = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
+    (trial,) = tune.Tuner(CpuGRPO, param_space=config, run_config=run).fit()
+    assert_disjoint(trial.metrics)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(("gpus", "keys"), [(1, {}), (2, {"num_learners": 2})])
+def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, gpus, keys):
+    start_ray(gpus)
+    algorithm = CpuGRPO(tiny_config(model_id=model_folder, **AUTO | keys))
+    try:
+        result = algorithm.train()
+        calls = algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.calls)
+    finally:
+        algorithm.stop()
+    expected = [[str(card)] for card in range(gpus)]
+    assert sorted(result["runner_cards"]) == sorted(result["learner_cards"]) == expected
+    assert calls == [["start", "sleep", "weights 0", "sleep", "weights 1"]] * gpus
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("gpus", "keys"),
+    [
+        (1, {}),
+        (1, {"engine": "transformers"}),
+        (1, {"lora_rank": 8, "beta": 0.1}),
+        (1, {"offload_optimizer": True}),
+        (1, {"num_learners": 0}),
+        (2, {"max_staleness": 1}),
+        (2, {"weight_transport": "nccl"}),
+        (2, {"num_learners": 2, "parallelism": "ddp"}),
+        (2, {"num_learners": 2, "parallelism": "fsdp", "offload_optimizer": True}),
+        (3, {"num_gpus_per_env_runner": 2}),
+        (
+            4,
+            {
+                "num_env_runners": 2,
+                "num_learners": 2,
+                "parallelism": "fsdp",
+                "weight_transport": "nccl",
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_on_real_gpus_reward_rises_and_sampler_and_learner_agree(no_ray, tmp_path, gpus, keys):
+    assert torch.cuda.is_available()
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    start_ray(gpus)
+    folder = save_tiny_model(tmp_path / "model", head_dim=64, tie_word_embeddings=True)
+    own = {
+        "engine": "vllm",
+        "precision": "bf16",
+        "lr": 1e-2,
+        "num_generations": 16,
+        "iterations": 20,
+    }
+    algorithm = tiny_config(
+        model_id=folder, output_dir=tmp_path / "run", **AUTO | own | keys
+    ).build_algo()
+    try:
+        results = [algorithm.train() for _ in range(20)]
+    finally:
+        algorithm.stop()
+    assert max(result.get("sampling/fresh_logp_difference/mean", 0) for result in results) < 0.1
+    assert results[-1]["reward"] > results[0]["reward"] + 0.1
+    assert (tmp_path / "run" / "model" / "config.json").exists()

@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import pytest
+import torch
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
+from safetensors.torch import load_file
+
+from learner import GRPO, GRPOConfig
+from tests.runs import lines, write_project
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def config(local_ray, model_folder, tmp_path, monkeypatch):
+    """Case 38: its paths are relative, and trials run in folders of their own."""
+    write_project(tmp_path / "project", model_folder, output_dir=None, num_generations=16)
+    monkeypatch.chdir(tmp_path)
+    return GRPOConfig.from_yaml("project/run.yaml")
+
+
+def tuner(space, tmp_path, checkpoint_frequency=0, **options):
+    checkpoints = tune.CheckpointConfig(checkpoint_frequency=checkpoint_frequency)
+    run = tune.RunConfig("sweep", str(tmp_path), verbose=0, checkpoint_config=checkpoints)
+    settings = tune.TuneConfig(metric="reward", mode="max", **options)
+    return tune.Tuner(GRPO, param_space=space, tune_config=settings, run_config=run)
+
+
+def test_asha_stops_the_trial_that_does_not_learn(config, tmp_path):
+    space = config.training(lr=tune.grid_search([1e-2, 0.0]), iterations=12)
+    asha = ASHAScheduler(max_t=100, grace_period=8)
+    results = tuner(space, tmp_path, scheduler=asha, max_concurrent_trials=1).fit()
+    assert not results.errors
+    assert {r.config["lr"]: r.metrics["training_iteration"] for r in results} == {1e-2: 12, 0.0: 8}
+    for result in results:
+        run = Path(result.path) / "run"
+        assert len(lines(run / "metrics.jsonl")) == result.metrics["training_iteration"]
+        assert (run / "model" / "model.safetensors").exists()
+
+    best = GRPO.from_checkpoint(results.get_best_result().checkpoint)
+    try:
+        assert (best.iteration, best.config.lr) == (12, 1e-2)
+    finally:
+        best.stop()
+
+
+def test_pbt_carries_weights_over_with_a_new_lr(config, tmp_path, model_folder):
+    space = config.training(
+        lr=tune.grid_search([1e-2, 0.0]), iterations=12, output_dir=tmp_path / "runs"
+    )
+    pbt = PopulationBasedTraining(
+        time_attr="training_iteration",
+        perturbation_interval=10,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda keys: keys | {"lr": 1e-9},
+        synch=True,
+        log_config=False,
+    )
+    results = tuner(space, tmp_path, scheduler=pbt).fit()
+    assert not results.errors
+    (copier,) = (result for result in results if result.metrics["learning_rate"] == 1e-9)
+    run = tmp_path / "runs" / copier.metrics["trial_id"]
+    assert [line["learning_rate"] for line in lines(run / "metrics.jsonl")] == [0] * 10 + [1e-9] * 2
+    # Its own steps moved nothing, so this can only have come from the other trial.
+    start, end = (
+        load_file(Path(folder) / "model.safetensors") for folder in (model_folder, run / "model")
+    )
+    assert (end["model.norm.weight"] - start["model.norm.weight"]).abs().max() > 0.01
+
+
+def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
+    fault = tmp_path / "fault"
+
+    def fail_at_three(*, result, **kwargs):
+        if result["training_iteration"] == 3 and fault.exists():
+            raise OSError("The fault.")
+
+    fault.touch()
+    space = config.training(iterations=4, num_env_runners=1).callbacks(
+        on_train_result=fail_at_three
+    )
+    assert "The fault" in str(tuner(space, tmp_path, checkpoint_frequency=2).fit().errors[0])
+    fault.unlink()
+    (result,) = tune.Tuner.restore(str(tmp_path / "sweep"), GRPO, resume_errored=True).fit()
+    assert (result.metrics["training_iteration"], result.metrics["iterations_since_restore"]) == (
+        4,
+        2,
+    )
+
+    unbroken = config.training(num_env_runners=0, output_dir=tmp_path / "unbroken").build_algo()
+    while not unbroken.train()["done"]:
+        pass
+    unbroken.stop()
+    runs = Path(result.path) / "run", tmp_path / "unbroken"
+    torch.testing.assert_close(*(load_file(run / "model" / "model.safetensors") for run in runs))
+    assert [line["training_iteration"] for line in lines(runs[0] / "metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def test_case_37_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):
+    config.learners(num_learners=1, num_gpus_per_learner=1)
+    with pytest.raises(ValueError, match="needs 1 GPU and the cluster has 0"):
+        config.build_algo()
+    with pytest.raises(ValueError, match="needs 1 GPU and the cluster has 0"):
+        tuner(config, tmp_path).fit()

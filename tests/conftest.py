@@ -1,0 +1,57 @@
+"""Imports are inside the fixtures, so that tests/core runs where Ray isn't installed."""
+
+import logging
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    from tests.folders import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(
+    scope="session", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
+)
+def engine_name(request):
+    return request.param
+
+
+@pytest.fixture
+def local_ray():
+    """One Ray for all tests that don't bring a cluster of their own."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False)
+
+
+@pytest.fixture
+def build(local_ray, model_folder):
+    """Builds algorithms on the tiny model, with any keys changed, and stops them afterwards."""
+    from tests.runs import tiny_config
+
+    algorithms = []
+
+    def build(**keys):
+        algorithms.append(tiny_config(**{"model_id": model_folder} | keys).build_algo())
+        return algorithms[-1]
+
+    yield build
+    for algorithm in algorithms:
+        algorithm.stop()
+
+
+@pytest.fixture
+def said(caplog):
+    """What Cohort has logged."""
+    caplog.set_level(logging.INFO, logger="cohort")
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "cohort"]
+
+
+def pytest_sessionfinish():
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()

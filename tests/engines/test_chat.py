@@ -1,0 +1,51 @@
+import pytest
+
+from env_runners.chat import Chat
+from tests.folders import BOS, END, EOS, TEMPLATE, tiny_tokenizer
+
+USER = [{"role": "user", "content": "hi"}]
+
+
+def chat(template=TEMPLATE, ending="", **fields):
+    return Chat(tiny_tokenizer(template, ending), frozenset({EOS, END}), **fields)
+
+
+def rendered(chat, prompt):
+    return chat.tokenizer.decode(chat.encode(prompt))
+
+
+@pytest.mark.parametrize("prompt", [USER, "hi", "<s>user:hi<|end|>assistant:"])
+@pytest.mark.parametrize("ending", ["", "</s>"])
+def test_case_1_every_kind_of_prompt_has_one_bos_and_no_eos(prompt, ending):
+    ids = chat(ending=ending).encode(prompt)
+    assert (ids[0], ids.count(BOS), ids.count(EOS)) == (BOS, 1, 0)
+
+
+def test_the_system_prompt_goes_to_chats_that_have_none():
+    brief = chat(system_prompt="Brief.")
+    assert rendered(brief, USER) == "<s>system:Brief.<|end|>user:hi<|end|>assistant:"
+    assert "Brief" not in rendered(brief, [{"role": "system", "content": "Own."}, *USER])
+    assert rendered(brief, "hi") == "<s>hi"
+
+
+def test_template_arguments_pass_through():
+    assert rendered(chat(template_kwargs={"enable_thinking": True}), USER).endswith("<think>")
+
+
+def test_a_missing_or_refusing_template_is_explained():
+    with pytest.raises(ValueError, match="Set chat_template"):
+        chat(template=None).encode(USER)
+    with pytest.raises(ValueError, match="refused the messages: no"):
+        chat(template="{{ raise_exception('no') }}").encode(USER)
+
+
+def test_a_role_that_the_template_leaves_out_is_refused():
+    picky = chat("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    with pytest.raises(ValueError, match="'human'"):
+        picky.encode([{"role": "human", "content": "hello"}])
+
+
+@pytest.mark.parametrize(("last", "closing"), [(END, ""), (EOS, "<|end|>"), (70, "<|end|>")])
+def test_a_reply_is_closed_once_before_the_next_turn(last, closing):
+    text = chat().tokenizer.decode(chat().encode_turn(USER, last))
+    assert text == f"{closing}user:hi<|end|>assistant:"

@@ -1,0 +1,50 @@
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+
+from env_runners.engines import choice
+from env_runners.engines.base import EngineSpec
+from env_runners.engines.vllm_engine import engine_arguments
+from learner.model_source import inspect_model
+from learner.settings import Settings
+from tests.folders import save_tiny_model
+
+
+def spec_of(folder, **fields):
+    source = inspect_model(Settings(model_id=folder, precision="bf16"))
+    return EngineSpec(source.spec, source.chat, 100, **fields)
+
+
+def test_without_vllm_auto_says_why_and_vllm_is_refused(model_folder, monkeypatch):
+    monkeypatch.setattr(
+        choice, "find_spec", lambda name: None if name == "vllm" else find_spec(name)
+    )
+    spec = spec_of(model_folder)
+    name, reason = choice.choose_engine(spec)
+    assert (name, "isn't installed" in reason) == ("transformers", True)
+    with pytest.raises(ValueError, match=r"isn't installed.*engine: transformers"):
+        choice.choose_engine(replace(spec, name="vllm"))
+    with pytest.raises(ValueError, match="engine_args needs vLLM"):
+        choice.choose_engine(replace(spec, args={"max_num_seqs": 4}))
+
+
+@pytest.mark.vllm
+def test_auto_takes_vllm_where_it_can_run(model_folder, tmp_path):
+    assert choice.choose_engine(spec_of(model_folder))[0] == "vllm"
+    name, reason = choice.choose_engine(spec_of(save_tiny_model(tmp_path, head_dim=16)))
+    assert (name, "size 16" in reason) == ("transformers", True)
+
+
+@pytest.mark.vllm
+def test_gpu_arguments_are_ones_that_vllm_takes(model_folder):
+    choice.choose_engine(spec_of(model_folder))
+    from vllm import EngineArgs
+
+    spec = spec_of(
+        model_folder, gpus=2, shares_gpu=True, memory_share=0.4, args={"max_num_seqs": 7}
+    )
+    parsed = EngineArgs(**engine_arguments(spec))
+    assert (parsed.tensor_parallel_size, parsed.distributed_executor_backend) == (2, "mp")
+    assert (parsed.gpu_memory_utilization, parsed.enable_sleep_mode) == (0.4, True)
+    assert (parsed.max_model_len, parsed.max_num_seqs) == (100, 7)

@@ -1,0 +1,116 @@
+import asyncio
+import math
+from collections import Counter
+
+import pytest
+
+from env_runners.data.row import Row
+from env_runners.envs import PromptEnv
+from env_runners.episodes import Player
+from env_runners.records import Sampling, Task
+from learner.recipe import Recipe
+from learner.settings import Settings
+from rewards.scorer import Scorer
+from tests.engines.driving import random_prompts
+from tests.folders import END, EOS
+
+X, Y, Z = 70, 71, 72
+PROMPT = [1, 9, 8]
+
+
+def first_tokens(rig, count=200, **sampling):
+    """How often each id came first, and with which log-prob."""
+    replies = rig.generate([PROMPT] * count, max_tokens=1, **sampling)
+    return Counter(r.ids[0] for r in replies), {r.ids[0]: r.logprobs[0] for r in replies}
+
+
+def learners_samples(rig, size, max_tokens):
+    """Plays a group, and returns it with what a learner would be sent."""
+    player = Player(PromptEnv, rig.chat, rig.engine, Scorer([], 1, 1))
+    group = asyncio.run(
+        player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
+    )
+    player.close()
+    recipe = Recipe.of(Settings(prompts_per_iteration=1, num_generations=size), iterations=1)
+    (work,) = recipe.work([group], [[1.0] * size], rig.version, ranks=1)
+    return group, work.minibatches[0]
+
+
+def test_case_2_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
+    a, b, ab = rig.chat.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
+    rig.fix_logits({a: 0, b: 0})
+    group, samples = learners_samples(rig, size=16, max_tokens=2)
+    texts = [trajectory.text for trajectory in group.trajectories]
+    assert rig.chat.encode("ab")[1:] == [ab]
+    sample = samples[texts.index("ab")]
+    assert sample.ids[sample.trained].tolist() == [a, b]
+
+
+@pytest.mark.parametrize("eos", [EOS, END])
+def test_case_3_either_eos_finishes_and_is_trained(rig, eos):
+    assert rig.chat.tokenizer.pad_token_id == EOS
+    rig.fix_logits({X: 0, eos: 0})
+    group, samples = learners_samples(rig, size=48, max_tokens=3)
+    outcomes = {
+        (tuple(sample.ids[sample.trained]), trajectory.ending)
+        for sample, trajectory in zip(samples, group.trajectories, strict=True)
+    }
+    finished = {((X,) * n + (eos,), "terminated") for n in range(3)}
+    assert outcomes == finished | {((X, X, X), "length")}
+
+
+@pytest.mark.parametrize(("temperature", "expected"), [(0.5, -0.1429), (1, -0.4076), (5, -0.9119)])
+def test_case_5_logprobs_are_at_the_temperature(rig, temperature, expected):
+    rig.fix_logits({X: 2, Y: 1, Z: 0})
+    counts, logprobs = first_tokens(rig, temperature=temperature)
+    assert logprobs[X] == pytest.approx(expected, abs=1e-3)
+    assert counts[X] / 200 == pytest.approx(math.exp(expected), abs=0.12)
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.7}, {"min_p": 0.5}])
+def test_case_6_a_filter_gives_the_ratio_that_is_warned_about(rig, cut):
+    rig.fix_logits({X: math.log(0.5), Y: math.log(0.3), Z: math.log(0.2)})
+    counts, logprobs = first_tokens(rig, 60, **cut)
+    assert set(counts) == {X, Y}
+    assert 0.5 / math.exp(logprobs[X]) == pytest.approx(0.8, abs=1e-3)
+
+
+def test_case_7_the_saved_top_k_is_ignored(rig):
+    assert rig.model.generation_config.top_k == 1
+    rig.fix_logits({X: 0.2, Y: 0.1, Z: 0})
+    assert set(first_tokens(rig, 60)[0]) == {X, Y, Z}
+
+
+def test_temperature_0_is_greedy(rig):
+    rig.fix_logits({X: 0.2, Y: 0.1, Z: 0})
+    assert set(first_tokens(rig, 20, temperature=0)[0]) == {X}
+
+
+def test_a_stop_string_ends_a_completion_and_stays_in_it(rig):
+    rig.fix_logits({X: 0, Y: 0})
+    stop = rig.chat.decode([X, Y, Y])
+    replies = rig.generate([PROMPT] * 12, max_tokens=100, stop=(stop,))
+    for reply in replies:
+        text = rig.chat.decode(reply.ids)
+        assert text.index(stop) == len(text) - len(stop)
+        assert not reply.cut
+
+
+def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(rig):
+    rig.scramble(0)
+    prompts = random_prompts(5, 40, 17)
+    alone = rig.generate(prompts[:1])[0].ids
+    assert rig.generate(prompts)[0].ids == alone != rig.generate(prompts[:1], seed=1)[0].ids
+
+
+def test_a_groups_prompt_is_computed_once(rig):
+    rig.scramble(1)
+    model = getattr(rig.engine, "model", None) or rig.engine.llm.apply_model(lambda m: m)[0]
+    seen = []
+    hook = model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, a: seen.append(a[0].numel())
+    )
+    rig.generate(random_prompts(97) * 8, max_tokens=1)
+    hook.remove()
+    # vLLM shares whole blocks of its cache, and recomputes the one token past them.
+    assert 97 <= sum(seen) <= 97 + 7

@@ -1,0 +1,143 @@
+import asyncio
+import pickle
+
+import pytest
+import torch
+
+from env_runners.chunks import Chunk, chunked
+from env_runners.records import Sampling
+from tests import tiny
+from tests.engines.driving import Rig, random_prompts
+from tests.folders import save_tiny_model
+
+# One of them spans several blocks of vLLM's prefix cache, on any device.
+PROMPTS = random_prompts(3, 20, 300) * 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"tie_word_embeddings": False}),
+        ("qwen3_moe", {"hidden_size": 128, "moe_intermediate_size": 128}),
+        ("gemma3_text", {}),
+        ("gpt2", {"num_attention_heads": 2, "head_dim": 32}),
+    ],
+)
+def test_cases_11_and_12_large_updates_reach_the_engine(
+    engine_name, architecture, overrides, tmp_path
+):
+    rig = Rig(engine_name, save_tiny_model(tmp_path, architecture, **overrides))
+    try:
+        rig.send()
+        for seed in range(3):
+            assert rig.gap(PROMPTS) < 1e-3
+            rig.scramble(seed)
+    finally:
+        rig.engine.close()
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
+def test_the_transformers_engine_is_right_on_unusual_models(architecture, tmp_path):
+    rig = Rig("transformers", save_tiny_model(tmp_path, architecture))
+    rig.send()
+    assert rig.gap(PROMPTS) < 1e-3
+
+
+@pytest.mark.parametrize("left_out", ["lm_head.weight", "model.layers.1.self_attn.k_proj.weight"])
+def test_case_12_a_tensor_that_does_not_arrive_is_an_error(rig, left_out):
+    tensors = rig.tensors()
+    del tensors[left_out]
+    with pytest.raises(
+        RuntimeError, match=r"no new weights for (lm_head|model.layers.1.self_attn)"
+    ):
+        rig.send(tensors)
+    assert rig.engine.version is None
+
+
+def test_case_12_a_tensor_with_no_place_is_an_error_and_the_next_update_is_whole(rig):
+    tensors = list(rig.tensors().items())
+    tensors.insert(3, ("model.layers.0.surplus.weight", torch.ones(2)))
+    with pytest.raises((RuntimeError, ValueError), match="surplus"):
+        rig.send(dict(tensors))
+    rig.scramble(5)
+    assert rig.gap(PROMPTS) < 1e-3
+
+
+def test_case_13_the_newest_adapter_is_used(engine_name, model_folder):
+    rig = Rig(engine_name, model_folder, lora_rank=4, lora_alpha=12)
+    try:
+        assert all(".lora_" in name for name in rig.tensors())
+        for seed in range(3):
+            rig.scramble(seed)
+            assert rig.gap(PROMPTS) < 1e-3
+    finally:
+        rig.engine.close()
+
+
+def test_each_token_knows_which_weights_sampled_it(rig):
+    (prompt,), models = random_prompts(150), {}
+
+    async def run():
+        reply = asyncio.create_task(rig.engine.generate(prompt, Sampling(12), seed=1))
+        for seed in range(3):
+            rig.scramble(seed)
+            models[rig.version] = pickle.loads(pickle.dumps(rig.model))
+            for _ in range(3):
+                await asyncio.sleep(0)
+        return await reply
+
+    rig.engine.pause()
+    reply = asyncio.run(run())
+    assert sorted(set(reply.versions)) == list(models)
+    for index, version in enumerate(reply.versions):
+        own = tiny.own_logprobs(models[version], prompt + reply.ids, [len(prompt) + index])
+        assert reply.logprobs[index] == pytest.approx(own.item(), abs=1e-3)
+
+
+def test_nothing_is_sampled_asleep_or_from_half_an_update(rig):
+    async def run():
+        rig.scramble(0)
+        rig.engine.sleep()
+        reply = asyncio.create_task(rig.engine.generate([1, 5], Sampling(2), seed=0))
+        rig.engine.begin_weights()
+        chunks = list(chunked(rig.tensors().items(), limit=20_000))
+        for chunk in chunks:
+            rig.engine.load_weights(chunk)
+            await asyncio.sleep(0)
+        assert len(chunks) > 5
+        assert not reply.done()
+        rig.engine.finish_weights(77)
+        return await reply
+
+    assert set(asyncio.run(run()).versions) == {77}
+
+
+def test_chunks_are_bounded_and_survive_pickling():
+    tensors = {
+        "bf16": torch.randn(8, 4).bfloat16().T,
+        "scalar": torch.tensor(3.0),
+        "large": torch.randn(100),
+        "ints": torch.arange(4),
+    }
+    chunks = [pickle.loads(pickle.dumps(chunk)) for chunk in chunked(tensors.items(), limit=100)]
+    assert [list(chunk) for chunk in chunks] == [["bf16", "scalar"], ["large"], ["ints"]]
+    assert all(type(chunk) is Chunk for chunk in chunks)
+    torch.testing.assert_close({k: v for chunk in chunks for k, v in chunk.items()}, tensors)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["transformers", "vllm"])
+@pytest.mark.parametrize("keys", [{}, {"lora_rank": 8}])
+def test_on_a_gpu_sleep_frees_memory_and_waking_loses_nothing(name, keys, tmp_path):
+    folder = save_tiny_model(tmp_path, vocab_size=200_000, head_dim=64)
+    rig = Rig(name, folder, gpus=1, precision="bf16", **keys)
+    try:
+        for seed in range(2):
+            rig.scramble(seed)
+            assert rig.gap(PROMPTS) < 0.25
+            before = torch.cuda.mem_get_info()[0]
+            rig.engine.sleep()
+            assert torch.cuda.mem_get_info()[0] > before + 20_000_000
+    finally:
+        rig.engine.close()
