@@ -51,9 +51,12 @@ def finish(worker: Any) -> set[str]:
     }
     with set_current_vllm_config(worker.vllm_config):
         finalize_layerwise_reload(model, worker.model_config)
-        # On CPUs a tied head keeps a packed copy of the embedding, which no reload reaches.
-        for layer in model.modules():
+        # On CPUs a reload skips packing two kinds of weights: a tied head's, and experts'.
+        for layer in model.modules() if worker.device.type == "cpu" else ():
+            method = getattr(layer, "quant_method", None)
             if isinstance(layer, VocabParallelEmbedding):
                 layer.quant_method.process_weights_after_loading(layer)
+            elif hasattr(layer, "w13_weight") and (kernel := getattr(method, "moe_kernel", None)):
+                kernel.fused_experts.process_weights_after_loading(layer)
     missing, worker.cohort_awaited = worker.cohort_awaited | incomplete, None
     return set(missing)
