@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class ModelSpec:
         config = self.config()
         # The default attention ignores a cap on the scores, which vLLM applies.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             self.model_id,
             dtype=dtype,
             attn_implementation="eager" if capped else None,
@@ -50,10 +55,9 @@ class ModelSpec:
 
     def skeleton(self) -> Any:
         """The base model without weights."""
+        config = self.config()
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
-                self.config(), trust_remote_code=self.trust_remote_code
-            )
+            return _auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
 
     def with_adapter(self, model: Any) -> Any:
         """Adds new LoRA layers to `model` in place, and returns peft's wrapper around it."""
@@ -61,6 +65,14 @@ class ModelSpec:
 
         assert self.lora is not None
         return peft.get_peft_model(model, peft.LoraConfig(**self.lora)).eval()
+
+
+def sees_images(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "vision_config")
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
 
 
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:

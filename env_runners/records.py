@@ -5,7 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from env_runners.data.messages import text_of
 from env_runners.data.row import Message, Row
+from env_runners.pictures import Visual
 from rewards.records import Scores
 
 
@@ -34,8 +36,8 @@ class Task:
     epoch: float = 0.0
 
 
-# `length`: the last turn was cut at `max_completion_length`. The others follow gymnasium.
-Ending = Literal["terminated", "truncated", "length"]
+# The first two are gymnasium's. See docs/environments.md.
+Ending = Literal["terminated", "truncated", "turn_limit", "context", "placeholder", "failed"]
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,16 @@ class Trajectory:
     versions: np.ndarray  # [N] of the weights that sampled each token
     messages: list[Message]  # all that followed the prompt
     ending: Ending
+    cut: bool = False  # A reply reached `max_completion_length`.
     env_reward: float | None = None
+    invalid_actions: int = 0
+    visual: Visual | None = None
 
     @property
     def text(self) -> str:
-        return "\n".join(m["content"] for m in self.messages if m["role"] == "assistant")
+        return "\n".join(
+            filter(None, (text_of(m) for m in self.messages if m["role"] == "assistant"))
+        )
 
 
 @dataclass(frozen=True)
@@ -61,13 +68,27 @@ class Group:
     prompt: str | list[Message]
     trajectories: list[Trajectory]
     scores: Scores
+    env_failure: str = ""  # what went wrong in the first episode that failed
 
     @property
     def rewards(self) -> list[float | None]:
         """The env's reward plus the functions'. None where neither gave any."""
         pairs = zip(self.scores.totals, self.trajectories, strict=True)
         given = [[r for r in (total, t.env_reward) if r is not None] for total, t in pairs]
-        return [sum(parts) if parts else None for parts in given]
+        rewards = [sum(parts) if parts else None for parts in given]
+        # As with reward functions, failing must never beat playing badly.
+        lowest = min((reward for reward in rewards if reward is not None), default=None)
+        failed = (trajectory.ending == "failed" for trajectory in self.trajectories)
+        return [lowest if f else reward for f, reward in zip(failed, rewards, strict=True)]
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """In place of a group, for what only a runner can find out."""
+
+    task: Task
+    reason: Literal["too_long", "failed"]
+    detail: str
 
 
 @dataclass(frozen=True)
@@ -75,7 +96,9 @@ class Report:
     """A runner's answer to being polled."""
 
     progress: int  # grows for as long as the runner gets anything done
-    groups: dict[int, Group] = field(default_factory=dict)  # by the ticket they were asked under
+    groups: dict[int, Group | Dropped] = field(
+        default_factory=dict
+    )  # by the ticket they were asked under
 
 
 def derive_seed(*parts: int) -> int:

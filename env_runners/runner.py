@@ -18,8 +18,8 @@ from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.envs import PromptEnv
-from env_runners.episodes import Player
-from env_runners.records import Group, Report, Task
+from env_runners.episodes import Player, Rules
+from env_runners.records import Dropped, Group, Report, Task
 from rewards.scorer import Scorer
 from rewards.specs import Reward
 
@@ -29,6 +29,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RunnerSpec:
     engine: EngineSpec
+    rules: Rules
     rewards: list[Reward]
     reward_timeout_s: float
     reward_workers: int
@@ -52,7 +53,7 @@ class GRPOEnvRunner(EnvRunner):
         super().__init__(config=config, **kwargs)
         self.engine: Engine
         self._player: Player | None = None
-        self._groups: dict[int, Future[Group]] = {}
+        self._groups: dict[int, Future[Group | Dropped]] = {}
         self._finished = 0
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="sampling", daemon=True).start()
@@ -68,7 +69,7 @@ class GRPOEnvRunner(EnvRunner):
         self._on_loop(torch.set_num_threads, spec.threads)
         self.engine = self._on_loop(ENGINES[name], spec.engine)
         scorer = Scorer(spec.rewards, spec.reward_timeout_s, spec.reward_workers)
-        self._player = Player(PromptEnv, spec.engine.chat, self.engine, scorer)
+        self._player = Player(spec.rules, spec.engine.chat, self.engine, scorer)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
     def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:

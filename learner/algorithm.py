@@ -57,6 +57,10 @@ class GRPO(Algorithm):
         driver = {**placement.driver, "CPU": cpus}
         return tune.PlacementGroupFactory([driver, *placement.bundles], config.placement_strategy)
 
+    @staticmethod
+    def _get_env_id_and_creator(env_specifier: Any, config: Any) -> tuple[None, None]:
+        return None, None  # Runners make their envs from the plan.
+
     def setup(self, config: GRPOConfig) -> None:
         """In place of RLlib's, which starts all actors at once and pulls weights through here."""
         logs.show_by_default()
@@ -104,7 +108,7 @@ class GRPO(Algorithm):
 
         self._latest = batch_metrics(batch, version) | metrics
         self._latest["learning_rate"] = work[0].learning_rates[-1]
-        self._diagnoses.observe(batch.groups + batch.replaced, self._latest, recipe.settings)
+        self._diagnoses.observe(batch, self._latest, recipe.settings)
         self._keeper.add_rollouts(version + 1, batch.groups, advantages)
 
     def step(self) -> dict[str, Any]:

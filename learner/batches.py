@@ -1,14 +1,16 @@
 """The training stream: which groups make up each iteration."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from env_runners.records import Group
+from env_runners.records import Dropped, Group
 from learner.checkpoints import Progress
 from learner.plan import Plan
 from learner.sampler import Sampler
+
+MAX_FAILED_IN_A_ROW = 16  # groups
 
 
 class Batch(NamedTuple):
@@ -16,6 +18,7 @@ class Batch(NamedTuple):
     cursor: int  # the number of the first task after this batch
     too_long: int  # rows passed over
     replaced: list[Group]  # by dynamic sampling
+    failed: list[Dropped]
 
     def advance(self, progress: Progress) -> Progress:
         tokens = sum(
@@ -38,6 +41,7 @@ class Batches:
         self._plan, self._sampler, self._cursor = plan, sampler, cursor
         self._tasks = plan.training.tasks(cursor)
         self._issued: deque[int] = deque()
+        self._streak: Counter[str] = Counter()
 
     def take(self, iteration: int) -> Batch:
         settings, total = self._plan.settings, self._plan.recipe.iterations
@@ -45,19 +49,40 @@ class Batches:
         ahead = size * max(0, min(settings.max_staleness, total - iteration - 1))
         kept: list[Group] = []
         flat: list[Group] = []
-        for _ in range(1 + settings.dynamic_sampling_rounds):
-            needed = size - len(kept)
+        failed: list[Dropped] = []
+        start, rounds = self._cursor, 0
+        # A dropped task is always replaced. A flat group is only while rounds are left.
+        while len(kept) < size and (
+            rounds <= settings.dynamic_sampling_rounds or len(kept + flat) < size
+        ):
+            needed = (
+                size - len(kept) - (len(flat) if rounds > settings.dynamic_sampling_rounds else 0)
+            )
             tasks = islice(self._tasks, max(0, needed + ahead - len(self._issued)))
             self._issued += self._sampler.submit(
                 replace(task, step=iteration, max_steps=total) for task in tasks
             )
-            for group in self._sampler.collect([self._issued.popleft() for _ in range(needed)]):
-                (kept if is_informative(group) else flat).append(group)
-            if len(kept) == size:
-                break
+            for outcome in self._sampler.collect([self._issued.popleft() for _ in range(needed)]):
+                self._cursor = outcome.task.number + 1
+                self._watch(outcome)
+                if isinstance(outcome, Group):
+                    (kept if is_informative(outcome) else flat).append(outcome)
+                elif outcome.reason == "failed":
+                    failed.append(outcome)
+            rounds += 1
         # Out of tries, groups with nothing to teach keep the batch at its size.
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
-        start, self._cursor = self._cursor, 1 + max(group.task.number for group in kept + flat)
-        too_long = self._cursor - start - len(kept) - len(flat)
-        return Batch(groups, self._cursor, too_long, flat[filling:])
+        too_long = self._cursor - start - len(kept) - len(flat) - len(failed)
+        return Batch(groups, self._cursor, too_long, flat[filling:], failed)
+
+    def _watch(self, outcome: Group | Dropped) -> None:
+        """Stops a run that would otherwise replace tasks for ever."""
+        if isinstance(outcome, Group):
+            self._streak.clear()
+            return
+        self._streak[outcome.reason] += 1
+        if self._streak["failed"] >= MAX_FAILED_IN_A_ROW:
+            raise ValueError(f"The env keeps failing. The latest: {outcome.detail}")
+        if self._streak["too_long"] >= self._plan.training.patience:
+            raise self._plan.training.nothing_fits(outcome.detail)

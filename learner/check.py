@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from env_runners.episodes import reward_request
+from env_runners.episodes import reward_request, row_turn
 from env_runners.records import Task, Trajectory
 from learner import cluster, memory
 from learner.placement import Resources, TooSmall, place
@@ -18,6 +18,7 @@ from learner.tasks import TaskSource
 from rewards.scorer import Scorer
 
 ROWS_MEASURED = 5000
+IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
 ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
 STAND_INS = ("I don't know.", "The answer is 42.")
 
@@ -38,8 +39,15 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
 
 
 def _lengths(source: TaskSource) -> Iterator[str]:
-    rows = [source.row(number) for number in range(min(len(source.rows), ROWS_MEASURED))]
+    if not source.shown:
+        return
+    count = min(len(source.rows), IMAGES_MEASURED if source.rows.has_images else ROWS_MEASURED)
+    rows = [source.row(number) for number in range(count)]
     lengths = [source.prompt_length(row) for row in rows]
+    # Decoding is much quicker than processing, so more rows get that.
+    for number in range(count, min(len(source.rows), IMAGES_DECODED)):
+        with source.blaming(row := source.row(number)):
+            row_turn(row)
     median, high, highest, longest = np.percentile(lengths, [50, 90, 99, 100], method="nearest")
     sample = f" (of a random {len(rows):,})" if len(rows) < len(source.rows) else ""
     yield (
@@ -58,7 +66,8 @@ def _lengths(source: TaskSource) -> Iterator[str]:
 
 def _example(plan: Plan, task: Task) -> Iterator[str]:
     chat, settings = plan.model.chat, plan.settings
-    ids = chat.encode(task.row.prompt)
+    first = plan.first_turn(task)
+    ids = chat.begin(first).ids
     yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
 
     def stand_in(text: str) -> Trajectory:
@@ -68,7 +77,7 @@ def _example(plan: Plan, task: Task) -> Iterator[str]:
         return Trajectory(np.array(ids + reply), sampled, zeros, zeros, messages, "terminated")
 
     replies = [stand_in(STAND_INS[index % 2]) for index in range(task.size)]
-    request = reward_request(task, chat.with_system(task.row.prompt), replies)
+    request = reward_request(task, chat.complete(first), replies, row_turn(task.row))
     yield "\nReward functions get lists of these, one item for each completion:"
     for name, value in {
         "prompts": request.prompt,

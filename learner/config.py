@@ -34,7 +34,16 @@ RLLIB_KEYS = (
 )
 
 # What comes from users is shared between copies: it may be large, or not copyable at all.
-USER_OBJECTS = ("dataset", "eval_dataset", "rewards", "loss_type", "advantage_fn")
+USER_OBJECTS = (
+    "dataset",
+    "eval_dataset",
+    "rewards",
+    "loss_type",
+    "advantage_fn",
+    "env",
+    "env_config",
+    "tools",
+)
 
 
 class GRPOConfig(AlgorithmConfig):
@@ -63,8 +72,8 @@ class GRPOConfig(AlgorithmConfig):
     def training(self, **keys: Any) -> Self:
         return self._build("training", keys)
 
-    def environment(self, **keys: Any) -> Self:
-        return self._build("environment", keys)
+    def environment(self, env: Any = None, **keys: Any) -> Self:
+        return self._build("environment", keys if env is None else {"env": env, **keys})
 
     def env_runners(self, **keys: Any) -> Self:
         return self._build("env_runners", keys)

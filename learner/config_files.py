@@ -125,8 +125,8 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
         **dict.fromkeys(["model_id", "chat_template"], path),
         **dict.fromkeys(["output_dir", "checkpoint_dir"], lambda value: path(value, True)),
         **dict.fromkeys(["dataset", "eval_dataset"], data),
-        **dict.fromkeys(["loss_type", "advantage_fn"], code),
-        "rewards": reward,
+        **dict.fromkeys(["loss_type", "advantage_fn", "env"], code),
+        **dict.fromkeys(["rewards", "tools"], reward),
     }
     return {
         key: handlers[key](value) if key in handlers else value for key, value in values.items()
@@ -154,14 +154,13 @@ def describe(settings: Settings) -> dict[str, Any]:
 
 
 def refuse_python_marks(values: Mapping[str, Any]) -> None:
-    def marked(value: Any) -> bool:
-        if isinstance(value, dict):
-            return any(map(marked, value.values()))
+    def marked(value: Any, rows: bool) -> bool:
+        if type(value) is dict or (isinstance(value, list) and not rows):
+            items = value.values() if isinstance(value, dict) else value
+            return any(marked(item, rows) for item in items)
         return isinstance(value, str) and value.startswith(PYTHON_MARK)
 
-    rewards = values.get("rewards")
-    entries = {"rewards": dict(enumerate(rewards))} if isinstance(rewards, list) else {}
-    if keys := [key for key, value in {**values, **entries}.items() if marked(value)]:
+    if keys := [key for key, value in values.items() if marked(value, key.endswith("dataset"))]:
         raise ValueError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )

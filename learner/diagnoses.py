@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from env_runners.records import Group
+from learner.batches import Batch
 from learner.core.metrics import FRESH_GAP
 from learner.logs import logger
 from learner.settings import Settings
@@ -33,20 +34,26 @@ class Diagnoses:
         self._groups = 0
         self._varied: set[str] = set()
 
-    def say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
+    def say(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
             logger.warning(message)
 
     def relay_notes(self, groups: list[Group]) -> None:
         for group in groups:
             for note in group.scores.notes:
                 self.say(note)
+            if group.env_failure:
+                counted = "Such episodes get their group's lowest reward; see episodes/failed."
+                self.say(f"{group.env_failure}\n{counted}", "failed episode")
 
-    def observe(
-        self, groups: list[Group], metrics: Mapping[str, float], settings: Settings
-    ) -> None:
+    def observe(self, batch: Batch, metrics: Mapping[str, float], settings: Settings) -> None:
+        groups = batch.groups + batch.replaced
         self.relay_notes(groups)
+        for dropped in batch.failed:
+            self.say(
+                f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"
+            )
         self._groups += len(groups)
         for group in groups:
             for name, scores in group.scores.by_function.items():

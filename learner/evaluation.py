@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from env_runners.records import Group
+from env_runners.records import Dropped, Group
 from learner.group_metrics import completion_metrics, function_metrics
 from learner.plan import Plan
 from learner.sampler import Sampler
@@ -21,8 +21,14 @@ def evaluate(
     for name, source in plan.evaluation.items():
         tasks, too_long = source.one_pass(plan.settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
-        groups[name] = sampler.collect(tickets)
-        figures = _measure(groups[name], plan) | {"prompts/too_long": too_long}
+        outcomes = sampler.collect(tickets)
+        groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Group)]
+        dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
+        if not groups[name]:
+            raise ValueError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
+        failed = sum(outcome.reason == "failed" for outcome in dropped)
+        counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
+        figures = _measure(groups[name], plan) | counts
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics, groups
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from statistics import fmean, stdev
+from typing import get_args
 
 import numpy as np
 
-from env_runners.records import Group
+from env_runners.records import Ending, Group
 from learner.batches import Batch, is_informative
 
 
@@ -35,7 +36,13 @@ def completion_metrics(groups: list[Group]) -> dict[str, float]:
     return {
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": fmean(t.ending == "length" for t in trajectories),
+        "completions/clipped_ratio": fmean(t.cut for t in trajectories),
+        "episodes/mean_turns": fmean(
+            sum(m["role"] == "assistant" for m in t.messages) for t in trajectories
+        ),
+        "episodes/invalid_actions": sum(t.invalid_actions for t in trajectories),
+        **{f"episodes/{e}": sum(t.ending == e for t in trajectories) for e in get_args(Ending)},
+        **_spread((t.env_reward for t in trajectories), "rewards/env/mean", "rewards/env/std"),
     }
 
 
@@ -52,6 +59,7 @@ def batch_metrics(batch: Batch, version: int) -> dict[str, float]:
         "frac_reward_zero_std": fmean(not is_informative(group) for group in groups),
         "completions/tokens": sum(len(trajectory.sampled) for trajectory in trajectories),
         "prompts/too_long": batch.too_long,
+        "prompts/failed": len(batch.failed),
         "prompts/replaced": len(batch.replaced),
         "staleness/mean": float(staleness.mean()),
         "staleness/max": int(staleness.max()),

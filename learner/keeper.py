@@ -46,6 +46,8 @@ class Keeper:
             self._checkpointed = self.last.progress.iteration if self.last else 0
             if (stamp := self._folder.path / MODEL / STAMP).exists():
                 self._modelled = json.loads(stamp.read_bytes())["iteration"]
+        elif settings.checkpoint_dir or settings.report_to:
+            raise ValueError("checkpoint_dir and report_to need output_dir. Set that too.")
 
     def begin(self) -> None:
         """Once the run has started: a start that failed leaves no config to be held to."""

@@ -51,6 +51,8 @@ FOREIGN = {
     "num_iterations": "use num_epochs for passes over one batch; `iterations` is the run's length",
     "max_steps": "use iterations: max_steps / the optimizer steps in an iteration, by default 1",
     "num_train_epochs": "use iterations: num_train_epochs * rows / prompts_per_iteration",
+    "max_tool_calling_iterations": "use max_turns, which also counts the final answer",
+    "environment_factory": "use env, which takes a gymnasium env, or tools",
     "learning_rate": "use lr",
     "max_grad_norm": "use grad_clip",
     "warmup_ratio": "use warmup_steps: warmup_ratio * the run's optimizer steps",

@@ -59,7 +59,7 @@ def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> Non
         config.save_pretrained(folder)
         # Its own `save_pretrained` refuses settings that many published models have.
         source.generation_config.to_json_file(folder / "generation_config.json")
-        source.chat.tokenizer.save_pretrained(folder)
+        _save_processor(source, folder)
 
 
 def write_adapter(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> None:
@@ -68,4 +68,9 @@ def write_adapter(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> N
         (folder / "adapter_model.safetensors").write_bytes(serialise(Chunk(_tensors(chunks))))
         config = source.spec.lora | {"base_model_name_or_path": source.spec.model_id}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
-        source.chat.tokenizer.save_pretrained(folder)
+        _save_processor(source, folder)
+
+
+def _save_processor(source: ModelSource, folder: Path) -> None:
+    chat = source.chat
+    (chat.vision.processor if chat.vision else chat.tokenizer).save_pretrained(folder)

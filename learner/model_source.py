@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from huggingface_hub.errors import HFValidationError
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from env_runners.chat import Chat
-from env_runners.models import ModelSpec
+from env_runners.chat import Chat, Context, Turn
+from env_runners.data.images import open_photo
+from env_runners.models import ModelSpec, sees_images
+from env_runners.vision import Vision
 from learner import lora
+from learner.environments import check_tool_template, tool_schemas
 from learner.settings import Settings
+from rewards.user_code import suggestion
 
 DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
 
@@ -31,6 +36,13 @@ class ModelSource:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return int(limit or DEFAULT_CONTEXT)
 
+    def pictured_prompts(self) -> list[Context]:
+        """Two with the same text and different images, for the start-up probe."""
+        assert self.chat.vision is not None
+        noise = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
+        text = f"Look: {self.chat.vision.placeholder}"
+        return [self.chat.begin(Turn(text, [open_photo(pixels)])) for pixels in noise]
+
 
 def inspect_model(settings: Settings) -> ModelSource:
     model_id = settings.model_id
@@ -47,8 +59,13 @@ def inspect_model(settings: Settings) -> ModelSource:
         skeleton = base.skeleton()
         _check_weights_exist(base_id)
         own_tokenizer = _find(model_id, "tokenizer_config.json")
-        tokenizer = AutoTokenizer.from_pretrained(
-            model_id if own_tokenizer else base_id, trust_remote_code=settings.trust_remote_code
+        vision = _vision(settings, base) if sees_images(config) else None
+        tokenizer = (
+            vision.processor.tokenizer
+            if vision
+            else AutoTokenizer.from_pretrained(
+                model_id if own_tokenizer else base_id, trust_remote_code=settings.trust_remote_code
+            )
         )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files. Save the tokenizer beside the model")
@@ -59,17 +76,22 @@ def inspect_model(settings: Settings) -> ModelSource:
 
     if settings.chat_template is not None:
         tokenizer.chat_template = _template(settings.chat_template)
+    elif vision and vision.processor.chat_template:
+        tokenizer.chat_template = vision.processor.chat_template
+    if vision:
+        vision.processor.chat_template = tokenizer.chat_template
+    elif settings.processor_kwargs or settings.freeze_vision_tower:
+        raise ValueError(f"processor_kwargs and freeze_vision_tower don't apply to {model_id}.")
     generation_config = (
         GenerationConfig.from_dict(generation) if generation else skeleton.generation_config
     )
     listed = generation_config.eos_token_id
     eos_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-    chat = Chat(
-        tokenizer,
-        frozenset(eos_ids - {None}),
-        settings.system_prompt,
-        settings.chat_template_kwargs,
-    )
+    tools = {"tools": tool_schemas(settings)} if settings.tools else {}
+    options = settings.system_prompt, settings.chat_template_kwargs | tools
+    chat = Chat(tokenizer, frozenset(eos_ids - {None}), *options, vision)
+    if tools:
+        check_tool_template(chat)
 
     spec = ModelSpec(
         base_id,
@@ -82,6 +104,19 @@ def inspect_model(settings: Settings) -> ModelSource:
         spec.with_adapter(skeleton)
     trained = skeleton.num_parameters(only_trainable=True)
     return ModelSource(spec, chat, config, generation_config, skeleton.num_parameters(), trained)
+
+
+def _vision(settings: Settings, spec: ModelSpec) -> Vision:
+    options = settings.processor_kwargs
+    processor = AutoProcessor.from_pretrained(
+        spec.model_id, trust_remote_code=spec.trust_remote_code, **options
+    )
+    if not isinstance(getattr(processor, "image_token", None), str):
+        raise ValueError("it has no processor with a placeholder for images")
+    known = processor.image_processor.valid_kwargs.__annotations__
+    for key in options.keys() - known:
+        raise ValueError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
+    return Vision(spec, processor, options)
 
 
 def _find(model_id: str, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """The RLlib module: the policy being trained, and the reference that it is held near."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ class ModuleSpec:
     sharded: bool = False
     share_prefixes: bool = True
     gradient_checkpointing: bool = False
+    freeze_vision_tower: bool = False
+    pictured: Sequence[Any] = ()  # prompts with images for the probe, if the run has images
 
 
 class GRPOModule(TorchRLModule):
@@ -31,7 +34,7 @@ class GRPOModule(TorchRLModule):
     def setup(self) -> None:
         self.spec: ModuleSpec = self.model_config["spec"]
         self.policy = self._load(trained=True)
-        self.note = choose_path(self.policy)
+        self.note = choose_path(self.policy, self.spec.pictured)
         if not self.spec.share_prefixes:
             self.policy.use(Path(tree=False, tiled_head=self.policy.path.tiled_head))
         if self.spec.gradient_checkpointing:
@@ -58,10 +61,16 @@ class GRPOModule(TorchRLModule):
         if trained and spec.lora:
             lora.attach(model, spec, self.spec.reference)
         policy = Policy(model, self.spec.temperature, dtype)
+        if not self.spec.pictured:
+            for module, name in policy.vision_parameters:
+                getattr(module, name).requires_grad_(False)
+        elif self.spec.freeze_vision_tower:
+            model.get_encoder("image").requires_grad_(False)
         mesh = None
         if self.spec.sharded:
             mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-        # The root comes last and takes what is left, so a tied embedding and head stay together.
+        # The root comes last and takes what is left, so a tied embedding and head stay together,
+        # and a vision tower is gathered in every pass, whether or not this rank has images.
         for part in [*policy.layers(), policy]:
             for name, parameter in part.named_parameters():
                 master = parameter.requires_grad or "lora_" in name

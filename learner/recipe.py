@@ -16,7 +16,7 @@ from learner.core.losses import LOSSES, Loss, Objective, Tokens
 from learner.core.samples import Sample
 from learner.core.update import Work
 from learner.settings import Settings
-from rewards.user_code import freeze, is_reference, load, suggestion, thaw, user_traceback
+from rewards.user_code import Frozen, is_reference, load, suggestion, user_traceback
 
 # The share of `lr`, by how much of the run after warm-up has passed.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -37,14 +37,9 @@ class UserFunction:
                 f"function.{suggestion(source, known)}"
             )
         self._key = key
-        self._frozen = freeze(load(source) if isinstance(source, str) else source, key)
-        self._function: Callable[..., Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_function": None}
+        self._function = Frozen(load(source) if isinstance(source, str) else source, key)
 
     def __call__(self, like: Tensor, **arguments: Any) -> Tensor:
-        self._function = self._function or thaw(self._frozen)
         try:
             result = torch.as_tensor(self._function(**arguments))
         except torch.OutOfMemoryError:
@@ -161,7 +156,7 @@ class Recipe:
         advantage: float,
         version: int,
     ) -> Sample:
-        masked = self.settings.mask_truncated_completions and trajectory.ending == "length"
+        masked = self.settings.mask_truncated_completions and trajectory.cut
         kept = slice(0 if masked else None)
         return Sample(
             ids=trajectory.ids,
@@ -171,4 +166,5 @@ class Recipe:
             group=group,
             reward=math.nan if reward is None else reward,
             advantage=advantage,
+            visual=trajectory.visual,
         )

@@ -9,19 +9,23 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from env_runners.records import Group
+from env_runners.data.row import Message
+from env_runners.records import Group, Trajectory
 from learner import config_files
 from learner.checkpoints import Checkpoint, Series
 from learner.settings import Settings
 from learner.storage import Folder
 
 CONFIG, METRICS, ROLLOUTS = "config.yaml", "metrics.jsonl", "rollouts"
+IMAGES = "images"
 MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
 
 # Keys that make a run the run it is. The dataset is compared by its rows, wherever they lie.
 IDENTITY = (
     *("model_id", "lora_rank", "lora_alpha", "lora_target_modules", "seed"),
     *("system_prompt", "chat_template", "chat_template_kwargs", "rewards"),
+    *("env", "env_config", "env_actions", "invalid_action_reward", "tools", "max_turns"),
+    *("freeze_vision_tower", "processor_kwargs"),
     *("prompts_per_iteration", "num_generations", "max_prompt_length", "max_completion_length"),
     *("temperature", "top_p", "top_k", "min_p", "stop", "dynamic_sampling_rounds"),
     *("lr_scheduler_type", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "grad_clip"),
@@ -106,12 +110,21 @@ class RunFolder:
     def write_rollouts(
         self, iteration: int, groups: list[Group], advantages: list[list[float]]
     ) -> None:
+        self._write_images(groups)
         rows = (_rollout(*pair) for pair in zip(groups, advantages, strict=True))
         Folder.at(self.path / ROLLOUTS).write(f"{iteration:06}.jsonl", _lines(rows))
 
     def write_evaluation(self, iteration: int, sets: Mapping[str, list[Group]]) -> None:
+        self._write_images([group for groups in sets.values() for group in groups])
         rows = ({"set": name} | _rollout(g, None) for name, groups in sets.items() for g in groups)
         Folder.at(self.path / ROLLOUTS).write(f"{iteration:06}-evaluation.jsonl", _lines(rows))
+
+    def _write_images(self, groups: list[Group]) -> None:
+        visuals = (t.visual for group in groups for t in group.trajectories if t.visual)
+        folder = Folder.at(self.path / ROLLOUTS / IMAGES)
+        for key, picture in {p.key: p for visual in visuals for p in visual.pictures}.items():
+            if not folder.has(name := f"{key:016x}.jpg"):
+                folder.write(name, picture.thumbnail)
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
@@ -126,13 +139,16 @@ def _lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
 
 def _rollout(group: Group, advantages: list[float] | None) -> dict[str, Any]:
     scores, rewards = group.scores, group.rewards
+    first, prompt = group.trajectories[0], group.prompt
+    asked = [] if isinstance(prompt, str) else prompt
     completions = [
         {
-            "messages": trajectory.messages,
+            "messages": _with_files(asked + trajectory.messages, trajectory)[len(asked) :],
             "reward": rewards[index],
             "rewards": {name: values[index] for name, values in scores.by_function.items()},
             "advantage": advantages and advantages[index],
             "length": len(trajectory.sampled),
+            "cut": trajectory.cut,
             "ending": trajectory.ending,
             "versions": sorted(set(trajectory.versions.tolist())),
             "extras": {name: values[index] for name, values in scores.extras.items()},
@@ -143,6 +159,22 @@ def _rollout(group: Group, advantages: list[float] | None) -> dict[str, Any]:
     return {
         "task": task.number,
         "row": task.row.origin,
-        "prompt": group.prompt,
+        "prompt": _with_files(asked, first) or prompt,
         "completions": completions,
     }
+
+
+def _with_files(messages: list[Message], trajectory: Trajectory) -> list[Message]:
+    """Points each image part at its thumbnail."""
+    if trajectory.visual is None:
+        return messages
+    files = (f"{IMAGES}/{picture.key:016x}.jpg" for picture in trajectory.visual.pictures)
+
+    def parts(content: Any) -> Any:
+        if isinstance(content, str):
+            return content
+        return [
+            part | {"file": next(files)} if part["type"] == "image" else part for part in content
+        ]
+
+    return [message | {"content": parts(message.get("content", ""))} for message in messages]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from env_runners.records import Group, Task
+from env_runners.records import Dropped, Group, Task
 from learner.logs import activity
 from learner.runner_group import GRPORunnerGroup
 
@@ -27,7 +27,7 @@ class Sampler:
         self._tickets = count()
         self._unsent: dict[int, Task] = {}
         self._sent: dict[int, dict[int, Task]] = defaultdict(dict)  # by slot
-        self._finished: dict[int, Group] = {}
+        self._finished: dict[int, Group | Dropped] = {}
 
     def submit(self, tasks: Iterable[Task]) -> list[int]:
         """Returns a ticket for each. Nothing is sent before the next `collect`."""
@@ -35,7 +35,7 @@ class Sampler:
         self._unsent |= new
         return list(new)
 
-    def collect(self, tickets: list[int]) -> list[Group]:
+    def collect(self, tickets: list[int]) -> list[Group | Dropped]:
         last_progress: dict[int, tuple[int, float]] = {}
         waiting = True
         while waiting:

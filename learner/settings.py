@@ -48,6 +48,7 @@ FIXED_ENGINE_ARGS = {
     "tensor_parallel_size": "num_gpus_per_env_runner",
     "trust_remote_code": "trust_remote_code",
     "hf_token": "the environment variable HF_TOKEN",
+    "mm_processor_kwargs": "processor_kwargs",
     "logprobs_mode": "temperature, top_p, top_k and min_p",
     "enable_sleep_mode": "share_gpus",
 }
@@ -65,6 +66,8 @@ class Settings(BaseModel):
     lora_rank: Annotated[Natural, Field(le=512)] | None = None
     lora_alpha: Positive | None = None
     lora_target_modules: Texts | None = None
+    freeze_vision_tower: bool = False
+    processor_kwargs: dict[str, Any] = {}
 
     # Prompts and rewards
     dataset: Any = None
@@ -75,6 +78,15 @@ class Settings(BaseModel):
     rewards: Annotated[list[Any], BeforeValidator(_listed)] = []
     reward_timeout_s: Positive = 30.0
     reward_workers: Count = 2
+
+    # Episodes of several turns
+    env: Text | Callable[..., Any] | None = None
+    env_config: dict[str, Any] = {}
+    env_actions: Texts | None = None
+    invalid_action_reward: Float = -0.1
+    tools: Annotated[list[Text | Callable[..., Any]], BeforeValidator(_listed)] = []
+    max_turns: Count = 10
+    env_timeout_s: Positive = 60.0
 
     # Sampling
     engine: Literal["auto", "vllm", "transformers"] = "auto"
@@ -157,6 +169,10 @@ class Settings(BaseModel):
     checkpoint_dir: Text | None = None
     checkpoint_interval: Natural | None = 50
     save_total_limit: Count | None = 2
+    report_to: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow"]],
+        BeforeValidator(lambda value: [] if value in ("none", None) else _listed(value)),
+    ] = []
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -187,13 +203,18 @@ class Settings(BaseModel):
                 f"minibatch_size is {size}, but must be a multiple of num_generations "
                 f"({self.num_generations}) that divides an iteration's {batch} completions."
             )
-        if self.evaluation_interval and self.eval_dataset is None:
+        playable = self.env is not None and self.dataset is None
+        if self.evaluation_interval and self.eval_dataset is None and not playable:
             raise ValueError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
         if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
             raise ValueError(
                 f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
                 "so it must be at least 1. Leave it out to get 5."
             )
+        if self.env is not None and self.tools:
+            raise ValueError("env and tools are both set. Tools are an env, so keep one of them.")
+        if self.env is None and (self.env_config or self.env_actions):
+            raise ValueError("env_config and env_actions need env. Set that too.")
         if self.weight_transport == "nccl" and self.engine == "transformers":
             raise ValueError("weight_transport is nccl, which needs engine: vllm.")
         for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
@@ -207,8 +228,6 @@ class Settings(BaseModel):
                 )
             if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
                 raise ValueError(f"{key} holds a password. Give credentials in the environment.")
-        if self.checkpoint_dir and not self.output_dir:
-            raise ValueError("checkpoint_dir is set, but output_dir isn't. Set that too.")
         return self
 
 

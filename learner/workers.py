@@ -73,9 +73,15 @@ class Workers:
             shares_gpu=self.placement.shared,
             memory_share=self._budget.engine_share,
             args=settings.engine_args,
+            images=plan.has_images,
         )
         spec = RunnerSpec(
-            engine, plan.rewards, settings.reward_timeout_s, settings.reward_workers, role.threads
+            engine,
+            plan.rules,
+            plan.rewards,
+            settings.reward_timeout_s,
+            settings.reward_workers,
+            role.threads,
         )
         self.runners = GRPORunnerGroup(self._config, spec, self._reservation)
         info = self.runners.start(self.runners.slots)
@@ -107,6 +113,8 @@ class Workers:
             sharded=self._budget.sharded,
             share_prefixes=settings.share_prefixes,
             gradient_checkpointing=settings.gradient_checkpointing,
+            freeze_vision_tower=settings.freeze_vision_tower,
+            pictured=plan.model.pictured_prompts() if plan.has_images else (),
         )
         spec = LearnerSpec(
             module,

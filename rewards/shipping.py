@@ -176,3 +176,19 @@ class _SourceImporter:
 
 
 _importer = _SourceImporter()
+
+
+class Frozen:
+    """A callable as it stood when this was made, which any process can call."""
+
+    def __init__(self, function: Any, name: str) -> None:
+        self._data = freeze(function, name)
+        self._function: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_data": self._data, "_function": None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._function is None:
+            self._function = thaw(self._data)
+        return self._function(*args, **kwargs)

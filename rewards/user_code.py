@@ -11,9 +11,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.shipping import freeze, name_of, thaw, user_modules
+from rewards.shipping import Frozen, freeze, name_of, thaw, user_modules
 
-__all__ = ["freeze", "is_reference", "load", "name_of", "suggestion", "thaw", "user_traceback"]
+__all__ = [
+    "Frozen",
+    "freeze",
+    "is_reference",
+    "load",
+    "name_of",
+    "suggestion",
+    "thaw",
+    "user_traceback",
+]
 
 # Modules that loading brought in: the loaded file's folder, the module's own file, its source.
 _imported: dict[str, tuple[Path, Path, bytes]] = {}
@@ -46,7 +55,15 @@ def suggestion(word: Any, known: Iterable[str]) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """The traceback without the frames that led from Cohort to the user's code."""
-    ours = ("rewards.user_code", "rewards.calling", "rewards.workers", "asyncio.")
+    ours = (
+        "rewards.user_code",
+        "rewards.calling",
+        "rewards.workers",
+        "rewards.shipping",
+        "env_runners.",
+        "learner.",
+        "asyncio.",
+    )
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(ours):
         frames = frames.tb_next

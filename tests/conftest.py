@@ -1,5 +1,6 @@
 """Imports are inside the fixtures, so that tests/core runs where Ray isn't installed."""
 
+import functools
 import logging
 import sys
 
@@ -11,6 +12,14 @@ def model_folder(tmp_path_factory):
     from tests.folders import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def vlm_folder(tmp_path_factory):
+    """From a family's name to the folder of a tiny model of it."""
+    from tests.vision.models import save_tiny_vlm
+
+    return functools.cache(lambda family: save_tiny_vlm(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from env_runners.data.messages import NO_IMAGES, clean_prompt, holds_image, show
+from env_runners.data.messages import clean_prompt, image_sources, show
 from env_runners.data.row import MAX_COLUMNS, Message
 
 _VERL = ("data_source", "ability", "reward_model", "extra_info")
@@ -26,37 +26,46 @@ def _listed(names: Iterable[str]) -> str:
 class Layout:
     """Splits the records of one dataset, and remembers the columns that it has met."""
 
-    def __init__(self, renames: Mapping[str, str]) -> None:
+    def __init__(self, renames: Mapping[str, str], needs_prompt: bool = True) -> None:
+        self._needs_prompt = needs_prompt
         self._renames = {_standard(ours): theirs for ours, theirs in renames.items()}
         self._theirs: dict[str, None] = {}
         self._ours: dict[str, None] = {}
         # Rows nearly always share their keys, so names are worked out once, not per row.
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
         self.prompt_headers = {
-            fold(self._renames.get(name, name)) for name in ("prompt", "question")
+            fold(self._renames.get(name, name)) for name in ("prompt", "question") if needs_prompt
         }
 
-    def split(self, record: Any, null_padded: bool) -> tuple[str | list[Message], dict[str, Any]]:
-        """The prompt and the other columns. `record` is used up."""
+    def split(
+        self, record: Any, null_padded: bool
+    ) -> tuple[str | list[Message], dict[str, Any], list[Any]]:
+        """The prompt, the other columns and the images. `record` is used up."""
         if not isinstance(record, dict):
             raise ValueError(f'the row is {show(record)}. Write it as {{"prompt": "..."}}.')
         if plan := self._plan(tuple(record)):
             record = {ours: record[theirs] for ours, theirs in plan.items()}
 
+        images = []
         for name in ("image", "images"):
-            if name in record and holds_image(record[name]):
-                raise ValueError(f"column {name!r} holds {show(record[name])}, {NO_IMAGES}")
+            if name in record and (sources := image_sources(record[name])):
+                images += sources
+                record[name] = None  # Users' code gets them decoded.
         verl = record.get("reward_model")
         if isinstance(verl, dict) and "ground_truth" in verl and record.get("answer") is None:
             record["answer"] = verl["ground_truth"]
             self._ours["answer"] = None
 
         if "prompt" in record:
-            return clean_prompt(record.pop("prompt"), null_padded), record
-        question = record["question"]
-        if not isinstance(question, str) or not question or question.isspace():
+            prompt = record.pop("prompt")
+        elif "question" not in record:
+            return "", record, images
+        elif isinstance(question := record["question"], str) and question.strip():
+            prompt = [{"role": "user", "content": question}]
+        else:
             raise ValueError(f"the question is {show(question)}. Give it text or remove the row.")
-        return [{"role": "user", "content": question}], record
+        prompt, images = clean_prompt(prompt, null_padded, images)
+        return prompt, record, images
 
     def column_names(self) -> list[str]:
         """Call after the last record: only then is a renamed column known to be missing."""
@@ -84,7 +93,7 @@ class Layout:
                     f"Rename one, for example with `columns: {{other_{ours}: {name}}}`."
                 )
             plan[ours] = name
-        if "prompt" not in plan and "question" not in plan:
+        if self._needs_prompt and "prompt" not in plan and "question" not in plan:
             self._check_found(self._renames.keys() & {"prompt", "question"}, names)
             raise ValueError(
                 f"there is no 'prompt' or 'question' column; the columns are {_listed(names)}. "

@@ -1,7 +1,8 @@
 """The records of a dataset, before and after validation."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
@@ -21,6 +22,7 @@ class Row:
     prompt: str | list[Message]
     columns: dict[str, Any]
     origin: str
+    images: tuple[Any, ...] = ()  # paths, bytes or PIL images, in the prompt's order
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,4 @@ class Shard:
     place: str  # An origin without its number, such as "train.jsonl line".
     records: Iterable[tuple[int, Any]]
     null_padded: bool = False  # Arrow gives every mapping in a column the keys of all the others.
+    folder: Path = field(default_factory=Path.cwd)  # what images' paths are relative to

@@ -8,6 +8,7 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from env_runners.data.layout import Layout
@@ -15,11 +16,13 @@ from env_runners.data.row import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
 from env_runners.data.sources import Opener, Spec
 
 
-def load_rows(source: Any, key: str = "dataset", default_split: str = "train") -> "Rows":
+def load_rows(
+    source: Any, key: str = "dataset", default_split: str = "train", needs_prompt: bool = True
+) -> "Rows":
     """Read any form of source. Every mistake is a `ValueError` that starts with `key`."""
     try:
         spec = Spec.parse(source)
-        layout = Layout(spec.columns)
+        layout = Layout(spec.columns, needs_prompt)
         return Rows(Opener(spec, default_split, layout.prompt_headers).shards(key), layout)
     except (ValueError, OSError) as error:
         raise ValueError(f"{key}: {error}") from error.__cause__
@@ -38,6 +41,8 @@ class Rows:
         self._numbers = array("q")
         self._places: list[str] = []
         self._starts: list[int] = []
+        self._folders: list[Path] = []
+        self.has_images = False
         for shard in shards:
             self._append(shard, layout)
         if not self._numbers:
@@ -54,20 +59,27 @@ class Rows:
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]
         start, end = self._offsets[index : index + 2]
-        prompt, columns = pickle.loads(os.pread(self._file.fileno(), end - start, start))
-        place = self._places[bisect_right(self._starts, index) - 1]
+        prompt, columns, images = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        shard = bisect_right(self._starts, index) - 1
         columns = {name: columns.get(name) for name in self.column_names}
-        return Row(prompt, columns, f"{place} {self._numbers[index]}")
+        images = tuple(_located(image, self._folders[shard]) for image in images)
+        return Row(prompt, columns, f"{self._places[shard]} {self._numbers[index]}", images)
 
     def _append(self, shard: Shard, layout: Layout) -> None:
         self._places.append(shard.place)
         self._starts.append(len(self))
+        self._folders.append(shard.folder)
         pickler = pickle.Pickler(self._file, protocol=5)
         pickler.fast = True  # No memo: equal rows give equal bytes, whichever objects they share.
         start = self._offsets[-1]
         for number, record in shard.records:
             try:
                 row = layout.split(record, shard.null_padded)
+                for image in row[2]:
+                    self.has_images = True
+                    path = _located(image, shard.folder)
+                    if path is not image and not os.path.isfile(path):  # noqa: PTH113
+                        raise ValueError(f"there is no image {path}. Mend its path.")
             except ValueError as error:
                 raise ValueError(f"{shard.place} {number}: {error}") from None
             try:
@@ -84,3 +96,9 @@ class Rows:
                 raise ValueError(f"{shard.place} {number}: {TOO_LARGE}")
             self._offsets.append(start := end)
             self._numbers.append(number)
+
+
+def _located(image: Any, folder: Path) -> Any:
+    """Paths are stored as written, so that a dataset's fingerprint doesn't depend on its folder."""
+    is_path = isinstance(image, str) and not image.startswith("data:")
+    return f"{folder / image}" if is_path else image

@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +66,9 @@ class Opener:
     prompt_headers: set[str]
 
     def shards(self, key: str) -> Iterable[Shard]:
-        source, name = self.spec.source, key
+        source, name, folder = self.spec.source, key, Path.cwd()
         if isinstance(source, (str, Path)) and is_reference(str(source)):
-            source, name = load(str(source)), Path(source).name
+            source, name, folder = load(str(source)), Path(source).name, Path(source).parent
         elif isinstance(source, (str, Path)):
             return self._named(source)
         elif callable(source):
@@ -78,7 +78,7 @@ class Opener:
                 source = source()
             except Exception as error:
                 raise ValueError(f"{name}, called without arguments, raised {error!r}.") from error
-        return [self._in_memory(source, name)]
+        return [replace(self._in_memory(source, name), folder=folder)]
 
     def _named(self, source: str | Path) -> Iterable[Shard]:
         path = Path(source)
@@ -87,7 +87,8 @@ class Opener:
                 return self._repository(str(path.absolute()), path.absolute())
             from datasets import load_from_disk
 
-            return [self._in_memory(_attempt(load_from_disk, str(path)), path.name)]
+            shard = self._in_memory(_attempt(load_from_disk, str(path)), path.name)
+            return [replace(shard, folder=path)]
         if path.is_file():
             self._check_whole(path.name, has_splits=False)
             return [self._file(path, path.name)]
@@ -105,10 +106,12 @@ class Opener:
         if suffix == ".parquet":
             from env_runners.data.tables import read_parquet
 
-            return read_parquet(path, name)
-        if suffix in (".csv", ".tsv"):
-            return read_csv(path, name, self.prompt_headers)
-        return read_json(path, name)
+            shard = read_parquet(path, name)
+        elif suffix in (".csv", ".tsv"):
+            shard = read_csv(path, name, self.prompt_headers)
+        else:
+            shard = read_json(path, name)
+        return replace(shard, folder=path.absolute().parent)
 
     def _in_memory(self, source: Any, name: str) -> Shard:
         has_splits = _is(source, "DatasetDict", "IterableDatasetDict")

@@ -12,6 +12,7 @@ import torch
 from env_runners.chat import Chat
 from env_runners.chunks import Chunk
 from env_runners.models import ModelSpec
+from env_runners.pictures import Visual
 from env_runners.records import Sampling, derive_seed
 
 
@@ -25,6 +26,7 @@ class EngineSpec:
     shares_gpu: bool = False  # with a learner, so it must be able to sleep
     memory_share: float = 0.9  # of each GPU
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
+    images: bool = False  # whether any prompt may have one
 
     @property
     def device(self) -> torch.device:
@@ -45,6 +47,7 @@ class Request:
     sampling: Sampling
     base_seed: int
     done: asyncio.Future[Completion]
+    visual: Visual | None = None
     completion: Completion = field(default_factory=Completion)
 
     @property
@@ -81,8 +84,10 @@ class Engine(ABC):
         self._keys = map(str, count())
         self._paused, self._asleep, self._scheduled = True, False, False
 
-    async def generate(self, ids: list[int], sampling: Sampling, seed: int) -> Completion:
-        request = Request(ids, sampling, seed, asyncio.get_running_loop().create_future())
+    async def generate(
+        self, ids: list[int], sampling: Sampling, seed: int, visual: Visual | None = None
+    ) -> Completion:
+        request = Request(ids, sampling, seed, asyncio.get_running_loop().create_future(), visual)
         self._waiting.append(request)
         self._schedule()
         return await request.done
@@ -166,7 +171,7 @@ class Engine(ABC):
 
     def _has_ended(self, request: Request) -> bool:
         ids, stops = request.completion.ids, request.sampling.stop
-        if ids[-1] in self.spec.chat.eos_ids:
+        if ids[-1] in self.spec.chat.stop_ids:
             return True
         if not stops:
             return False

@@ -5,14 +5,33 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from env_runners.chunks import Chunk
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.sampling import draw
 from env_runners.models import adapter_tensors, stored_tensors
+from env_runners.pictures import POSITIONS, model_inputs
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
+
+
+def _identity(request: Request) -> tuple[int, ...]:
+    pictures = request.visual.pictures if request.visual else ()
+    return (*request.ids, *(-picture.key for picture in pictures))
+
+
+def _left_padded(requests: list[Request]) -> dict[str, Any]:
+    width = max(len(request.ids) for request in requests)
+    ids, mask = torch.zeros(2, len(requests), width, dtype=torch.int64)
+    paths = []
+    for row, request in enumerate(requests):
+        start = width - len(request.ids)
+        ids[row, start:], mask[row, start:] = torch.tensor(request.ids), 1
+        paths.append(np.arange(start, width) + row * width)
+    text = {"input_ids": ids, "attention_mask": mask, POSITIONS: (mask.cumsum(-1) - 1).clamp(min=0)}
+    return text | model_inputs([request.visual for request in requests], paths, ids.shape)
 
 
 class _Batch:
@@ -22,26 +41,19 @@ class _Batch:
         self.model, self.keys = model, list(requests)
         self.sampling = next(iter(requests.values())).sampling
         self.noise = {key: np.random.default_rng(r.seed) for key, r in requests.items()}
-        prompts: dict[tuple[int, ...], int] = {}
-        rows = [prompts.setdefault(tuple(r.ids), len(prompts)) for r in requests.values()]
-        ids, mask = torch.zeros(2, len(prompts), max(map(len, prompts)), dtype=torch.int64)
-        for prompt, row in prompts.items():
-            ids[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.tensor(prompt), 1
-        self.mask, self.tokens = mask.to(model.device), ids[:, -1].to(model.device)
+        prompts: dict[Any, tuple[int, Request]] = {}
+        rows = [prompts.setdefault(_identity(r), (len(prompts), r))[0] for r in requests.values()]
+        inputs = _left_padded([request for _, request in prompts.values()])
+        inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(model.device), inputs)
+        self.mask, self.tokens = inputs["attention_mask"], inputs["input_ids"][:, -1]
+        positions = inputs[POSITIONS]
+        self.positions = positions.reshape(-1, *positions.shape[-2:]).amax((0, 2))  # the last used
         self.cache: Any = None
-        self.logits: torch.Tensor | None = self._forward(ids.to(model.device))
+        self.logits: torch.Tensor | None = self._forward(**inputs)
         self._select(rows)
 
-    def _forward(self, ids: torch.Tensor) -> torch.Tensor:
-        positions = (self.mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self.model(
-            input_ids=ids,
-            attention_mask=self.mask,
-            position_ids=positions,
-            past_key_values=self.cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+    def _forward(self, **inputs: Any) -> torch.Tensor:
+        output = self.model(**inputs, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
         self.cache = output.past_key_values
         return output.logits[:, -1]
 
@@ -49,12 +61,18 @@ class _Batch:
         index = torch.tensor(rows, device=self.mask.device)
         self.cache.reorder_cache(index)
         self.mask, self.tokens = self.mask[index], self.tokens[index]
+        self.positions = self.positions[index]
         self.logits = None if self.logits is None else self.logits[index]
 
     def step(self) -> Iterable[tuple[str, int, float]]:
         if self.logits is None:
             self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-            self.logits = self._forward(self.tokens[:, None])
+            self.positions = self.positions + 1
+            self.logits = self._forward(
+                input_ids=self.tokens[:, None],
+                position_ids=self.positions[:, None],
+                attention_mask=self.mask,
+            )
         uniforms = torch.tensor(
             [self.noise[key].random() for key in self.keys], dtype=torch.float64
         )

@@ -40,6 +40,13 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # the default ignores temperature
         "enable_prefix_caching": True,
     }
+    if vision := spec.chat.vision:
+        unused = ("video", "audio") if spec.images else ("video", "audio", "image")
+        arguments |= {
+            "skip_tokenizer_init": False,
+            "mm_processor_kwargs": vision.options,
+            "limit_mm_per_prompt": dict.fromkeys(unused, 0),
+        }
     if spec.model.lora:
         rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora["r"])
         arguments |= {"enable_lora": True, "max_lora_rank": rank}
@@ -70,6 +77,7 @@ class VllmEngine(Engine):
 
         self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
         _open.append(self.llm)
+        self._expected: dict[str, list[int]] = {}  # the ids that prompts with images should become
         self._adapter: Any = None
         self._adapter_tensors = Chunk()
         self._adapter_ids = count(1)
@@ -88,14 +96,22 @@ class VllmEngine(Engine):
             seed=request.seed,
             logprobs=0,
             ignore_eos=True,
-            stop_token_ids=list(self.spec.chat.eos_ids),
+            stop_token_ids=list(self.spec.chat.stop_ids),
             detokenize=False,
             skip_clone=True,
             output_kind=RequestOutputKind.DELTA,
         )
         # The constructor refuses more than 2, though the sampler takes any.
         params.temperature = sampling.temperature
-        prompt = {"prompt_token_ids": request.ids}
+        prompt: dict[str, Any] = {"prompt_token_ids": request.ids}
+        if visual := request.visual:
+            # vLLM expands placeholders itself, and would expand expanded ones again.
+            prompt = {
+                "prompt_token_ids": visual.compact + request.ids[visual.length :],
+                "multi_modal_data": {"image": [picture.image for picture in visual.pictures]},
+                "multi_modal_uuids": {"image": [str(picture.key) for picture in visual.pictures]},
+            }
+            self._expected[key] = request.ids
         self.llm.add_request(key, prompt, params, lora_request=self._adapter)
 
     def _step(self) -> Iterator[tuple[str, int, float]]:
@@ -103,11 +119,19 @@ class VllmEngine(Engine):
             new = output.outputs[0]
             if new.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM gave up on a request: {new.finish_reason}.")
+            expected = self._expected.pop(output.request_id, None)
+            if expected is not None and expected != list(output.prompt_token_ids):
+                raise ValueError(
+                    "vLLM expands this model's image placeholders differently from its processor, "
+                    "so the learner would train on other ids. Set engine: transformers."
+                )
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                 yield output.request_id, token, logprobs[token].logprob
 
     def _remove(self, keys: list[str]) -> None:
         self.llm.abort_request(keys)
+        for key in keys:
+            self._expected.pop(key, None)
 
     def pause(self) -> None:
         super().pause()
@@ -135,6 +159,8 @@ class VllmEngine(Engine):
             self._swap_adapter(self.spec.model.lora)
         else:
             missing = self.llm.collective_rpc(vllm_worker.finish)
+        if self.spec.images:
+            self.llm.reset_encoder_cache()
         if not self.llm.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("vLLM kept its prefix cache, which belongs to older weights.")
         return set().union(*missing)

@@ -41,7 +41,7 @@ class Options(NamedTuple):
 
 
 def plan(layout: Layout, device: torch.device) -> PrefixTree:
-    size, total = BLOCK_SIZES[device.type], len(layout.ids)
+    size, total = BLOCK_SIZES[device.type], len(layout.ends)
     blocks = []
     for start in range(0, total, size):
         stop = min(start + size, total)

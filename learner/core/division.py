@@ -27,7 +27,7 @@ def deal(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
         units.sort(key=len)
         largest = units.pop()
         units += [largest[::2], largest[1::2]]
-    costs = [tree_size([sample.inputs for sample in unit]) for unit in units]
+    costs = [tree_size([sample.keys for sample in unit]) for unit in units]
     hands: list[list[Sample]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for cost, unit in sorted(zip(costs, units, strict=True), key=lambda pair: -pair[0]):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from env_runners.pictures import model_inputs
 from learner.core import attention, tree
 from learner.core.samples import MicroBatch, Sample
 
@@ -18,37 +19,36 @@ class Packer(NamedTuple):
 
 
 def _split_trees(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    ordered = [samples[index] for index in tree.depth_first([s.inputs for s in samples])]
+    ordered = [samples[index] for index in tree.depth_first([s.keys for s in samples])]
     parts: list[list[Sample]] = []
     used = 0
 
     def cost(run: list[Sample]) -> int:
         """The tokens that a run adds to the current part."""
-        sequences = [sample.inputs for sample in [parts[-1][-1], *run]]
+        sequences = [sample.keys for sample in [parts[-1][-1], *run]]
         return sum(tree.new_tokens(sequences)[1:])
 
     for _, members in groupby(ordered, key=lambda sample: sample.group):
         group = list(members)
         # A group that fits is kept together, so that its prompt is computed once.
-        fits = tree.tree_size([sample.inputs for sample in group]) <= budget
+        fits = tree.tree_size([sample.keys for sample in group]) <= budget
         for run in [group] if fits else [[sample] for sample in group]:
             if parts and used + (added := cost(run)) <= budget:
                 parts[-1] += run
                 used += added
             else:
                 parts.append(run)
-                used = tree.tree_size([sample.inputs for sample in run])
+                used = tree.tree_size([sample.keys for sample in run])
     return parts
 
 
 def _pack_tree(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
-    layout = tree.lay_out([sample.inputs for sample in samples])
+    layout = tree.lay_out([sample.keys for sample in samples])
     obs = {
-        "input_ids": torch.from_numpy(layout.ids)[None],
         "position_ids": torch.from_numpy(layout.positions)[None],
         "prefix_tree": attention.plan(layout, device),
     }
-    return _assemble(samples, obs, layout.paths)
+    return _assemble(samples, layout.paths, (1, len(layout.positions)), obs)
 
 
 def _split_padded(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
@@ -63,16 +63,20 @@ def _split_padded(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
 
 def _pack_padded(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
     # Padding goes on the right, where a causal model can't see it and positions stay as they are.
-    ids = np.zeros((len(samples), max(len(s.inputs) for s in samples)), dtype=np.int64)
-    for row, sample in zip(ids, samples, strict=True):
-        row[: len(sample.inputs)] = sample.inputs
-    paths = list(np.arange(ids.size).reshape(ids.shape))
-    return _assemble(samples, {"input_ids": torch.from_numpy(ids)}, paths)
+    shape = len(samples), max(len(sample.inputs) for sample in samples)
+    paths = [row * shape[1] + np.arange(len(sample.inputs)) for row, sample in enumerate(samples)]
+    return _assemble(samples, paths, shape, {})
 
 
 def _assemble(
-    samples: Sequence[Sample], obs: dict[str, Any], paths: list[np.ndarray]
+    samples: Sequence[Sample], paths: list[np.ndarray], shape: tuple[int, int], obs: dict[str, Any]
 ) -> MicroBatch:
+    """`paths` say where each sample's inputs go among the flattened ids."""
+    ids = np.zeros(shape, dtype=np.int64)
+    for member, path in zip(samples, paths, strict=True):
+        ids.flat[path] = member.inputs
+    images = model_inputs([member.visual for member in samples], paths, shape)
+
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(dtype)
 
@@ -80,7 +84,7 @@ def _assemble(
     rows = [path[s.trained - 1] for s, path in zip(samples, paths, strict=True)]
     return MicroBatch(
         rewards=torch.tensor([s.reward for s in samples], dtype=torch.float32),
-        obs=obs,
+        obs={"input_ids": torch.from_numpy(ids), **obs, **images},
         rows=joined(rows, torch.int64),
         targets=joined([s.ids[s.trained] for s in samples], torch.int64),
         sample=sample,

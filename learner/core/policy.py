@@ -36,7 +36,15 @@ class Policy(nn.Module):
         self.dtype = dtype
         self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
         self.path = PLAIN
-        self._own_attention = model.config._attn_implementation
+        self._own_attention = model.config.get_text_config()._attn_implementation
+        language = {*model.get_decoder().modules(), model.get_output_embeddings()}
+        # By module and name, since FSDP swaps the parameters themselves.
+        self.vision_parameters = [
+            (module, name)
+            for module in model.modules()
+            if module not in language
+            for name, _ in module.named_parameters(recurse=False)
+        ]
 
     def train(self, mode: bool = True) -> "Policy":
         return self
@@ -50,11 +58,14 @@ class Policy(nn.Module):
         return packing.TREE if self.path.tree else packing.PADDED
 
     def use(self, path: Path) -> None:
-        self.model.set_attn_implementation(attention.NAME if path.tree else self._own_attention)
+        name = attention.NAME if path.tree else self._own_attention
+        composite = self.model.config.get_text_config() is not self.model.config
+        self.model.set_attn_implementation({"text_config": name} if composite else name)
         self.path = path
 
-    def layers(self) -> list[nn.Module]:
-        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    def layers(self, vision_too: bool = False) -> list[nn.Module]:
+        within = self.model if vision_too else self.model.get_decoder()
+        return [m for m in within.modules() if isinstance(m, GradientCheckpointingLayer)]
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer in the backward pass. The model's own switch needs train mode."""
@@ -63,10 +74,20 @@ class Policy(nn.Module):
                 f"gradient_checkpointing: {type(self.model).__name__} marks no layers that can "
                 "be recomputed. Set it to false."
             )
-        for layer in self.layers():
+        for layer in self.layers(vision_too=True):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(self, batch: MicroBatch) -> Scores:
+        logprobs, entropy = self._score(batch)
+        # With images or without, all ranks must have gradients for the same parameters.
+        vision = (getattr(module, name) for module, name in self.vision_parameters)
+        if touched := [
+            p.flatten()[0] for p in vision if p.requires_grad and logprobs.requires_grad
+        ]:
+            logprobs = logprobs + 0.0 * torch.stack(touched).sum()
+        return Scores(logprobs, entropy)
+
+    def _score(self, batch: MicroBatch) -> Scores:
         rows, targets = batch["rows"], batch["targets"]
         network = self.model.base_model if self.path.tiled_head else self.model
         with torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32):

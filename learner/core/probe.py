@@ -1,8 +1,12 @@
 """The start-up probe: which fast paths give this model's own log-probs?"""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 
+from env_runners.pictures import Visual
 from learner.core.device import to_device
 from learner.core.policy import FAST, PLAIN, Path, Policy
 from learner.core.samples import Sample
@@ -13,9 +17,12 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
 
-def choose_path(policy: Policy) -> str | None:
-    """Puts `policy` on its fastest correct path. Unless that is the best, returns a line on why."""
-    samples = _branching_samples(policy.model.get_input_embeddings().num_embeddings)
+def choose_path(policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = ()) -> str | None:
+    """Puts `policy` on its fastest correct path. Unless that is the best, returns a line on why.
+
+    A run with images gives some prompts that have them, as `pictured`.
+    """
+    samples = _branching_samples(policy.model, pictured)
     expected = _logprobs(policy, PLAIN, samples)
 
     def fault(path: Path) -> str | None:
@@ -32,6 +39,12 @@ def choose_path(policy: Policy) -> str | None:
     config = policy.model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
         tree_fault: str | None = f"it has {', '.join(sorted(others))} layers"
+    elif pictured and (
+        "token_type_ids" in pictured[0][1].columns
+        or getattr(config, "use_bidirectional_attention", None)
+    ):
+        # In bf16 this could hide within the tolerance.
+        tree_fault = "its image tokens attend both ways"
     elif (tree_fault := fault(FAST)) is None:
         return None
     name = type(policy.model).__name__
@@ -44,14 +57,19 @@ def choose_path(policy: Policy) -> str | None:
     )
 
 
-def _branching_samples(vocabulary: int) -> list[Sample]:
-    """Two roots, each with branches at different depths."""
-    rng = np.random.default_rng(0)
-    # The top of a vocabulary tends to hold special tokens.
-    sequences = rng.integers(vocabulary // 8, vocabulary // 2, size=(5, 16))
+def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]]) -> list[Sample]:
+    """Two stems, each with branches at different depths."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    # Both ends of a vocabulary tend to hold special tokens.
+    endings = np.random.default_rng(0).integers(vocabulary // 8, vocabulary // 3, size=(5, 16))
     for index, shared in ((1, 3), (2, 9), (4, 6)):
-        sequences[index, :shared] = sequences[index - 1, :shared]
-    return [Sample(ids, np.arange(1, 16), np.zeros(15), np.zeros(15, bool)) for ids in sequences]
+        endings[index, :shared] = endings[index - 1, :shared]
+    samples = []
+    for index, ending in enumerate(endings):
+        prompt, visual = pictured[index // 3] if pictured else ([], None)
+        ids, trained = np.array([*prompt, *ending]), len(prompt) + np.arange(1, 16)
+        samples.append(Sample(ids, trained, np.zeros(15), np.zeros(15, bool), visual=visual))
+    return samples
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from torch import Tensor
 
+from env_runners.pictures import Visual
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -19,11 +21,21 @@ class Sample:
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # what each token's loss is multiplied by: one over its divisor
+    visual: Visual | None = None
 
     @property
     def inputs(self) -> np.ndarray:
         """The ids that the model reads. The last one is only ever a target."""
         return self.ids[:-1]
+
+    @property
+    def keys(self) -> np.ndarray:
+        """What prefixes are matched on. Paths part at an image's first token or not within it."""
+        if self.visual is None:
+            return self.inputs
+        keys = self.inputs.copy()
+        keys[list(self.visual.starts)] = [-1 - picture.key for picture in self.visual.pictures]
+        return keys
 
 
 class MicroBatch(TypedDict):

@@ -13,7 +13,6 @@ import numpy as np
 class Layout(NamedTuple):
     """A tree of T tokens."""
 
-    ids: np.ndarray  # [T]
     positions: np.ndarray  # [T] depth in the tree
     ends: np.ndarray  # [T] one past the token's last descendant
     paths: list[np.ndarray]  # for each sequence, where its tokens lie
@@ -45,13 +44,13 @@ def tree_size(sequences: Sequence[np.ndarray]) -> int:
 def lay_out(sequences: Sequence[np.ndarray]) -> Layout:
     order = depth_first(sequences)
     added = new_tokens([sequences[index] for index in order])
-    ids, positions, ends = np.empty((3, sum(added)), dtype=np.int64)
+    positions, ends = np.empty((2, sum(added)), dtype=np.int64)
     paths = {}
     path, size = np.empty(0, dtype=np.int64), 0
     for index, count in zip(order, added, strict=True):
         sequence = sequences[index]
         path = np.concatenate([path[: len(sequence) - count], np.arange(size, size + count)])
         size += count
-        ids[path], positions[path], ends[path] = sequence, np.arange(len(path)), size
+        positions[path], ends[path] = np.arange(len(path)), size
         paths[index] = path
-    return Layout(ids, positions, ends, [paths[index] for index in range(len(sequences))])
+    return Layout(positions, ends, [paths[index] for index in range(len(sequences))])

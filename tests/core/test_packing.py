@@ -17,10 +17,13 @@ def test_a_token_sees_exactly_its_path(seed):
     sequences = [rng.choice([0, 1, 256], rng.integers(1, 7)) for _ in range(12)]
     layout = tree.lay_out(sequences)
     prefixes = {tuple(s[: n + 1]) for s in sequences for n in range(len(s))}
-    assert len(layout.ids) == tree.tree_size(sequences) == len(prefixes)
+    assert len(layout.ends) == tree.tree_size(sequences) == len(prefixes)
+    nodes = {}
     for sequence, path in zip(sequences, layout.paths, strict=True):
-        assert layout.ids[path].tolist() == sequence.tolist()
         for depth, token in enumerate(path):
+            assert nodes.setdefault(token, tuple(sequence[: depth + 1])) == tuple(
+                sequence[: depth + 1]
+            )
             assert layout.positions[token] == depth
             visible = np.flatnonzero(layout.ends[: token + 1] > token)
             assert visible.tolist() == path[: depth + 1].tolist()

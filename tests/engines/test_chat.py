@@ -1,6 +1,6 @@
 import pytest
 
-from env_runners.chat import Chat
+from env_runners.chat import Chat, Context, Turn
 from tests.folders import BOS, END, EOS, TEMPLATE, tiny_tokenizer
 
 USER = [{"role": "user", "content": "hi"}]
@@ -11,13 +11,13 @@ def chat(template=TEMPLATE, ending="", **fields):
 
 
 def rendered(chat, prompt):
-    return chat.tokenizer.decode(chat.encode(prompt))
+    return chat.tokenizer.decode(chat.begin(Turn(prompt)).ids)
 
 
 @pytest.mark.parametrize("prompt", [USER, "hi", "<s>user:hi<|end|>assistant:"])
 @pytest.mark.parametrize("ending", ["", "</s>"])
 def test_case_1_every_kind_of_prompt_has_one_bos_and_no_eos(prompt, ending):
-    ids = chat(ending=ending).encode(prompt)
+    ids = chat(ending=ending).begin(Turn(prompt)).ids
     assert (ids[0], ids.count(BOS), ids.count(EOS)) == (BOS, 1, 0)
 
 
@@ -34,18 +34,18 @@ def test_template_arguments_pass_through():
 
 def test_a_missing_or_refusing_template_is_explained():
     with pytest.raises(ValueError, match="Set chat_template"):
-        chat(template=None).encode(USER)
+        chat(template=None).begin(Turn(USER))
     with pytest.raises(ValueError, match="refused the messages: no"):
-        chat(template="{{ raise_exception('no') }}").encode(USER)
+        chat(template="{{ raise_exception('no') }}").begin(Turn(USER))
 
 
 def test_a_role_that_the_template_leaves_out_is_refused():
     picky = chat("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
     with pytest.raises(ValueError, match="'human'"):
-        picky.encode([{"role": "human", "content": "hello"}])
+        picky.begin(Turn([{"role": "human", "content": "hello"}]))
 
 
 @pytest.mark.parametrize(("last", "closing"), [(END, ""), (EOS, "<|end|>"), (70, "<|end|>")])
 def test_a_reply_is_closed_once_before_the_next_turn(last, closing):
-    text = chat().tokenizer.decode(chat().encode_turn(USER, last))
+    text = chat().tokenizer.decode(chat().follow(Context([last]), Turn(USER)).ids[1:])
     assert text == f"{closing}user:hi<|end|>assistant:"

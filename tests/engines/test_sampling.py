@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 
 from env_runners.data.row import Row
-from env_runners.envs import PromptEnv
-from env_runners.episodes import Player
+from env_runners.episodes import Player, Rules
 from env_runners.records import Sampling, Task
 from learner.recipe import Recipe
 from learner.settings import Settings
@@ -26,7 +25,7 @@ def first_tokens(rig, count=200, **sampling):
 
 def learners_samples(rig, size, max_tokens):
     """Plays a group, and returns it with what a learner would be sent."""
-    player = Player(PromptEnv, rig.chat, rig.engine, Scorer([], 1, 1))
+    player = Player(Rules(), rig.chat, rig.engine, Scorer([], 1, 1))
     group = asyncio.run(
         player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )
@@ -41,7 +40,7 @@ def test_case_2_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
     rig.fix_logits({a: 0, b: 0})
     group, samples = learners_samples(rig, size=16, max_tokens=2)
     texts = [trajectory.text for trajectory in group.trajectories]
-    assert rig.chat.encode("ab")[1:] == [ab]
+    assert rig.chat.tokenizer.encode("ab")[1:] == [ab]
     sample = samples[texts.index("ab")]
     assert sample.ids[sample.trained].tolist() == [a, b]
 
@@ -52,11 +51,11 @@ def test_case_3_either_eos_finishes_and_is_trained(rig, eos):
     rig.fix_logits({X: 0, eos: 0})
     group, samples = learners_samples(rig, size=48, max_tokens=3)
     outcomes = {
-        (tuple(sample.ids[sample.trained]), trajectory.ending)
+        (tuple(sample.ids[sample.trained]), trajectory.cut)
         for sample, trajectory in zip(samples, group.trajectories, strict=True)
     }
-    finished = {((X,) * n + (eos,), "terminated") for n in range(3)}
-    assert outcomes == finished | {((X, X, X), "length")}
+    finished = {((X,) * n + (eos,), False) for n in range(3)}
+    assert outcomes == finished | {((X, X, X), True)}
 
 
 @pytest.mark.parametrize(("temperature", "expected"), [(0.5, -0.1429), (1, -0.4076), (5, -0.9119)])

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from env_runners.chat import Turn
 from learner.plan import Plan
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, tiny_config
@@ -102,7 +103,9 @@ def test_case_28_three_layouts_give_the_same_ids(plan, tmp_path):
     def ids_and_answers(path):
         made = plan(dataset=path)
         rows = [task.row for task in islice(made.training.tasks(), 10)]
-        return [(made.model.chat.encode(row.prompt), row.columns["answer"]) for row in rows]
+        return [
+            (made.model.chat.begin(Turn(row.prompt)).ids, row.columns["answer"]) for row in rows
+        ]
 
     first, *others = map(ids_and_answers, sorted(tmp_path.iterdir()))
     assert others == [first, first]
