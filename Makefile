@@ -16,10 +16,13 @@ check: .venv/installed
 	$(BIN)/lint-imports
 
 test: .venv/installed
-	$(BIN)/pytest -m "not vllm and not gpu and not cluster" $(ARGS)
+	$(BIN)/pytest -m "not vllm and not gpu and not cluster and not browser" $(ARGS)
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m "cluster and not vllm and not gpu" $(ARGS)
+
+test-browser: .venv/installed
+	$(BIN)/pytest -m browser $(ARGS)
 
 test-vllm: .venv/vllm-installed
 	$(BIN)/pytest -m "vllm and not gpu" $(ARGS)

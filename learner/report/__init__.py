@@ -1,0 +1,1 @@
+"""`cohort report`: runs as one HTML page. Imports nothing heavy."""

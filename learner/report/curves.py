@@ -1,0 +1,83 @@
+"""A run's metrics as curves, thinned to fit the page."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+MAX_POINTS = 500  # about a chart's width in pixels
+Lines = Sequence[dict[str, Any]]
+
+
+class Curve(NamedTuple):
+    chart: str
+    key: str
+    label: str = ""
+    band: str = ""  # "range" or "stderr"
+
+
+# In the page's order: a pattern of keys, the chart's title, the curve's label, and its band.
+CHARTS = (
+    (r"reward", "Total reward", "", ""),
+    (r"rewards/(.+)/mean", r"Reward: \1", "", ""),
+    (r"evaluation/(?:(.+)/)?reward", "Evaluation reward ± standard error", r"\1", "stderr"),
+    (r"evaluation/((?:.+/)?pass@\d+)", "Evaluation pass@k", r"\1", ""),
+    (r"completions/mean_length", "Completion length, tokens", "", ""),
+    (r"completions/clipped_ratio", "Share of completions truncated", "", ""),
+    (r"frac_reward_zero_std", "Share of groups with equal rewards", "", ""),
+    (r"entropy", "Entropy", "", ""),
+    (r"kl", "KL from the reference model", "", ""),
+    (r"policy_ratio/mean", "Policy ratio: min, mean, max", "", "range"),
+    (r"sampling/importance_sampling_ratio/mean", "Sampler ratio: min, mean, max", "", "range"),
+    (r"grad_norm", "Gradient norm", "", ""),
+    (r"step_time", "Seconds an iteration", "", ""),
+)
+
+
+def curves(lines: Lines, budget: int) -> list[dict[str, Any]]:
+    """About `budget` points in all. A point is the mean of `span` values; bands keep extremes."""
+    keys = list(dict.fromkeys(key for line in lines for key in line))
+    wanted = list(_wanted(keys))
+    points = max(2, min(MAX_POINTS, budget // max(1, len(wanted))))
+    traced = ({"order": order} | _trace(curve, lines, points) for order, curve in wanted)
+    return [curve for curve in traced if curve["x"]]
+
+
+def _wanted(keys: list[str]) -> Iterator[tuple[int, Curve]]:
+    for order, (pattern, chart, label, band) in enumerate(CHARTS):
+        for key in keys:
+            if match := re.fullmatch(pattern, key):
+                yield order, Curve(match.expand(chart), key, match.expand(label), band)
+
+
+def _trace(curve: Curve, lines: Lines, points: int) -> dict[str, Any]:
+    key, stem = curve.key, curve.key.removesuffix("mean")
+    given = [line for line in lines if key in line]
+    span = max(1, math.ceil(len(given) / points))
+    spans = [given[start : start + span] for start in range(0, len(given), span)]
+
+    def thin(combine: Callable[..., float], value: Callable[..., float]) -> list[float]:
+        return [float(f"{combine([value(line) for line in part]):.5g}") for part in spans]
+
+    trace = {"chart": curve.chart, "label": curve.label, "band": curve.band, "span": span}
+    trace["x"] = [part[-1]["training_iteration"] for part in spans]
+    trace["y"] = thin(fmean, lambda m: m[key])
+    if curve.band == "range":
+        trace["low"] = thin(min, lambda m: m.get(f"{stem}min", m[key]))
+        trace["high"] = thin(max, lambda m: m.get(f"{stem}max", m[key]))
+    elif curve.band == "stderr":
+        trace["low"] = thin(fmean, lambda m: m[key] - m.get(f"{key}_stderr", 0))
+        trace["high"] = thin(fmean, lambda m: m[key] + m.get(f"{key}_stderr", 0))
+    return trace
+
+
+def time_spent(lines: Lines) -> dict[str, float]:
+    """Seconds by phase, over the whole run."""
+    seconds: dict[str, float] = {}
+    for line in lines:
+        timed = {k.removeprefix("timing/"): v for k, v in line.items() if k.startswith("timing/")}
+        rest = max(0.0, line.get("step_time", 0) - sum(timed.values()))
+        for phase, value in [*timed.items(), ("other", rest)]:
+            seconds[phase] = seconds.get(phase, 0.0) + value
+    return seconds

@@ -1,0 +1,102 @@
+"""Puts runs, the chart library and the page's own files into one HTML file."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from statistics import fmean
+from string import Template
+from typing import Any
+
+from learner.config_files import read_file
+from learner.report.curves import Lines, curves, time_spent
+from learner.report.rollouts import encode, sample_rollouts
+from learner.report.runs import CONFIG, find_runs, read_metrics
+from learner.symptoms import FIRST, LATEST, symptoms
+
+MARK = b"<!doctype html>\n<!-- Cohort report -->"
+MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
+MAX_ROLLOUT_BYTES = 8_000_000
+MAX_POINTS = 150_000  # over all runs
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    """Each of `runs` is a run's folder, or has runs below it. Replaces only another report."""
+    try:
+        _refuse_other_file(output)
+        found = find_runs(runs)
+        shown = [_describe(name, run, MAX_POINTS // len(found)) for name, run in found.items()]
+        budget = min(MAX_ROLLOUT_BYTES, MAX_DATA_BYTES - len(encode(shown)))
+        page = _render({"runs": shown, "rollouts": sample_rollouts(list(found.values()), budget)})
+    except OSError as error:
+        raise ValueError(f"Can't read {error.filename}: {error.strerror}.") from None
+    partial = output.with_name(f".{output.name}.{os.getpid()}")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(page.encode())
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(f"Can't write {output}: {error.strerror}.") from None
+
+
+def _refuse_other_file(output: Path) -> None:
+    if output.is_file():
+        with output.open("rb") as file:
+            if file.read(len(MARK)) == MARK:
+                return
+    if output.exists():
+        raise ValueError(f"{output} exists and isn't a report. Choose another file with -o.")
+
+
+def _describe(name: str, run: Path, points: int) -> dict[str, Any]:
+    settings = read_file(run / CONFIG)
+    lines = [
+        {key: value for key, value in line.items() if isinstance(value, int | float)}
+        for line in read_metrics(run)
+    ]
+    rewards = [line["reward"] for line in lines if "reward" in line]
+    ends = max(1, min(FIRST, len(rewards) // 2))
+    return {
+        "name": name,
+        "settings": settings,
+        "iterations": lines[-1]["training_iteration"] if lines else 0,
+        "reward": [fmean(rewards[:ends]), fmean(rewards[-ends:])] if rewards else None,
+        "curves": curves(lines, points),
+        "seconds": time_spent(lines),
+        "diagnoses": _diagnoses(lines, settings),
+    }
+
+
+def _diagnoses(lines: Lines, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each symptom that the run has shown, in its latest words."""
+    seen: dict[str, dict[str, Any]] = {}
+    stride = 1 if len(lines) <= 500 else 5
+    for end in reversed(range(len(lines), 0, -stride)):
+        history = [*lines[: min(FIRST, end)], *lines[max(FIRST, end - LATEST) : end]]
+        iteration = history[-1]["training_iteration"]
+        for name, text in symptoms(history, settings).items():
+            latest = {"text": text, "last": iteration, "current": end == len(lines)}
+            seen.setdefault(name, {"first": iteration}).update(latest)
+    return list(seen.values())
+
+
+def _render(data: dict[str, Any]) -> str:
+    def read(package: str, name: str) -> str:
+        return files(package).joinpath(name).read_text(encoding="utf-8")
+
+    scripts = {
+        "library": read("plotly", "package_data/plotly.min.js"),
+        "script": read("learner.report", "page.js"),
+    }
+    digests = (hashlib.sha256(script.encode()).digest() for script in scripts.values())
+    return Template(read("learner.report", "page.html")).substitute(
+        scripts,
+        hashes=" ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests),
+        style=read("learner.report", "page.css"),
+        data=encode(data),
+    )

@@ -1,0 +1,106 @@
+import shutil
+
+import pytest
+
+from learner.report.page import write_report
+from tests.report.stored import completion, group, healthy, picture, write_run
+
+pytestmark = pytest.mark.browser
+
+MARKUP = "<b>b</b><a href='#x'>a</a><img src=x onerror='window.ran=1'>&amp;%{y}"
+HOSTILE = f"</script><!--<script>window.ran=1</script>{MARKUP} $data \u2028"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "These tests need Chromium on PATH: apt-get install chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report offline, every chart drawn. A console error or a request fails the test."""
+    page, problems = browser.new_page(offline=True), []
+    output = tmp_path / "report.html"
+    page.on("console", lambda m: m.type in ("error", "warning") and problems.append(m.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("request", lambda r: r.url != output.as_uri() and problems.append(r.url))
+
+    def show(*runs, width=1366):
+        write_report(runs, output)
+        page.set_viewport_size({"width": width, "height": 800})
+        page.goto(output.as_uri())
+        for plot in page.locator(".plot").all():
+            plot.scroll_into_view_if_needed()
+            plot.locator(".scatterlayer .trace").first.wait_for(state="attached")
+        return page
+
+    yield show
+    page.close()
+    assert problems == []
+
+
+def test_a_run_shows_curves_time_diagnoses_and_rollouts(show, tmp_path):
+    run = tmp_path / "run"
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    turns = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "name": "add", "content": [picture(run), {"type": "text", "text": "4"}]},
+        {"role": "assistant", "content": "A Needle (here)."},
+    ]
+    episode = group(completions=[completion(reward=None, cut=True), completion(messages=turns)])
+    lines = [healthy(i) | {"completions/clipped_ratio": 0.9} for i in range(1, 31)]
+    page = show(write_run(run, lines, {"000001": [episode], "000030-evaluation": [group()]}))
+
+    titles = " ".join(page.locator("#curves h3").all_inner_texts())
+    for title in ("Reward: format", "pass@k", "length", "Entropy", "KL", "Sampler ratio"):
+        assert title in titles
+    assert "max_completion_length" in page.inner_text("#diagnoses")
+    assert "sampling 60%" in page.inner_text("#time")
+    assert "Evaluation 30" in page.inner_text(".prompt")
+
+    page.fill("#search", "needle (")
+    assert (page.inner_text("#position"), page.inner_text("mark")) == ("1 of 1", "Needle (")
+    best, worst = page.locator(".completion").all()
+    assert best.bounding_box()["y"] == worst.bounding_box()["y"]
+    for text in ("Reward 1", "advantage +0.5", "2 turns", 'add({"a":2})'):
+        assert text in best.inner_text()
+    assert "cut off" in worst.inner_text()
+    assert best.locator("img").evaluate("i => i.decode().then(() => i.naturalWidth)") == 96
+    page.fill("#search", "absent")
+    assert page.inner_text("#group") == "No group matches."
+    page.fill("#search", "")
+    page.click("#next")
+    assert "Iteration 1" in page.inner_text(".prompt")
+
+
+def test_markup_stays_text_and_fits_a_phone(show, tmp_path):
+    name = "<b>run<img src=x onerror='window.ran=1'>"
+    keys = (f"rewards/{MARKUP}/mean", f"evaluation/{MARKUP}/reward", f"timing/{MARKUP}")
+    lines = [{"training_iteration": i} | dict.fromkeys(keys, 1.0) for i in (1, 2, 3)]
+    groups = [group(HOSTILE, [completion(HOSTILE + "x" * 300, extras={MARKUP: MARKUP})])]
+    write_run(tmp_path / "sweep" / name, lines, {"000001": groups}, system_prompt=MARKUP)
+    write_run(tmp_path / "sweep" / "plain" / "run", lr=0.5)
+    page = show(tmp_path / "sweep", width=375)
+
+    assert page.text_content(".prompt .text") == HOSTILE
+    assert page.locator(".differing th").all_inner_texts() == ["Run", "system_prompt", "lr"]
+    assert MARKUP in page.inner_text(".differing")
+    assert page.locator("#curves h3").first.inner_text() == f"Reward: {MARKUP}"
+    page.locator(".plot").last.evaluate(
+        "plot => Plotly.Fx.hover(plot, [{curveNumber: 2, pointNumber: 1}])"
+    )
+    assert page.text_content(".hovertext .name").startswith(f"{name} · <b>b</b>")
+    assert page.locator("main :is(b, a, img, script)").count() == 0
+    assert page.evaluate("[window.ran, document.documentElement.scrollWidth]") == [None, 375]
+    page.locator("#runs input").first.uncheck()
+    assert page.locator(".plot").count() == 0
+
+
+def test_a_run_with_no_iteration_says_so(show, tmp_path):
+    text = show(write_run(tmp_path / "run")).inner_text("main")
+    assert "Nothing to draw yet" in text and "No rollouts yet" in text

@@ -1,0 +1,100 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from learner.report import page
+from learner.report.runs import read_metrics
+from tests.report.stored import completion, group, healthy, picture, write_lines, write_run
+
+
+@pytest.fixture
+def report(tmp_path):
+    """Writes a report, and gives the data in it."""
+
+    def report(*runs):
+        page.write_report(runs, tmp_path / "report.html")
+        text = (tmp_path / "report.html").read_text()
+        return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', text)[1])
+
+    return report
+
+
+def test_it_imports_nothing_heavy():
+    code = "import sys, learner.report.page, learner.trackers; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "ray", "transformers", "wandb", "mlflow", "tensorboardX"} & set(loaded)
+
+
+def test_a_line_still_being_written_is_left_out(tmp_path):
+    run = write_run(tmp_path / "run", [healthy(1)])
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"training_iteration": 2, "rew')
+    assert list(read_metrics(run)) == [healthy(1)]
+
+
+def test_trials_are_found_once_and_named(tmp_path, report):
+    first = write_run(tmp_path / "sweep" / "a" / "run")
+    write_run(tmp_path / "sweep" / "b")
+    assert [run["name"] for run in report(tmp_path / "sweep", first)["runs"]] == ["a", "b"]
+
+
+def test_mistakes_name_the_folder_or_the_line(tmp_path, report):
+    with pytest.raises(ValueError, match="missing isn't a folder"):
+        report(tmp_path / "missing")
+    with pytest.raises(ValueError, match="holds no run"):
+        report(tmp_path)
+    run = write_run(tmp_path / "run", rollouts={"000001": [group(), {"completions": [3]}]})
+    with pytest.raises(ValueError, match=r"000001\.jsonl line 2 has a completion"):
+        report(run)
+    (run / "metrics.jsonl").write_text('{"training_iteration": 1}\noops\n')
+    with pytest.raises(ValueError, match=r"metrics\.jsonl line 2 isn't JSON"):
+        report(run)
+
+
+def test_only_a_report_is_overwritten(tmp_path, report):
+    run = write_run(tmp_path / "run")
+    assert report(run)["runs"][0]["iterations"] == 0
+    write_run(run, [healthy(1)])
+    assert report(run)["runs"][0]["iterations"] == 1
+    before = (run / "config.yaml").read_text()
+    with pytest.raises(ValueError, match="isn't a report"):
+        page.write_report([run], run / "config.yaml")
+    assert (run / "config.yaml").read_text() == before
+
+
+def test_a_long_run_is_thinned_but_keeps_extremes_and_past_symptoms(tmp_path, report):
+    lines = [healthy(iteration, 2000) for iteration in range(1, 2001)]
+    lines[1234]["policy_ratio/max"] = 77.0
+    for line in lines[700:730]:
+        line["completions/clipped_ratio"] = 1.0
+    (run,) = report(write_run(tmp_path / "run", lines))["runs"]
+    (ratio,) = (curve for curve in run["curves"] if curve["chart"].startswith("Policy ratio"))
+    assert (len(ratio["x"]), ratio["x"][-1], max(ratio["high"])) == (500, 2000, 77.0)
+    (past,) = run["diagnoses"]
+    assert 700 < past["first"] < past["last"] < 740 and not past["current"]
+    assert run["seconds"] == {"sampling": 12000, "update": 6000, "weight_sync": 1000, "other": 1000}
+
+
+def test_rollouts_fit_their_budget_and_span_each_run(tmp_path, report, monkeypatch):
+    monkeypatch.setattr(page, "MAX_ROLLOUT_BYTES", 60_000)
+    files = {f"{i:06}": [group(completions=[completion("word " * 900)])] * 2 for i in range(1, 101)}
+    runs = [write_run(tmp_path / name, rollouts=files) for name in "ab"]
+    (runs[0] / "rollouts" / "000002.jsonl").write_text("a file that is never read\n")
+    sample = report(*runs)["rollouts"]
+    assert len(json.dumps(sample["groups"], separators=(",", ":"))) <= 60_000
+    assert not sample["complete"] and sample["storedFiles"] == 200
+    for run in (0, 1):
+        iterations = {g["iteration"] for g in sample["groups"] if g["run"] == run}
+        assert {1, 100} <= iterations and any(30 < i < 70 for i in iterations)
+
+
+def test_images_come_only_from_the_rollouts_folder(tmp_path, report):
+    run = write_run(tmp_path / "run")
+    parts = [picture(run), picture(run, "../outside.jpg"), picture(run, str(run / "outside.jpg"))]
+    (run / "rollouts" / "link.jpg").symlink_to(run / "outside.jpg")
+    parts += [{"type": "image", "file": name} for name in ("link.jpg", "gone.jpg", "000001.jsonl")]
+    write_lines(run / "rollouts" / "000001.jsonl", [group([{"role": "user", "content": parts}])])
+    assert list(report(run)["rollouts"]["images"]) == ["images/a.jpg"]

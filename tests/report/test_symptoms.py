@@ -1,0 +1,57 @@
+import re
+
+import pytest
+
+from learner.settings import KEYS, Settings
+from learner.symptoms import symptoms
+from tests.report.stored import healthy
+
+DEFAULTS = dict(Settings())
+RUN = [healthy(iteration) for iteration in range(1, 201)]
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+def ending_in(changes):
+    return RUN[:10] + [line | changes for line in RUN[-20:]]
+
+
+def test_a_healthy_run_shows_none_at_any_point():
+    for end in range(len(RUN) + 1):
+        assert symptoms(RUN[:end][:10] + RUN[:end][-20:], DEFAULTS) == {}
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "name", "figure", "key"),
+    [
+        ({"frac_reward_zero_std": 1.0}, {}, "no_reward_variance", "100%", "num_generations"),
+        ({"completions/clipped_ratio": 0.8}, {}, "truncated", "80%", "max_completion_length"),
+        ({"entropy": 0.04}, {}, "entropy_collapse", "0.04", "epsilon_high"),
+        ({GAP: 0.3}, {}, "sampler_drift", "0.3", "precision"),
+        ({GAP: 0.3}, {"max_staleness": 4}, "sampler_drift", "0.3", "max_staleness"),
+        ({"rewards/judge/failures": 12}, {}, "reward_failures/judge", "12", "reward_timeout_s"),
+        ({"idle/learners": 0.9}, {}, "idle_learners", "90%", "max_staleness"),
+        ({"idle/runners": 0.85}, {"max_staleness": 1}, "idle_runners", "85%", "num_learners"),
+    ],
+)
+def test_each_symptom_gives_its_figure_and_real_keys(changes, settings, name, figure, key):
+    found = symptoms(ending_in(changes), DEFAULTS | settings)
+    assert list(found) == [name]
+    assert figure in found[name] and key in found[name]
+    assert set(re.findall(r"\w+_\w+", found[name])) <= set(KEYS)
+
+
+def test_lines_given_twice_count_once():
+    start = [line | {"completions/clipped_ratio": 1.0} for line in RUN[:3]]
+    assert symptoms(start + start, DEFAULTS) == {}
+
+
+def test_metrics_and_settings_may_be_absent():
+    assert symptoms([{"training_iteration": i} for i in range(30)], {}) == {}
+
+
+def test_what_is_so_by_design_is_no_symptom():
+    steady = [line | {GAP: 0.2, "entropy": 0.05} for line in RUN[:30]]
+    assert symptoms(steady, DEFAULTS | {"top_k": 5}) == {}
+    assert list(symptoms(steady, DEFAULTS)) == ["sampler_drift"]
+    taking_turns = [{"timing/sampling": 99.0, "timing/update": 1.0}] * 30
+    assert symptoms(taking_turns, DEFAULTS) == {}

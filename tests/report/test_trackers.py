@@ -1,0 +1,132 @@
+import json
+import os
+import struct
+import sys
+import threading
+
+import pytest
+
+from learner import trackers
+from learner.trackers import Trackers, check_installed
+
+
+@pytest.fixture(autouse=True)
+def private(monkeypatch, tmp_path):
+    """No account, no telemetry, and nothing written outside the test's folder."""
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+        monkeypatch.delenv(name)
+    for name in ("HOME", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("DO_NOT_TRACK", "true")
+    monkeypatch.chdir(tmp_path)
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
+
+
+# A recovery repeats iteration 2, and so does resuming.
+LOGGED = [(1, 0.125), (2, 0.25), (3, 0.375), (2, 0.5), (2, 0.625), (3, 0.75)]
+
+
+def run_and_resume(name, folder):
+    for lr, entries in ((0.1, LOGGED[:4]), (0.2, LOGGED[4:])):
+        tracking = Trackers([name], folder, "my run", {"lr": lr, "stop": None})
+        for iteration, value in entries:
+            tracking.log(iteration, {"reward": value, "evaluation/pass@1": value, "a//b (c)": 1})
+        tracking.close()
+
+
+def test_tensorboard_reads_the_metrics_back(tmp_path, said):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run_and_resume("tensorboard", tmp_path)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for name in ("reward", "evaluation/pass_at_1"):
+        assert [(e.step, e.value) for e in events.Scalars(name)] == [LOGGED[0], *LOGGED[4:]]
+    assert said() == []
+
+
+def test_mlflow_keeps_one_run_in_a_local_store(tmp_path, said):
+    from mlflow import MlflowClient
+
+    run_and_resume("mlflow", tmp_path / "run")
+    assert said() == []
+    client = MlflowClient(f"sqlite:///{tmp_path}/run/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("cohort").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "evaluation/pass_at_1")
+    assert sorted((metric.step, metric.value) for metric in history) == sorted(LOGGED)
+    assert (run.info.run_name, run.info.status) == ("my run", "FINISHED")
+    assert (run.data.params["lr"], run.data.tags["lr"]) == ("0.1", "0.2")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def wandb_history(path):
+    """The file is a LevelDB log, here of one block: 7 bytes of header before each record."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, offset = path.read_bytes(), 7
+    while offset < len(data):
+        _, length, _ = struct.unpack_from("<IHB", data, offset)
+        offset += 7 + length
+        if items := Record.FromString(data[offset - length : offset]).history.item:
+            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def test_wandb_records_offline_under_one_id(tmp_path, said):
+    run_and_resume("wandb", tmp_path / "run")
+    assert said() == []
+    files = sorted((tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb"))
+    rows = [row for file in files for row in wandb_history(file)]
+    assert [(row["training_iteration"], row["evaluation/pass@1"]) for row in rows] == LOGGED
+    assert len({file.name for file in files}) == 1
+
+
+@pytest.mark.parametrize("when", ["start", "log", "close"])
+def test_a_failing_tracker_is_warned_about_once(when, tmp_path, said, monkeypatch):
+    def failing(run):
+        try:
+            while when != "start":
+                yield
+                if when == "log":
+                    break
+        finally:
+            raise ConnectionError("no route")
+
+    monkeypatch.setitem(trackers.TRACKERS, "mlflow", ("mlflow", failing))
+    tracking = Trackers(["mlflow", "tensorboard"], tmp_path, "run", {})
+    for iteration in (1, 2, 3):
+        tracking.log(iteration, {"reward": 1.0})
+    tracking.close()
+    (warning,) = said()
+    assert "mlflow failed" in warning and "no route" in warning
+    assert any((tmp_path / "tensorboard").iterdir())
+
+
+def test_a_hanging_tracker_holds_up_nothing(tmp_path, said, monkeypatch):
+    release = threading.Event()
+
+    def hanging(run):
+        release.wait()
+        while True:
+            yield
+
+    monkeypatch.setitem(trackers.TRACKERS, "mlflow", ("mlflow", hanging))
+    monkeypatch.setattr(trackers, "CLOSE_TIMEOUT_S", 0.05)
+    tracking = Trackers(["mlflow"], tmp_path, "run", {})
+    tracking.log(1, {"reward": 1.0})
+    tracking.close()
+    release.set()
+    (warning,) = said()
+    assert "mlflow didn't finish" in warning
+
+
+def test_a_missing_library_names_its_extra(monkeypatch):
+    check_installed(["tensorboard", "wandb"])
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    with pytest.raises(ValueError, match=r"cohort-rl\[mlflow\]"):
+        check_installed(["mlflow"])
+    with pytest.raises(ValueError, match="'comet', but takes tensorboard, wandb, mlflow"):
+        check_installed(["comet"])
