@@ -1,6 +1,6 @@
 """What crosses between the driver and the runners."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -96,9 +96,8 @@ class Report:
     """A runner's answer to being polled."""
 
     progress: int  # grows for as long as the runner gets anything done
-    groups: dict[int, Group | Dropped] = field(
-        default_factory=dict
-    )  # by the ticket they were asked under
+    busy_s: float  # for how long it has had any group in hand, since its last report
+    groups: dict[int, Group | Dropped]  # by the ticket they were asked under
 
 
 def derive_seed(*parts: int) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -54,7 +55,8 @@ class GRPOEnvRunner(EnvRunner):
         self.engine: Engine
         self._player: Player | None = None
         self._groups: dict[int, Future[Group | Dropped]] = {}
-        self._finished = 0
+        self._finished = self._playing = 0
+        self._busy_s, self._clock = 0.0, time.monotonic()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="sampling", daemon=True).start()
 
@@ -81,13 +83,25 @@ class GRPOEnvRunner(EnvRunner):
         done = [ticket for ticket, future in self._groups.items() if future.done()]
         self._finished += len(done)
         groups = {ticket: self._groups.pop(ticket).result() for ticket in done}
-        return Report(self.engine.steps + self._finished, groups)
+        busy_s, self._busy_s = self._busy_s, 0.0
+        return Report(self.engine.steps + self._finished, busy_s, groups)
 
     def _begin(self, tasks: dict[int, Task]) -> None:
-        assert self._player is not None
         for ticket, task in tasks.items():
-            group = self._player.play_group(task)
-            self._groups[ticket] = asyncio.run_coroutine_threadsafe(group, self._loop)
+            self._groups[ticket] = asyncio.run_coroutine_threadsafe(self._play(task), self._loop)
+
+    async def _play(self, task: Task) -> Group | Dropped:
+        assert self._player is not None
+        self._count(+1)
+        try:
+            return await self._player.play_group(task)
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        self._busy_s += self._clock - before if self._playing else 0.0
+        self._playing += change
 
     def cancel(self) -> None:
         while self._groups:

@@ -15,7 +15,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.utils import force_list
 
-from learner import cluster, config_files, evaluation, logs
+from learner import cluster, config_files, evaluation, logs, model_folder
 from learner.batches import Batches
 from learner.checkpoints import Checkpoint, Progress
 from learner.config import GRPOConfig
@@ -89,6 +89,7 @@ class GRPO(Algorithm):
     def training_step(self) -> None:
         recipe, workers, version = self._plan.recipe, self._workers, self._progress.iteration
         metrics: dict[str, Any] = {}
+        workers.sampler.busy_s = 0.0
         with _timed(metrics, "step_time"):
             with _timed(metrics, "timing/sampling"):
                 batch = self._batches.take(version)
@@ -106,7 +107,7 @@ class GRPO(Algorithm):
             with _timed(metrics, "timing/weight_sync"):
                 workers.send_weights(version + 1)
 
-        self._latest = batch_metrics(batch, version) | metrics
+        self._latest = batch_metrics(batch, version) | metrics | workers.idleness(metrics)
         self._latest["learning_rate"] = work[0].learning_rates[-1]
         self._diagnoses.observe(batch, self._latest, recipe.settings)
         self._keeper.add_rollouts(version + 1, batch.groups, advantages)
@@ -121,10 +122,9 @@ class GRPO(Algorithm):
             "num_tokens": self._progress.num_tokens,
             "tokens_per_second": metrics["completions/tokens"] / metrics["step_time"],
             "recoveries": self._workers.failures.total,
-            "env_runners": {"episode_return_mean": metrics["reward"]}
-            if "reward" in metrics
-            else {},
         }
+        if "reward" in metrics:
+            metrics["env_runners"] = {"episode_return_mean": metrics["reward"]}
         try:
             if (every := self._plan.settings.evaluation_interval) and iteration % every == 0:
                 metrics["evaluation"] = self._evaluate()
@@ -155,8 +155,7 @@ class GRPO(Algorithm):
 
     def save_model(self, path: str | os.PathLike[str]) -> None:
         """Writes a Hugging Face model folder, with any adapter merged in."""
-        if Path(path).exists() and any(Path(path).iterdir()):
-            raise ValueError(f"{path} isn't empty. Choose a new folder for the model.")
+        model_folder.refuse_occupied(Path(path))
         self._recovering(lambda: self._keeper.save_model(Path(path), self.learner_group))
 
     def save_to_path(

@@ -51,6 +51,15 @@ class Checkpoint:
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{folder / MANIFEST} is damaged: {error}") from None
 
+    def check_shapes(self, ours: dict[str, list[int]]) -> None:
+        theirs = self.shapes
+        if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise ValueError(
+                f"The checkpoint {self.folder} is of another model: {odd[0]} is "
+                f"{theirs.get(odd[0], 'absent')} there and {ours.get(odd[0], 'absent')} here. Use "
+                f"its model_id ({self.settings['model_id']}) and its LoRA keys."
+            )
+
     def chunks(self) -> Iterator[Chunk]:
         for name in self.files:
             try:

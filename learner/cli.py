@@ -93,3 +93,36 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
     from learner import commands
 
     commands.evaluate(terminal, values)
+
+
+@_command
+@click.argument("run")
+@click.argument("destination", metavar="DEST", type=click.Path(path_type=Path))
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--adapter", is_flag=True, help="Write the LoRA adapter alone, not merged.")
+def export(
+    terminal: "Terminal", run: str, destination: Path, overrides: tuple[str, ...], adapter: bool
+) -> None:
+    """Write a run's last checkpoint, or any other, as a Hugging Face folder."""
+    from learner.config_files import read_arguments
+
+    keys = read_arguments(overrides)
+    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-export-")))
+    with terminal.bar():
+        from learner.export import export
+
+        checkpoint = export(run, destination, adapter, keys)
+    terminal.say(f"Wrote iteration {checkpoint.progress.iteration} to {destination}")
+
+
+@_command
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--output", default="report.html", show_default=True, type=click.Path(path_type=Path)
+)
+def report(terminal: "Terminal", runs: tuple[Path, ...], output: Path) -> None:
+    """Write one HTML page for runs, or for a Tune experiment."""
+    from learner.report.page import write_report
+
+    write_report(runs, output)
+    terminal.say(f"Wrote {output}")

@@ -7,6 +7,7 @@ from learner.batches import Batch
 from learner.core.metrics import FRESH_GAP
 from learner.logs import logger
 from learner.settings import Settings
+from learner.symptoms import FIRST, LATEST, symptoms
 
 # Several times the mean gap that rounding leaves, at temperature 1.
 MAX_GAPS = {"fp32": 0.02, "bf16": 0.25}
@@ -33,6 +34,7 @@ class Diagnoses:
         self._said: set[str] = set()
         self._groups = 0
         self._varied: set[str] = set()
+        self._history: list[Mapping[str, float]] = []
 
     def say(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._said:
@@ -50,6 +52,10 @@ class Diagnoses:
     def observe(self, batch: Batch, metrics: Mapping[str, float], settings: Settings) -> None:
         groups = batch.groups + batch.replaced
         self.relay_notes(groups)
+        self._history.append(metrics)
+        del self._history[FIRST:-LATEST]
+        for topic, message in symptoms(self._history, dict(settings)).items():
+            self.say(message, topic)
         for dropped in batch.failed:
             self.say(
                 f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"

@@ -14,8 +14,10 @@ from learner.config_files import FORMAT_VERSION, describe
 from learner.learner_group import GRPOLearnerGroup
 from learner.logs import activity, logger
 from learner.plan import Plan
-from learner.run_folder import ADAPTER, MODEL, RunFolder
+from learner.run_files import ADAPTER, MODEL
+from learner.run_folder import RunFolder
 from learner.storage import Folder
+from learner.trackers import Trackers
 
 STAMP = "cohort.json"  # in model/: which iteration it is from
 
@@ -31,6 +33,7 @@ class Keeper:
         settings = plan.settings
         self.last: Checkpoint | None = None
         self._folder: RunFolder | None = None
+        self._trackers: Trackers | None = None
         self._rewound = False
         self._checkpointed = self._modelled = 0  # the iterations that the folder has them for
         if trial_folder is not None:
@@ -52,9 +55,14 @@ class Keeper:
     def begin(self) -> None:
         """Once the run has started: a start that failed leaves no config to be held to."""
         if self._folder:
-            self._folder.write_config(self._plan.settings)
+            settings, path = self._plan.settings, self._folder.path
+            self._folder.write_config(settings)
+            name = path.parent.name if self._in_trial and not settings.output_dir else path.name
+            self._trackers = Trackers(settings.report_to, path, name, describe(settings))
 
     def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()
         if self._folder:
             self._folder.close()
 
@@ -72,8 +80,11 @@ class Keeper:
             self._folder.write_evaluation(iteration, sets)
 
     def add_metrics(self, iteration: int, metrics: dict[str, Any]) -> None:
+        flat = flatten_dict(metrics)
         if self._folder:
-            self._folder.add_metrics({"training_iteration": iteration, **flatten_dict(metrics)})
+            self._folder.add_metrics({"training_iteration": iteration, **flat})
+        if self._trackers:
+            self._trackers.log(iteration, flat)
 
     def after_iteration(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
         every = self._plan.settings.checkpoint_interval
@@ -123,12 +134,12 @@ class Keeper:
         logger.info(
             f"Going on from iteration {self.last.progress.iteration}, in {self.last.folder}."
         )
-        self._check_shapes(self.last, learners)
+        self.last.check_shapes(learners.call("shapes")[0])
         learners.load_state(self.last.chunks())
         return self.last.progress
 
     def check_restorable(self, checkpoint: Checkpoint, learners: GRPOLearnerGroup) -> None:
-        self._check_shapes(checkpoint, learners)
+        checkpoint.check_shapes(learners.call("shapes")[0])
         if (
             self._folder
             and not self._in_trial
@@ -146,12 +157,3 @@ class Keeper:
         self.last, self._rewound = checkpoint, False
         self._checkpointed = self._modelled = 0
         return checkpoint.progress
-
-    def _check_shapes(self, checkpoint: Checkpoint, learners: GRPOLearnerGroup) -> None:
-        ours, theirs = learners.call("shapes")[0], checkpoint.shapes
-        if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-            raise ValueError(
-                f"The checkpoint {checkpoint.folder} is of another model: {odd[0]} is "
-                f"{theirs.get(odd[0], 'absent')} there and {ours.get(odd[0], 'absent')} here. Use "
-                f"its model_id ({checkpoint.settings['model_id']}) and its LoRA keys."
-            )

@@ -16,9 +16,15 @@ from learner.model_source import ModelSource
 SHARD_BYTES = 2 << 30
 
 
+def refuse_occupied(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ValueError(f"{path} isn't an empty folder. Choose a new one for the model.")
+
+
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
     """Yields a folder that takes `path`'s place once it is complete."""
+    path = path.resolve()
     partial, old = (path.with_name(f".{path.name}.{stage}") for stage in ("partial", "old"))
     for leftover in (partial, old):
         shutil.rmtree(leftover, ignore_errors=True)

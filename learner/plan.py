@@ -12,7 +12,7 @@ from env_runners.data.rows import Rows, load_rows
 from env_runners.envs import EnvFailure, EnvThread
 from env_runners.episodes import Rules, reset, row_turn
 from env_runners.records import Sampling, Task, derive_seed
-from learner import environments
+from learner import environments, trackers
 from learner.logs import activity, logger
 from learner.model_source import ModelSource, inspect_model
 from learner.recipe import Recipe
@@ -45,6 +45,7 @@ class Plan:
             raise ValueError("iterations isn't set, and without a dataset it has no default.")
         if settings.env is None and not settings.rewards:
             raise ValueError("rewards is empty. Give a built-in's name or file.py:function.")
+        trackers.check_installed(settings.report_to if training else ())
         rewards = prepare(settings.rewards)
         names = [reward.name for reward in rewards]
         if settings.pass_reward not in (None, *names):

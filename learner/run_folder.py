@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,18 @@ from env_runners.data.row import Message
 from env_runners.records import Group, Trajectory
 from learner import config_files
 from learner.checkpoints import Checkpoint, Series
+from learner.run_files import (
+    CHECKPOINTS,
+    CONFIG,
+    IMAGES,
+    METRICS,
+    MODEL,
+    ROLLOUTS,
+    is_run,
+    read_metrics,
+)
 from learner.settings import Settings
 from learner.storage import Folder
-
-CONFIG, METRICS, ROLLOUTS = "config.yaml", "metrics.jsonl", "rollouts"
-IMAGES = "images"
-MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
 
 # Keys that make a run the run it is. The dataset is compared by its rows, wherever they lie.
 IDENTITY = (
@@ -61,7 +67,7 @@ class RunFolder:
         found = [name for name in (CONFIG, METRICS, ROLLOUTS, MODEL) if (self.path / name).exists()]
         if latest is None and not found:
             return None
-        if latest is None and (MODEL in found or not self._has_own_config()):
+        if latest is None and (MODEL in found or not is_run(self.path)):
             raise ValueError(
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
                 "from. Choose another folder, so that nothing is overwritten."
@@ -82,10 +88,6 @@ class RunFolder:
                 f"{', '.join(changes)}. Choose another folder, or put those keys back to resume."
             )
         return latest
-
-    def _has_own_config(self) -> bool:
-        config = self.path / CONFIG
-        return config.is_file() and config.read_bytes().startswith(b"format_version:")
 
     def write_config(self, settings: Settings) -> None:
         Folder.at(self.path).write(
@@ -125,12 +127,6 @@ class RunFolder:
         for key, picture in {p.key: p for visual in visuals for p in visual.pictures}.items():
             if not folder.has(name := f"{key:016x}.jpg"):
                 folder.write(name, picture.thumbnail)
-
-
-def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """A last line that is still being written, or that a crash cut short, is left out."""
-    with (run / METRICS).open("rb") as file:
-        yield from (json.loads(line) for line in file if line.endswith(b"\n"))
 
 
 def _lines(rows: Iterable[Mapping[str, Any]]) -> bytes:

@@ -36,10 +36,11 @@ def adapter(model: Any) -> Named:
 def weights(model: Any, dtype: torch.dtype, checkpoint_names: bool) -> Named:
     """The whole model, with any adapter merged in."""
     tensors = _merged(model, dtype)
-    if not checkpoint_names:
-        yield from tensors
-        return
-    # transformers renames and fuses some tensors as it loads them, always within one layer.
+    return as_on_disk(model, tensors) if checkpoint_names else tensors
+
+
+def as_on_disk(model: Any, tensors: Named) -> Named:
+    """transformers renames and fuses some tensors as it loads them, always within one layer."""
     for _, layer in groupby(tensors, key=lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
         yield from revert_weight_conversion(model, dict(layer)).items()
 

@@ -132,12 +132,11 @@ TRACKERS: dict[str, tuple[str, Callable[[Run], Tracker]]] = {
 
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
-        if name not in TRACKERS:
-            raise ValueError(f"report_to has {name!r}, but takes {', '.join(TRACKERS)}.")
         spec = find_spec(TRACKERS[name][0])
         if spec is None or spec.origin is None:  # a bare folder, such as the wandb/ of a past run
             raise ValueError(
-                f"report_to has {name}, which isn't installed. Run: pip install 'cohort-rl[{name}]'"
+                f"report_to has {name}, which isn't installed. In Cohort's folder, run: "
+                f"pip install '.[{name}]'"
             )
 
 

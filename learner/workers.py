@@ -1,6 +1,6 @@
 """A run's runners and learners: starting them in turn, moving weights, replacing what is lost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -133,6 +133,16 @@ class Workers:
         if first and note:
             logger.warning(note)
         return self.learners
+
+    def idleness(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """The share of the last iteration that each side waited, if each has its own devices."""
+        runners, step_time = self.placement.runners.actors, metrics["step_time"]
+        if self.placement.shared or not (runners and self.placement.learners.actors):
+            return {}
+        return {
+            "idle/learners": metrics["timing/sampling"] / step_time,
+            "idle/runners": max(0.0, 1 - self.sampler.busy_s / runners / step_time),
+        }
 
     def yield_gpus(self) -> None:
         """Before the learners need theirs. The next weights wake the engines."""

@@ -13,7 +13,8 @@ from typing import Any
 from learner.config_files import read_file
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
-from learner.report.runs import CONFIG, find_runs, read_metrics
+from learner.report.runs import find_runs
+from learner.run_files import CONFIG, read_metrics
 from learner.symptoms import FIRST, LATEST, symptoms
 
 MARK = b"<!doctype html>\n<!-- Cohort report -->"

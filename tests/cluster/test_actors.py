@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 import ray
@@ -73,3 +74,15 @@ def test_a_script_with_no_main_guard_runs_once_on_vllm_actors(model_folder, tmp_
     assert run.returncode == 0, run.stderr
     assert (run.stdout.count("started\n"), run.stdout.count("finished\n")) == (1, 1)
     assert "Engine: vllm, it is installed and can run here." in run.stderr
+
+
+@pytest.mark.cluster
+def test_a_side_that_mostly_waits_is_named(build, said):
+    def slow(completions):
+        time.sleep(0.5)
+        return list(range(len(completions)))
+
+    algorithm = build(rewards=[slow], **ACTORS)
+    result = [algorithm.train() for _ in range(6)][-1]
+    assert result["idle/runners"] < 0.5 < result["idle/learners"]
+    assert any("The learners are idle" in line for line in said())

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from learner.core.update import Work
+from learner.export import export
 from tests import tiny
 from tests.runs import assert_equal, rollouts, weights
 
@@ -69,6 +71,8 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     assert_equal(weights(two), before)
 
     one.restore_from_path(two.save_to_path(tmp_path / "two"))
+    export(str(tmp_path / "two"), tmp_path / "export", False, {})
+    assert_equal(load_file(tmp_path / "export" / "model.safetensors"), before)
     two.restore_from_path(tmp_path / "two")
     results = [[algorithm.train() for _ in range(2)][-1] for algorithm in (one, two)]
     for key in ("reward", "kl", "grad_norm", "sampling/importance_sampling_ratio/max"):

@@ -55,3 +55,10 @@ def test_what_is_so_by_design_is_no_symptom():
     assert list(symptoms(steady, DEFAULTS)) == ["sampler_drift"]
     taking_turns = [{"timing/sampling": 99.0, "timing/update": 1.0}] * 30
     assert symptoms(taking_turns, DEFAULTS) == {}
+
+
+def test_a_real_run_says_a_symptom_once(build, said):
+    algorithm = build(max_completion_length=1)
+    for _ in range(7):
+        algorithm.train()
+    assert sum("Raise max_completion_length" in line for line in said()) == 1

@@ -126,7 +126,23 @@ def test_a_hanging_tracker_holds_up_nothing(tmp_path, said, monkeypatch):
 def test_a_missing_library_names_its_extra(monkeypatch):
     check_installed(["tensorboard", "wandb"])
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(ValueError, match=r"cohort-rl\[mlflow\]"):
+    with pytest.raises(ValueError, match=r"pip install '\.\[mlflow\]'"):
         check_installed(["mlflow"])
-    with pytest.raises(ValueError, match="'comet', but takes tensorboard, wandb, mlflow"):
-        check_installed(["comet"])
+
+
+def test_a_real_run_reaches_every_tracker(build, tmp_path):
+    from mlflow import MlflowClient
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = tmp_path / "run"
+    algorithm = build(output_dir=run, report_to=list(trackers.TRACKERS))
+    rewards = pytest.approx([algorithm.train()["reward"] for _ in range(2)])
+    algorithm.stop()
+
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("reward")] == rewards
+    client = MlflowClient(f"sqlite:///{run}/mlflow.db")
+    (stored,) = client.search_runs([client.get_experiment_by_name("cohort").experiment_id])
+    assert [m.value for m in client.get_metric_history(stored.info.run_id, "reward")] == rewards
+    (file,) = (run / "wandb").glob("offline-run-*/*.wandb")
+    assert [row["reward"] for row in wandb_history(file)] == rewards

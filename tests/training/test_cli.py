@@ -32,6 +32,9 @@ def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_fol
     ]
     assert "iteration 6/6" in next((run / "logs").iterdir()).read_text()
 
+    assert cohort("report", run, cwd=tmp_path).stdout == "Wrote report.html\n"
+    assert "What is 3 + 1?" in (tmp_path / "report.html").read_text()
+
     evaluated = cohort("eval", config, f"model_id={run / 'adapter'}")
     during_training = lines(run / "metrics.jsonl")[-1]["evaluation/reward"]
     assert json.loads(evaluated.stdout)["reward"] == pytest.approx(during_training)

@@ -89,7 +89,7 @@ def test_experts_are_saved_under_their_checkpoint_names(build, tmp_path):
     assert_equal(
         AutoModelForCausalLM.from_pretrained(tmp_path / "saved").state_dict(), trained.state_dict()
     )
-    with pytest.raises(ValueError, match="isn't empty"):
+    with pytest.raises(ValueError, match="isn't an empty folder"):
         algorithm.save_model(tmp_path / "saved")
 
 

@@ -62,9 +62,9 @@ def _qwen(config_class, processor_class, videos, vision, rope):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], **rope}
     vision |= {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
     vision |= {"patch_size": 8, "out_hidden_size": 64}
-    return processor, config_class(
-        text_config=TEXT | {"rope_parameters": rope}, vision_config=vision, **ids
-    )
+    # Qwen2.5-VL takes a head's size from their number, whatever `head_dim` says.
+    text = TEXT | {"rope_parameters": rope, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return processor, config_class(text_config=text, vision_config=vision, **ids)
 
 
 def _qwen2_5_vl():

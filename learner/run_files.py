@@ -1,0 +1,37 @@
+"""The names in a run's folder, and how its lines are read. Imports nothing heavy."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
+MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
+
+
+def is_run(folder: Path) -> bool:
+    """A user's own config may have the same name as the one that a run writes."""
+    config = folder / CONFIG
+    return config.is_file() and config.read_bytes().startswith(b"format_version:")
+
+
+def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """A last line that is still being written, or that a crash cut short, is left out."""
+    path = run / METRICS
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n"):
+                yield parse_line(line, "training_iteration", int, f"{path} line {number}")
+
+
+def parse_line(line: bytes, key: str, kind: type, where: str) -> dict[str, Any]:
+    """A JSON object that has `key`."""
+    try:
+        record = json.loads(line, parse_constant=lambda _: None)
+    except ValueError:
+        raise ValueError(f"{where} isn't JSON. Mend or remove that line.") from None
+    if not isinstance(record, dict) or not isinstance(record.get(key), kind):
+        raise ValueError(f"{where} has no {key}. Mend or remove that line.")
+    return record
