@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraints deploy/constraints.txt
 
-.PHONY: demo check test test-cluster test-vllm test-gpu
+.PHONY: demo check test test-cluster test-browser test-vllm test-gpu bench bench-update
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -29,6 +29,12 @@ test-vllm: .venv/vllm-installed
 
 test-gpu: .venv/vllm-installed
 	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: .venv/vllm-installed
+	$(BIN)/python -m benchmarks.suite $(ARGS)
+
+bench-update: .venv/installed
+	$(BIN)/python -m benchmarks.update $(ARGS)
 
 .venv/installed: pyproject.toml deploy/constraints.txt
 	$(PYTHON) -m venv .venv

@@ -97,6 +97,7 @@ class Report:
 
     progress: int  # grows for as long as the runner gets anything done
     busy_s: float  # for how long it has had any group in hand, since its last report
+    engine_s: float  # how much of that its engine spent computing
     groups: dict[int, Group | Dropped]  # by the ticket they were asked under
 
 

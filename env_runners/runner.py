@@ -57,6 +57,7 @@ class GRPOEnvRunner(EnvRunner):
         self._groups: dict[int, Future[Group | Dropped]] = {}
         self._finished = self._playing = 0
         self._busy_s, self._clock = 0.0, time.monotonic()
+        self._reported = 0.0, 0.0  # seconds busy, and in the engine
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="sampling", daemon=True).start()
 
@@ -83,8 +84,9 @@ class GRPOEnvRunner(EnvRunner):
         done = [ticket for ticket, future in self._groups.items() if future.done()]
         self._finished += len(done)
         groups = {ticket: self._groups.pop(ticket).result() for ticket in done}
-        busy_s, self._busy_s = self._busy_s, 0.0
-        return Report(self.engine.steps + self._finished, busy_s, groups)
+        before, self._reported = self._reported, (self._busy_s, self.engine.compute_s)
+        busy_s, engine_s = (now - then for now, then in zip(self._reported, before, strict=True))
+        return Report(self.engine.steps + self._finished, busy_s, engine_s, groups)
 
     def _begin(self, tasks: dict[int, Task]) -> None:
         for ticket, task in tasks.items():

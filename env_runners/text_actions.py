@@ -26,7 +26,7 @@ class TextActions(gym.Wrapper):
         super().__init__(env)
         if not isinstance(space := env.action_space, gym.spaces.Discrete):
             raise ValueError(f"TextActions needs a Discrete action space, and this one is {space}.")
-        numbers = range(int(space.start), int(space.start + space.n))
+        numbers = range(int(space.start), int(space.start) + int(space.n))
         names = list(actions or map(str, numbers))
         if len({name.lower() for name in names}) != len(numbers) or len(names) != len(numbers):
             raise ValueError(f"The env has {space.n} actions, and {names} must name each once.")

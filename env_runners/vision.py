@@ -84,13 +84,13 @@ class Vision:
             by_token = [n for n, v in outputs.items() if getattr(v, "shape", None) == ids.shape]
             columns = {name: outputs.pop(name)[0].numpy() for name in by_token}
             memo[key] = ids[0].tolist(), columns, outputs
-        return memo[key]  # type: ignore[no-any-return]
+        return memo[key]
 
     def _picture(self, photo: Photo, ids: list[int], inputs: dict[str, Any], memo: Memo) -> Picture:
         if photo.key not in memo:
             tokens = ids.count(self._config.image_token_id)
             memo[photo.key] = Picture(photo.key, inputs, tokens, photo.thumbnail(), photo.image)
-        return memo[photo.key]  # type: ignore[no-any-return]
+        return memo[photo.key]
 
     def _positions(
         self, ids: list[int], columns: dict[str, np.ndarray], pictures: Sequence[Picture]

@@ -1,7 +1,6 @@
 """Teaches SmolLM2-135M-Instruct to add two numbers. Run by `make demo`; takes a seed."""
 
 import json
-import random
 import sys
 import tempfile
 from pathlib import Path
@@ -10,26 +9,10 @@ from learner import GRPOConfig
 
 seed = int(sys.argv[1]) if len(sys.argv) > 1 else 0
 
-# A sum and its mirror image stay on the same side, so that held-out sums are really new.
-pairs = [(a, b) for a in range(1, 50) for b in range(a, 50)]
-rng = random.Random(seed)
-rng.shuffle(pairs)
-rows = [
-    {"question": "What is {} + {}?".format(*rng.sample(pair, 2)), "answer": str(sum(pair))}
-    for pair in pairs
-]
-
 Path("runs").mkdir(exist_ok=True)
 run = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
-algo = (
-    GRPOConfig()
-    .environment(dataset=rows[100:], system_prompt="Answer briefly.", rewards=["math_answer"])
-    .env_runners(prompts_per_iteration=4, num_generations=8, max_completion_length=12)
-    .training(model_id="HuggingFaceTB/SmolLM2-135M-Instruct", lr=2e-5, iterations=30)
-    .evaluation(eval_dataset=rows[:100])
-    .checkpointing(output_dir=run, seed=seed)
-    .build_algo()
-)
+config = GRPOConfig.from_yaml(Path(__file__).with_name("sums.yaml"))
+algo = config.training(output_dir=run, seed=seed).build_algo()
 
 
 def show_accuracy(when):

@@ -89,7 +89,7 @@ class GRPO(Algorithm):
     def training_step(self) -> None:
         recipe, workers, version = self._plan.recipe, self._workers, self._progress.iteration
         metrics: dict[str, Any] = {}
-        workers.sampler.busy_s = 0.0
+        workers.sampler.busy_s = workers.sampler.engine_s = 0.0
         with _timed(metrics, "step_time"):
             with _timed(metrics, "timing/sampling"):
                 batch = self._batches.take(version)
@@ -107,7 +107,7 @@ class GRPO(Algorithm):
             with _timed(metrics, "timing/weight_sync"):
                 workers.send_weights(version + 1)
 
-        self._latest = batch_metrics(batch, version) | metrics | workers.idleness(metrics)
+        self._latest = batch_metrics(batch, version) | metrics | workers.utilisation(metrics)
         self._latest["learning_rate"] = work[0].learning_rates[-1]
         self._diagnoses.observe(batch, self._latest, recipe.settings)
         self._keeper.add_rollouts(version + 1, batch.groups, advantages)

@@ -31,9 +31,9 @@ def rules(settings: Settings, max_prompt_length: int) -> Rules:
 
 def _maker(env: Any) -> Callable[..., gym.Env]:
     if not isinstance(env, str):
-        return env  # type: ignore[no-any-return]
+        return env
     if is_reference(env):
-        return load(env)  # type: ignore[no-any-return]
+        return load(env)
     try:
         # The spec, since an id that a script registered is unknown to the runners.
         return partial(gym.make, gym.envs.registration._find_spec(env))

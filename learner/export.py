@@ -76,7 +76,7 @@ def _weights(checkpoint: Checkpoint) -> Named:
 
 def _overlaid(model: Any, checkpoint: Checkpoint) -> Named:
     """Both come in the same order, so little is held at once."""
-    trained, held = _weights(checkpoint), {}
+    trained, held = _weights(checkpoint), dict[str, torch.Tensor]()
     for name, own in stored_tensors(model).items():
         while name in checkpoint.shapes and name not in held:
             held.update([next(trained)])

@@ -174,7 +174,8 @@ class GRPOLearner(TorchLearner):
         """Opens a group of `size` ranks, this one included, to broadcast weights in."""
         if self._learner_index > 0:
             return None
-        self._sender = nccl.Sender(nccl.Group(*get_address_and_port(), size), self._device)
+        address, port = get_address_and_port()
+        self._sender = nccl.Sender(nccl.Group(address, port, size), self._device)
         return self._sender.group
 
     def clear_optimizer(self) -> None:

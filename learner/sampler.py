@@ -25,7 +25,7 @@ class Sampler:
         self._runners, self._attend = runners, attend
         self._capacity, self._stall_timeout_s = groups_per_runner, stall_timeout_s
         self._tickets = count()
-        self.busy_s = 0.0  # summed over the runners
+        self.busy_s = self.engine_s = 0.0  # summed over the runners
         self._unsent: dict[int, Task] = {}
         self._sent: dict[int, dict[int, Task]] = defaultdict(dict)  # by slot
         self._finished: dict[int, Group | Dropped] = {}
@@ -66,6 +66,7 @@ class Sampler:
         for slot, report in reports.items():
             self._finished |= report.groups
             self.busy_s += report.busy_s
+            self.engine_s += report.engine_s
             for ticket in report.groups:
                 del self._sent[slot][ticket]
         return {slot: report.progress for slot, report in reports.items()}

@@ -134,15 +134,14 @@ class Workers:
             logger.warning(note)
         return self.learners
 
-    def idleness(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """The share of the last iteration that each side waited, if each has its own devices."""
+    def utilisation(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Of the last iteration. A side counts as idle only if it has devices of its own."""
         runners, step_time = self.placement.runners.actors, metrics["step_time"]
-        if self.placement.shared or not (runners and self.placement.learners.actors):
-            return {}
-        return {
-            "idle/learners": metrics["timing/sampling"] / step_time,
-            "idle/runners": max(0.0, 1 - self.sampler.busy_s / runners / step_time),
-        }
+        figures = {"compute/engine_s": self.sampler.engine_s / max(1, runners)}
+        if runners and self.placement.learners.actors and not self.placement.shared:
+            figures["idle/learners"] = metrics["timing/sampling"] / step_time
+            figures["idle/runners"] = max(0.0, 1 - self.sampler.busy_s / runners / step_time)
+        return figures
 
     def yield_gpus(self) -> None:
         """Before the learners need theirs. The next weights wake the engines."""

@@ -1,6 +1,7 @@
 """The interface to an engine, and all that the two engines have in common."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -78,7 +79,7 @@ class Engine(ABC):
         self.spec = spec
         self.dtype = spec.model.dtype(spec.device)
         self.version: int | None = None
-        self.steps = 0
+        self.steps, self.compute_s = 0, 0.0
         self._waiting: list[Request] = []
         self._running: dict[str, Request] = {}
         self._keys = map(str, count())
@@ -139,6 +140,7 @@ class Engine(ABC):
         self._scheduled = False
         if self._paused or self.version is None:
             return
+        start = time.perf_counter()
         try:
             self._advance(self.version)
         except Exception as error:
@@ -147,6 +149,7 @@ class Engine(ABC):
                     request.done.set_exception(error)
             self._waiting, self._running = [], {}
         self.steps += 1
+        self.compute_s += time.perf_counter() - start
         self._schedule()
 
     def _advance(self, version: int) -> None:

@@ -53,4 +53,7 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
 
         if not CPUAttentionBackend.supports_head_size(size := head_size(config)):
             return f"vLLM has no CPU kernel for attention heads of size {size}"
+        layers = getattr(config.get_text_config(), "layer_types", None) or ()
+        if {"linear_attention", "mamba", "conv"} & set(layers):
+            return "vLLM splits recurrent models' prompts, which on a CPU breaks seeded sampling"
     return None

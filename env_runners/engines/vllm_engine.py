@@ -56,6 +56,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
             "enforce_eager": True,
             "kv_cache_memory_bytes": max(1 << 30, 2 * one_sequence),
             "block_size": 32,  # Only whole blocks of a prompt are shared, and the default is 128.
+            # On a CPU, vLLM crashes on a seeded request whose prompt it splits between steps.
+            "enable_chunked_prefill": False,
+            "max_num_batched_tokens": max(4096, spec.context),
         }
     else:
         arguments |= {

@@ -1,7 +1,8 @@
 """Attention over a prefix tree, as an implementation that transformers' models can select.
 
-Queries go in blocks. Depth first, all that a block can see outside itself is on the path to its
-first token, so its keys number that path plus the block, whatever the size of the tree.
+A GPU runs `fused_attention`. Elsewhere queries go in blocks. Depth first, all that a block can
+see outside itself is on the path to its first token, so its keys number that path plus the block,
+whatever the size of the tree.
 """
 
 from collections.abc import Iterator
@@ -13,12 +14,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from learner.core import compiling, fused_attention
 from learner.core.tree import Layout
 
 NAME = "cohort_prefix_tree"
 
-# Each query also pays for its block, but a GPU needs large ones to stay busy.
-BLOCK_SIZES = {"cpu": 128, "cuda": 1024}
+BLOCK_SIZE = 128  # Each query also pays for the rest of its block.
 
 
 class Block(NamedTuple):
@@ -31,7 +32,8 @@ class Block(NamedTuple):
 class PrefixTree(NamedTuple):
     positions: Tensor  # [T]
     ends: Tensor  # [T]
-    blocks: list[Block]
+    blocks: list[Block]  # for this module
+    masks: fused_attention.Masks  # or for that one
 
 
 class Options(NamedTuple):
@@ -41,13 +43,13 @@ class Options(NamedTuple):
 
 
 def plan(layout: Layout, device: torch.device) -> PrefixTree:
-    size, total = BLOCK_SIZES[device.type], len(layout.ends)
-    blocks = []
-    for start in range(0, total, size):
-        stop = min(start + size, total)
+    total, blocks = len(layout.ends), []
+    for start in () if compiling.compiles_on(device) else range(0, total, BLOCK_SIZE):
+        stop = min(start + BLOCK_SIZE, total)
         keys = torch.from_numpy(np.flatnonzero(layout.ends[:stop] > start))
         blocks.append(Block(start, stop, keys, int(layout.positions[start:stop].min())))
-    return PrefixTree(torch.from_numpy(layout.positions), torch.from_numpy(layout.ends), blocks)
+    positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
+    return PrefixTree(positions, ends, blocks, fused_attention.Masks())
 
 
 def _masked_blocks(tree: PrefixTree, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -125,10 +127,23 @@ def tree_attention(
         raise NotImplementedError("it applies its sliding window through the mask")
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary positions leave queries and keys in fp32.
-    query = query[0].unflatten(0, (key.shape[1], -1)).to(value.dtype)
-    key, value = key.transpose(0, 1).to(value.dtype), value.transpose(0, 1)
-    output = _BlockAttention.apply(query, key, value, prefix_tree, options)
-    return output.flatten(0, 1).transpose(0, 1)[None].contiguous(), None
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    attend = _fused if compiling.compiles_on(query.device) else _in_blocks
+    return attend(query, key, value, prefix_tree, options).transpose(1, 2).contiguous(), None
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options) -> Tensor:
+    masks, window = tree.masks.by_window, options.window
+    if window not in masks:
+        masks[window] = fused_attention.block_mask(tree.positions, tree.ends, window)
+    return fused_attention.attend(query, key, value, masks[window], options.scale, options.softcap)
+
+
+def _in_blocks(
+    query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options
+) -> Tensor:
+    parts = query[0].unflatten(0, (key.shape[1], -1)), key.transpose(0, 1), value.transpose(0, 1)
+    return _BlockAttention.apply(*parts, tree, options).flatten(0, 1)[None]
 
 
 def _declares_window(module: Any) -> bool:

@@ -3,13 +3,14 @@
 Slicing the vocabulary, not the tokens, writes each row of the head's gradient once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from learner.core import compiling
 from learner.core.samples import Scores
 
 # Logits held at once: within a CPU's cache, and enough to fill a GPU.
@@ -44,25 +45,60 @@ class LogitTransform(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    columns: slice
+    """W words of the vocabulary."""
+
     weight: Tensor  # [W, H]
-    logits: Tensor  # [N, W] fp32
-    column: Tensor  # [N, 1] of the target, where `hit`
-    hit: Tensor  # [N, 1]
+    bias: Tensor | None
+    targets: Tensor  # [N, 1] counted from the tile's first word
+
+    def logits(self, hidden: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+        """In fp32 [N, W], with each target's column, and whether it is in this tile at all."""
+        column = self.targets.clamp(0, self.weight.shape[0] - 1)
+        logits = transform.apply_(linear(hidden, self.weight, self.bias).float())
+        return logits, column, column == self.targets
 
 
 def _tiles(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-) -> Iterator[_Tile]:
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+) -> Iterator[tuple[slice, _Tile]]:
     width = TILE_ELEMENTS[hidden.device.type] // max(1, len(hidden))
     width = max(1, width // MIN_TILE_WIDTH) * MIN_TILE_WIDTH
     for start in range(0, len(weight), width):
-        columns = slice(start, start + width)
-        part = weight[columns].to(hidden.dtype)
-        logits = linear(hidden, part, None if bias is None else bias[columns].to(hidden.dtype))
-        offsets = targets[:, None] - start
-        index = offsets.clamp(0, len(part) - 1)
-        yield _Tile(columns, part, transform.apply_(logits.float()), index, index == offsets)
+        words = slice(start, start + width)
+        # Detached: a compiled kernel would otherwise be specialised on what they are views of.
+        part = weight[words].to(hidden.dtype).detach()
+        shift = None if bias is None else bias[words].to(hidden.dtype).detach()
+        yield words, _Tile(part, shift, targets[:, None] - start)
+
+
+def _fold(sums: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform) -> Tensor:
+    """Adds a tile to a running softmax [4, N, 1].
+
+    That is the largest logit, the sums of exp(logit - largest), plain and times the logit, and the
+    target's logit.
+    """
+    previous, total, weighted, chosen = sums.unbind()
+    logits, column, hit = tile.logits(hidden, transform)
+    top = torch.maximum(previous, logits.amax(1, keepdim=True))
+    decay, mass = (previous - top).exp(), (logits - top).exp_()
+    total = total * decay + mass.sum(1, keepdim=True)
+    weighted = weighted * decay + mass.mul_(logits).sum(1, keepdim=True)
+    return torch.stack([top, total, weighted, torch.where(hit, logits.gather(1, column), chosen)])
+
+
+def _logit_gradient(
+    upstream: Tensor, normaliser: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform
+) -> Tensor:
+    logits, column, hit = tile.logits(hidden, transform)
+    factor = upstream * transform.slope(logits) if transform.softcap else upstream
+    grad = logits.sub_(normaliser).exp_().scatter_add_(1, column, -hit.float())
+    return grad.mul_(-factor).to(hidden.dtype)
+
+
+def _kernel(function: Callable[..., Tensor], hidden: Tensor) -> Callable[..., Tensor]:
+    # Lengths 0 and 1 would each be compiled for on their own.
+    fused = compiling.compiles_on(hidden.device) and len(hidden) > 1
+    return compiling.compiled(function) if fused else function
 
 
 class _TiledHead(torch.autograd.Function):
@@ -75,15 +111,11 @@ class _TiledHead(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
     ) -> tuple[Tensor, Tensor]:
-        # A running softmax: the largest logit, and sums of exp(logit - top), plain and weighted.
-        top = torch.full((len(hidden), 1), -torch.inf, device=hidden.device)
-        total, weighted, chosen = torch.zeros(3, len(hidden), 1, device=hidden.device)
-        for tile in _tiles(hidden, weight, bias, targets, transform):
-            chosen = torch.where(tile.hit, tile.logits.gather(1, tile.column), chosen)
-            previous, top = top, torch.maximum(top, tile.logits.amax(1, keepdim=True))
-            decay, mass = (previous - top).exp(), (tile.logits - top).exp_()
-            total = total * decay + mass.sum(1, keepdim=True)
-            weighted = weighted * decay + mass.mul_(tile.logits).sum(1, keepdim=True)
+        sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, hidden)
+        sums[0].fill_(-torch.inf)
+        for _, tile in _tiles(hidden, weight, bias, targets):
+            sums = fold(sums, hidden.detach(), tile, transform)
+        top, total, weighted, chosen = sums
         normaliser = top + total.log()
         entropy = (normaliser - weighted / total)[:, 0]
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
@@ -94,21 +126,18 @@ class _TiledHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser = ctx.saved_tensors
-        transform = ctx.transform
+        transform, gradient = ctx.transform, _kernel(_logit_gradient, hidden)
         upstream = gradients[0][:, None] * (transform.scale / transform.temperature)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for tile in _tiles(hidden, weight, bias, targets, transform):
-            factor = upstream * transform.slope(tile.logits) if transform.softcap else upstream
-            grad = tile.logits.sub_(normaliser).exp_()
-            grad = grad.scatter_add_(1, tile.column, -tile.hit.float()).mul_(-factor)
-            if bias_grad is not None:
-                bias_grad[tile.columns] = grad.sum(0)
-            grad = grad.to(hidden.dtype)
+        for words, tile in _tiles(hidden, weight, bias, targets):
+            grad = gradient(upstream, normaliser, hidden.detach(), tile, transform)
             hidden_grad += grad @ tile.weight
             if weight_grad is not None:
-                weight_grad[tile.columns] = grad.T @ hidden
+                weight_grad[words] = grad.T @ hidden
+            if bias_grad is not None:
+                bias_grad[words] = grad.sum(0, dtype=torch.float32)
         return hidden_grad, weight_grad, bias_grad, None, None
 
 

@@ -36,4 +36,6 @@ def report(summaries: dict[str, Summary], steps: int) -> dict[str, float]:
     if "tokens" in summaries:
         metrics["learner/computed_tokens"] = int(summaries["tokens"].total)
         metrics["learner/microbatches"] = int(summaries["tokens"].finite)
+    if "seconds" in summaries:
+        metrics["compute/learner_s"] = summaries["seconds"].high
     return metrics

@@ -1,5 +1,6 @@
 """The whole update: micro-batches, gradients and optimizer steps, on one rank of one or many."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -57,13 +58,18 @@ def update(
     reduce CPU tensors, where gradients are averaged over several ranks.
     """
     forward = forward or policy
-    tally = Tally()
+    tally, packing_s = Tally(), 0.0
     optimizer.zero_grad()  # An update that was interrupted leaves some behind.
 
     def load(part: _Part) -> MicroBatch:
-        return to_device(policy.packer.pack(part.samples, policy.device), policy.device)
+        nonlocal packing_s
+        began = time.perf_counter()
+        batch = to_device(policy.packer.pack(part.samples, policy.device), policy.device)
+        packing_s += time.perf_counter() - began
+        return batch
 
     minibatches = [_split(policy, samples, max_tokens, ranks) for samples in work.minibatches]
+    start = time.perf_counter()
     with torch.no_grad():
         for index, parts in enumerate(minibatches):
             for part in parts:
@@ -93,6 +99,7 @@ def update(
         norm = _step(policy, optimizer, learning_rate, grad_clip)
         if ranks is None or ranks.rank() == 0:
             tally.add("grad_norm", norm)
+    tally.add("seconds", torch.tensor(time.perf_counter() - start - packing_s))
     return tally.summaries()
 
 

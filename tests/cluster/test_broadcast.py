@@ -7,6 +7,7 @@ import pytest
 from env_runners import nccl
 from env_runners.runner import GRPOEnvRunner
 from learner.grpo_learner import GRPOLearner
+from tests.runs import tiny_config
 
 
 class OverTcp:
@@ -32,7 +33,7 @@ class Host(GRPOLearner):
 
 
 @pytest.mark.vllm
-def test_each_runner_gets_its_own_rank_and_the_new_weights(build):
+def test_each_runner_gets_its_own_rank_and_the_new_weights(local_ray, model_folder, request):
     from learner import placement
 
     def without_the_need_for_gpus(settings, *rest):
@@ -47,6 +48,8 @@ def test_each_runner_gets_its_own_rank_and_the_new_weights(build):
         "lr": 0.03,
     }
     with mock.patch.object(placement, "_check", without_the_need_for_gpus):
-        algorithm = build(env_runner_cls=Receiver, learner_class=Host, **keys)
+        config = tiny_config(model_id=model_folder, learner_class=Host, **keys)
+        algorithm = config.env_runners(env_runner_cls=Receiver).build_algo()
+    request.addfinalizer(algorithm.stop)
     assert max(algorithm.train()["sampling/sampling_logp_difference/max"] for _ in range(3)) < 1e-3
     assert algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.rank) == [1, 2]

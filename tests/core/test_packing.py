@@ -51,7 +51,7 @@ def test_a_group_that_fits_is_not_split():
 def test_attention_cost_follows_the_path_and_not_the_pack():
     layout = tree.lay_out([np.full(50, index) for index in range(200)])
     keys = [len(block.keys) for block in attention.plan(layout, CPU).blocks]
-    assert max(keys) < 50 + attention.BLOCK_SIZES["cpu"]
+    assert max(keys) < 50 + attention.BLOCK_SIZE
 
 
 def test_ranks_are_balanced_by_tree_tokens():

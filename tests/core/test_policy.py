@@ -32,7 +32,7 @@ NOT_SHARING = {
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that tiny trees span several blocks, and the vocabulary several tiles."""
-    monkeypatch.setattr(attention, "BLOCK_SIZES", {"cpu": 16, "cuda": 16})
+    monkeypatch.setattr(attention, "BLOCK_SIZE", 16)
     monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
 

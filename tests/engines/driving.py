@@ -71,11 +71,11 @@ class Rig:
         return asyncio.run(run())
 
     @torch.no_grad()
-    def gap(self, prompts, temperature=0.8):
+    def gap(self, prompts, temperature=0.8, **sampling):
         """The largest difference between the engine's log-probs and the model's own."""
         gaps = []
         for prompt, reply in zip(
-            prompts, self.generate(prompts, temperature=temperature), strict=True
+            prompts, self.generate(prompts, temperature=temperature, **sampling), strict=True
         ):
             sampled = np.arange(len(reply.ids)) + len(prompt)
             own = tiny.own_logprobs(self.model, prompt + reply.ids, sampled, temperature)

@@ -2,6 +2,7 @@ import asyncio
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from env_runners.data.row import Row
@@ -113,3 +114,19 @@ def test_a_groups_prompt_is_computed_once(rig):
     hook.remove()
     # vLLM shares whole blocks of its cache, and recomputes the one token past them.
     assert 97 <= sum(seen) <= 97 + 7
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_uneven_groups_that_end_at_different_times_get_the_models_logprobs(rig, seed):
+    rig.scramble(seed)
+    rng = np.random.default_rng(seed)
+    distinct = random_prompts(*rng.integers(1, 60, 4))
+    prompts = [distinct[index] for index in rng.choice(4, 30, p=[0.6, 0.25, 0.1, 0.05])]
+    stop = tuple("abcdefghijklmnopqrstuvwxyz")
+    assert len({len(reply.ids) for reply in rig.generate(prompts, stop=stop)}) > 2
+    assert rig.gap(prompts, stop=stop) < 1e-3
+
+
+def test_more_prompt_tokens_than_one_step_takes(rig):
+    rig.scramble(0)
+    assert rig.gap(random_prompts(*range(330, 370)), max_tokens=2) < 1e-3

@@ -81,6 +81,7 @@ def _qwen3_vl():
 def _gemma3():
     names = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
     tokenizer = _tokenizer(names["boi"], list(names.values()))
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up.
     tokenizer._set_model_specific_special_tokens({f"{k}_token": v for k, v in names.items()})
     images = hf.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     processor = hf.Gemma3Processor(images, tokenizer, tokenizer.chat_template, 4)

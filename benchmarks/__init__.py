@@ -1,0 +1,1 @@
+"""Measurements behind docs/speed.md. Each module runs with `python -m`."""

@@ -1,0 +1,164 @@
+"""All the CPU measurements of docs/speed.md. Run by `make bench`."""
+
+import argparse
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.contestants import Contestant, cohort, trl
+from benchmarks.figures import GIB, in_turns, print_table, seconds, spread
+from benchmarks.workloads import Workload, workloads
+
+Rows = Iterator[dict[str, Any]]
+
+ACTORS = {"num_env_runners": 1, "num_learners": 1}
+TRAINERS = {
+    "TRL": trl,
+    "Cohort, vLLM": partial(cohort, engine="vllm", **ACTORS),
+    "Cohort, transformers": partial(cohort, engine="transformers"),
+}
+PADDED_TOKENS = 2048  # the padded loop's fastest micro-batch
+
+
+def _dtype(precision: str) -> Any:
+    import torch
+
+    from env_runners.models import ModelSpec
+
+    return ModelSpec("", precision).dtype(torch.device("cpu"))
+
+
+def steps(loads: dict[str, Workload], rounds: int) -> Rows:
+    """A whole step, beside TRL's."""
+    for name, workload in loads.items():
+        with ExitStack() as stack:
+            running = {
+                who: stack.enter_context(closing(Contestant(trainer, workload)))
+                for who, trainer in TRAINERS.items()
+            }
+            taken = in_turns({who: own.step for who, own in running.items()}, rounds)
+        for who, own in taken.items():
+            totals, sampling, update, generated, computed = zip(*own, strict=True)
+            rest = median(1 - (step.sampling + step.update) / step.total for step in own)
+            yield {
+                "Workload": name,
+                "Trainer": who,
+                "Step, s": spread(totals),
+                "Speed-up": f"{median(s.total for s in taken['TRL']) / median(totals):.1f}",
+                "Sampling, s": f"{median(sampling):.1f}",
+                "Update, s": f"{median(update):.1f}",
+                "All else": f"{rest:.1%}" if who != "TRL" else "",
+                "Tokens sampled and trained": f"{median(generated):,.0f}",
+                "Tokens computed in the update": f"{median(computed):,.0f}",
+                "Peak, GiB": f"{running[who].peak / GIB:.1f}",
+            }
+
+
+def updates(loads: dict[str, Workload], rounds: int) -> Rows:
+    """The update alone. Both sides run in one process, and so on one allocator."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from benchmarks.update import compare, groups_for
+    from learner.memory import DEFAULT_TOKENS
+
+    for name in [name for name in loads if name != "vision"]:
+        workload = loads[name]
+        model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+        chats, tokenizer = (
+            [r["prompt"] for r in workload.rows],
+            AutoTokenizer.from_pretrained(workload.model),
+        )
+        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+        samples = groups_for(prompts, workload.length, model.config.vocab_size)
+        budgets = DEFAULT_TOKENS["cpu"], PADDED_TOKENS
+        yield {"Workload": name} | compare(
+            model, samples, _dtype(workload.precision), budgets, rounds
+        )
+
+
+def prompts(loads: dict[str, Workload], rounds: int) -> Rows:
+    """Ten times the prompts in an iteration."""
+    for workload in (replace(loads["many"], rows=loads["many"].rows[:4]), loads["many"]):
+        with closing(Contestant(TRAINERS["Cohort, vLLM"], workload)) as contestant:
+            taken = in_turns({"": contestant.step}, rounds)[""]
+        yield {
+            "Prompts": len(workload.rows),
+            "Step, s": spread([step.total for step in taken]),
+            "Tokens computed in the update": f"{median(step.computed for step in taken):,.0f}",
+            "Learner's peak, GiB": f"{contestant.learner_peak / GIB:.2f}",
+        }
+
+
+def _peak_for(length: int, precision: str) -> int:
+    import torch
+
+    from benchmarks.update import TINY, random_groups, random_model, tree_update
+
+    sizes = TINY | {"vocab_size": 152_000, "num_hidden_layers": 4}
+    step = tree_update(
+        random_model(sizes, torch.device("cpu")), _dtype(precision), max_tokens=2**20
+    )
+    for own in (1, length):  # The first makes Adam's state.
+        step(random_groups(1, 64, own, sizes["vocab_size"]))
+    # Not `getrusage`, whose peak a new process inherits from its parent.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def lengths(loads: dict[str, Workload], rounds: int) -> Rows:
+    """Ten times the completion length, in one micro-batch, with a vocabulary of 152,000."""
+    for length in (128, 704, 1280):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peak = pool.submit(_peak_for, length, loads["short"].precision).result()
+        yield {
+            "Completion length": length,
+            "Learner's peak, GiB": f"{peak / GIB:.2f}",
+            "Whole fp32 logits would add, GiB": f"{8 * length * 152_000 * 4 / GIB:.2f}",
+        }
+
+
+def commands(loads: dict[str, Workload], rounds: int) -> Rows:
+    """How soon the command line answers."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
+        print("num_generatons: 4", file=config, flush=True)
+        lines = {"`cohort --help`": ["--help"], "A misspelled key refused": ["train", config.name]}
+        program = Path(sys.executable).with_name("cohort")
+        for name, arguments in lines.items():
+            run = partial(subprocess.run, [program, *arguments], capture_output=True)
+            yield {"Command": name, "Seconds": spread([seconds(run) for _ in range(rounds)])}
+
+
+PARTS = {part.__name__: part for part in (steps, updates, prompts, lengths, commands)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    names = ["short", "few-shot", "vision"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gsm8k", default="openai/gsm8k", help="a Hub id, or its train.jsonl")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp32"], default="auto")
+    arguments = parser.parse_args()
+    precision = "bf16" if _dtype(arguments.precision).itemsize == 2 else "fp32"
+    print(f"All compute in {precision}.")
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            count = 40 if part == "prompts" else 4
+            loads = workloads(arguments.gsm8k, Path(scratch), precision, count)
+            chosen = {name: loads[name] for name in arguments.workloads}
+            loads = {"many": loads["short"]} if part == "prompts" else chosen
+            print_table(PARTS[part](loads, arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

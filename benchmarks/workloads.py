@@ -1,0 +1,75 @@
+"""What the contestants are given."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from env_runners.data.rows import load_rows
+
+GROUP_SIZE, LR = 8, 1e-6
+EXAMPLES, FIRST_QUESTION = range(4, 8), 20  # rows of GSM8K; these examples take 736 tokens
+TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+NEVER_SAMPLED = "<jupyter_script>"  # a special token of both models
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # a folder
+    rows: list[dict[str, Any]]  # one step's prompts, the same at every step
+    length: int
+    precision: str
+    warm_up: list[dict[str, Any]]  # for a peer whose uncounted first step would take minutes
+
+
+def varied(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+    """Differs within every group, so that nobody can skip a completion."""
+    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def workloads(gsm8k: str, scratch: Path, precision: str, prompts: int = 4) -> dict[str, Workload]:
+    source = gsm8k if Path(gsm8k).exists() else {"source": gsm8k, "subset": "main"}
+    rows = load_rows(source)
+    questions = [rows[FIRST_QUESTION + index].columns["question"] for index in range(prompts)]
+    examples = "".join(
+        "Question: {question}\nAnswer: {answer}\n\n".format(**rows[index].columns)
+        for index in EXAMPLES
+    )
+
+    def asking(*texts: str) -> list[dict[str, Any]]:
+        return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
+
+    noise = np.random.default_rng(0).integers(256, size=(2, 384, 512, 3), dtype=np.uint8)
+    pictured = [asking("Describe the image.")[0] | {"image": Image.fromarray(n)} for n in noise]
+    text, short = _endless(TEXT, scratch), asking(*questions)
+    few_shot = asking(*(f"{examples}Question: {question}" for question in questions))
+    return {
+        "short": Workload(text, short, 64, precision, short),
+        "few-shot": Workload(text, few_shot, 64, precision, short),
+        "vision": Workload(_endless(VISION, scratch), pictured, 32, precision, pictured),
+    }
+
+
+def _endless(model_id: str, scratch: Path) -> str:
+    """The model with an end token that it won't sample, so that all completions are as long."""
+    stored = Path(snapshot_download(model_id, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    token = json.loads((stored / "vocab.json").read_bytes())[NEVER_SAMPLED]
+    changes: dict[str, dict[str, Any]] = {
+        "tokenizer_config.json": {"eos_token": NEVER_SAMPLED},
+        "special_tokens_map.json": {"eos_token": NEVER_SAMPLED},
+        "generation_config.json": {"eos_token_id": token},
+        "preprocessor_config.json": {"do_image_splitting": False},
+    }
+    folder = scratch / model_id
+    folder.mkdir(parents=True)
+    for file in filter(Path.is_file, stored.iterdir()):
+        if file.name in changes:
+            changed = json.loads(file.read_bytes()) | changes[file.name]
+            (folder / file.name).write_text(json.dumps(changed))
+        else:
+            (folder / file.name).symlink_to(file)
+    return str(folder)

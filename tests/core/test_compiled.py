@@ -1,0 +1,114 @@
+"""The GPU's kernels. A CPU can trace them and run them forwards, but not generate their code."""
+
+import functools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from learner.core import compiling, fused_attention, head, tree
+from learner.core.device import to_device
+from learner.core.losses import Objective
+from learner.core.policy import FAST, Policy
+from learner.core.tally import Tally
+from tests import tiny
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Takes the GPU's path on the CPU, and counts the graphs that it makes."""
+    counter = CompileCounter()
+    monkeypatch.setattr(compiling, "compiles_on", lambda device: True)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
+    monkeypatch.setattr(compiling, "_compile", functools.cache(compiling._compile.__wrapped__))
+    torch.compiler.reset()
+    return counter
+
+
+def pack(policy, samples):
+    return to_device(policy.packer.pack(samples, policy.device), policy.device)
+
+
+@pytest.mark.parametrize("window", [None, 1, 100, 300])
+@pytest.mark.parametrize("seed", range(4))
+def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window):
+    layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
+    positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
+    mask = fused_attention.block_mask(positions, ends, window)
+    size, block = mask.shape[-1], fused_attention.BLOCK
+    expected = torch.eye(size, dtype=torch.bool)
+    for path in map(torch.from_numpy, layout.paths):
+        visible = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        expected[path[:, None], path] = visible.triu(1 - (window or size))
+
+    def spread(counts, indices):
+        listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
+        blocks = torch.zeros_like(listed).scatter(1, indices[0, 0].long(), listed)
+        return blocks.repeat_interleave(block, 0).repeat_interleave(block, 1)
+
+    partial = spread(mask.kv_num_blocks, mask.kv_indices)
+    whole = spread(mask.full_kv_num_blocks, mask.full_kv_indices)
+    each = mask.mask_mod(0, 0, torch.arange(size)[:, None], torch.arange(size))
+    assert torch.equal(whole | (partial & each), expected)
+    assert not (partial & whole).any()
+    if window is None:
+        needed = expected.view(-1, block, size // block, block).any(3).any(1)
+        assert torch.equal((partial | whole)[::block, ::block], needed)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@torch.no_grad()
+def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, compilations):
+    policy, counts = Policy(tiny.tiny_model(architecture), 0.7), []
+    model = tiny.tiny_model(architecture)
+    policy.use(FAST)
+    for seed, longest in enumerate([30, 10, 120, 200]):
+        samples = tiny.random_samples(seed, longest=longest)
+        expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained, 0.7) for s in samples])
+        actual = policy(pack(policy, samples)).logprobs
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
+        counts.append(compilations.frame_count)
+    assert counts == [2] * 4  # attention and the head
+
+
+def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
+    monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1})
+    torch.manual_seed(0)
+    layer, counts = torch.nn.Linear(16, 600), []
+    for length in (7, 50, 1, 33):
+        hidden = torch.randn(length, 16, requires_grad=True)
+        targets, inputs = torch.randint(600, (length,)), (hidden, *layer.parameters())
+        tiled = head.tiled_scores(hidden, layer, targets, head.LogitTransform(temperature=0.7))
+        plain = head.plain_scores(layer(hidden), targets, 0.7)
+        gradients = (torch.autograd.grad(s.logprobs.sum(), inputs) for s in (tiled, plain))
+        torch.testing.assert_close(*gradients)
+        counts.append(compilations.frame_count)
+    assert counts == [2] * 4
+
+
+def test_too_many_recompilations_are_an_error(compilations):
+    double = compiling.compiled(lambda x: 2 * x)
+    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+        for dimensions in range(1, 20):
+            double(torch.ones([2] * dimensions))
+
+
+@pytest.mark.gpu
+def test_a_micro_batch_neither_waits_for_the_gpu_nor_recompiles():
+    torch.compiler.reset()
+    policy = Policy(tiny.tiny_model("qwen3").cuda(), dtype=torch.bfloat16)
+    policy.use(FAST)
+
+    def train(batch):
+        Objective()(policy(batch), batch, Tally()).backward()
+
+    train(pack(policy, tiny.random_samples(0)))
+    batches = [pack(policy, tiny.random_samples(1, longest=n)) for n in (10, 120, 200)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for batch in batches:
+                train(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert tiny.gradient(policy).isfinite().all()
