@@ -12,6 +12,7 @@ import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
+from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
 from env_runners import nccl
 from env_runners.chunks import Chunk
@@ -69,7 +70,7 @@ class GRPOEnvRunner(EnvRunner):
 
     def start(self, spec: RunnerSpec) -> EngineInfo:
         name, reason = choose_engine(spec.engine)
-        self._on_loop(torch.set_num_threads, spec.threads)
+        self._on_loop(set_num_threads, spec.threads)
         self.engine = self._on_loop(ENGINES[name], spec.engine)
         scorer = Scorer(spec.rewards, spec.reward_timeout_s, spec.reward_workers)
         self._player = Player(spec.rules, spec.engine.chat, self.engine, scorer)

@@ -16,7 +16,7 @@ def draw(seed):
     for (shape, colour), left in zip(shapes, rng.sample([10, 140], 2), strict=True):
         top, size = rng.randrange(10, 140), rng.randrange(60, 105)
         shape([left, top, left + size, top + size], fill=colour)
-    return {"question": "Name the circle's colour.", "image": image, "answer": circle}
+    return {"question": "What colour is the circle?", "image": image, "answer": circle}
 
 
 def train():

@@ -12,6 +12,7 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.train._internal.utils import get_address_and_port
+from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,7 +52,7 @@ class GRPOLearner(TorchLearner):
 
     def build(self) -> None:
         self.spec: LearnerSpec = self.config.learner_config_dict["spec"]
-        torch.set_num_threads(self.spec.threads)
+        set_num_threads(self.spec.threads)
         # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
         self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self._chunks: Iterator[Chunk] = iter(())

@@ -11,7 +11,7 @@ OVERHEAD = GIB  # a process's CUDA context and kernels
 ENGINE_WORKSPACE = GIB  # activations and CUDA graphs
 MAX_ENGINE_SHARE = 0.9
 
-DEFAULT_TOKENS = {"cpu": 2048, "cuda": 16_384}
+DEFAULT_TOKENS = {"cpu": 4096, "cuda": 16_384}
 MIN_TOKENS = 512
 
 

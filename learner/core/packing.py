@@ -1,5 +1,6 @@
 """Samples to micro-batches: as prefix trees, or padded for models that can't share a prefix."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -11,14 +12,20 @@ from env_runners.pictures import model_inputs
 from learner.core import attention, tree
 from learner.core.samples import MicroBatch, Sample
 
+# Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
+ENOUGH = {"cpu": 512, "cuda": math.inf}
+WORTH_SHARING = 1 / 8  # of a group's tokens
+
 
 class Packer(NamedTuple):
     # A sample longer than the token budget gets a micro-batch to itself.
-    split: Callable[[Sequence[Sample], int], list[list[Sample]]]
+    split: Callable[[Sequence[Sample], int, torch.device], list[list[Sample]]]
     pack: Callable[[Sequence[Sample], torch.device], MicroBatch]
 
 
-def _split_trees(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+def _split_trees(
+    samples: Sequence[Sample], budget: int, device: torch.device
+) -> list[list[Sample]]:
     ordered = [samples[index] for index in tree.depth_first([s.keys for s in samples])]
     parts: list[list[Sample]] = []
     used = 0
@@ -33,12 +40,15 @@ def _split_trees(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
         # A group that fits is kept together, so that its prompt is computed once.
         fits = tree.tree_size([sample.keys for sample in group]) <= budget
         for run in [group] if fits else [[sample] for sample in group]:
-            if parts and used + (added := cost(run)) <= budget:
+            alone = tree.tree_size([sample.keys for sample in run])
+            added = cost(run) if parts else alone
+            wanted = used < ENOUGH[device.type] or alone - added >= WORTH_SHARING * alone
+            if parts and wanted and used + added <= budget:
                 parts[-1] += run
                 used += added
             else:
                 parts.append(run)
-                used = tree.tree_size([sample.keys for sample in run])
+                used = alone
     return parts
 
 
@@ -51,7 +61,9 @@ def _pack_tree(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
     return _assemble(samples, layout.paths, (1, len(layout.positions)), obs)
 
 
-def _split_padded(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+def _split_padded(
+    samples: Sequence[Sample], budget: int, device: torch.device
+) -> list[list[Sample]]:
     parts: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda sample: -len(sample.ids)):
         if parts and (len(parts[-1]) + 1) * len(parts[-1][0].inputs) <= budget:

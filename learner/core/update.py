@@ -106,7 +106,7 @@ def update(
 def _split(
     policy: Policy, samples: Sequence[Sample], max_tokens: int, ranks: dist.ProcessGroup | None
 ) -> list[_Part]:
-    parts = policy.packer.split(samples, max_tokens)
+    parts = policy.packer.split(samples, max_tokens, policy.device)
     passes = torch.tensor(max(1, len(parts)))
     if ranks is not None:
         dist.all_reduce(passes, dist.ReduceOp.MAX, group=ranks)

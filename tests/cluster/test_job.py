@@ -14,13 +14,15 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+import ray
 from transformers import AutoModelForCausalLM
 
 from tests.runs import lines, write_project
 
 pytestmark = pytest.mark.cluster
 
-README = Path(__file__).parents[2] / "README.md"
+ROOT = Path(__file__).parents[2]
+README = ROOT / "README.md"
 
 
 def free_port():
@@ -37,9 +39,10 @@ def status_without_token(address):
         return None
 
 
-@pytest.fixture
-def head(no_ray):
+@pytest.fixture(scope="module")
+def head():
     """The environment of a client of a new head."""
+    ray.shutdown()
     dashboard = free_port()
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -78,3 +81,16 @@ def test_case_38_a_submitted_job_trains_and_its_model_outlives_it(head, model_fo
     assert AutoModelForCausalLM.from_pretrained(run / "model").config.model_type == "llama"
     stored = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
     assert head["RAY_AUTH_TOKEN"].encode() not in stored + job.stdout.encode()
+
+
+def test_a_stopped_job_has_time_to_save(head, model_folder, tmp_path):
+    project, run = tmp_path / "project", tmp_path / "run"
+    write_project(project, model_folder, checkpoint_interval=0)
+    submit = [ROOT / "deploy" / "submit.sh", "long", "run.yaml", run, "iterations=100000"]
+    with subprocess.Popen(submit, cwd=project, env=head, stdout=subprocess.DEVNULL) as job:
+        while not (run / "metrics.jsonl").exists():
+            assert job.poll() is None
+            time.sleep(0.2)
+        subprocess.run(["ray", "job", "stop", "long"], env=head, capture_output=True, check=True)
+    (checkpoint,) = run.glob("checkpoints/*/checkpoint.json")
+    assert int(checkpoint.parent.name) == len(lines(run / "metrics.jsonl"))

@@ -33,10 +33,18 @@ def test_a_token_sees_exactly_its_path(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
     samples, budget = tiny.random_samples(seed, groups=5), 40 + 20 * seed
-    parts = packer.split(samples, budget)
+    parts = packer.split(samples, budget, CPU)
     assert sorted(id(s) for part in parts for s in part) == sorted(map(id, samples))
     for part in parts:
         assert len(part) == 1 or packer.pack(part, CPU)["obs"]["input_ids"].numel() <= budget
+
+
+@pytest.mark.parametrize(
+    ("common", "device", "parts"), [(10, "cpu", 3), (300, "cpu", 1), (10, "cuda", 1)]
+)
+def test_a_cpu_fills_the_budget_only_to_share_a_long_prefix(common, device, parts):
+    samples = [tiny.sample([9] * common + [group] * 600, group=group) for group in range(3)]
+    assert len(TREE.split(samples, 4096, torch.device(device))) == parts
 
 
 def test_a_group_that_fits_is_not_split():
@@ -45,7 +53,7 @@ def test_a_group_that_fits_is_not_split():
         for group in range(3)
         for index in range(4)
     ]
-    assert [{s.group for s in part} for part in TREE.split(samples, 50)] == [{0}, {1}, {2}]
+    assert [{s.group for s in part} for part in TREE.split(samples, 50, CPU)] == [{0}, {1}, {2}]
 
 
 def test_attention_cost_follows_the_path_and_not_the_pack():

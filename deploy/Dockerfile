@@ -1,0 +1,22 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t cohort:0.1.0 .
+# torch's wheels bring CUDA with them. Nodes need a driver for CUDA 13.
+FROM python:3.11-slim-bookworm
+
+# Triton compiles with gcc, and KubeRay's probes call wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 cohort
+
+COPY . /opt/cohort
+RUN pip install --no-cache-dir --constraint /opt/cohort/deploy/constraints.txt "/opt/cohort[vllm]"
+# Without these, FlashInfer is off or compiles for minutes at each start.
+RUN vllm download-kernels
+
+USER 1000
+WORKDIR /home/cohort
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0 \
+    VLLM_NO_USAGE_STATS=1
+CMD ["cohort", "--help"]

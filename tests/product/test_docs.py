@@ -1,0 +1,60 @@
+"""The manual against the code."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from learner.key_names import FOREIGN
+from learner.settings import Settings
+from tests.runs import ROWS, lines
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def test_every_key_is_listed_with_its_default():
+    rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", page("config"), re.MULTILINE)
+    listed = [(key, YAML(typ="safe").load(default)) for key, default in rows]
+    assert sorted(listed) == sorted(Settings())
+
+
+def test_every_metric_is_listed(build, tmp_path):
+    keys = {"beta": 0.1, "eval_dataset": ROWS, "evaluation_interval": 1}
+    build(output_dir=tmp_path, **keys).train()
+    listed = set()
+    for name in re.findall(r"`([^`]+)`", page("metrics")):
+        stem, _, endings = name.replace("<name>", "low_ids").rstrip("}").partition("{")
+        listed |= {stem + ending for ending in endings.split(",")}
+    (line,) = lines(tmp_path / "metrics.jsonl")
+    assert {key.removeprefix("evaluation/").replace("@1", "@k") for key in line} - listed == set()
+
+
+@pytest.mark.parametrize("package", ["learner", "env_runners", "rewards"])
+def test_every_public_name_is_listed(package):
+    module = import_module(package)
+    for name in module.__all__:
+        assert callable(getattr(module, name))
+        assert re.search(rf"`({package}\.)?{name}\b", page("interface"))
+
+
+def test_the_names_that_the_trl_page_translates_are_refused_with_advice():
+    table = page("trl").partition("## Names")[2].partition("\n## ")[0]
+    names = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
+    assert len(names) > 15
+    assert set(names) <= FOREIGN.keys()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_configs_parse(path):
+    text = path.read_text()
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (path.parent / target).exists()
+    for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
+        Settings.parse(YAML(typ="safe").load(block))

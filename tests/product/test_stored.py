@@ -1,0 +1,59 @@
+"""Runs that a release wrote must go on opening. Never write these fixtures again.
+
+Each folder of tests/stored is a format version: a tiny model, a project, and two runs of it that
+stopped after two iterations. `next.safetensors` holds a run's weights after its third.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from learner import GRPO, GRPOConfig
+from learner.export import export
+from learner.report.page import write_report
+from tests.runs import assert_equal, lines, weights
+
+VERSIONS = sorted((Path(__file__).parents[1] / "stored").iterdir())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def project(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "project")
+
+
+@pytest.mark.parametrize(("name", "keys"), [("full", {}), ("lora", {"lora_rank": 2})])
+def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray, tmp_path):
+    run, stored = project / name, load_file(project / name / "model" / "model.safetensors")
+    write_report([run], tmp_path / "report.html")
+    assert "What is" in (tmp_path / "report.html").read_text()
+    export(str(run), tmp_path / "export", False, {"model_id": str(project / "base")})
+    torch.testing.assert_close(load_file(tmp_path / "export" / "model.safetensors"), stored)
+
+    config = GRPOConfig.from_yaml(project / "run.yaml")
+    algorithm = config.training(output_dir=run, iterations=3, **keys).build_algo()
+    try:
+        torch.testing.assert_close(weights(algorithm), stored)
+        assert algorithm.train()["done"]
+        # A step is 0.01, so lost optimizer state or another prompt would show.
+        expected = load_file(run / "next.safetensors")
+        torch.testing.assert_close(weights(algorithm), expected, rtol=0, atol=5e-4)
+    finally:
+        algorithm.stop()
+    assert [line["training_iteration"] for line in lines(run / "metrics.jsonl")] == [1, 2, 3]
+
+
+def test_a_stored_checkpoint_builds_its_algorithm(project, local_ray):
+    moved = {
+        "model_id": project / "base",
+        "dataset": project / "rows.jsonl",
+        "rewards": [f"{project}/scoring.py:low_ids"],
+    }
+    algorithm = GRPO.from_checkpoint(project / "full" / "checkpoints" / "000002", **moved)
+    try:
+        assert (algorithm.iteration, algorithm.config.lr) == (2, 0.01)
+        assert_equal(weights(algorithm), load_file(project / "full/model/model.safetensors"))
+    finally:
+        algorithm.stop()
