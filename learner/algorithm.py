@@ -249,7 +249,7 @@ class GRPO(Algorithm):
         if self._storage is None:
             return None
         if self._plan.settings.output_dir:
-            return Path(self._plan.settings.output_dir) / self.trial_id
+            return Path(self._plan.settings.output_dir) / self._storage.trial_dir_name
         local = isinstance(self._storage.storage_filesystem, fs.LocalFileSystem)
         return Path(self._storage.trial_fs_path if local else self.logdir) / "run"
 

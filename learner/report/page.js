@@ -81,7 +81,8 @@ function traces(curve, labels) {
   const { x, y, low, high, label, run } = curve;
   const variant = labels.indexOf(label);
   const color = colour(several ? run : variant);
-  const name = escaped([several && runs[run].name, label].filter(Boolean).join(" · "));
+  // Cut here, since the library would cut inside an escape.
+  const name = escaped([several && runs[run].name, label].filter(Boolean).join(" · ").slice(0, 60));
   const line = { color, width: 1.6, dash: DASHES[several ? variant % DASHES.length : 0][0] };
   const mode = x.length < 30 ? "lines+markers" : "lines";
   const mean = { x, y, name, mode, line, marker: { size: 5 }, hoverinfo: name ? "x+y+name" : "x+y" };
@@ -103,7 +104,7 @@ function draw(plot, curves, labels) {
     font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
     showlegend: false,
     dragmode: touch ? false : "zoom",
-    hoverlabel: { namelength: 60 },
+    hoverlabel: { namelength: -1 },
     xaxis: { ...axis, dtick: last < 8 ? 1 : undefined },
     // One wild ratio would flatten the rest of a linear axis.
     yaxis: { ...axis, type: highest > 10 ? "log" : "linear", exponentformat: "e" },

@@ -60,7 +60,7 @@ def test_pbt_carries_weights_over_with_a_new_lr(config, tmp_path, model_folder):
     results = tuner(space, tmp_path, scheduler=pbt).fit()
     assert not results.errors
     (copier,) = (result for result in results if result.metrics["learning_rate"] == 1e-9)
-    run = tmp_path / "runs" / copier.metrics["trial_id"]
+    run = tmp_path / "runs" / Path(copier.path).name
     assert [line["learning_rate"] for line in lines(run / "metrics.jsonl")] == [0] * 10 + [1e-9] * 2
     # Its own steps moved nothing, so this can only have come from the other trial.
     start, end = (

@@ -29,7 +29,9 @@ def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_fol
         "Placement",
         "Engine",
         "Memory",
+        "Warning",
     ]
+    assert "of completions are cut off" in trained.stderr  # A random model never ends one.
     assert "iteration 6/6" in next((run / "logs").iterdir()).read_text()
 
     assert cohort("report", run, cwd=tmp_path).stdout == "Wrote report.html\n"
