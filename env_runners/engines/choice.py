@@ -1,6 +1,7 @@
 """Which engine a runner uses."""
 
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -56,4 +57,14 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         layers = getattr(config.get_text_config(), "layer_types", None) or ()
         if {"linear_attention", "mamba", "conv"} & set(layers):
             return "vLLM splits recurrent models' prompts, which on a CPU breaks seeded sampling"
+        if spec.images and _images_attend_both_ways(config):
+            return "this model's image tokens attend both ways, which vLLM ignores on a CPU"
     return None
+
+
+def _images_attend_both_ways(config: Any) -> bool:
+    from vllm.transformers_utils import model_arch_config_convertor as readers
+
+    default = readers.ModelArchConfigConvertorBase
+    reader = readers.MODEL_ARCH_CONFIG_CONVERTORS.get(config.model_type, default)
+    return bool(reader(config, config.get_text_config()).is_mm_prefix_lm())

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.folders import END, EOS, tiny_tokenizer
@@ -109,6 +110,10 @@ def save_tiny_vlm(folder, family):
             torch.nn.init.normal_(parameter, std=0.1)
     model.generation_config.update(eos_token_id=[EOS, END])
     model.save_pretrained(folder)
+    if family == "gemma3":  # Published ones have this level in their names, and vLLM needs it.
+        file = f"{folder}/model.safetensors"
+        old, new = "vision_tower.", "vision_tower.vision_model."
+        save_file({name.replace(old, new): t for name, t in load_file(file).items()}, file)
     processor.save_pretrained(folder)
     return str(folder)
 

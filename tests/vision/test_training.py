@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from env_runners.chat import Turn
@@ -48,6 +49,12 @@ def test_every_kind_of_row_trains_and_both_sides_agree(
     folder, run = vlm_folder(family), tmp_path / "run"
     keys = {"prompts_per_iteration": 6, "lr": 0.02, "iterations": 2, "output_dir": run}
     rows = mixed_rows(tmp_path, templated(folder))
+    if (engine_name, family) == ("vllm", "gemma3") and not torch.cuda.is_available():
+        with pytest.raises(ValueError, match=r"attend both ways.*engine: transformers"):
+            build(model_id=folder, engine=engine_name, dataset=rows, **keys)
+        text_only = build(model_id=folder, engine=engine_name, lr=0.02)
+        assert max(text_only.train()[GAP] for _ in range(2)) < 2e-3
+        return
     algorithm = build(model_id=folder, engine=engine_name, dataset=rows, **keys)
     before = weights(algorithm)
     assert max(algorithm.train()[GAP] for _ in range(2)) < 2e-3
@@ -62,6 +69,8 @@ def test_every_kind_of_row_trains_and_both_sides_agree(
         saved.state_dict(), algorithm.learner_group._learner.own_module.policy.model.state_dict()
     )
     assert templated(run / "model") == templated(folder)
+    names = [load_file(f"{path}/model.safetensors").keys() for path in (folder, run / "model")]
+    assert names[0] == names[1]
 
 
 @pytest.mark.parametrize("keys", [{"freeze_vision_tower": True}, {"lora_rank": 4}], ids=str)
