@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,12 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError("a config may be 1 MiB at most. Keep data in a file of its own")
-        values = _yaml().load(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        # Pasted from a web page. YAML would blame another line, or take it for part of a key.
+        if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            raise ValueError(f"line {line} has a no-break space where YAML needs a plain one")
+        values = _yaml().load(text)
         if not isinstance(values, dict):
             raise ValueError("a config must be lines of the form `key: value`")
         _check_size(values)

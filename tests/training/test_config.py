@@ -116,8 +116,10 @@ def test_a_bad_value_is_named(keys, message):
         ("lr: !!python/object/apply:os.getpid []", "utf-8", "python/object"),
         ("rewards: &a [*a]", "utf-8", "100,000 values"),
         ("#" * (2 << 20), "utf-8", "1 MiB"),
+        ("seed: 1\nlr:\xa01\nbeta: 0", "utf-8", "line 2 has a no-break space"),
+        ("rewards:\n\xa0 - math_answer", "utf-8", "line 2 has a no-break space"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_bad_file_is_named(tmp_path, text, encoding, message):
     with pytest.raises(ValueError, match=rf"(?s)run\.yaml.*{message}"):
