@@ -47,7 +47,7 @@ def cohort(pipe: Connection, workload: Workload, **keys: Any) -> None:
     algorithm.stop()
 
 
-def trl(pipe: Connection, workload: Workload, rows: int = 8) -> None:
+def trl(pipe: Connection, workload: Workload, rows: int = 4) -> None:
     """The defaults are its fastest settings: see docs/speed.md."""
     from datasets import Dataset
     from transformers import TrainerCallback

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from learner.core import compiling, fused_attention
@@ -65,18 +64,25 @@ def _masked_blocks(tree: PrefixTree, window: int | None) -> Iterator[tuple[slice
         yield slice(start, stop), keys, mask
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """Takes queries [kv heads, queries per kv head, Q, D], keys and values [kv heads, 1, K, D]."""
-    key, value = (part.expand(-1, query.shape[1], -1, -1) for part in (key, value))
-    if options.softcap is None:
-        return scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
-    scores = torch.tanh((query @ key.mT).float() * (options.scale / options.softcap))
-    weights = (scores * options.softcap).masked_fill(~mask, -torch.inf).softmax(-1)
-    return weights.to(value.dtype) @ value
+def _weights(query: Tensor, key: Tensor, mask: Tensor, options: Options) -> tuple[Tensor, Any]:
+    """The softmax [kv heads, queries per kv head * Q, K], and the slope of what went into it."""
+    # In fp32, as in fused kernels: some models' scores are too large for bf16 to tell apart.
+    with torch.autocast(query.device.type, enabled=False):
+        scores = query.float() @ (key.float() * options.scale).mT
+    slope: Any = options.scale
+    if options.softcap is not None:
+        slope = slope * (1.0 - scores.div_(options.softcap).tanh_().square())
+        scores.mul_(options.softcap)
+    scores.unflatten(1, (-1, len(mask))).add_(torch.where(mask, 0.0, -torch.inf))
+    return scores.softmax(-1), slope
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Redoes each block in the backward pass, or a path's keys would be saved once per block."""
+    """Takes queries [kv heads, queries per kv head, T, D], keys and values [kv heads, T, D].
+
+    Plain products, since torch's fused CPU kernel is several times slower in bf16. The backward
+    pass redoes each block's softmax, or memory would grow with the square of a path's length.
+    """
 
     @staticmethod
     def forward(
@@ -84,26 +90,29 @@ class _BlockAttention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.tree, ctx.options = tree, options
-        outputs = [
-            _attend(query[:, :, rows], key[:, :, keys], value[:, :, keys], mask, options)
-            for rows, keys, mask in _masked_blocks(tree, options.window)
-        ]
+        outputs = []
+        for rows, keys, mask in _masked_blocks(tree, options.window):
+            k, v = key.index_select(1, keys), value.index_select(1, keys)
+            weights, _ = _weights(query[:, :, rows].flatten(1, 2), k, mask, options)
+            outputs.append((weights.to(v.dtype) @ v).unflatten(1, (-1, len(mask))))
         return torch.cat(outputs, dim=2)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
         query_grad = torch.empty_like(query)
-        key_grad, value_grad = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
+        key_grad, value_grad = (torch.zeros(x.shape, device=x.device) for x in (key, value))
         for rows, keys, mask in _masked_blocks(ctx.tree, ctx.options.window):
-            parts = query[:, :, rows], key[:, :, keys], value[:, :, keys]
-            q, k, v = (part.detach().requires_grad_() for part in parts)
-            with torch.enable_grad():
-                output = _attend(q, k, v, mask, ctx.options)
-            grads = torch.autograd.grad(output, (q, k, v), gradients[0][:, :, rows])
-            query_grad[:, :, rows] = grads[0]
-            key_grad.index_add_(2, keys, grads[1].float())
-            value_grad.index_add_(2, keys, grads[2].float())
+            q, upstream = (x[:, :, rows].flatten(1, 2) for x in (query, gradients[0]))
+            k, v = key.index_select(1, keys), value.index_select(1, keys)
+            weights, slope = _weights(q, k, mask, ctx.options)
+            value_grad.index_add_(1, keys, (weights.to(v.dtype).mT @ upstream).float())
+            grad = torch._softmax_backward_data(
+                (upstream @ v.mT).float(), weights, -1, weights.dtype
+            )
+            grad = grad.mul_(slope).to(q.dtype)
+            query_grad[:, :, rows] = (grad @ k).unflatten(1, (-1, len(mask)))
+            key_grad.index_add_(1, keys, (grad.mT @ q).float())
         return query_grad, key_grad, value_grad, None, None
 
 
@@ -142,7 +151,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options:
 def _in_blocks(
     query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options
 ) -> Tensor:
-    parts = query[0].unflatten(0, (key.shape[1], -1)), key.transpose(0, 1), value.transpose(0, 1)
+    parts = query[0].unflatten(0, (key.shape[1], -1)), key[0], value[0]
     return _BlockAttention.apply(*parts, tree, options).flatten(0, 1)[None]
 
 

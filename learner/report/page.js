@@ -65,7 +65,7 @@ function showDiagnoses() {
   const cards = runs.flatMap((run) =>
     run.diagnoses.map(({ text, first, last, current }) => {
       const when = current
-        ? `First seen at iteration ${count(first)}, and there at the latest`
+        ? `First seen at iteration ${count(first)}, and still there`
         : `Seen from iteration ${count(first)} to ${count(last)}, and gone since`;
       const source = note(several ? `${run.name} · ${when}` : when);
       return make(`div.card.diagnosis${current ? "" : ".past"}`, [make("p", text), source]);
