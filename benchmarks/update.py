@@ -18,7 +18,6 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from benchmarks.figures import in_turns, print_table, seconds, spread
 from benchmarks.padded import padded_update
 from learner.core import tree
-from learner.core.allocator import keep_freed_memory
 from learner.core.losses import Objective
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
@@ -73,8 +72,6 @@ def tree_update(
     model: Any, dtype: torch.dtype, max_tokens: int, optimizer: torch.optim.Optimizer | None = None
 ) -> Callable[[Sequence[Sample]], object]:
     policy = Policy(model, dtype=dtype)
-    if policy.device.type == "cpu":
-        keep_freed_memory()  # as a learner does
     if note := choose_path(policy):
         raise RuntimeError(note)
     step = partial(update, policy, optimizer or make_optimizer(policy), max_tokens=max_tokens)

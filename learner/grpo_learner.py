@@ -19,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from env_runners import nccl
 from env_runners.chunks import Chunk, chunked
 from learner import tensor_streams
-from learner.core.allocator import keep_freed_memory
 from learner.core.device import to_device
 from learner.core.losses import Objective
 from learner.core.samples import MicroBatch, Scores
@@ -58,8 +57,6 @@ class GRPOLearner(TorchLearner):
         self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self._chunks: Iterator[Chunk] = iter(())
         super().build()
-        if self._device.type == "cpu":
-            keep_freed_memory()
         self._make_room()
 
     @property
