@@ -1,5 +1,6 @@
 """Replaces a vLLM model's weights a chunk at a time. These run in each of vLLM's workers."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,11 +8,24 @@ import torch
 from env_runners import nccl
 from env_runners.chunks import Chunk
 
+# Logged at every update, about vectors sent in fp32 and layers with no weights of their own.
+# `finish` finds what is really missing.
+FALSE_ALARMS = {
+    "vllm.model_executor.models.utils": "Attempted to load weight %s with dtype",
+    "vllm.model_executor.model_loader.reload.layerwise": "%s: Failed to load weights",
+}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith(FALSE_ALARMS[record.name])
+
 
 def begin(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
+    for name in FALSE_ALARMS:
+        logging.getLogger(name).addFilter(_is_news)
     if getattr(worker, "cohort_awaited", None) is not None:
         finish(worker)  # An update that broke off would otherwise count towards this one.
     model = worker.get_model()

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import pickle
 
 import pytest
@@ -62,6 +63,18 @@ def test_case_12_a_tensor_with_no_place_is_an_error_and_the_next_update_is_whole
         rig.send(dict(tensors))
     rig.scramble(5)
     assert rig.gap(PROMPTS) < 1e-3
+
+
+@pytest.mark.vllm
+def test_a_sound_update_draws_no_warning_from_vllm(tmp_path, caplog, monkeypatch):
+    rig = Rig("vllm", save_tiny_model(tmp_path, tie_word_embeddings=True), precision="bf16")
+    try:
+        monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+        caplog.clear()
+        rig.scramble(0)
+        assert caplog.messages == []
+    finally:
+        rig.engine.close()
 
 
 def test_case_13_the_newest_adapter_is_used(engine_name, model_folder):
