@@ -1,4 +1,4 @@
-"""All the CPU measurements of docs/speed.md. Run by `make bench`."""
+"""The CPU benchmarks of docs/speed.md. Run by `make bench`."""
 
 import argparse
 import multiprocessing
