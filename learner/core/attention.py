@@ -6,11 +6,13 @@ whatever the size of the tree.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from learner.core import compiling, fused_attention
@@ -52,7 +54,7 @@ def plan(layout: Layout, device: torch.device) -> PrefixTree:
 
 
 def _masked_blocks(tree: PrefixTree, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's queries, its keys [K] and which of them each query sees [Q, K]."""
+    """Each block's queries, its keys [K], and what to add to their scores [Q, K]: 0 or -inf."""
     for start, stop, keys, lowest_position in tree.blocks:
         if window is not None:
             # Along the path, a key's index is its position.
@@ -61,59 +63,63 @@ def _masked_blocks(tree: PrefixTree, window: int | None) -> Iterator[tuple[slice
         mask = (keys <= queries) & (queries < tree.ends[keys])
         if window is not None:
             mask &= tree.positions[queries] - tree.positions[keys] < window
-        yield slice(start, stop), keys, mask
+        yield slice(start, stop), keys, torch.where(mask, 0.0, -torch.inf)
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor, options: Options) -> tuple[Tensor, Any]:
-    """The softmax [kv heads, queries per kv head * Q, K], and the slope of what went into it."""
-    # In fp32, as in fused kernels: some models' scores are too large for bf16 to tell apart.
-    with torch.autocast(query.device.type, enabled=False):
-        scores = query.float() @ (key.float() * options.scale).mT
-    slope: Any = options.scale
-    if options.softcap is not None:
-        slope = slope * (1.0 - scores.div_(options.softcap).tanh_().square())
-        scores.mul_(options.softcap)
-    scores.unflatten(1, (-1, len(mask))).add_(torch.where(mask, 0.0, -torch.inf))
-    return scores.softmax(-1), slope
+# The kernels behind `scaled_dot_product_attention`. Through autograd, each block would keep its own
+# keys and mask, and memory would grow with the square of a path's length.
+_KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_KERNEL_GRADIENT = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Takes queries [kv heads, queries per kv head, T, D], keys and values [kv heads, T, D].
-
-    Plain products, since torch's fused CPU kernel is several times slower in bf16. The backward
-    pass redoes each block's softmax, or memory would grow with the square of a path's length.
-    """
+    """Computes in fp32, in which the kernels are several times faster than in bf16."""
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.tree, ctx.options = tree, options
-        outputs = []
+        # Tokens first in memory, so that what is saved here is what the next layer saves too.
+        output, normalisers = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2), []
+        q, k, v = query.float(), key.float(), value.float()
         for rows, keys, mask in _masked_blocks(tree, options.window):
-            k, v = key.index_select(1, keys), value.index_select(1, keys)
-            weights, _ = _weights(query[:, :, rows].flatten(1, 2), k, mask, options)
-            outputs.append((weights.to(v.dtype) @ v).unflatten(1, (-1, len(mask))))
-        return torch.cat(outputs, dim=2)
+            block = q[:, :, rows], k.index_select(2, keys), v.index_select(2, keys)
+            output[:, :, rows], normaliser = _KERNEL(*block, attn_mask=mask, scale=options.scale)
+            normalisers.append(normaliser)
+        ctx.save_for_backward(query, key, value, output, *normalisers)
+        ctx.tree, ctx.options = tree, options
+        return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
-        query_grad = torch.empty_like(query)
-        key_grad, value_grad = (torch.zeros(x.shape, device=x.device) for x in (key, value))
-        for rows, keys, mask in _masked_blocks(ctx.tree, ctx.options.window):
-            q, upstream = (x[:, :, rows].flatten(1, 2) for x in (query, gradients[0]))
-            k, v = key.index_select(1, keys), value.index_select(1, keys)
-            weights, slope = _weights(q, k, mask, ctx.options)
-            value_grad.index_add_(1, keys, (weights.to(v.dtype).mT @ upstream).float())
-            grad = torch._softmax_backward_data(
-                (upstream @ v.mT).float(), weights, -1, weights.dtype
+        upstream, q, k, v, output, *normalisers = (
+            tensor.float() for tensor in (*gradients, *ctx.saved_tensors)
+        )
+        query_grad, key_grad, value_grad = map(torch.zeros_like, (q, k, v))
+        blocks = _masked_blocks(ctx.tree, ctx.options.window)
+        for (rows, keys, mask), normaliser in zip(blocks, normalisers, strict=True):
+            block = q[:, :, rows], k.index_select(2, keys), v.index_select(2, keys)
+            query_grad[:, :, rows], of_keys, of_values = _KERNEL_GRADIENT(
+                upstream[:, :, rows],
+                *block,
+                output[:, :, rows],
+                normaliser,
+                dropout_p=0.0,
+                is_causal=False,
+                attn_mask=mask,
+                scale=ctx.options.scale,
             )
-            grad = grad.mul_(slope).to(q.dtype)
-            query_grad[:, :, rows] = (grad @ k).unflatten(1, (-1, len(mask)))
-            key_grad.index_add_(1, keys, (grad.mT @ q).float())
+            key_grad.index_add_(2, keys, of_keys)
+            value_grad.index_add_(2, keys, of_values)
         return query_grad, key_grad, value_grad, None, None
+
+
+def _plain_block(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
+    # In fp32, as in fused kernels: some models' scores are too large for bf16 to tell apart.
+    scores = q.float().unflatten(1, (k.shape[1], -1)) @ k.float()[:, :, None].mT * options.scale
+    if options.softcap is not None:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    return ((scores + mask).softmax(-1) @ v.float()[:, :, None]).flatten(1, 2).to(v.dtype)
 
 
 def tree_attention(
@@ -151,8 +157,16 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options:
 def _in_blocks(
     query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options
 ) -> Tensor:
-    parts = query[0].unflatten(0, (key.shape[1], -1)), key[0], value[0]
-    return _BlockAttention.apply(*parts, tree, options).flatten(0, 1)[None]
+    with torch.autocast(query.device.type, enabled=False):
+        # The kernels have no cap on scores, and one size for all heads.
+        if options.softcap is None and query.shape[-1] == value.shape[-1]:
+            return _BlockAttention.apply(query, key, value, tree, options)
+        recomputed = partial(checkpoint, _plain_block, use_reentrant=False)
+        outputs = [
+            recomputed(query[:, :, rows], key[:, :, keys], value[:, :, keys], mask, options)
+            for rows, keys, mask in _masked_blocks(tree, options.window)
+        ]
+        return torch.cat(outputs, dim=2)
 
 
 def _declares_window(module: Any) -> bool:
