@@ -22,6 +22,7 @@ from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.envs import PromptEnv
 from env_runners.episodes import Player, Rules
 from env_runners.records import Dropped, Group, Report, Task
+from env_runners.threads import dismiss_workers
 from rewards.scorer import Scorer
 from rewards.specs import Reward
 
@@ -79,6 +80,7 @@ class GRPOEnvRunner(EnvRunner):
     def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:
         """Starts `tasks`, and returns what has finished, waiting up to `wait_s` for any to."""
         if tasks:
+            dismiss_workers()  # A learner in this process computes on the calling thread.
             # In one turn of the loop, so that the engine's batches don't depend on timing.
             self._on_loop(self._begin, tasks)
         wait(self._groups.values(), wait_s, FIRST_COMPLETED)
@@ -105,6 +107,8 @@ class GRPOEnvRunner(EnvRunner):
         before, self._clock = self._clock, time.monotonic()
         self._busy_s += self._clock - before if self._playing else 0.0
         self._playing += change
+        if not self._playing:
+            dismiss_workers()
 
     def cancel(self) -> None:
         while self._groups:
