@@ -2,14 +2,16 @@
 
 Requests with one prompt share a row of the cache. Each step appends a token for each of them to
 that row, and a mask keeps them from seeing one another's. So a prompt is computed, stored and
-read once for its group.
+read once for its group. What all prompts start with is computed once for the batch.
 """
 
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
@@ -29,22 +31,59 @@ def _identity(request: Request) -> tuple[int, ...]:
     return (*request.ids, *(-picture.key for picture in pictures))
 
 
-def _left_padded(requests: list[Request]) -> dict[str, Any]:
-    width = max(len(request.ids) for request in requests)
+@torch.inference_mode()
+def has_plain_cache(model: Any) -> bool:
+    """Whether a mask alone decides what a token sees. Windows and recurrent state go by order."""
+    ids = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
+    cache = model(input_ids=ids, use_cache=True).past_key_values
+    layers = getattr(cache, "layers", [None])
+    return model._supports_attention_backend and all(type(x) is DynamicLayer for x in layers)
+
+
+def _stem(requests: list[Request]) -> list[int]:
+    """The text that several requests all start with, short of any one's last token."""
+    if len(requests) == 1 or any(request.visual for request in requests):
+        return []
+    columns = zip(*(request.ids[:-1] for request in requests), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def _padded(requests: list[Request], cached: int) -> dict[str, Any]:
+    """Inputs for all but the first `cached` ids of each. Padding goes between the two parts."""
+    width = max(len(request.ids) for request in requests) - cached
     ids, mask = torch.zeros(2, len(requests), width, dtype=torch.int64)
     paths = []
     for row, request in enumerate(requests):
-        start = width - len(request.ids)
-        ids[row, start:], mask[row, start:] = torch.tensor(request.ids), 1
+        start = width + cached - len(request.ids)
+        ids[row, start:], mask[row, start:] = torch.tensor(request.ids[cached:]), 1
         paths.append(np.arange(start, width) + row * width)
-    text = {"input_ids": ids, "attention_mask": mask, POSITIONS: (mask.cumsum(-1) - 1).clamp(min=0)}
+    text = {
+        "input_ids": ids,
+        "attention_mask": pad(mask, (cached, 0), value=1),
+        POSITIONS: cached + (mask.cumsum(-1) - 1).clamp(min=0),
+    }
     return text | model_inputs([request.visual for request in requests], paths, ids.shape)
+
+
+def _prefill(model: Any, requests: list[Request], stem: list[int]) -> tuple[dict[str, Any], Any]:
+    """Returns the inputs that follow the stem, and the model's output for them."""
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(model.device), _padded(requests, len(stem)))
+    if stem:
+        ids = torch.tensor([stem], device=model.device)
+        positions = torch.arange(len(stem), device=model.device)[None]
+        cache = model(
+            input_ids=ids, position_ids=positions, use_cache=True, logits_to_keep=1
+        ).past_key_values
+        cache.batch_repeat_interleave(len(requests))
+        inputs["past_key_values"] = cache
+    return inputs, model(**inputs, use_cache=True, logits_to_keep=1)
 
 
 class Batch:
     """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
 
-    def __init__(self, model: Any, requests: dict[str, Request]) -> None:
+    def __init__(self, model: Any, requests: dict[str, Request], plain: bool) -> None:
+        """Nothing is shared in the cache unless it is `plain`."""
         self._model, self._keys, members = model, list(requests), list(requests.values())
         self._sampling = members[0].sampling
         self._noise = [np.random.default_rng(request.seed) for request in members]
@@ -53,17 +92,13 @@ class Batch:
             by_prompt.setdefault(_identity(request), []).append(number)
         groups = list(by_prompt.values())
 
-        inputs = _left_padded([members[group[0]] for group in groups])
-        inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(model.device), inputs)
-        output = model(**inputs, use_cache=True, logits_to_keep=1)
+        distinct = [members[group[0]] for group in groups]
+        inputs, output = _prefill(model, distinct, _stem(distinct) if plain else [])
         self._cache, positions = output.past_key_values, inputs[POSITIONS]
         self._positions = positions.reshape(-1, *positions.shape[-2:]).amax((0, 2))  # the last used
         self._viewers = torch.where(inputs["attention_mask"] > 0, EVERYBODY, NOBODY)
         self._tokens = torch.zeros(len(members), dtype=torch.int64, device=model.device)
 
-        # Windows and recurrent state go by the order of the cache, so there each needs its own row.
-        layers = getattr(self._cache, "layers", [None])
-        plain = model._supports_attention_backend and all(type(x) is DynamicLayer for x in layers)
         self._width = min(MAX_WIDTH, len(members) // len(groups)) if plain else 1
         starts = [(i, s) for i, g in enumerate(groups) for s in range(0, len(g), self._width)]
         self._rows = [groups[index][start : start + self._width] for index, start in starts]

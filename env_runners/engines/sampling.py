@@ -2,8 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from env_runners.records import Sampling
+
+SECTION = 256
 
 
 def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
@@ -12,12 +15,25 @@ def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, 
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        # In fp32 the running sum would round rare tokens away.
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        if not cumulative[:, -1].isfinite().all():
+        # First a section of the vocabulary, then a token in it: no sum runs along the whole row.
+        padding = -logprobs.shape[1] % SECTION
+        sections = pad(logprobs, (0, padding), value=-torch.inf).exp_().unflatten(1, (-1, SECTION))
+        if not (totals := sections.sum(-1)).isfinite().all():
             raise RuntimeError("The model's logits aren't finite. If training diverged, lower lr.")
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+        section, within = _locate(totals, uniforms[:, None])
+        chosen = sections.take_along_dim(section[:, :, None], 1)[:, 0]
+        tokens = section * SECTION + _locate(chosen, within)[0]
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """With each row's masses laid end to end: in which one its share falls, and how far into it."""
+    # In fp32 the running sum would round rare tokens away.
+    edges = pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    point = shares * edges[:, -1:]
+    index = torch.searchsorted(edges, point, right=True) - 1
+    low, high = edges.gather(1, index), edges.gather(1, index + 1)
+    return index, (point - low) / (high - low)
 
 
 def _filter(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import torch
 
 from env_runners.chunks import Chunk
+from env_runners.engines import attention
 from env_runners.engines.base import Engine, EngineSpec, Request
-from env_runners.engines.decoding import Batch
+from env_runners.engines.decoding import Batch, has_plain_cache
 from env_runners.models import adapter_tensors, stored_tensors
 
 # Rows times their longest final length: what bounds a batch's cache.
@@ -21,9 +22,11 @@ class TransformersEngine(Engine):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
         self.model = spec.model.load(self.dtype)
+        attention.use_in(self.model)
         if spec.model.lora:
             spec.model.with_adapter(self.model)
         self.model.to(spec.device)
+        self._plain_cache = has_plain_cache(self.model)
         self._queue: dict[str, Request] = {}
         self._batch: Batch | None = None
         self._awaited: dict[str, torch.Tensor] = {}
@@ -34,7 +37,7 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _step(self) -> Iterable[tuple[str, int, float]]:
         if self._batch is None and self._queue:
-            self._batch = Batch(self.model, self._admit())
+            self._batch = Batch(self.model, self._admit(), self._plain_cache)
         return self._batch.step() if self._batch else []
 
     def _admit(self) -> dict[str, Request]:

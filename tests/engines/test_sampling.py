@@ -4,8 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from env_runners.data.row import Row
+from env_runners.engines.sampling import draw
 from env_runners.episodes import Player, Rules
 from env_runners.records import Sampling, Task
 from learner.recipe import Recipe
@@ -114,6 +116,45 @@ def test_a_groups_prompt_is_computed_once(rig):
     hook.remove()
     # vLLM shares whole blocks of its cache, and recomputes the one token past them.
     assert 97 <= sum(seen) <= 97 + 7
+
+
+def test_what_all_prompts_start_with_is_computed_once(rig):
+    rig.scramble(1)
+    model = getattr(rig.engine, "model", None) or rig.engine.llm.apply_model(lambda m: m)[0]
+    stem, *endings = random_prompts(128, 9, 9, 9)
+    seen = []
+    hook = model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, a: seen.append(a[0].numel())
+    )
+    rig.generate([stem + ending for ending in endings], max_tokens=1)
+    hook.remove()
+    assert sum(seen) == 128 + 3 * 9
+
+
+@pytest.mark.parametrize("lengths", [(0, 1, 30), (2, 5), (16, 17, 40)])
+def test_prompts_that_start_alike_get_the_models_logprobs(rig, lengths):
+    rig.scramble(2)
+    stem, *endings = random_prompts(21, *lengths)
+    assert rig.gap([stem + ending for ending in endings] * 3) < 1e-3
+
+
+@pytest.mark.parametrize("vocabulary", [1, 255, 256, 257, 5000])
+def test_a_draw_is_the_inverse_of_the_plain_running_sum(vocabulary):
+    torch.manual_seed(vocabulary)
+    logits, uniforms = 3 * torch.randn(300, vocabulary), torch.rand(300, dtype=torch.float64)
+    logits[::2, : vocabulary // 2] = -torch.inf  # whole sections that can't be drawn
+    logits[1::2, vocabulary // 2 + 1 :] = -torch.inf
+    uniforms[:2], uniforms[2:4] = 0.0, 1 - 1e-9
+    tokens, logprobs = draw(logits, Sampling(1), uniforms)
+    masses = logits.double().softmax(-1)
+    mass, end = (x.gather(1, tokens[:, None])[:, 0] for x in (masses, masses.cumsum(-1)))
+    assert ((end - mass - 1e-6 < uniforms) & (uniforms < end + 1e-6) & (mass > 0)).all()
+    torch.testing.assert_close(logprobs, mass.log().float())
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    with pytest.raises(RuntimeError, match="aren't finite"):
+        draw(torch.tensor([[0.0, torch.nan]]), Sampling(1), torch.tensor([0.5]))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -43,6 +43,7 @@ def test_the_transformers_engine_is_right_on_unusual_models(architecture, tmp_pa
     rig = Rig("transformers", save_tiny_model(tmp_path, architecture))
     rig.send()
     assert rig.gap(PROMPTS) < 1e-3
+    assert rig.gap([PROMPTS[1] + prompt for prompt in PROMPTS]) < 1e-3
 
 
 @pytest.mark.parametrize("left_out", ["lm_head.weight", "model.layers.1.self_attn.k_proj.weight"])
