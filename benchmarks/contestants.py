@@ -3,14 +3,15 @@
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.figures import in_turns
 from benchmarks.workloads import GROUP_SIZE, LR, Workload, varied
 
 
@@ -139,3 +140,13 @@ class Contestant:
         if self._process.is_alive():
             self._pipe.send(False)
             self._process.join()
+
+
+def race(
+    entries: Mapping[str, tuple[Callable[..., None], Workload]], rounds: int
+) -> dict[str, tuple[Contestant, list[Step]]]:
+    """Each contestant, ended, with the steps that count."""
+    with ExitStack() as stack:
+        running = {who: stack.enter_context(closing(Contestant(*e))) for who, e in entries.items()}
+        taken = in_turns({who: contestant.step for who, contestant in running.items()}, rounds)
+    return {who: (running[who], taken[who]) for who in entries}

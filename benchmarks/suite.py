@@ -7,15 +7,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.contestants import Contestant, cohort, trl
-from benchmarks.figures import GIB, in_turns, print_table, seconds, spread
+from benchmarks.contestants import cohort, race, trl
+from benchmarks.figures import GIB, print_table, seconds, spread
 from benchmarks.workloads import Workload, workloads
 
 Rows = Iterator[dict[str, Any]]
@@ -40,26 +39,22 @@ def _dtype(precision: str) -> Any:
 def steps(loads: dict[str, Workload], rounds: int) -> Rows:
     """A whole step, beside TRL's."""
     for name, workload in loads.items():
-        with ExitStack() as stack:
-            running = {
-                who: stack.enter_context(closing(Contestant(trainer, workload)))
-                for who, trainer in TRAINERS.items()
-            }
-            taken = in_turns({who: own.step for who, own in running.items()}, rounds)
-        for who, own in taken.items():
+        raced = race({who: (trainer, workload) for who, trainer in TRAINERS.items()}, rounds)
+        baseline = median(step.total for step in raced["TRL"][1])
+        for who, (contestant, own) in raced.items():
             totals, sampling, update, generated, computed = zip(*own, strict=True)
             rest = median(1 - (step.sampling + step.update) / step.total for step in own)
             yield {
                 "Workload": name,
                 "Trainer": who,
                 "Step, s": spread(totals),
-                "Speed-up": f"{median(s.total for s in taken['TRL']) / median(totals):.1f}",
+                "Speed-up": f"{baseline / median(totals):.1f}",
                 "Sampling, s": f"{median(sampling):.1f}",
                 "Update, s": f"{median(update):.1f}",
                 "All else": f"{rest:.1%}" if who != "TRL" else "",
                 "Tokens sampled and trained": f"{median(generated):,.0f}",
                 "Tokens computed in the update": f"{median(computed):,.0f}",
-                "Peak, GiB": f"{running[who].peak / GIB:.1f}",
+                "Peak, GiB": f"{contestant.peak / GIB:.1f}",
             }
 
 
@@ -88,11 +83,11 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
 
 def prompts(loads: dict[str, Workload], rounds: int) -> Rows:
     """Ten times the prompts in an iteration."""
-    for workload in (replace(loads["many"], rows=loads["many"].rows[:4]), loads["many"]):
-        with closing(Contestant(TRAINERS["Cohort, vLLM"], workload)) as contestant:
-            taken = in_turns({"": contestant.step}, rounds)[""]
+    many, trainer = loads["many"], TRAINERS["Cohort, vLLM"]
+    entries = {str(n): (trainer, replace(many, rows=many.rows[:n])) for n in (4, len(many.rows))}
+    for count, (contestant, taken) in race(entries, rounds).items():
         yield {
-            "Prompts": len(workload.rows),
+            "Prompts": count,
             "Step, s": spread([step.total for step in taken]),
             "Tokens computed in the update": f"{median(step.computed for step in taken):,.0f}",
             "Learner's peak, GiB": f"{contestant.learner_peak / GIB:.2f}",
