@@ -24,14 +24,15 @@ class ModelSpec:
         return AutoConfig.from_pretrained(self.model_id, trust_remote_code=self.trust_remote_code)
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        """What to compute in. `auto` takes bf16 only where the hardware has it."""
+        """What to compute in. `auto` takes bf16 only where that is the faster."""
         if self.precision != "auto":
             return torch.bfloat16 if self.precision == "bf16" else torch.float32
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            capabilities = torch.cpu.get_capabilities()
-            native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+            has = torch.cpu.get_capabilities().get
+            # Only AMD has SSE4a. Intel's AVX-512 multiplies in bf16 at half its rate in fp32.
+            native = bool(has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
         return torch.bfloat16 if native else torch.float32
 
     def load(self, dtype: torch.dtype | str) -> Any:

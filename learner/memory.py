@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from env_runners.models import kv_bytes_per_token
 from learner.placement import Placement
 from learner.plan import Plan
@@ -49,6 +51,8 @@ def _gib(size: float) -> str:
 def estimate(plan: Plan, placement: Placement, sharded: bool) -> Estimate:
     settings, model = plan.settings, plan.model
     width = 4 if settings.precision == "fp32" else 2
+    if not placement.learners.gpus:
+        width = model.spec.dtype(torch.device("cpu")).itemsize
     trained = model.trained_parameters
     frozen = model.parameters - trained
     frozen += model.parameters if settings.beta and not model.spec.lora else 0

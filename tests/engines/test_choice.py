@@ -2,10 +2,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from env_runners.engines import choice
 from env_runners.engines.base import EngineSpec
 from env_runners.engines.vllm_engine import engine_arguments
+from env_runners.models import ModelSpec
 from learner.model_source import inspect_model
 from learner.settings import Settings
 from tests.folders import save_tiny_model
@@ -27,6 +29,21 @@ def test_without_vllm_auto_says_why_and_vllm_is_refused(model_folder, monkeypatc
         choice.choose_engine(replace(spec, name="vllm"))
     with pytest.raises(ValueError, match="engine_args needs vLLM"):
         choice.choose_engine(replace(spec, args={"max_num_seqs": 4}))
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        (["avx512_bf16", "amx_bf16"], torch.bfloat16),
+        (["avx512_bf16", "sse4a"], torch.bfloat16),
+        (["avx512_bf16"], torch.float32),
+        (["sse4a"], torch.float32),
+    ],
+)
+def test_auto_precision_is_bf16_on_cpus_where_it_is_faster(features, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    assert ModelSpec("", "auto").dtype(torch.device("cpu")) == expected
+    assert ModelSpec("", "bf16").dtype(torch.device("cpu")) == torch.bfloat16
 
 
 @pytest.mark.vllm
