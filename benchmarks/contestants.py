@@ -2,16 +2,17 @@
 
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
+from itertools import product
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks.figures import in_turns
 from benchmarks.workloads import GROUP_SIZE, LR, Workload, varied
 
 
@@ -21,6 +22,8 @@ class Step(NamedTuple):
     update: float
     generated: int
     computed: int  # the tokens that went through the model in the update
+    peak: int = 0  # bytes so far, in the whole process tree
+    learner_peak: int = 0
 
 
 def cohort(pipe: Connection, workload: Workload, **keys: Any) -> None:
@@ -104,19 +107,16 @@ def _serve(log: Path, trainer: Callable[..., None], *arguments: Any) -> None:
     trainer(*arguments)
 
 
-class Contestant:
-    """Starts at its first turn, and is idle between turns."""
-
+class _Contestant:
     def __init__(self, trainer: Callable[..., None], workload: Workload) -> None:
         self._pipe, self._theirs = multiprocessing.Pipe()
         self._log = Path(f"{workload.model}-{id(self)}.log")
         arguments = self._log, trainer, self._theirs, workload
         self._process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
+        self._process.start()
         self.peak = self.learner_peak = 0
 
     def step(self) -> Step:
-        if self._process.pid is None:
-            self._process.start()
         self._pipe.send(True)
         root, listed = psutil.Process(self._process.pid), 0.0
         while not self._pipe.poll(0.1):
@@ -126,7 +126,7 @@ class Contestant:
                 tree, listed = [root, *root.children(recursive=True)], time.monotonic()
             with suppress(psutil.NoSuchProcess):
                 self._measure(tree)
-        return self._pipe.recv()
+        return self._pipe.recv()._replace(peak=self.peak, learner_peak=self.learner_peak)
 
     def _measure(self, tree: list[psutil.Process]) -> None:
         """Each process's own pages, and shared ones once: those of whichever maps the most."""
@@ -144,9 +144,15 @@ class Contestant:
 
 def race(
     entries: Mapping[str, tuple[Callable[..., None], Workload]], rounds: int
-) -> dict[str, tuple[Contestant, list[Step]]]:
-    """Each contestant, ended, with the steps that count."""
-    with ExitStack() as stack:
-        running = {who: stack.enter_context(closing(Contestant(*e))) for who, e in entries.items()}
-        taken = in_turns({who: contestant.step for who, contestant in running.items()}, rounds)
-    return {who: (running[who], taken[who]) for who in entries}
+) -> dict[str, list[Step]]:
+    """In each round, each contestant starts afresh, warms up, takes a step that counts and ends.
+
+    Side by side they wouldn't fit in memory, and an idle Ray would take time from the others.
+    """
+    taken: dict[str, list[Step]] = {who: [] for who in entries}
+    for _, (who, entry) in product(range(rounds), entries.items()):
+        with closing(_Contestant(*entry)) as contestant:
+            contestant.step()
+            taken[who].append(contestant.step())
+        print(who, taken[who][-1], file=sys.stderr, flush=True)
+    return taken

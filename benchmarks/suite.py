@@ -40,9 +40,9 @@ def steps(loads: dict[str, Workload], rounds: int) -> Rows:
     """A whole step, beside TRL's."""
     for name, workload in loads.items():
         raced = race({who: (trainer, workload) for who, trainer in TRAINERS.items()}, rounds)
-        baseline = median(step.total for step in raced["TRL"][1])
-        for who, (contestant, own) in raced.items():
-            totals, sampling, update, generated, computed = zip(*own, strict=True)
+        baseline = median(step.total for step in raced["TRL"])
+        for who, own in raced.items():
+            totals, sampling, update, generated, computed, peaks, _ = zip(*own, strict=True)
             rest = median(1 - (step.sampling + step.update) / step.total for step in own)
             yield {
                 "Workload": name,
@@ -54,7 +54,7 @@ def steps(loads: dict[str, Workload], rounds: int) -> Rows:
                 "All else": f"{rest:.1%}" if who != "TRL" else "",
                 "Tokens sampled and trained": f"{median(generated):,.0f}",
                 "Tokens computed in the update": f"{median(computed):,.0f}",
-                "Peak, GiB": f"{contestant.peak / GIB:.1f}",
+                "Peak, GiB": f"{max(peaks) / GIB:.1f}",
             }
 
 
@@ -85,12 +85,12 @@ def prompts(loads: dict[str, Workload], rounds: int) -> Rows:
     """Ten times the prompts in an iteration."""
     many, trainer = loads["many"], TRAINERS["Cohort, vLLM"]
     entries = {str(n): (trainer, replace(many, rows=many.rows[:n])) for n in (4, len(many.rows))}
-    for count, (contestant, taken) in race(entries, rounds).items():
+    for count, taken in race(entries, rounds).items():
         yield {
             "Prompts": count,
             "Step, s": spread([step.total for step in taken]),
             "Tokens computed in the update": f"{median(step.computed for step in taken):,.0f}",
-            "Learner's peak, GiB": f"{contestant.learner_peak / GIB:.2f}",
+            "Learner's peak, GiB": f"{max(step.learner_peak for step in taken) / GIB:.2f}",
         }
 
 
