@@ -15,6 +15,8 @@ import psutil
 
 from benchmarks.workloads import GROUP_SIZE, LR, Workload, varied
 
+LEARNER = "ray::_Wrapped"  # how the name of a learner actor's process starts
+
 
 class Step(NamedTuple):
     total: float
@@ -133,7 +135,7 @@ class _Contestant:
         usage = {process: process.memory_info() for process in tree}
         own = sum(info.rss - info.shared for info in usage.values())
         self.peak = max(self.peak, own + max(info.shared for info in usage.values()))
-        learners = (info.rss for process, info in usage.items() if "Learner" in process.name())
+        learners = (info.rss for process, info in usage.items() if LEARNER in process.name())
         self.learner_peak = max([self.learner_peak, *learners])
 
     def close(self) -> None:
