@@ -7,5 +7,5 @@ rewards: [math_answer]
 prompts_per_iteration: 4
 num_generations: 8
 max_completion_length: 12
-lr: 2e-5
+lr: 1e-5
 iterations: 30
