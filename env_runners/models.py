@@ -76,6 +76,12 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
 
 
+def set_text_attention(model: Any, name: str) -> None:
+    """A vision tower keeps its own."""
+    composite = model.config.get_text_config() is not model.config
+    model.set_attn_implementation({"text_config": name} if composite else name)
+
+
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and persistent buffers, with tied ones under their first name only."""
     first = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}

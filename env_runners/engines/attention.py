@@ -11,6 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from env_runners.models import set_text_attention
+
 NAME = "cohort_decoding"
 
 MAX_QUERIES = 16  # With many more, the mask that is repeated here would outweigh those copies.
@@ -20,7 +22,7 @@ def use_in(model: Any) -> None:
     """Leaves alone a model that needs another kind of attention."""
     text = model.config.get_text_config()
     if model._supports_attention_backend and text._attn_implementation == "sdpa":
-        model.set_attn_implementation(NAME if text is model.config else {"text_config": NAME})
+        set_text_attention(model, NAME)
 
 
 def _attend(

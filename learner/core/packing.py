@@ -13,7 +13,7 @@ from learner.core import attention, tree
 from learner.core.samples import MicroBatch, Sample
 
 # Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
-ENOUGH = {"cpu": 512, "cuda": math.inf}
+ENOUGH = {"cpu": 2048, "cuda": math.inf}
 WORTH_SHARING = 1 / 8  # of a group's tokens
 
 

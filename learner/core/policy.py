@@ -1,5 +1,6 @@
 """A causal language model as a function from a micro-batch to log-probs and entropy."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from learner.core import attention, packing
+from env_runners.models import set_text_attention
+from learner.core import attention, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
 from learner.core.samples import MicroBatch, Scores
 
@@ -36,6 +38,7 @@ class Policy(nn.Module):
         self.dtype = dtype
         self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
         self.path = PLAIN
+        self._checkpointed = False
         self._own_attention = model.config.get_text_config()._attn_implementation
         language = {*model.get_decoder().modules(), model.get_output_embeddings()}
         # By module and name, since FSDP swaps the parameters themselves.
@@ -58,9 +61,7 @@ class Policy(nn.Module):
         return packing.TREE if self.path.tree else packing.PADDED
 
     def use(self, path: Path) -> None:
-        name = attention.NAME if path.tree else self._own_attention
-        composite = self.model.config.get_text_config() is not self.model.config
-        self.model.set_attn_implementation({"text_config": name} if composite else name)
+        set_text_attention(self.model, attention.NAME if path.tree else self._own_attention)
         self.path = path
 
     def layers(self, vision_too: bool = False) -> list[nn.Module]:
@@ -76,6 +77,7 @@ class Policy(nn.Module):
             )
         for layer in self.layers(vision_too=True):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self._checkpointed = True
 
     def forward(self, batch: MicroBatch) -> Scores:
         logprobs, entropy = self._score(batch)
@@ -90,7 +92,12 @@ class Policy(nn.Module):
     def _score(self, batch: MicroBatch) -> Scores:
         rows, targets = batch["rows"], batch["targets"]
         network = self.model.base_model if self.path.tiled_head else self.model
-        with torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        # On a CPU, fresh pages cost as much time as recomputing does.
+        lean = rows.is_cpu and not self._checkpointed
+        with (
+            torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32),
+            recomputing.cheap_results() if lean else nullcontext(),
+        ):
             output = network(**batch["obs"], use_cache=False)
         if not self.path.tiled_head:
             logits = output.logits.flatten(0, 1)[rows]

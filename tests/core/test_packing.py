@@ -40,11 +40,11 @@ def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
 
 
 @pytest.mark.parametrize(
-    ("common", "device", "parts"), [(10, "cpu", 3), (300, "cpu", 1), (10, "cuda", 1)]
+    ("common", "device", "parts"), [(10, "cpu", 3), (1000, "cpu", 1), (10, "cuda", 1)]
 )
 def test_a_cpu_fills_the_budget_only_to_share_a_long_prefix(common, device, parts):
-    samples = [tiny.sample([9] * common + [group] * 600, group=group) for group in range(3)]
-    assert len(TREE.split(samples, 4096, torch.device(device))) == parts
+    samples = [tiny.sample([9] * common + [group] * 2100, group=group) for group in range(3)]
+    assert len(TREE.split(samples, 8192, torch.device(device))) == parts
 
 
 def test_a_group_that_fits_is_not_split():

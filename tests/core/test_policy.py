@@ -10,6 +10,7 @@ from learner.core.device import to_device
 from learner.core.policy import FAST, PLAIN, Path, Policy
 from learner.core.probe import choose_path
 from tests import tiny
+from tests.core.kept import kept_bytes
 
 SHARING = [
     "llama",
@@ -89,17 +90,19 @@ def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
     model, samples = tiny.tiny_model(architecture).to(device), tiny.random_samples(0)
     policy = Policy(copy.deepcopy(model))
     choose_path(policy)
-    before = sum(saved_sizes(policy, samples))
+    before = saved(policy, samples)
     policy.checkpoint_layers()
-    assert sum(saved_sizes(policy, samples)) < before / 2
+    assert saved(policy, samples) < before / 2
     assert_matches(policy, model, samples)
 
 
-def saved_sizes(policy, samples):
+def saved(policy, samples):
+    if policy.device.type == "cpu":  # where the policy's own hooks would hide these
+        return kept_bytes(lambda: score(policy, samples))
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
         score(policy, samples)
-    return sizes
+    return sum(sizes)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe", "gpt2"])

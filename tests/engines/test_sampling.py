@@ -105,30 +105,23 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(rig):
     assert rig.generate(prompts)[0].ids == alone != rig.generate(prompts[:1], seed=1)[0].ids
 
 
-def test_a_groups_prompt_is_computed_once(rig):
+def tokens_computed(rig, prompts):
     rig.scramble(1)
     model = getattr(rig.engine, "model", None) or rig.engine.llm.apply_model(lambda m: m)[0]
     seen = []
-    hook = model.model.embed_tokens.register_forward_pre_hook(
-        lambda _, a: seen.append(a[0].numel())
-    )
-    rig.generate(random_prompts(97) * 8, max_tokens=1)
-    hook.remove()
+    with model.model.embed_tokens.register_forward_pre_hook(lambda _, a: seen.append(a[0].numel())):
+        rig.generate(prompts, max_tokens=1)
+    return sum(seen)
+
+
+def test_a_groups_prompt_is_computed_once(rig):
     # vLLM shares whole blocks of its cache, and recomputes the one token past them.
-    assert 97 <= sum(seen) <= 97 + 7
+    assert 97 <= tokens_computed(rig, random_prompts(97) * 8) <= 97 + 7
 
 
 def test_what_all_prompts_start_with_is_computed_once(rig):
-    rig.scramble(1)
-    model = getattr(rig.engine, "model", None) or rig.engine.llm.apply_model(lambda m: m)[0]
     stem, *endings = random_prompts(128, 9, 9, 9)
-    seen = []
-    hook = model.model.embed_tokens.register_forward_pre_hook(
-        lambda _, a: seen.append(a[0].numel())
-    )
-    rig.generate([stem + ending for ending in endings], max_tokens=1)
-    hook.remove()
-    assert sum(seen) == 128 + 3 * 9
+    assert tokens_computed(rig, [stem + ending for ending in endings]) == 128 + 3 * 9
 
 
 @pytest.mark.parametrize("lengths", [(0, 1, 30), (2, 5), (16, 17, 40)])
