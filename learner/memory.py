@@ -64,7 +64,8 @@ def estimate(plan: Plan, placement: Placement, sharded: bool) -> Estimate:
     text = model.config.get_text_config()
     inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     layer = width * (4 * (inner if isinstance(inner, int) else max(inner)) + 14 * text.hidden_size)
-    kept = 4 * text.hidden_size if settings.gradient_checkpointing else layer
+    kept = layer if placement.learners.gpus else layer // 2  # See `core.recomputing`.
+    kept = 4 * text.hidden_size if settings.gradient_checkpointing else kept
     engine = width * model.parameters + kv_bytes_per_token(model.config, width) * plan.context
     return Estimate(
         learner_idle=(weights + (0 if settings.offload_optimizer else adam)) // shards,

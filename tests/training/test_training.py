@@ -1,6 +1,7 @@
 """Whole runs, in this process."""
 
 import math
+import threading
 from statistics import fmean
 
 import numpy as np
@@ -12,6 +13,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.policy.sample_batch import SampleBatch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from env_runners import runner
 from learner import GRPOConfig
 from learner.core.advantages import group_advantages
 from tests.folders import TEMPLATE, save_tiny_model
@@ -43,6 +45,13 @@ def test_sampler_and_learner_agree_after_large_updates(build, engine_name, keys)
     before = weights(algorithm)
     assert max(algorithm.train()[GAP] for _ in range(4)) < 1e-3
     assert max((weights(algorithm)[name] - before[name]).abs().max() for name in before) > 0.02
+
+
+def test_learner_and_sampler_each_dismiss_their_workers_for_the_others_turn(build, monkeypatch):
+    algorithm, threads = build(), []
+    monkeypatch.setattr(runner, "dismiss_workers", lambda: threads.append(threading.get_ident()))
+    algorithm.train()
+    assert threads[0] == threading.get_ident() != threads[-1]
 
 
 def test_a_sampler_with_other_weights_stops_the_run(build):
