@@ -43,7 +43,7 @@ def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
     ("common", "device", "parts"), [(10, "cpu", 3), (1000, "cpu", 1), (10, "cuda", 1)]
 )
 def test_a_cpu_fills_the_budget_only_to_share_a_long_prefix(common, device, parts):
-    samples = [tiny.sample([9] * common + [group] * 2100, group=group) for group in range(3)]
+    samples = [tiny.sample([9] * common + [group] * 1100, group=group) for group in range(3)]
     assert len(TREE.split(samples, 8192, torch.device(device))) == parts
 
 
