@@ -160,11 +160,13 @@ def main() -> None:
             raise SystemExit(f"That is over {limit}.")
 
     model = random_model(sizes, device)
+    # On a CPU without AVX-512, timing in bf16 would take a quarter of an hour.
+    precision = torch.bfloat16 if gpu else torch.float32
 
     def row(prompt: int, length: int) -> dict[str, str]:
         samples = random_groups(4, prompt // shrink, length // shrink, sizes["vocab_size"])
         shape = {"Prompt/completion": f"{prompt // shrink}/{length // shrink}"}
-        return shape | compare(model, samples, torch.bfloat16, (9216, 9216), rounds)
+        return shape | compare(model, samples, precision, (9216, 9216), rounds)
 
     print_table(row(*shape) for shape in SHAPES)
 
