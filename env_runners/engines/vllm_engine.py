@@ -9,11 +9,13 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
+from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
 from env_runners import nccl
 from env_runners.chunks import Chunk
@@ -26,6 +28,16 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 # Engines in one process share vLLM's process groups, which shutting any one down would end.
 _open: list[Any] = []
 _closed: list[Any] = []
+
+
+@cache
+def _first_engines_threads() -> int:
+    """What every CPU engine in this process must use, or its products come out as garbage.
+
+    vLLM keeps its kernels for the life of a process, by shape alone, while the layout that it
+    packs weights in also depends on the number of threads.
+    """
+    return get_num_threads()
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -78,6 +90,8 @@ class VllmEngine(Engine):
         super().__init__(spec)
         from vllm import EngineArgs, LLMEngine
 
+        if not spec.gpus:
+            set_num_threads(_first_engines_threads())
         self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
         _open.append(self.llm)
         self._expected: dict[str, list[int]] = {}  # the ids that prompts with images should become

@@ -47,6 +47,12 @@ def test_sampler_and_learner_agree_after_large_updates(build, engine_name, keys)
     assert max((weights(algorithm)[name] - before[name]).abs().max() for name in before) > 0.02
 
 
+def test_runs_in_one_process_may_ask_for_different_threads(build, engine_name):
+    for threads in (2, 1):
+        algorithm = build(engine=engine_name, num_cpus_per_env_runner=threads)
+        assert algorithm.train()[GAP] < 1e-3
+
+
 def test_learner_and_sampler_each_dismiss_their_workers_for_the_others_turn(build, monkeypatch):
     algorithm, threads = build(), []
     monkeypatch.setattr(runner, "dismiss_workers", lambda: threads.append(threading.get_ident()))
