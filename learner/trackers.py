@@ -9,8 +9,9 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
@@ -140,6 +141,16 @@ def check_installed(names: Sequence[str]) -> None:
             )
 
 
+def _load(name: str) -> None:
+    """What sets environment variables, and so must be over before anything computes.
+
+    Each new thread of MKL reads one, and glibc can crash a read that overlaps a write.
+    """
+    library = import_module(TRACKERS[name][0])
+    if name == "wandb":
+        library.setup()  # Starts a local process, with a timeout of its own.
+
+
 class Trackers:
     """Each tracker has a thread of its own, so one that fails or hangs holds up nothing."""
 
@@ -156,6 +167,9 @@ class Trackers:
             self._warn(", ".join(names), f"can't start ({error})")
             return
         for name in dict.fromkeys(names):
+            with self._warning_of_failure(name):
+                _load(name)
+        for name in [name for name in dict.fromkeys(names) if name not in self._warned]:
             queue: SimpleQueue[Entry | None] = SimpleQueue()
             thread = Thread(target=self._serve, args=(name, run, queue), name=name, daemon=True)
             self._workers[name] = thread, queue
@@ -180,15 +194,19 @@ class Trackers:
 
     def _serve(self, name: str, run: Run, queue: SimpleQueue[Entry | None]) -> None:
         entries = iter(queue.get, None)
-        try:
-            with closing(TRACKERS[name][1](run)) as tracker:
-                next(tracker)
-                for entry in entries:
-                    tracker.send(entry)
-        except (Exception, SystemExit) as error:
-            self._warn(name, f"failed, and is off from here on ({type(error).__name__}: {error})")
+        with self._warning_of_failure(name), closing(TRACKERS[name][1](run)) as tracker:
+            next(tracker)
+            for entry in entries:
+                tracker.send(entry)
         for _ in entries:  # or they would pile up
             pass
+
+    @contextmanager
+    def _warning_of_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self._warn(name, f"failed, and is off from here on ({type(error).__name__}: {error})")
 
     def _warn(self, name: str, what: str) -> None:
         if name not in self._warned:

@@ -1,6 +1,7 @@
 import json
 import os
 import struct
+import subprocess
 import sys
 import threading
 
@@ -121,6 +122,39 @@ def test_a_hanging_tracker_holds_up_nothing(tmp_path, said, monkeypatch):
     release.set()
     (warning,) = said()
     assert "mlflow didn't finish" in warning
+
+
+def test_a_library_that_cannot_load_is_warned_about_once(tmp_path, said, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlflow", None)
+    tracking = Trackers(["mlflow", "tensorboard"], tmp_path, "run", {})
+    tracking.log(1, {"reward": 1.0})
+    tracking.close()
+    (warning,) = said()
+    assert "mlflow failed" in warning
+    assert any((tmp_path / "tensorboard").iterdir())
+
+
+WHO_SETS_VARIABLES = """
+import pathlib, sys, threading
+from learner.trackers import TRACKERS, Trackers
+
+def watch(event, arguments):
+    if event in ("os.putenv", "os.unsetenv"):
+        print(threading.current_thread().name)
+
+sys.addaudithook(watch)
+tracking = Trackers(list(TRACKERS), pathlib.Path("run"), "run", {})
+tracking.log(1, {"reward": 1.0})
+tracking.close()
+"""
+
+
+def test_no_tracker_changes_the_environment_from_its_own_thread():
+    # A new process, since libraries do it when they are first imported.
+    command = [sys.executable, "-c", WHO_SETS_VARIABLES]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert set(ran.stdout.split()) == {"MainThread"}
+    assert "report_to" not in ran.stderr
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):
