@@ -31,7 +31,7 @@ PADDED_TOKENS = 2048  # the padded loop's fastest micro-batch
 def _dtype(precision: str) -> Any:
     import torch
 
-    from env_runners.models import ModelSpec
+    from env_runners.weights.models import ModelSpec
 
     return ModelSpec("", precision).dtype(torch.device("cpu"))
 
@@ -64,7 +64,7 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from benchmarks.update import compare, groups_for
-    from learner.memory import DEFAULT_TOKENS
+    from learner.plan.memory import DEFAULT_TOKENS
 
     for name in [name for name in loads if name != "vision"]:
         workload = loads[name]

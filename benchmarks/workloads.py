@@ -9,7 +9,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from env_runners.data.rows import load_rows
+from learner.data.rows import load_rows
 
 GROUP_SIZE, LR = 8, 1e-6
 EXAMPLES, FIRST_QUESTION = range(4, 8), 20  # rows of GSM8K; these examples take 736 tokens

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from env_runners.data.messages import text_of
-from env_runners.data.row import Message, Row
-from env_runners.pictures import Visual
+from env_runners.prompts.messages import text_of
+from env_runners.prompts.pictures import Visual
+from env_runners.prompts.row import Message, Row
 from rewards.records import Scores
 
 

@@ -14,15 +14,15 @@ from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
-from env_runners import nccl
-from env_runners.chunks import Chunk
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.engines.threads import dismiss_workers
 from env_runners.engines.vllm_engine import VllmEngine
-from env_runners.envs import PromptEnv
-from env_runners.episodes import Player, Rules
+from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.player import Player, Rules
 from env_runners.records import Dropped, Group, Report, Task
-from env_runners.threads import dismiss_workers
+from env_runners.weights import nccl
+from env_runners.weights.chunks import Chunk
 from rewards.scorer import Scorer
 from rewards.specs import Reward
 

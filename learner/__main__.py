@@ -1,3 +1,3 @@
-from learner.cli import main
+from learner.cli.commands import main
 
 main()

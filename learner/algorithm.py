@@ -15,18 +15,21 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.utils import force_list
 
-from learner import cluster, config_files, evaluation, logs, model_folder
-from learner.batches import Batches
-from learner.checkpoints import Checkpoint, Progress
 from learner.config import GRPOConfig
 from learner.core import metrics as update_metrics
-from learner.diagnoses import Diagnoses, check_gap
-from learner.faults import LearnerLost
-from learner.group_metrics import batch_metrics
-from learner.keeper import Keeper
-from learner.plan import Plan
-from learner.storage import Folder
-from learner.workers import Workers, placement_of
+from learner.driver import cluster, evaluation
+from learner.driver.batches import Batches
+from learner.driver.faults import LearnerLost
+from learner.driver.keeper import Keeper
+from learner.driver.workers import Workers, placement_of
+from learner.monitoring import logs
+from learner.monitoring.diagnoses import Diagnoses, check_gap
+from learner.monitoring.group_metrics import batch_metrics
+from learner.plan.plan import Plan
+from learner.settings import config_files
+from learner.storage import model_folder
+from learner.storage.checkpoints import Checkpoint, Progress
+from learner.storage.folder import Folder
 
 T = TypeVar("T")
 

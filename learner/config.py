@@ -10,9 +10,9 @@ from typing import Any, Self
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
-from learner import config_files
-from learner.key_names import FOREIGN, refuse_unknown
-from learner.settings import KEYS, Settings
+from learner.settings import config_files
+from learner.settings.foreign import FOREIGN, refuse_unknown
+from learner.settings.keys import KEYS, Settings
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (
@@ -132,15 +132,15 @@ class GRPOConfig(AlgorithmConfig):
                 raise ValueError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
 
     def get_default_learner_class(self) -> type:
-        from learner.grpo_learner import GRPOLearner
+        from learner.worker.learner import GRPOLearner
 
         return GRPOLearner
 
     def get_default_rl_module_spec(self) -> Any:
         from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-        from env_runners.envs import AnyText
-        from learner.module import GRPOModule
+        from env_runners.episodes.envs import AnyText
+        from learner.worker.module import GRPOModule
 
         return RLModuleSpec(GRPOModule, observation_space=AnyText(), action_space=AnyText())
 

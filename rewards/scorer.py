@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewards.calling import Outcome
 from rewards.records import Request, RewardError, Scores
 from rewards.specs import Reward
-from rewards.workers import Pool, Worker
+from rewards.workers.calling import Outcome
+from rewards.workers.pool import Pool, Worker
 
 WINDOW = 10  # a function that fails on half of this many groups' completions stops the run
 MAX_ASYNC_WORKERS = 16

@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 
 import rewards as built_ins
-from rewards.user_code import freeze, is_reference, load, name_of, suggestion
+from rewards.user_code.loading import freeze, is_reference, load, name_of, suggestion
 
 KEYS = ("fn", "weight", "format", "name", "args")
 FORMATS = ("auto", "text", "messages", "verl")

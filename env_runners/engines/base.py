@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import torch
 
-from env_runners.chat import Chat
-from env_runners.chunks import Chunk
-from env_runners.models import ModelSpec
-from env_runners.pictures import Visual
+from env_runners.prompts.chat import Chat
+from env_runners.prompts.pictures import Visual
 from env_runners.records import Sampling, derive_seed
+from env_runners.weights.chunks import Chunk
+from env_runners.weights.models import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from env_runners.engines import vllm_engine
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.transformers_engine import TransformersEngine
-from env_runners.models import head_size
+from env_runners.weights.models import head_size
 
 ENGINES: dict[str, type[Engine]] = {
     "vllm": vllm_engine.VllmEngine,

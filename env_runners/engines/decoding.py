@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicLayer
 
 from env_runners.engines.base import Request
 from env_runners.engines.sampling import draw
-from env_runners.pictures import POSITIONS, model_inputs
+from env_runners.prompts.pictures import POSITIONS, model_inputs
 
 # A request's attention also passes over its neighbours' tokens, which costs more in a wider row.
 MAX_WIDTH = 8

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import torch
 
-from env_runners.chunks import Chunk
 from env_runners.engines import attention
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.decoding import Batch, has_plain_cache
-from env_runners.models import adapter_tensors, stored_tensors
+from env_runners.weights.chunks import Chunk
+from env_runners.weights.models import adapter_tensors, stored_tensors
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536

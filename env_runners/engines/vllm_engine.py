@@ -17,11 +17,11 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
-from env_runners import nccl
-from env_runners.chunks import Chunk
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, EngineSpec, Request
-from env_runners.models import kv_bytes_per_token
+from env_runners.weights import nccl
+from env_runners.weights.chunks import Chunk
+from env_runners.weights.models import kv_bytes_per_token
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from env_runners import nccl
-from env_runners.chunks import Chunk
+from env_runners.weights import nccl
+from env_runners.weights.chunks import Chunk
 
 # Logged at every update, about vectors sent in fp32 and layers with no weights of their own.
 # `finish` finds what is really missing.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from env_runners.pictures import model_inputs
+from env_runners.prompts.pictures import model_inputs
 from learner.core import attention, tree
 from learner.core.samples import MicroBatch, Sample
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from env_runners.models import set_text_attention
+from env_runners.weights.models import set_text_attention
 from learner.core import attention, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
 from learner.core.samples import MicroBatch, Scores

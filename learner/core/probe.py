@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from env_runners.pictures import Visual
+from env_runners.prompts.pictures import Visual
 from learner.core.device import to_device
 from learner.core.policy import FAST, PLAIN, Path, Policy
 from learner.core.samples import Sample

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from torch import Tensor
 
-from env_runners.pictures import Visual
+from env_runners.prompts.pictures import Visual
 
 
 @dataclass(frozen=True)

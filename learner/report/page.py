@@ -10,12 +10,12 @@ from statistics import fmean
 from string import Template
 from typing import Any
 
-from learner.config_files import read_file
+from learner.monitoring.symptoms import FIRST, LATEST, symptoms
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
-from learner.run_files import CONFIG, read_metrics
-from learner.symptoms import FIRST, LATEST, symptoms
+from learner.settings.config_files import read_file
+from learner.storage.run_files import CONFIG, read_metrics
 
 MARK = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB

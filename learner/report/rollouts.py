@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from learner.run_files import ROLLOUTS, parse_line
+from learner.storage.run_files import ROLLOUTS, parse_line
 
 MAX_FILES = {"": 40, "-evaluation": 10}  # a run
 MAX_GROUPS = 2000

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from learner.run_files import CONFIG, is_run
+from learner.storage.run_files import CONFIG, is_run
 
 MAX_DEPTH = 3  # a folder of experiments: <experiment>/<trial>/run
 

@@ -9,7 +9,7 @@ from ray.train.torch.config import TorchConfig, _TorchBackend
 
 from env_runners.runner import GRPOEnvRunner
 from learner import GRPO
-from learner.grpo_learner import GRPOLearner
+from learner.worker.learner import GRPOLearner
 
 
 class CpuRunner(GRPOEnvRunner):

@@ -4,9 +4,9 @@ from unittest import mock
 
 import pytest
 
-from env_runners import nccl
 from env_runners.runner import GRPOEnvRunner
-from learner.grpo_learner import GRPOLearner
+from env_runners.weights import nccl
+from learner.worker.learner import GRPOLearner
 from tests.runs import tiny_config
 
 
@@ -34,7 +34,7 @@ class Host(GRPOLearner):
 
 @pytest.mark.vllm
 def test_each_runner_gets_its_own_rank_and_the_new_weights(local_ray, model_folder, request):
-    from learner import placement
+    from learner.plan import placement
 
     def without_the_need_for_gpus(settings, *rest):
         return check(settings.model_copy(update={"weight_transport": "object_store"}), *rest)

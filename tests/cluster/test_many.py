@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from learner.cli.export import export
 from learner.core.update import Work
-from learner.export import export
 from tests import tiny
 from tests.runs import assert_equal, rollouts, weights
 

@@ -9,7 +9,7 @@ import ray
 import torch
 from ray.cluster_utils import Cluster
 
-from learner.grpo_learner import GRPOLearner
+from learner.worker.learner import GRPOLearner
 from tests.runs import lines, reward_function, rollouts, tiny_config, weights
 
 pytestmark = pytest.mark.cluster

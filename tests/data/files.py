@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from env_runners.data.rows import load_rows
+from learner.data.rows import load_rows
 
 SUFFIXES = [".jsonl", ".json", ".csv", ".tsv", ".parquet"]
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from env_runners.data.row import MAX_NESTING
-from env_runners.data.rows import load_rows
+from env_runners.prompts.row import MAX_NESTING
+from learner.data.rows import load_rows
 from tests.data.files import SUFFIXES, read, user, write
 
 

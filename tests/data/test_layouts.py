@@ -3,7 +3,7 @@ import copy
 import datasets
 import pytest
 
-from env_runners.data.rows import load_rows
+from learner.data.rows import load_rows
 from tests.data.files import read, user, write
 
 SUMS = [("2 + 4?", "6"), ("3 + 4?", "007")]

@@ -3,8 +3,8 @@ import threading
 import datasets
 import pytest
 
-from env_runners.data.row import MAX_COLUMNS, MAX_ROW_BYTES
-from env_runners.data.rows import load_rows
+from env_runners.prompts.row import MAX_COLUMNS, MAX_ROW_BYTES
+from learner.data.rows import load_rows
 from tests.data.files import user, write
 
 GOOD = {"prompt": "a"}

@@ -6,8 +6,8 @@ import datasets
 import numpy as np
 import pytest
 
-from env_runners.data.rows import load_rows
-from env_runners.data.sources import Opener, Spec
+from learner.data.rows import load_rows
+from learner.data.sources import Opener, Spec
 from tests.data.files import SUFFIXES, read, write
 
 TRAIN = [{"prompt": "a", "answer": "007"}, {"prompt": "b", "answer": "8"}]

@@ -5,13 +5,13 @@ import asyncio
 import numpy as np
 import torch
 
-from env_runners.chunks import chunked
 from env_runners.engines.base import EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.records import Sampling
-from learner import lora, tensor_streams
-from learner.model_source import inspect_model
-from learner.settings import Settings
+from env_runners.weights.chunks import chunked
+from learner.models import lora, tensor_streams
+from learner.models.source import inspect_model
+from learner.settings.keys import Settings
 from tests import tiny
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from env_runners.chat import Chat, Context, Turn
+from env_runners.prompts.chat import Chat, Context, Turn
 from tests.folders import BOS, END, EOS, TEMPLATE, tiny_tokenizer
 
 USER = [{"role": "user", "content": "hi"}]

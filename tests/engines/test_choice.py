@@ -7,9 +7,9 @@ import torch
 from env_runners.engines import choice
 from env_runners.engines.base import EngineSpec
 from env_runners.engines.vllm_engine import engine_arguments
-from env_runners.models import ModelSpec
-from learner.model_source import inspect_model
-from learner.settings import Settings
+from env_runners.weights.models import ModelSpec
+from learner.models.source import inspect_model
+from learner.settings.keys import Settings
 from tests.folders import save_tiny_model
 
 

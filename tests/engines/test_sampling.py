@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from env_runners.data.row import Row
 from env_runners.engines.sampling import draw
-from env_runners.episodes import Player, Rules
+from env_runners.episodes.player import Player, Rules
+from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
-from learner.recipe import Recipe
-from learner.settings import Settings
+from learner.plan.recipe import Recipe
+from learner.settings.keys import Settings
 from rewards.scorer import Scorer
 from tests.engines.driving import random_prompts
 from tests.folders import END, EOS

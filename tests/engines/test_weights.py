@@ -5,8 +5,8 @@ import pickle
 import pytest
 import torch
 
-from env_runners.chunks import Chunk, chunked
 from env_runners.records import Sampling
+from env_runners.weights.chunks import Chunk, chunked
 from tests import tiny
 from tests.engines.driving import Rig, random_prompts
 from tests.folders import save_tiny_model

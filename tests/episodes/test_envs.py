@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from env_runners import TextActions
-from env_runners.observations import to_turn
-from learner.check import findings
+from env_runners.episodes.observations import to_turn
+from learner.cli.check import findings
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, rollouts
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from env_runners.tools import ToolEnv
+from env_runners.episodes.tools import ToolEnv
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import rollouts
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from learner.key_names import FOREIGN
-from learner.settings import Settings
+from learner.settings.foreign import FOREIGN
+from learner.settings.keys import Settings
 from tests.runs import ROWS, lines
 
 ROOT = Path(__file__).parents[2]

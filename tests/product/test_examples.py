@@ -9,7 +9,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from learner import GRPOConfig
-from learner.placement import place
+from learner.plan.placement import place
 from tests.episodes.test_tools import TEMPLATE
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, lines, write_project

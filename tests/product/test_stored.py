@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from learner import GRPO, GRPOConfig
-from learner.export import export
+from learner.cli.export import export
 from learner.report.page import write_report
 from tests.runs import assert_equal, lines, weights
 

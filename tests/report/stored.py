@@ -6,8 +6,8 @@ import random
 
 from PIL import Image
 
-from learner.config_files import to_yaml
-from learner.settings import Settings
+from learner.settings.config_files import to_yaml
+from learner.settings.keys import Settings
 
 
 def healthy(iteration, length=100):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from learner.report import page
-from learner.run_files import read_metrics
+from learner.storage.run_files import read_metrics
 from tests.report.stored import completion, group, healthy, picture, write_lines, write_run
 
 

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from learner.settings import KEYS, Settings
-from learner.symptoms import symptoms
+from learner.monitoring.symptoms import symptoms
+from learner.settings.keys import KEYS, Settings
 from tests.report.stored import healthy
 
 DEFAULTS = dict(Settings())

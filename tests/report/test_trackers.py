@@ -7,8 +7,8 @@ import threading
 
 import pytest
 
-from learner import trackers
-from learner.trackers import Trackers, check_installed
+from learner.monitoring import trackers
+from learner.monitoring.trackers import Trackers, check_installed
 
 
 @pytest.fixture(autouse=True)
@@ -136,7 +136,7 @@ def test_a_library_that_cannot_load_is_warned_about_once(tmp_path, said, monkeyp
 
 WHO_SETS_VARIABLES = """
 import pathlib, sys, threading
-from learner.trackers import TRACKERS, Trackers
+from learner.monitoring.trackers import TRACKERS, Trackers
 
 def watch(event, arguments):
     if event in ("os.putenv", "os.unsetenv"):

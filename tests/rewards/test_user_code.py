@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from rewards.user_code import freeze, is_reference, load, name_of
+from rewards.user_code.loading import freeze, is_reference, load, name_of
 
 
 def write(folder, **files):

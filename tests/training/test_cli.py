@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from learner.terminal import printable
+from learner.cli.terminal import printable
 from tests.runs import cohort, command, lines, write_project
 
 

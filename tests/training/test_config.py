@@ -8,9 +8,10 @@ from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from learner import GRPO, GRPOConfig, config_files
-from learner.key_names import FOREIGN
-from learner.settings import KEYS, Settings
+from learner import GRPO, GRPOConfig
+from learner.settings import config_files
+from learner.settings.foreign import FOREIGN
+from learner.settings.keys import KEYS, Settings
 
 
 def from_text(tmp_path, text, encoding="utf-8"):

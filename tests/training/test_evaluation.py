@@ -3,7 +3,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from learner.evaluation import pass_at
+from learner.driver.evaluation import pass_at
 from tests.runs import ROWS, assert_equal, lines, weights
 
 

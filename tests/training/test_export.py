@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from env_runners.records import Sampling
+from learner.cli.export import export
 from learner.core.policy import PLAIN
-from learner.export import export
 from tests import tiny
 from tests.engines.driving import Rig
 from tests.folders import save_tiny_model

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from learner import memory
-from learner.memory import GIB
-from learner.placement import TooSmall, place
-from learner.plan import Plan
-from learner.settings import Settings
+from learner.plan import memory
+from learner.plan.memory import GIB
+from learner.plan.placement import TooSmall, place
+from learner.plan.plan import Plan
+from learner.settings.keys import Settings
 from tests.runs import tiny_config
 
 

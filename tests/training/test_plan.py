@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from env_runners.chat import Turn
-from learner.plan import Plan
+from env_runners.prompts.chat import Turn
+from learner.plan.plan import Plan
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, tiny_config
 

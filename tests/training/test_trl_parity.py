@@ -8,14 +8,14 @@ import pytest
 import torch
 from datasets import Dataset
 
-from env_runners.data.row import Row
+from env_runners.prompts.row import Row
 from env_runners.records import Group, Sampling, Task, Trajectory
 from learner.core import metrics
 from learner.core.losses import LOSSES
 from learner.core.policy import FAST, Policy
 from learner.core.update import update
-from learner.recipe import Recipe
-from learner.settings import Settings
+from learner.plan.recipe import Recipe
+from learner.settings.keys import Settings
 from rewards.records import Scores
 from tests import tiny
 from tests.folders import tiny_tokenizer

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from env_runners.data.images import open_photo
-from learner.check import findings
+from env_runners.prompts.images import open_photo
+from learner.cli.check import findings
 from tests.runs import KEYS
 from tests.vision.models import noise
 

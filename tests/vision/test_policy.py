@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from env_runners.chat import Turn
-from env_runners.data.images import open_photo
-from env_runners.pictures import Picture, Visual
+from env_runners.prompts.chat import Turn
+from env_runners.prompts.images import open_photo
+from env_runners.prompts.pictures import Picture, Visual
 from learner.core.device import to_device
 from learner.core.packing import TREE
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
-from learner.model_source import inspect_model
-from learner.settings import Settings
+from learner.models.source import inspect_model
+from learner.settings.keys import Settings
 from tests import tiny
 from tests.vision.models import FAMILIES, noise, own_logprobs
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from env_runners.chat import Turn
-from env_runners.data.images import open_photo
+from env_runners.prompts.chat import Turn
+from env_runners.prompts.images import open_photo
 from env_runners.records import Sampling
 from tests.engines.driving import Rig
 from tests.runs import assert_equal, reward_function, rollouts, weights

@@ -1,1 +1,0 @@
-"""Datasets: any source in, validated rows out."""

@@ -1,0 +1,78 @@
+"""Images as rows and envs give them, and as a person would see them."""
+
+import hashlib
+import io
+import urllib.request
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from env_runners.prompts.row import MAX_ROW_BYTES
+
+MAX_PIXELS = 120_000_000
+THUMBNAIL_SIZE = (320, 320)
+
+
+@dataclass(frozen=True)
+class Photo:
+    image: Image.Image  # upright, opaque and RGB
+    key: int  # 62 bits, from the pixels
+
+    def thumbnail(self) -> bytes:
+        small, data = self.image.copy(), io.BytesIO()
+        small.thumbnail(THUMBNAIL_SIZE)
+        small.save(data, "JPEG", quality=80)
+        return data.getvalue()
+
+
+def read_image(source: Any) -> Any:
+    """A path becomes bytes, on the driver: runners may be on machines without the file."""
+    if not isinstance(source, str):
+        return source
+    try:
+        if source.startswith("data:"):
+            with urllib.request.urlopen(source) as decoded:
+                return decoded.read()
+        if Path(source).stat().st_size > MAX_ROW_BYTES:
+            raise ValueError(f"it is over {MAX_ROW_BYTES >> 20} MiB. Scale it down")
+        return Path(source).read_bytes()
+    except (OSError, ValueError) as error:
+        raise ValueError(f"can't read the image {source[:200]}: {error}.") from None
+
+
+def open_photo(source: bytes | np.ndarray | Image.Image) -> Photo:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            if isinstance(source, np.ndarray):
+                source = Image.fromarray(source)
+            image = Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source
+        if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
+            raise Image.DecompressionBombError
+        image = _as_seen(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise ValueError(f"an image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
+        reason = "it isn't in a known format" if "cannot identify" in str(error) else error
+        raise ValueError(f"an image can't be decoded: {reason}. Replace it.") from None
+    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+    return Photo(image, int.from_bytes(digest[:8]) >> 2)
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    """A plain conversion shows what lies under transparent pixels, and clips 16-bit grey."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        screen = ImageCms.createProfile("sRGB")
+        image = (
+            ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        )
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}  # or vLLM would apply the transparency, or the rotation, again
+    return image

@@ -1,0 +1,161 @@
+"""Check a prompt, put it in the form that chat templates expect, and take its images out."""
+
+import os
+import re
+import reprlib
+from typing import Any
+
+from env_runners.prompts.row import Message
+
+_EXAMPLE = '{"role": "user", "content": "..."}'
+_ROLES = ("user", "system", "assistant", "tool", "developer")
+_IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
+_MARK = "<image>"  # where verl's and LLaVA's layouts put an image in a message's text
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+_short.maxlevel = 3
+show = _short.repr
+
+
+def clean_prompt(
+    prompt: Any, null_padded: bool, loose: list[Any]
+) -> tuple[str | list[Message], list[Any]]:
+    """The prompt and its images, in order. `loose` are those that came beside the prompt.
+
+    A message's content is a string, or, if it has images, a list of parts with bare image parts.
+    """
+    if isinstance(prompt, str):
+        if prompt and not prompt.isspace():
+            return prompt, loose
+    elif isinstance(prompt, (list, tuple)):
+        slots: list[Any] = []  # an image for each image part, or None where it names none
+        messages = [_clean_message(message, null_padded, slots) for message in prompt]
+        if loose or slots:
+            return _with_images(messages, slots, loose)
+        for message in messages:
+            if message.get("content", "").strip():
+                return messages, []
+    elif prompt is not None:
+        raise ValueError(f"the prompt is {show(prompt)}. Give a string or a list of {_EXAMPLE}.")
+    raise ValueError(f"the prompt is empty ({show(prompt)}). Fill it in or remove the row.")
+
+
+def image_sources(value: Any) -> list[Any]:
+    """Paths, bytes and image objects. Text rows of a mixed dataset hold nulls and blanks there."""
+    if isinstance(value, (list, tuple)):
+        return [source for item in value for source in image_sources(item)]
+    if isinstance(value, dict):
+        given = (value.get(key) for key in ("bytes", "image", "image_url", "url", "path"))
+        if not (sources := next(filter(None, map(image_sources, given)), [])) and any(
+            value.values()
+        ):
+            raise ValueError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
+        return sources
+    if isinstance(value, (str, os.PathLike)):
+        path = os.fspath(value).strip().removeprefix("file://")
+        if re.match(r"\w+://", path):
+            raise ValueError(f"images aren't downloaded. Save {show(path)} and give its path.")
+        return [path] if path else []
+    if isinstance(value, bytes) or value is None:
+        return [value] if value else []
+    if hasattr(value, "__array_interface__"):
+        return [value]
+    raise ValueError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def _with_images(
+    messages: list[Message], slots: list[Any], loose: list[Any]
+) -> tuple[list[Message], list[Any]]:
+    if not slots:
+        users = [message for message in messages if message["role"] == "user"]
+        if users and not any(_MARK in message["content"] for message in users):
+            users[0]["content"] = _MARK * len(loose) + users[0]["content"]
+        for message in (message for message in users if _MARK in message["content"]):
+            slots += [None] * message["content"].count(_MARK)
+            pieces = filter(None, re.split(f"({_MARK})", message["content"]))
+            message["content"] = [
+                {"type": "image"} if piece == _MARK else {"type": "text", "text": piece}
+                for piece in pieces
+            ]
+    if (open_slots := sum(slot is None for slot in slots)) != len(loose):
+        raise ValueError(
+            f"the messages have {open_slots} places for images, and {len(loose)} come with them. "
+            "Give one image for each place."
+        )
+    rest = iter(loose)
+    return messages, [next(rest) if slot is None else slot for slot in slots]
+
+
+def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message:
+    role = message.get("role") if isinstance(message, dict) else None
+    if not isinstance(role, str):
+        raise ValueError(f"the message {show(message)} has no role. Write it as {_EXAMPLE}.")
+    if role not in _ROLES:
+        role = _clean_role(role)
+    content = message.get("content")
+    if isinstance(content, str) and len(message) == 2:
+        return {"role": role, "content": content}
+
+    if image_sources([message.get("image"), message.get("images")]):
+        raise ValueError(
+            f"the message {show(message)} has images beside its content. Put each in the content, "
+            'as {"type": "image", "image": ...}.'
+        )
+    # Deeper down, a null is only padding if Arrow wrote it: in JSON it may be a tool's argument.
+    rest = {
+        key: _without_nulls(value) if null_padded else value
+        for key, value in message.items()
+        if value is not None
+    }
+    rest["role"] = role
+    if isinstance(content, (list, tuple)):
+        parts = [_clean_part(part, slots) for part in content]
+        if any(part["type"] == "image" for part in parts):
+            return rest | {"content": parts}
+        content = text_of({"content": parts})
+    if isinstance(content, str):
+        return rest | {"content": content}
+    if content is None and rest.get("tool_calls"):
+        return rest
+    raise ValueError(
+        f"the content of a {role!r} message is {show(content)}. Give a string or a list of parts."
+    )
+
+
+def _clean_role(role: str) -> str:
+    """Many templates silently skip a message from "User", yet some have roles of their own."""
+    role = role.strip()
+    if not re.fullmatch(r"[\w-]+", role, re.ASCII):
+        raise ValueError(f"{show(role)} is not a role. Use one such as {', '.join(_ROLES)}.")
+    return role.lower() if role.lower() in _ROLES else role
+
+
+def _clean_part(part: Any, slots: list[Any]) -> dict[str, str]:
+    if isinstance(part, dict):
+        kind, text = str(part.get("type")), part.get("text")
+        sources = image_sources({k: v for k, v in part.items() if k in ("image", "image_url")})
+        if kind in _IMAGE_TYPES and not text:
+            sources = sources or image_sources([part.get("url"), part.get("path")])
+            if len(sources) <= 1:
+                slots.append(sources[0] if sources else None)
+                return {"type": "image"}
+        elif kind in ("text", "input_text", "None") and isinstance(text, str) and not sources:
+            return {"type": "text", "text": text}
+    raise ValueError(
+        f"the message part {show(part)} is neither a text nor an image. Write it as "
+        '{"type": "text", "text": "..."} or {"type": "image", "image": ...}.'
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

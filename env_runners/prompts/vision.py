@@ -1,0 +1,112 @@
+"""Text with placeholders, and images, to token ids: by the model's own processor."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from env_runners.prompts.images import Photo
+from env_runners.prompts.pictures import POSITIONS, Picture, Visual, merge_inputs
+from env_runners.weights.models import ModelSpec
+
+# A group's episodes share one of these, so that each image is processed once.
+Memo = dict[Any, Any]
+
+
+@dataclass(frozen=True)
+class Vision:
+    model: ModelSpec
+    processor: Any
+    options: dict[str, Any]
+
+    @property
+    def placeholder(self) -> str:
+        return str(self.processor.image_token)
+
+    @cached_property
+    def _config(self) -> Any:
+        return self.model.config()
+
+    @cached_property
+    def reserved_ids(self) -> frozenset[int]:
+        """Ids that a model takes to mean that an image, or the like, goes here."""
+        ids = [
+            getattr(self._config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
+        ]
+        ids.append(self.processor.tokenizer.convert_tokens_to_ids(self.placeholder))
+        return frozenset(token for token in ids if token is not None)
+
+    def append(
+        self, ids: list[int], visual: Visual | None, text: str, photos: Sequence[Photo], memo: Memo
+    ) -> tuple[list[int], Visual]:
+        """`ids`, followed by `text` with each placeholder expanded for its image."""
+        new, columns, inputs = self._process(text, photos, memo)
+        if len(photos) == 1:
+            pictures = [self._picture(photos[0], new, inputs, memo)]
+        else:  # How the inputs of several images divide is up to each processor.
+            alone = [self._process(self.placeholder, [photo], memo) for photo in photos]
+            pictures = [
+                self._picture(p, a[0], a[2], memo) for p, a in zip(photos, alone, strict=True)
+            ]
+        places = np.flatnonzero(np.array(new) == self._config.image_token_id) + len(ids)
+        counts = np.cumsum([0] + [picture.tokens for picture in pictures])
+        if counts[-1] != len(places):
+            raise ValueError("this processor treats several images differently from one. Use one.")
+
+        before = visual or Visual(0, (), (), {}, [])
+        earlier = before.columns_for(len(ids))
+        columns = {
+            name: np.concatenate([earlier.get(name, np.zeros(len(ids), values.dtype)), values])
+            for name, values in columns.items()
+        }
+        everything = (*before.pictures, *pictures)
+        columns |= self._positions(ids + new, columns, everything)
+        plain = self.processor.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        compact = before.compact + ids[before.length :] + plain
+        starts = (*before.starts, *places[counts[:-1]].tolist())
+        return ids + new, Visual(len(ids + new), everything, starts, columns, compact)
+
+    def _process(
+        self, text: str, photos: Sequence[Photo], memo: Memo
+    ) -> tuple[list[int], dict[str, np.ndarray], dict[str, Any]]:
+        """Ids, the outputs that have a value for each token, and the rest."""
+        key = text, *(photo.key for photo in photos)
+        if key not in memo:
+            images = [[photo.image for photo in photos]]
+            options = {"add_special_tokens": False, "return_tensors": "pt", **self.options}
+            outputs = dict(self.processor(text=[text], images=images, **options))
+            ids = outputs.pop("input_ids")
+            outputs.pop("attention_mask", None)
+            by_token = [n for n, v in outputs.items() if getattr(v, "shape", None) == ids.shape]
+            columns = {name: outputs.pop(name)[0].numpy() for name in by_token}
+            memo[key] = ids[0].tolist(), columns, outputs
+        return memo[key]
+
+    def _picture(self, photo: Photo, ids: list[int], inputs: dict[str, Any], memo: Memo) -> Picture:
+        if photo.key not in memo:
+            tokens = ids.count(self._config.image_token_id)
+            memo[photo.key] = Picture(photo.key, inputs, tokens, photo.thumbnail(), photo.image)
+        return memo[photo.key]
+
+    def _positions(
+        self, ids: list[int], columns: dict[str, np.ndarray], pictures: Sequence[Picture]
+    ) -> dict[str, np.ndarray]:
+        """For rotary positions with several axes. They follow the path, not the pack."""
+        rope_index = _rope_index(self.model.model_id, self.model.trust_remote_code)
+        if rope_index is None:
+            return {}
+        inputs = {name: torch.from_numpy(values)[None] for name, values in columns.items()}
+        inputs |= merge_inputs(pictures)
+        wanted = inputs.keys() & inspect.signature(rope_index).parameters
+        positions, _ = rope_index(torch.tensor([ids]), **{name: inputs[name] for name in wanted})
+        return {POSITIONS: positions[:, 0].numpy()}
+
+
+@lru_cache(maxsize=1)
+def _rope_index(model_id: str, trust_remote_code: bool) -> Any:
+    skeleton = ModelSpec(model_id, trust_remote_code=trust_remote_code).skeleton()
+    return getattr(skeleton.base_model, "get_rope_index", None)

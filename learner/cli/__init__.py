@@ -1,0 +1,3 @@
+from learner.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,112 @@
+"""`cohort check`: what a run would do, found out without weights or actors."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from env_runners.episodes.player import reward_request, row_turn
+from env_runners.records import Task, Trajectory
+from learner.data.tasks import TaskSource
+from learner.driver import cluster
+from learner.plan import memory
+from learner.plan.placement import Resources, TooSmall, place
+from learner.plan.plan import Plan
+from learner.settings.keys import Settings
+from learner.shadowing import refuse_shadowing
+from rewards.scorer import Scorer
+
+ROWS_MEASURED = 5000
+IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
+ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
+STAND_INS = ("I don't know.", "The answer is 42.")
+
+
+def findings(values: dict[str, Any]) -> Iterator[str]:
+    plan = Plan.of(Settings.parse(values))
+    model = plan.model
+    yield (
+        f"Model: {model.spec.model_id}, {model.parameters:,} parameters, of which "
+        f"{model.trained_parameters:,} are trained."
+    )
+    yield f"Run: {plan.recipe.iterations} iterations."
+    for source in (plan.training, *plan.evaluation.values()):
+        yield from _lengths(source)
+    yield from _example(plan, next(plan.training.tasks()))
+    yield from _placement(plan)
+    yield "No mistakes found."
+
+
+def _lengths(source: TaskSource) -> Iterator[str]:
+    if not source.shown:
+        return
+    count = min(len(source.rows), IMAGES_MEASURED if source.rows.has_images else ROWS_MEASURED)
+    rows = [source.row(number) for number in range(count)]
+    lengths = [source.prompt_length(row) for row in rows]
+    # Decoding is much quicker than processing, so more rows get that.
+    for number in range(count, min(len(source.rows), IMAGES_DECODED)):
+        with source.blaming(row := source.row(number)):
+            row_turn(row)
+    median, high, highest, longest = np.percentile(lengths, [50, 90, 99, 100], method="nearest")
+    sample = f" (of a random {len(rows):,})" if len(rows) < len(source.rows) else ""
+    yield (
+        f"{source.key}: {len(source.rows):,} rows. Prompt tokens{sample}: median {median}, "
+        f"90% {high}, 99% {highest}, longest {longest}."
+    )
+    over = [
+        row.origin for row, n in zip(rows, lengths, strict=True) if n > source.max_prompt_length
+    ]
+    examples = f", such as {', '.join(islice(over, 3))}" if over else ""
+    yield (
+        f"  {len(over):,} of {len(rows):,} are over max_prompt_length "
+        f"({source.max_prompt_length}) and would be passed over{examples}."
+    )
+
+
+def _example(plan: Plan, task: Task) -> Iterator[str]:
+    chat, settings = plan.model.chat, plan.settings
+    first = plan.first_turn(task)
+    ids = chat.begin(first).ids
+    yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
+
+    def stand_in(text: str) -> Trajectory:
+        reply = chat.tokenizer.encode(text, add_special_tokens=False)
+        sampled, zeros = np.arange(len(reply)) + len(ids), np.zeros(len(reply))
+        messages = [{"role": "assistant", "content": text}]
+        return Trajectory(np.array(ids + reply), sampled, zeros, zeros, messages, "terminated")
+
+    replies = [stand_in(STAND_INS[index % 2]) for index in range(task.size)]
+    request = reward_request(task, chat.complete(first), replies, row_turn(task.row))
+    yield "\nReward functions get lists of these, one item for each completion:"
+    for name, value in {
+        "prompts": request.prompt,
+        "completions": STAND_INS[0],
+        **request.columns,
+    }.items():
+        yield f"  {name} = {value!r:.300}"
+    with closing(Scorer(plan.rewards, settings.reward_timeout_s, workers=1)) as scorer:
+        scores = scorer.score(request, strict=True)
+    yield f"For the stand-in completions {' and '.join(map(repr, STAND_INS))} they return:"
+    for reward in plan.rewards:
+        yield f"  {reward.name} (weight {reward.weight:g}): {scores.by_function[reward.name][:2]}"
+    yield from scores.notes
+
+
+def _placement(plan: Plan) -> Iterator[str]:
+    nodes: list[Resources] = [cluster.this_machine()]
+    where, gpu = "this machine", cluster.gpu_memory()
+    if address := cluster.running_address():
+        cluster.connect()
+        nodes, where, gpu = cluster.nodes(), f"the cluster at {address}", None
+    try:
+        placement = place(plan.settings, nodes)
+    except TooSmall as error:
+        # A config is often checked on a laptop and run elsewhere.
+        yield f"\nWarning: it can't run on {where}. {error}"
+        placement, where, gpu = place(plan.settings, ROOMY_CLUSTER), "a larger cluster", None
+    refuse_shadowing(actors=bool(placement.bundles))
+    yield f"\nPlacement on {where}: {placement}."
+    sizes = (gpu if role.gpus else None for role in (placement.runners, placement.learners))
+    yield f"Memory: {memory.budget(plan, placement, *sizes)}."

@@ -1,0 +1,128 @@
+"""The `cohort` command. Heavy imports wait until a command has read its config."""
+
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from learner.shadowing import refuse_shadowing
+
+if TYPE_CHECKING:
+    from learner.cli.terminal import Terminal
+
+
+@click.group()
+def main() -> None:
+    """Train language and vision-language models with GRPO."""
+
+
+def _command(function: Callable[..., None]) -> click.Command:
+    """A mistake ends with one message and status 2, and any other failure with status 1."""
+
+    @main.command()
+    @click.option("-v", "--verbose", is_flag=True, help="Show libraries' output and tracebacks.")
+    @wraps(function)
+    def run(verbose: bool, **arguments: Any) -> None:
+        from learner.cli.terminal import Terminal
+
+        terminal = Terminal(verbose)
+        try:
+            refuse_shadowing(actors=False)
+            function(terminal, **arguments)
+        except KeyboardInterrupt:
+            terminal.say("Stopped.", error=True)
+            sys.exit(130)
+        except Exception as error:
+            mistake = isinstance(error, ValueError)
+            if verbose or terminal.log:
+                traceback.print_exc()
+            terminal.say(f"{'Error' if mistake else type(error).__name__}: {error}", error=True)
+            if terminal.log and not mistake:
+                terminal.say(f"The traceback is in {terminal.log}", error=True)
+            sys.exit(2 if mistake else 1)
+
+    return run
+
+
+def _with_config(function: Callable[..., None]) -> click.Command:
+    function = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(function)
+    return _command(click.argument("config", type=click.Path(path_type=Path))(function))
+
+
+def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+    from learner.settings import config_files
+    from learner.settings.keys import Settings
+
+    values = config_files.read_file(config) | config_files.read_arguments(overrides)
+    config_files.refuse_python_marks(values)
+    Settings.parse(values)
+    return values
+
+
+@_with_config
+def train(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
+    """Train, or go on with the run that output_dir holds."""
+    values = _read(config, overrides)
+    values["output_dir"] = values.get("output_dir") or str(Path("runs", config.stem).absolute())
+    terminal.divert_chatter(Path(values["output_dir"], "logs"))
+    from learner.cli import running
+
+    running.train(terminal, values)
+
+
+@_with_config
+def check(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
+    """Check config, data and rewards, without loading weights."""
+    values = _read(config, overrides)
+    from learner.cli.check import findings
+
+    for line in findings(values):
+        terminal.say(line)
+
+
+@_with_config
+def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
+    """Print the reward and pass@k of model_id on eval_dataset."""
+    values = _read(config, overrides)
+    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
+    from learner.cli import running
+
+    running.evaluate(terminal, values)
+
+
+@_command
+@click.argument("run")
+@click.argument("destination", metavar="DEST", type=click.Path(path_type=Path))
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--adapter", is_flag=True, help="Write the LoRA adapter alone, not merged.")
+def export(
+    terminal: "Terminal", run: str, destination: Path, overrides: tuple[str, ...], adapter: bool
+) -> None:
+    """Write a run's last checkpoint, or any other, as a Hugging Face folder."""
+    from learner.settings.config_files import read_arguments
+
+    keys = read_arguments(overrides)
+    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-export-")))
+    with terminal.bar():
+        from learner.cli.export import export
+
+        checkpoint = export(run, destination, adapter, keys)
+    terminal.say(f"Wrote iteration {checkpoint.progress.iteration} to {destination}")
+
+
+@_command
+@click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path))
+@click.option(
+    "-o", "--output", default="report.html", show_default=True, type=click.Path(path_type=Path)
+)
+def report(terminal: "Terminal", runs: tuple[Path, ...], output: Path) -> None:
+    """Write one HTML page for runs, or for a Tune experiment."""
+    from learner.report.page import write_report
+
+    write_report(runs, output)
+    terminal.say(f"Wrote {output}")

@@ -1,0 +1,92 @@
+"""`cohort train` and `cohort eval`."""
+
+import json
+import signal
+import sys
+from collections import deque
+from contextlib import ExitStack
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+from learner.algorithm import GRPO
+from learner.cli.terminal import Terminal
+from learner.config import GRPOConfig
+from learner.driver import evaluation
+from learner.driver.faults import Interrupted
+from learner.driver.workers import Workers
+from learner.monitoring.diagnoses import Diagnoses
+from learner.plan.plan import Plan
+
+
+def train(terminal: Terminal, values: dict[str, Any]) -> None:
+    try:
+        with terminal.bar():
+            algorithm: GRPO = GRPOConfig().update_from_dict(values).build_algo()
+    except ValueError:
+        terminal.discard_log()  # A run that was refused leaves nothing behind.
+        raise
+    received: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        algorithm.interrupt()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    try:
+        _iterate(terminal, algorithm)
+    except Interrupted:
+        terminal.say(f"Saving iteration {algorithm.iteration}. The same command goes on from it.")
+        sys.exit(128 + received[0])
+    finally:
+        algorithm.stop()
+    folder = values["output_dir"]
+    terminal.say(f"Finished {algorithm.iteration} iterations. The model is in {folder}/model")
+
+
+def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
+    total, times = algorithm.iterations, deque[float](maxlen=20)
+    with terminal.bar(total, algorithm.iteration) as bar:
+        while algorithm.iteration < total:
+            result = algorithm.train()
+            times.append(result["step_time"])
+            terminal.say(progress_line(result, total, fmean(times) * (total - algorithm.iteration)))
+            bar.update(algorithm.iteration - bar.n)
+
+
+def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
+    evaluated = result.get("evaluation", {})
+    parts = [
+        f"iteration {result['training_iteration']}/{total}",
+        f"reward {result['reward']:.3f}" if "reward" in result else "no reward",
+        f"length {result['completions/mean_length']:.1f}",
+        f"{result['tokens_per_second']:.0f} tokens/s",
+        f"{tqdm.format_interval(seconds_left)} left",
+        *(f"eval {key} {value:.3f}" for key, value in evaluated.items() if key.endswith("reward")),
+    ]
+    return "  ".join(parts)
+
+
+def evaluate(terminal: Terminal, values: dict[str, Any]) -> None:
+    """Starts runners only, so a model too large to train here can still be measured."""
+    no_learners = {
+        "num_learners": 0,
+        "num_gpus_per_learner": 0,
+        "parallelism": "auto",
+        "weight_transport": "object_store",
+    }
+    config = GRPOConfig().update_from_dict(
+        values | no_learners | {"share_gpus": False, "max_staleness": 0}
+    )
+    plan = Plan.of(config.settings(), training=False)
+    with terminal.bar(), ExitStack() as stack:
+        workers = Workers(config, plan)
+        stack.callback(workers.stop)
+        workers.start_runners()
+        workers.send_weights(0)
+        metrics, sets = evaluation.evaluate(plan, workers.sampler)
+    Diagnoses().relay_notes([group for groups in sets.values() for group in groups])
+    terminal.say(json.dumps(metrics, indent=2))

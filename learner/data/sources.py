@@ -1,0 +1,191 @@
+"""Turn whatever the config names into shards to read.
+
+`datasets` and pyarrow take seconds to import, so only the sources that need them do.
+"""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from env_runners.prompts.messages import show
+from env_runners.prompts.row import Shard
+from learner.data.objects import read_objects
+from learner.data.text_files import read_csv, read_json
+from rewards.user_code.loading import is_reference, load
+
+logger = logging.getLogger(__name__)
+
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
+_FILE_LIKE = (*_SUFFIXES, ".py", ".txt", ".xlsx", ".arrow", ".gz", ".zip")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FORMS = "a file, a folder, a Hub id, `file.py:function`, a Dataset or a list of rows"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The mapping form of a source, to which the short forms reduce."""
+
+    source: Any
+    subset: str | None = None
+    split: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, value: Any) -> "Spec":
+        if not isinstance(value, Mapping) or _is(value, "DatasetDict", "IterableDatasetDict"):
+            return cls(value)
+        keys = [each.name for each in fields(cls)]
+        for key in value:
+            if key not in keys:
+                raise ValueError(f"unknown key {show(key)}. The keys are {', '.join(keys)}.")
+        if value.get("source") is None:
+            raise ValueError(f"`source` is missing. Set it to {_FORMS}.")
+        spec = cls(**{key: item for key, item in value.items() if item is not None})
+        for key in ("subset", "split"):
+            if not isinstance(value.get(key), str | None):
+                raise ValueError(f"`{key}` is {show(value[key])}. Give one name, in quotes.")
+        if not isinstance(spec.columns, Mapping) or not all(
+            isinstance(name, str) for pair in spec.columns.items() for name in pair
+        ):
+            raise ValueError(
+                f"`columns` is {show(spec.columns)}. "
+                "Map our names to yours, as in `{question: problem, answer: gold}`."
+            )
+        return spec
+
+
+@dataclass(frozen=True)
+class Opener:
+    spec: Spec
+    default_split: str
+    prompt_headers: set[str]
+
+    def shards(self, key: str) -> Iterable[Shard]:
+        source, name, folder = self.spec.source, key, Path.cwd()
+        if isinstance(source, (str, Path)) and is_reference(str(source)):
+            source, name, folder = load(str(source)), Path(source).name, Path(source).parent
+        elif isinstance(source, (str, Path)):
+            return self._named(source)
+        elif callable(source):
+            name = f"{getattr(source, '__name__', key)}()"
+        if callable(source):
+            try:
+                source = source()
+            except Exception as error:
+                raise ValueError(f"{name}, called without arguments, raised {error!r}.") from error
+        return [replace(self._in_memory(source, name), folder=folder)]
+
+    def _named(self, source: str | Path) -> Iterable[Shard]:
+        path = Path(source)
+        if source and path.is_dir():
+            if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+                return self._repository(str(path.absolute()), path.absolute())
+            from datasets import load_from_disk
+
+            shard = self._in_memory(_attempt(load_from_disk, str(path)), path.name)
+            return [replace(shard, folder=path)]
+        if path.is_file():
+            self._check_whole(path.name, has_splits=False)
+            return [self._file(path, path.name)]
+        file_like = isinstance(source, Path) or path.suffix.lower() in _FILE_LIKE
+        if file_like or not _HUB_ID.fullmatch(str(source)):
+            raise ValueError(f"there is no file or folder {str(source)!r}. Give {_FORMS}.")
+        return self._repository(str(source), None)
+
+    def _file(self, path: Path, name: str) -> Shard:
+        suffix = Path(name).suffix.lower()
+        if suffix == ".py":
+            raise ValueError(f"name the function that returns the rows, as in {name}:load.")
+        if suffix not in _SUFFIXES:
+            raise ValueError(f"{name} is not one of {', '.join(_SUFFIXES)}. Save it as one.")
+        if suffix == ".parquet":
+            from learner.data.tables import read_parquet
+
+            shard = read_parquet(path, name)
+        elif suffix in (".csv", ".tsv"):
+            shard = read_csv(path, name, self.prompt_headers)
+        else:
+            shard = read_json(path, name)
+        return replace(shard, folder=path.absolute().parent)
+
+    def _in_memory(self, source: Any, name: str) -> Shard:
+        has_splits = _is(source, "DatasetDict", "IterableDatasetDict")
+        self._check_whole(name, has_splits)
+        if has_splits:
+            split = self._choose_split(source, name)
+            source, name = source[split], f"{name} {split}"
+        # The Arrow table lacks what `with_transform` adds.
+        if _is(source, "Dataset") and source.format["type"] != "custom":
+            from learner.data.tables import read_dataset
+
+            return read_dataset(source, name)
+        if not isinstance(source, Iterable) or isinstance(source, (str, bytes, Mapping)):
+            raise ValueError(f"{name} gives {show(source)}, not rows. Give {_FORMS}.")
+        return read_objects(source, name)
+
+    def _repository(self, source: str, folder: Path | None) -> Iterator[Shard]:
+        """`datasets` knows which files make up a subset and split; we read them where we can."""
+        import datasets
+
+        builder = _attempt(datasets.load_dataset_builder, source, self.spec.subset)
+        files = builder.config.data_files or {}  # Offline, only prepared splits are known.
+        split = self._choose_split(files or builder.info.splits, source)
+        if folder:
+            _warn_of_strays(folder, builder)
+            for path in map(Path, files[split]):
+                yield self._file(path, str(path).removeprefix(f"{folder}/"))
+        elif files and all(url.lower().endswith(_TEXT_SUFFIXES) for url in files[split]):
+            for url in files[split]:
+                path = Path(_attempt(datasets.DownloadManager().download, url))
+                yield self._file(path, f"{source} {Path(url).name}")
+        else:
+            from learner.data.tables import read_dataset
+
+            dataset = _attempt(datasets.load_dataset, source, self.spec.subset, split=split)
+            yield read_dataset(dataset, f"{source} {split}")
+
+    def _choose_split(self, splits: Iterable[Any], name: str) -> str:
+        names = [str(split) for split in splits]
+        wanted = self.spec.split or (names[0] if len(names) == 1 else self.default_split)
+        if wanted not in names:
+            raise ValueError(f"{name} has no split {wanted!r}. Set `split` to one of {names}.")
+        return wanted
+
+    def _check_whole(self, name: str, has_splits: bool) -> None:
+        if self.spec.subset is not None:
+            raise ValueError(f"{name} has no subsets. Remove `subset: {self.spec.subset}`.")
+        # `datasets` calls the only split of a file "train", and people write that by habit.
+        if not has_splits and self.spec.split not in (None, "train"):
+            raise ValueError(f"{name} has no splits. Remove `split: {self.spec.split}`.")
+
+
+def _is(value: Any, *classes: str) -> bool:
+    module = sys.modules.get("datasets")
+    return any(isinstance(value, getattr(module, name, ())) for name in classes)
+
+
+def _attempt(function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(source, *args, **kwargs)
+    except Exception as error:  # The Hub, HTTP, YAML and Arrow errors share no base class.
+        raise ValueError(
+            f"can't load {source!r} as a folder or Hub dataset. Check its name, its `subset` and "
+            f"your access to it. `datasets` says: {error.__cause__ or error}"
+        ) from error
+
+
+def _warn_of_strays(folder: Path, builder: Any) -> None:
+    if len(builder.builder_configs) > 1:
+        return
+    used = {Path(file) for files in builder.config.data_files.values() for file in files}
+    unused = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path not in used)
+    strays = [str(path) for path in unused if path.suffix in _SUFFIXES and str(path)[0] != "."]
+    if strays:
+        logger.warning(
+            "%s: not reading %s: in no split, or in another format", folder, show(strays)
+        )

@@ -1,0 +1,110 @@
+"""Dataset rows as numbered tasks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import count, islice
+
+import numpy as np
+
+from env_runners.episodes.player import row_turn
+from env_runners.prompts.chat import Chat, Turn
+from env_runners.prompts.images import read_image
+from env_runners.prompts.messages import text_of
+from env_runners.prompts.row import Row
+from env_runners.records import Sampling, Task, derive_seed
+from learner.data.rows import Rows
+
+# A token rarely spans more characters, and tokenising megabytes only to drop them takes seconds.
+MAX_CHARACTERS_PER_TOKEN = 64
+MAX_DROPPED_IN_A_ROW = 10_000
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+@dataclass(frozen=True)
+class NoRows:
+    """For an env without a dataset, whose episodes differ by their seeds alone."""
+
+    size: int
+    column_names = ()
+    fingerprint = ""
+    has_images = False
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Row:
+        return Row("", {}, "an episode")
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """Task `n` is the `n`th row of an endless series of shuffled passes over the data."""
+
+    key: str
+    rows: Rows | NoRows
+    chat: Chat
+    max_prompt_length: int
+    group_size: int
+    sampling: Sampling
+    seed: int
+    shown: bool = True  # whether a row's prompt is what the model sees, rather than an env's input
+
+    @contextmanager
+    def blaming(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self.key}: {row.origin}: {error}") from None
+
+    def prompt_length(self, row: Row) -> int:
+        turn = Turn(row.prompt)
+        at_least = sum(len(text_of(m)) for m in turn.messages) // MAX_CHARACTERS_PER_TOKEN
+        if at_least > self.max_prompt_length:
+            return at_least
+        with self.blaming(row):
+            return len(self.chat.begin(row_turn(row)).ids)
+
+    def row(self, number: int) -> Row:
+        """With its images read."""
+        epoch, index = divmod(number, len(self.rows))
+        row = self.rows[int(_order(self.seed, epoch, len(self.rows))[index])]
+        with self.blaming(row):
+            return replace(row, images=tuple(map(read_image, row.images)))
+
+    def tasks(self, start: int = 0) -> Iterator[Task]:
+        """From number `start` on. A prompt over the limit is passed over, never cut."""
+        dropped = 0
+        for number in count(start):
+            row = self.row(number)
+            # The runners measure what has to be decoded or played first.
+            length = self.prompt_length(row) if self.shown and not row.images else 0
+            if length <= self.max_prompt_length:
+                dropped = 0
+                seed, epoch = derive_seed(self.seed, number), number / len(self.rows)
+                yield Task(number, seed, row, self.group_size, self.sampling, epoch=epoch)
+            elif (dropped := dropped + 1) >= self.patience:
+                raise self.nothing_fits(f"{row.origin} has {length} tokens")
+
+    @property
+    def patience(self) -> int:
+        """How many prompts in a row may be too long."""
+        return min(2 * len(self.rows), MAX_DROPPED_IN_A_ROW)
+
+    def nothing_fits(self, example: str) -> ValueError:
+        return ValueError(
+            f"{self.key}: no prompt fits max_prompt_length, which is {self.max_prompt_length}; "
+            f"{example}. Raise it, or lower max_completion_length if the model's context is full."
+        )
+
+    def one_pass(self, limit: int | None) -> tuple[list[Task], int]:
+        """Up to `limit` tasks with no row twice, and how many rows were passed over."""
+        size = min(limit or len(self.rows), len(self.rows))
+        tasks = [task for task in islice(self.tasks(), size) if task.number < len(self.rows)]
+        read = tasks[-1].number + 1 if len(tasks) == size else len(self.rows)
+        return tasks, read - len(tasks)

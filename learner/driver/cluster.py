@@ -1,0 +1,109 @@
+"""Connects to Ray, and holds a run's place on the cluster."""
+
+import logging
+import os
+from collections.abc import Callable
+
+import ray
+import torch
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from learner.monitoring.logs import logger
+from learner.plan.placement import Placement, Resources, Role
+
+# How many nodes an autoscaler's group with no limit counts as.
+UNLIMITED_NODES = 1024
+
+
+def running_address() -> str | None:
+    """The cluster that `ray.init()` would join."""
+    return ray._private.services.canonicalize_bootstrap_address(None)
+
+
+def connect() -> None:
+    """Joins the running cluster, or starts one that only this machine can reach."""
+    if ray.is_initialized():
+        return
+    if running_address() is None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        constants = ray._private.ray_constants
+        os.environ[constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+        constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
+    ray.init(include_dashboard=False, logging_level=logging.WARNING)
+
+
+def nodes() -> list[Resources]:
+    """The resources of each node that the cluster has, or that its autoscaler may add."""
+    autoscaler = ray._private.state.state.get_cluster_config()
+    groups = autoscaler.node_group_configs if autoscaler else []
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    possible = [
+        dict(group.resources)
+        for group in groups
+        for _ in range(UNLIMITED_NODES if group.max_count < 0 else group.max_count)
+    ]
+    # The groups include the nodes that are up, but the head may belong to none.
+    return max(possible, alive, key=len)
+
+
+def this_machine() -> Resources:
+    """What Ray would find if it started here."""
+    return {"CPU": ray._private.utils.get_num_cpus(), "GPU": torch.cuda.device_count()}
+
+
+def gpu_memory() -> int | None:
+    """Bytes on the first GPU that this process sees."""
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+
+
+class Reservation:
+    """A placement group for a run's actors: a new one, or the one that Tune gave the trial."""
+
+    def __init__(
+        self, placement: Placement, trial: PlacementGroup | None, strategy: str, timeout_s: float
+    ) -> None:
+        self.placement, self.timeout_s = placement, timeout_s
+        self._own = trial is None and bool(placement.bundles)
+        self.group = ray.util.placement_group(placement.bundles, strategy) if self._own else trial
+        self._first = 0 if trial is None else 1  # A trial's own bundle comes first.
+
+    def wait(self) -> None:
+        """Until all bundles are placed: at the start, and after a node is lost."""
+        if self.group is None or self.group.wait(5):
+            return
+        logger.warning(f"Waiting for the cluster to have {self.placement.bundles} free.")
+        if not self.group.wait(self.timeout_s):
+            raise TimeoutError(
+                f"The cluster didn't have {self.placement.bundles} free within startup_timeout_s "
+                f"({self.timeout_s:g} s). End other jobs, add nodes, or raise that key."
+            )
+
+    def bundle(self, index: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self.group, self._first + index)
+
+    def gpu_sizes(self) -> tuple[int | None, int | None]:
+        """The memory of a runner's GPU and of a learner's, asked before any actor holds them."""
+
+        def ask(role: Role, index: int, keys: str) -> Callable[[], int | None]:
+            if not role.gpus:
+                return lambda: None
+            if role.actors:
+                task = ray.remote(num_cpus=0, num_gpus=role.request["GPU"])(gpu_memory)
+                answer = task.options(scheduling_strategy=self.bundle(index)).remote()
+                return lambda: ray.get(answer)
+            if not torch.cuda.is_available():
+                raise ValueError(
+                    f"num_{keys}s is 0, which means in this process, but the cluster's GPUs are "
+                    f"elsewhere. Set it to 1, or num_gpus_per_{keys} to 0."
+                )
+            return gpu_memory
+
+        runner = ask(self.placement.runners, 0, "env_runner")
+        learner = ask(self.placement.learners, len(self.placement.bundles) - 1, "learner")
+        return runner(), learner()
+
+    def release(self) -> None:
+        if self._own:
+            ray.util.remove_placement_group(self.group)
+            self._own = False

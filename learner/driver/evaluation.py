@@ -1,0 +1,60 @@
+"""Mean reward and pass@k on held-out prompts."""
+
+import math
+from dataclasses import replace
+from statistics import fmean, stdev
+
+from env_runners.records import Dropped, Group
+from learner.driver.sampler import Sampler
+from learner.monitoring.group_metrics import completion_metrics, function_metrics
+from learner.plan.plan import Plan
+
+
+def evaluate(
+    plan: Plan, sampler: Sampler, step: int = 0, max_steps: int = 0
+) -> tuple[dict[str, float], dict[str, list[Group]]]:
+    """The metrics, and each set's groups. Prompts and seeds are the same every time."""
+    if not plan.evaluation:
+        raise ValueError("eval_dataset isn't set, so there is nothing to evaluate on.")
+    metrics: dict[str, float] = {}
+    groups = {}
+    for name, source in plan.evaluation.items():
+        tasks, too_long = source.one_pass(plan.settings.max_eval_prompts)
+        tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
+        outcomes = sampler.collect(tickets)
+        groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Group)]
+        dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
+        if not groups[name]:
+            raise ValueError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
+        failed = sum(outcome.reason == "failed" for outcome in dropped)
+        counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
+        figures = _measure(groups[name], plan) | counts
+        metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
+    return metrics, groups
+
+
+def pass_at(k: int, passed: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold one that passed."""
+    return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _measure(groups: list[Group], plan: Plan) -> dict[str, float]:
+    settings = plan.settings
+    size = settings.num_generations_eval
+    # Samples of one prompt aren't independent, so errors are taken over prompts.
+    by_prompt: dict[str, list[float]] = {}
+    for group in groups:
+        if rewards := [reward for reward in group.rewards if reward is not None]:
+            by_prompt.setdefault("reward", []).append(fmean(rewards))
+        name = settings.pass_reward
+        scores = group.scores.by_function[name] if name else group.rewards
+        if any(score is not None for score in scores):
+            passed = sum(score is not None and score >= settings.pass_threshold for score in scores)
+            for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+                by_prompt.setdefault(f"pass@{k}", []).append(pass_at(k, passed, size))
+    metrics: dict[str, float] = {"prompts": len(groups)}
+    for key, values in by_prompt.items():
+        metrics[key] = fmean(values)
+        if len(values) > 1:
+            metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
+    return metrics | function_metrics(groups) | completion_metrics(groups)

@@ -1,0 +1,60 @@
+"""Which failures are worth another try, and how many tries there are."""
+
+import torch
+from ray.exceptions import RayTaskError
+
+from learner.monitoring.logs import logger
+
+OUT_OF_MEMORY = {
+    "learner": "Lower max_tokens_per_microbatch, or set gradient_checkpointing.",
+    "runner": (
+        "Lower max_groups_per_env_runner, max_prompt_length, or gpu_memory_utilization under "
+        "engine_args."
+    ),
+}
+
+
+class LearnerLost(RuntimeError):
+    """A learner died or failed, so that the group can't go on."""
+
+
+class Interrupted(Exception):
+    """`GRPO.interrupt` was called. The iteration was dropped before it changed any weight."""
+
+
+def unwrap(error: BaseException) -> BaseException:
+    return error.cause if isinstance(error, RayTaskError) else error
+
+
+def raise_if_final(error: BaseException, role: str) -> None:
+    """Bad input and too little memory would only come back."""
+    cause = unwrap(error)
+    text = str(cause).lower()
+    if isinstance(cause, torch.OutOfMemoryError | MemoryError) or any(
+        words in text for words in ("out of memory", "can't allocate memory", "low on memory")
+    ):
+        raise MemoryError(f"A {role} ran out of memory. {OUT_OF_MEMORY[role]}") from cause
+    if isinstance(cause, ValueError):
+        raise cause
+
+
+class Failures:
+    """Counts recoveries since the run last got further than it had been."""
+
+    def __init__(self, limit: int) -> None:
+        self.total = 0
+        self._limit, self._recent, self._furthest = limit, 0, 0
+
+    def reached(self, iteration: int) -> None:
+        if iteration > self._furthest:
+            self._furthest, self._recent = iteration, 0
+
+    def record(self, what: str) -> None:
+        self.total += 1
+        self._recent += 1
+        if self._recent > self._limit:
+            raise RuntimeError(
+                f"Giving up after {self._recent} failures with no progress between them "
+                f"(max_failures is {self._limit}). The last: {what}"
+            )
+        logger.warning(f"Recovering ({self._recent} of {self._limit} tries): {what}")

@@ -1,0 +1,155 @@
+"""All that can be learned about `model_id` without loading weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from env_runners.prompts.chat import Chat, Context, Turn
+from env_runners.prompts.images import open_photo
+from env_runners.prompts.vision import Vision
+from env_runners.weights.models import ModelSpec, sees_images
+from learner.models import lora
+from learner.plan.environments import check_tool_template, tool_schemas
+from learner.settings.keys import Settings
+from rewards.user_code.loading import suggestion
+
+DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    chat: Chat
+    config: Any
+    generation_config: Any
+    parameters: int
+    trained_parameters: int
+
+    @property
+    def context(self) -> int:
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return int(limit or DEFAULT_CONTEXT)
+
+    def pictured_prompts(self) -> list[Context]:
+        """Two with the same text and different images, for the start-up probe."""
+        assert self.chat.vision is not None
+        noise = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
+        text = f"Look: {self.chat.vision.placeholder}"
+        return [self.chat.begin(Turn(text, [open_photo(pixels)])) for pixels in noise]
+
+
+def inspect_model(settings: Settings) -> ModelSource:
+    model_id = settings.model_id
+    if model_id is None:
+        raise ValueError("model_id isn't set. Give a Hub id or a model's folder.")
+    if model_id.startswith("/") and not Path(model_id).is_dir():
+        raise ValueError(f"model_id: there is no folder {model_id}.")
+    try:
+        adapter = _read_json(model_id, "adapter_config.json")
+        base_id = adapter["base_model_name_or_path"] if adapter else model_id
+        base = ModelSpec(base_id, settings.precision, settings.trust_remote_code)
+        config = base.config()
+        _refuse_quantised(config)
+        skeleton = base.skeleton()
+        _check_weights_exist(base_id)
+        own_tokenizer = _find(model_id, "tokenizer_config.json")
+        vision = _vision(settings, base) if sees_images(config) else None
+        tokenizer = (
+            vision.processor.tokenizer
+            if vision
+            else AutoTokenizer.from_pretrained(
+                model_id if own_tokenizer else base_id, trust_remote_code=settings.trust_remote_code
+            )
+        )
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no tokenizer files. Save the tokenizer beside the model")
+        generation = _read_json(base_id, "generation_config.json")
+    except (OSError, ValueError, HFValidationError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"model_id: can't use {model_id}: {reason}") from None
+
+    if settings.chat_template is not None:
+        tokenizer.chat_template = _template(settings.chat_template)
+    elif vision and vision.processor.chat_template:
+        tokenizer.chat_template = vision.processor.chat_template
+    if vision:
+        vision.processor.chat_template = tokenizer.chat_template
+    elif settings.processor_kwargs or settings.freeze_vision_tower:
+        raise ValueError(f"processor_kwargs and freeze_vision_tower don't apply to {model_id}.")
+    generation_config = (
+        GenerationConfig.from_dict(generation) if generation else skeleton.generation_config
+    )
+    listed = generation_config.eos_token_id
+    eos_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    tools = {"tools": tool_schemas(settings)} if settings.tools else {}
+    options = settings.system_prompt, settings.chat_template_kwargs | tools
+    chat = Chat(tokenizer, frozenset(eos_ids - {None}), *options, vision)
+    if tools:
+        check_tool_template(chat)
+
+    spec = ModelSpec(
+        base_id,
+        settings.precision,
+        settings.trust_remote_code,
+        lora=lora.arguments(settings, skeleton, adapter),
+        adapter_id=model_id if adapter else None,
+    )
+    if spec.lora:
+        spec.with_adapter(skeleton)
+    trained = skeleton.num_parameters(only_trainable=True)
+    return ModelSource(spec, chat, config, generation_config, skeleton.num_parameters(), trained)
+
+
+def _vision(settings: Settings, spec: ModelSpec) -> Vision:
+    options = settings.processor_kwargs
+    processor = AutoProcessor.from_pretrained(
+        spec.model_id, trust_remote_code=spec.trust_remote_code, **options
+    )
+    if not isinstance(getattr(processor, "image_token", None), str):
+        raise ValueError("it has no processor with a placeholder for images")
+    known = processor.image_processor.valid_kwargs.__annotations__
+    for key in options.keys() - known:
+        raise ValueError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
+    return Vision(spec, processor, options)
+
+
+def _find(model_id: str, name: str) -> str | None:
+    path = cached_file(model_id, name, _raise_exceptions_for_missing_entries=False)
+    return None if path is None else str(path)
+
+
+def _read_json(model_id: str, name: str) -> dict[str, Any] | None:
+    path = _find(model_id, name)
+    return None if path is None else dict(json.loads(Path(path).read_bytes()))
+
+
+def _check_weights_exist(model_id: str) -> None:
+    folder = Path(model_id)
+    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+        raise ValueError("the folder holds no weights (*.safetensors)")
+
+
+def _refuse_quantised(config: Any) -> None:
+    if quantisation := getattr(config, "quantization_config", None):
+        raise ValueError(
+            f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), which isn't "
+            "supported. Use the unquantised model, with lora_rank to save memory."
+        )
+
+
+def _template(value: str) -> str:
+    """Jinja text, or a file of it."""
+    if "{{" in value or "{%" in value:
+        return value
+    try:
+        return Path(value).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"chat_template must be Jinja text or a UTF-8 file of it, but {value!r} gave: {error}"
+        ) from None

@@ -1,0 +1,93 @@
+"""Tells the user when a run isn't learning what they think it is, and which key to change."""
+
+from collections.abc import Mapping
+
+from env_runners.records import Group
+from learner.core.metrics import FRESH_GAP
+from learner.driver.batches import Batch
+from learner.monitoring.logs import logger
+from learner.monitoring.symptoms import FIRST, LATEST, symptoms
+from learner.settings.keys import Settings
+
+# Several times the mean gap that rounding leaves, at temperature 1.
+MAX_GAPS = {"fp32": 0.02, "bf16": 0.25}
+GROUPS_TO_JUDGE_VARIANCE = 16
+
+
+def check_gap(metrics: Mapping[str, float], settings: Settings, precision: str) -> None:
+    """Stops the run if sampler and learner disagree about the very same weights."""
+    limit = settings.max_logprob_gap or MAX_GAPS[precision] / min(1.0, settings.temperature)
+    if (gap := metrics.get(f"{FRESH_GAP}/mean", 0.0)) > limit and not settings.filters:
+        raise RuntimeError(
+            f"The sampler's and the learner's log-probs differ by {gap:.3g} on average for the "
+            f"same weights, and rounding explains at most {limit:.3g}. Likely causes: weights that "
+            "didn't reach the engine, engine_args that change the model (quantisation, an fp8 "
+            "cache), or an engine that computes this model differently. Try engine: transformers "
+            "or precision: fp32, or raise max_logprob_gap if the gap is expected."
+        )
+
+
+class Diagnoses:
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._groups = 0
+        self._varied: set[str] = set()
+        self._history: list[Mapping[str, float]] = []
+
+    def say(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            logger.warning(message)
+
+    def relay_notes(self, groups: list[Group]) -> None:
+        for group in groups:
+            for note in group.scores.notes:
+                self.say(note)
+            if group.env_failure:
+                counted = "Such episodes get their group's lowest reward; see episodes/failed."
+                self.say(f"{group.env_failure}\n{counted}", "failed episode")
+
+    def observe(self, batch: Batch, metrics: Mapping[str, float], settings: Settings) -> None:
+        groups = batch.groups + batch.replaced
+        self.relay_notes(groups)
+        self._history.append(metrics)
+        del self._history[FIRST:-LATEST]
+        for topic, message in symptoms(self._history, dict(settings)).items():
+            self.say(message, topic)
+        for dropped in batch.failed:
+            self.say(
+                f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"
+            )
+        self._groups += len(groups)
+        for group in groups:
+            for name, scores in group.scores.by_function.items():
+                if len(set(scores) - {None}) > 1:
+                    self._varied.add(name)
+        if self._groups >= GROUPS_TO_JUDGE_VARIANCE:
+            for name in groups[0].scores.by_function.keys() - self._varied:
+                self.say(
+                    f"The score of reward {name} has never varied within a group, so it teaches "
+                    "nothing. Look at what it is given in rollouts/."
+                )
+        if metrics["frac_reward_zero_std"] == 1:
+            self.say(
+                "In one iteration every group's rewards were all equal, so it taught nothing. If "
+                "that is common, raise num_generations or temperature, or set "
+                "dynamic_sampling_rounds."
+            )
+        if settings.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
+            self.say(
+                "In one iteration every completion was truncated, and mask_truncated_completions "
+                "left nothing to train. Raise max_completion_length."
+            )
+        if metrics["prompts/too_long"]:
+            self.say(
+                "Some prompts are longer than max_prompt_length, and are passed over. The metric "
+                "prompts/too_long counts them."
+            )
+        if metrics.get("skipped_steps"):
+            self.say(
+                "A gradient wasn't finite, so its step was skipped. skipped_steps counts them."
+            )

@@ -1,0 +1,171 @@
+"""Who runs where: a pure function from the settings and a cluster's resources."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from learner.settings.keys import Settings
+
+Resources = Mapping[str, float]
+
+# Small, so that a driver and three actors fit two cores. Threads are set apart from these.
+ACTOR_CPUS = 0.25
+DRIVER_CPUS = 0.5
+
+
+class TooSmall(ValueError):
+    """The cluster lacks something that the run asks for."""
+
+
+class Role(NamedTuple):
+    """The runners, or the learners."""
+
+    actors: int  # 0 means in the driver's process
+    gpus: int  # that each one computes on
+    request: Resources  # what each actor asks Ray for
+    threads: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    runners: Role
+    learners: Role
+    shared: bool  # an engine and a learner take turns on each GPU
+    driver: Resources  # what a Tune trial reserves for itself
+    bundles: list[Resources]  # one for each runner, then one for each learner that shares none
+
+    def __str__(self) -> str:
+        def describe(role: Role, name: str) -> str:
+            where = f"{role.gpus} GPU{'s' * (role.gpus > 1)}" if role.gpus else "CPU"
+            if not role.actors:
+                return f"{name} in this process on {where}"
+            plural = role.actors > 1
+            return f"{role.actors} {name} actor{'s, each' * plural} on {where}"
+
+        parts = describe(self.runners, "runner"), describe(self.learners, "learner")
+        return ", ".join(parts) + (", taking turns on the same GPU" if self.shared else "")
+
+
+def place(
+    settings: Settings,
+    nodes: Sequence[Resources],
+    runner_extras: Resources | None = None,
+    learner_extras: Resources | None = None,
+) -> Placement:
+    """`nodes` are all that the cluster has or may add. Raises if the run could never start."""
+    total = int(sum(node.get("GPU", 0) for node in nodes))
+    runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
+    learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
+    runners, learners = _actor_counts(settings, runner_gpus, learner_gpus, total)
+    wanted = max(runners, 1) * runner_gpus + max(learners, 1) * learner_gpus
+
+    can_share = runner_gpus == learner_gpus == 1 and runners == learners
+    shared = _unless_auto(settings.share_gpus, can_share and (wanted > total or not runners))
+    _check(settings, (runners, runner_gpus), (learners, learner_gpus), shared, can_share)
+
+    # In turns, each side can have all the cores. At the same time, they split them.
+    cores = int(max(node.get("CPU", 1) for node in nodes))
+
+    def role(actors: int, gpus: int, cpus: Any, extras: Resources | None) -> Role:
+        busy = max(runners, 1) + max(learners, 1) if settings.max_staleness else max(actors, 1)
+        threads = max(1, int(_unless_auto(cpus, cores // busy)))
+        request = {"CPU": _unless_auto(cpus, ACTOR_CPUS), "GPU": gpus / 2 if shared else gpus}
+        return Role(actors, gpus, _total(request, extras or {}), threads)
+
+    runner = role(runners, runner_gpus, settings.num_cpus_per_env_runner, runner_extras)
+    learner = role(learners, learner_gpus, settings.num_cpus_per_learner, learner_extras)
+    # Two halves in one bundle are the only way to tell Ray who shares a card.
+    pairs = [_total(runner.request, learner.request)] * runners
+    bundles = pairs if shared else [runner.request] * runners + [learner.request] * learners
+    local = [role.request for role in (runner, learner) if not role.actors]
+    driver = _total({"CPU": DRIVER_CPUS}, *local)
+    check_fit([*bundles, _total({"GPU": driver.get("GPU", 0)})], nodes)
+    return Placement(runner, learner, shared, driver, bundles)
+
+
+def _unless_auto(value: Any, default: Any) -> Any:
+    return default if value == "auto" else value
+
+
+def _total(*parts: Resources) -> Resources:
+    sums: Counter[str] = Counter()
+    for part in parts:
+        sums.update(part)
+    return {name: amount for name, amount in sums.items() if amount}
+
+
+def _actor_counts(
+    settings: Settings, runner_gpus: int, learner_gpus: int, total: int
+) -> tuple[int, int]:
+    """Only an actor can reserve a GPU, so `auto` is one actor wherever GPUs are used."""
+    runners, learners = settings.num_env_runners, settings.num_learners
+
+    def beside(other: Any, own_gpus: int) -> int:
+        if other == "auto" or not (runner_gpus and learner_gpus):
+            return min(own_gpus, 1)
+        separate = other * (learner_gpus if runners == "auto" else runner_gpus) + own_gpus
+        one_each = settings.share_gpus is True or separate > total
+        return int(other if one_each else min(other, 1))
+
+    return (
+        _unless_auto(runners, beside(learners, runner_gpus)),
+        _unless_auto(learners, beside(runners, learner_gpus)),
+    )
+
+
+def _check(
+    settings: Settings,
+    runner: tuple[int, int],
+    learner: tuple[int, int],
+    shared: bool,
+    can_share: bool,
+) -> None:
+    (runners, runner_gpus), (learners, learner_gpus) = runner, learner
+    if shared and not can_share:
+        raise ValueError(
+            "share_gpus needs one GPU for each runner and each learner, and as many runners as "
+            f"learners. This run has {runners} runners of {runner_gpus} GPUs and {learners} "
+            f"learners of {learner_gpus}."
+        )
+    if shared and settings.max_staleness:
+        raise ValueError(
+            f"max_staleness is {settings.max_staleness}, but sampling can't overlap the update "
+            "while engine and learner share a GPU. Set it to 0, or give each its own GPU."
+        )
+    if runner_gpus and learner_gpus and not shared and not (runners and learners):
+        raise ValueError(
+            f"num_env_runners is {runners} and num_learners is {learners}. This process reserves "
+            "no GPU, so it can't keep out of the other side's way: make both at least 1."
+        )
+    if runner_gpus > 1 and not runners:
+        raise ValueError("num_gpus_per_env_runner above 1 needs num_env_runners of at least 1.")
+    separate = runners and learners and runner_gpus and learner_gpus and not shared
+    if settings.weight_transport == "nccl" and not separate:
+        raise ValueError(
+            "weight_transport is nccl, which needs runner and learner actors on GPUs of their own. "
+            "Set it to object_store."
+        )
+    if settings.parallelism == "fsdp" and learners < 2:
+        raise ValueError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
+
+
+def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
+    """Ray itself would wait for ever."""
+    free = [dict(node) for node in nodes]
+    for bundle in sorted(bundles, key=lambda bundle: -bundle.get("GPU", 0)):
+        fitting = (n for n in free if all(n.get(k, 0) >= v - 1e-9 for k, v in bundle.items()))
+        if (node := next(fitting, None)) is not None:
+            node.update({name: node[name] - amount for name, amount in bundle.items()})
+            continue
+        needed, there = _total(*bundles), _total(*nodes)
+        short = [
+            f"{amount:g} {name} and the cluster has {there.get(name, 0):g}"
+            for name, amount in needed.items()
+            if amount > there.get(name, 0)
+        ]
+        need = "; ".join(short) or f"{bundle} on one node, and none has that left"
+        raise TooSmall(
+            f"This run needs {need}. Lower num_env_runners, num_learners or what each asks for, "
+            "set share_gpus, or add nodes."
+        )

@@ -1,0 +1,180 @@
+"""Settings as text: YAML files, `key=value` arguments, and the record that a run keeps."""
+
+import io
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from learner.settings.foreign import refuse_unknown
+from learner.settings.keys import KEYS, Settings
+from rewards.user_code.loading import is_reference, name_of
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 100_000  # YAML aliases can make a small file stand for billions
+
+# Taken from the command line as typed: YAML would make a mapping of "Note: be brief".
+TEXT_KEYS = ("system_prompt", "chat_template", "model_id", "output_dir", "checkpoint_dir")
+PYTHON_MARK = "<from Python: "
+
+
+def _yaml() -> YAML:
+    """YAML 1.2, where 2e-5 is a number, `no` is a word and a repeated key is an error."""
+    return YAML(typ="safe", pure=True)
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's keys, with paths made absolute."""
+    path = Path(path)
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError("a config may be 1 MiB at most. Keep data in a file of its own")
+        text = path.read_text(encoding="utf-8-sig")
+        # Pasted from a web page. YAML would blame another line, or take it for part of a key.
+        if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            raise ValueError(f"line {line} has a no-break space where YAML needs a plain one")
+        values = _yaml().load(text)
+        if not isinstance(values, dict):
+            raise ValueError("a config must be lines of the form `key: value`")
+        _check_size(values)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ValueError(f"Can't read the config {path}: {error.strerror}.") from None
+    except (YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    check_version(values.pop("format_version", FORMAT_VERSION), path)
+    try:
+        refuse_unknown(values, KEYS)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return anchor(values, path.resolve().parent)
+
+
+def _check_size(values: Any) -> None:
+    pending = [values]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+    raise ValueError(f"a config may hold {MAX_VALUES:,} values at most")
+
+
+def check_version(version: Any, where: object) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{where} has format_version {version!r}, and this Cohort reads {FORMAT_VERSION}. "
+            "Upgrade Cohort."
+        )
+
+
+def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise ValueError(f"{argument!r} must have the form key=value.")
+        try:
+            values[key] = text if key in TEXT_KEYS and text != "null" else _yaml().load(text)
+        except YAMLError:
+            raise ValueError(f"{argument!r}: the value isn't YAML. Put text in quotes.") from None
+    return anchor(values, Path.cwd())
+
+
+def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes paths absolute, since trials and jobs run in other folders."""
+    return _map_paths(values, lambda text, certain: _absolute(text, folder, certain))
+
+
+def _absolute(text: str, folder: Path, certain: bool) -> str:
+    """Text that might also be a Hub id or a name is a path only if it looks or proves to be."""
+    if "://" in text or "\n" in text or "{" in text or not text:
+        return text
+    path = folder / Path(text).expanduser()
+    if certain or is_reference(text) or text.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110
+        return os.path.normpath(path)
+    suffixes = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".jinja")
+    return os.path.normpath(path) if text.lower().endswith(suffixes) else text
+
+
+def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) -> dict[str, Any]:
+    def path(value: Any, certain: bool = False) -> Any:
+        return change(os.fspath(value), certain) if isinstance(value, str | Path) else value
+
+    def code(value: Any) -> Any:
+        return path(value) if isinstance(value, str) and is_reference(value) else value
+
+    def data(value: Any) -> Any:
+        if not isinstance(value, dict) or type(value) is not dict:
+            return path(value)
+        if "source" in value:
+            return value | {"source": path(value["source"])}
+        return {name: data(source) for name, source in value.items()}
+
+    def reward(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [reward(entry) for entry in value]
+        if not isinstance(value, dict) or "fn" not in value:
+            return code(value)
+        if value["fn"] == "reward_model" and isinstance(value.get("args"), dict):
+            value = value | {"args": _map_paths(value["args"], change)}
+        return value | {"fn": code(value["fn"])}
+
+    handlers: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(["model_id", "chat_template"], path),
+        **dict.fromkeys(["output_dir", "checkpoint_dir"], lambda value: path(value, True)),
+        **dict.fromkeys(["dataset", "eval_dataset"], data),
+        **dict.fromkeys(["loss_type", "advantage_fn", "env"], code),
+        **dict.fromkeys(["rewards", "tools"], reward),
+    }
+    return {
+        key: handlers[key](value) if key in handlers else value for key, value in values.items()
+    }
+
+
+def without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For comparing runs: each submission of a job unpacks its files somewhere new."""
+    return _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
+
+
+def describe(settings: Settings) -> dict[str, Any]:
+    """The settings as plain data. Python objects are recorded by name."""
+
+    def plain(value: Any, rows: bool) -> Any:
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if type(value) is dict:
+            return {str(key): plain(item, rows) for key, item in value.items()}
+        if isinstance(value, list | tuple) and not rows:
+            return [plain(item, rows) for item in value]
+        return f"{PYTHON_MARK}{name_of(value) if callable(value) else type(value).__name__}>"
+
+    return {key: plain(getattr(settings, key), key.endswith("dataset")) for key in KEYS}
+
+
+def refuse_python_marks(values: Mapping[str, Any]) -> None:
+    def marked(value: Any, rows: bool) -> bool:
+        if type(value) is dict or (isinstance(value, list) and not rows):
+            items = value.values() if isinstance(value, dict) else value
+            return any(marked(item, rows) for item in items)
+        return isinstance(value, str) and value.startswith(PYTHON_MARK)
+
+    if keys := [key for key, value in values.items() if marked(value, key.endswith("dataset"))]:
+        raise ValueError(
+            f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
+        )
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    yaml, text = _yaml(), io.StringIO()
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump({"format_version": FORMAT_VERSION, **values}, text)
+    return text.getvalue()

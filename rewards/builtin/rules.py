@@ -1,0 +1,60 @@
+"""Built-in rewards that are a rule on the text or its length."""
+
+import re
+from typing import Any
+
+from pydantic import PositiveInt
+
+from rewards.builtin.answers import after_thinking, marked
+from rewards.workers.probe import text_of
+
+
+def exact_match(
+    completions: list[Any], answer: list[Any], *, ignore_case: bool = False, **kwargs: Any
+) -> list[float | None]:
+    """1 if the marked answer, or else the whole reply, is the gold; None without gold."""
+
+    def final(text: str) -> str:
+        text = (marked(text) or text).strip()
+        return text.casefold() if ignore_case else text
+
+    scores: list[float | None] = []
+    for completion, gold in zip(completions, answer, strict=True):
+        accepted = gold if isinstance(gold, list) else [gold]
+        golds = {final(str(one)) for one in accepted if one is not None} - {""}
+        scores.append(float(final(after_thinking(text_of(completion))) in golds) if golds else None)
+    return scores
+
+
+def regex_match(
+    completions: list[Any], *, pattern: re.Pattern[str], full: bool = False, **kwargs: Any
+) -> list[float]:
+    """1 if the pattern is found in the completion or, with `full`, matches all of it."""
+    match = re.fullmatch if full else re.search
+    return [float(bool(match(pattern, text_of(completion)))) for completion in completions]
+
+
+def think_format(completions: list[Any], **kwargs: Any) -> list[float]:
+    """1 for one closed thought and then a reply. The chat template may have opened the thought."""
+    scores = []
+    for completion in completions:
+        text = text_of(completion).lstrip().removeprefix("<think>")
+        is_closed_once = "<think>" not in text and text.count("</think>") == 1
+        scores.append(float(is_closed_once and bool(after_thinking(text).strip())))
+    return scores
+
+
+def soft_length_penalty(
+    completion_ids: list[list[int]],
+    trainer_state: Any = None,
+    *,
+    max_length: PositiveInt | None = None,
+    buffer: PositiveInt | None = None,
+    **kwargs: Any,
+) -> list[float]:
+    """DAPO's penalty: 0, then falling to -1 over the last `buffer` tokens before `max_length`."""
+    limit = max_length or getattr(trainer_state, "max_completion_length", 0)
+    if not limit:
+        raise ValueError("soft_length_penalty needs max_length when called outside a run.")
+    span = min(buffer or max(limit // 5, 1), limit)
+    return [max(-1.0, min(0.0, (limit - span - len(ids)) / span)) for ids in completion_ids]

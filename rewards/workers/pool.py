@@ -1,0 +1,156 @@
+"""Processes that run reward functions and can be killed one at a time."""
+
+import asyncio
+import contextlib
+import faulthandler
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from loky.backend import get_context
+from loky.backend.utils import kill_process_tree
+
+from rewards.records import Request, RewardError
+from rewards.specs import Reward
+from rewards.user_code.loading import thaw, user_traceback
+from rewards.workers.calling import Outcome, call
+
+_GRACE_S = 5  # how long past the limit a worker waits to be killed before it ends itself
+
+
+class Worker:
+    """One process, started on demand and again after it is killed. Used by one thread at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # stop() also comes from the thread that closes the pool
+        self._process: Any = None
+        self._loaded: set[str] = set()
+        self.closed = False
+
+    def load(self, reward: Reward) -> None:
+        """Start-up has no time limit: it may include downloading a model."""
+        with self._lock:
+            if self.closed:
+                raise RuntimeError("The scorer is closed.")
+            if self._process is None or not self._process.is_alive():
+                # Unlike multiprocessing's spawn, loky doesn't run the user's script again.
+                self._pipe, theirs = multiprocessing.Pipe()
+                process = get_context("loky").Process(
+                    target=_serve, args=(theirs, os.getpid()), daemon=True
+                )
+                process.start()
+                theirs.close()
+                self._process, self._loaded = process, set()
+        if reward.name not in self._loaded:
+            if failure := self._ask(reward, None).failure:
+                raise RewardError(f"Reward {reward.name} could not be loaded. It {failure}")
+            self._loaded.add(reward.name)
+
+    def call(self, reward: Reward, request: Request, form: str, timeout_s: float) -> Outcome:
+        self.load(reward)
+        return self._ask((reward.name, request, form, timeout_s), timeout_s)
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._process is not None and self._process.is_alive():
+                kill_process_tree(self._process)
+            self._process = None
+
+    def _ask(self, message: Any, timeout_s: float | None) -> Outcome:
+        try:
+            self._pipe.send(message)
+            if self._pipe.poll(timeout_s):
+                return self._pipe.recv()
+            failure = f"took longer than reward_timeout_s ({timeout_s:g} s) and was killed."
+        except (EOFError, OSError):
+            failure = "crashed its process."
+        except BaseException:  # Ctrl-C: the late reply must not answer the next question
+            self.stop()
+            raise
+        self.stop()
+        if self.closed:
+            raise RuntimeError("The scorer is closed.")
+        return Outcome(failure=failure)
+
+
+class Pool:
+    """Lends workers while the costs of the loans fit its capacity."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free = capacity
+        self._changed = threading.Condition()
+        self._idle: list[Worker] = []
+        self._all: list[Worker] = []
+        self._closed = False
+
+    @contextlib.contextmanager
+    def borrow(self, cost: int) -> Iterator[Worker]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._free >= cost)
+            if self._closed:
+                raise RuntimeError("The scorer is closed.")
+            if not self._idle:
+                self._all.append(Worker())
+                self._idle.append(self._all[-1])
+            self._free -= cost
+            worker = self._idle.pop()
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                self._free += cost
+                self._idle.append(worker)
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._all:
+            worker.closed = True
+            worker.stop()
+
+
+def _serve(pipe: Connection, owner: int) -> None:
+    os.setsid()  # Ctrl-C is for the owner, and one signal can end all that a function starts
+    multiprocessing.current_process().daemon = False  # a function may start processes
+    threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
+    loaded: dict[str, tuple[Callable[..., Any], Reward]] = {}
+    loop = asyncio.Runner()  # one for good, since async clients stay bound to their first loop
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            message = pipe.recv()
+            if isinstance(message, Reward):
+                pipe.send(_load(message, loaded))
+                continue
+            name, request, form, timeout_s = message
+            # Needs no GIL, so it also ends an orphan that is stuck in C, where _end_with can't.
+            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=nowhere)
+            outcome = call(*loaded[name], request, form, loop)
+            faulthandler.cancel_dump_traceback_later()
+            pipe.send(outcome)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _load(reward: Reward, loaded: dict[str, tuple[Callable[..., Any], Reward]]) -> Outcome:
+    try:
+        function, options = thaw(reward.frozen)
+        if hasattr(function, "_cohort_warm_up"):  # a built-in's slow or fallible start
+            function._cohort_warm_up(**options)
+    except Exception as error:
+        return Outcome(failure=f"raised:\n{user_traceback(error)}")
+    loaded[reward.name] = functools.partial(function, **options), reward
+    return Outcome()
+
+
+def _end_with(owner: int) -> None:
+    while os.getppid() == owner:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
