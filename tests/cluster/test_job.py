@@ -68,7 +68,7 @@ def head():
                 process.terminate()
 
 
-def test_case_38_a_submitted_job_trains_and_its_model_outlives_it(head, model_folder, tmp_path):
+def test_a_submitted_job_trains_and_its_model_outlives_it(head, model_folder, tmp_path):
     assert status_without_token(head["RAY_API_SERVER_ADDRESS"]) == 401
     project, run = tmp_path / "project", tmp_path / "shared" / "run"
     write_project(project, model_folder, num_env_runners=1, num_learners=1)

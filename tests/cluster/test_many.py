@@ -58,7 +58,7 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     actual, summaries = gradient(two, samples[:3], samples[3:])
     assert summaries["tokens"].finite == 6  # Three passes each, two of them filler.
     assert tiny.relative_error(actual, expected) < 1e-5
-    # Case 34: one rank has nothing to train.
+    # One rank has nothing to train.
     assert tiny.relative_error(gradient(two, [], samples)[0], expected) < 1e-5
     two.learner_group.update([Work([samples], [1e-2]), Work([[]], [1e-2])])
     assert_equal(*each_ranks_weights(two))
@@ -89,7 +89,7 @@ def test_sharded_learners_compute_in_bf16_and_clip_by_the_whole_norm(build):
     assert clipped.norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
-def test_case_8_runners_sample_differently_but_the_same_for_one_seed(build, tmp_path):
+def test_runners_sample_differently_but_the_same_for_one_seed(build, tmp_path):
     def completions(name, **keys):
         algorithm = build(
             dataset=[{"prompt": "same"}],

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture
 def config(local_ray, model_folder, tmp_path, monkeypatch):
-    """Case 38: its paths are relative, and trials run in folders of their own."""
+    """Its paths are relative, and trials run in folders of their own."""
     write_project(tmp_path / "project", model_folder, output_dir=None, num_generations=16)
     monkeypatch.chdir(tmp_path)
     return GRPOConfig.from_yaml("project/run.yaml")
@@ -97,7 +97,7 @@ def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
     assert [line["training_iteration"] for line in lines(runs[0] / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
-def test_case_37_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):
+def test_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):
     config.learners(num_learners=1, num_gpus_per_learner=1)
     with pytest.raises(ValueError, match="needs 1 GPU and the cluster has 0"):
         config.build_algo()

@@ -7,13 +7,13 @@ NAN = float("nan")
 
 
 @pytest.mark.parametrize("scale", SCALES)
-def test_case_16_equal_rewards_give_exactly_zero(scale):
+def test_equal_rewards_give_exactly_zero(scale):
     torch.manual_seed(0)
     levels = torch.cat([torch.tensor([0.9, 0.1, -3e7]).double(), torch.randn(200).double()])
     assert not group_advantages(levels[:, None].expand(-1, 3), scale).any()
 
 
-def test_case_17_an_unscored_completion_leaves_the_baseline():
+def test_an_unscored_completion_leaves_the_baseline():
     advantages = group_advantages(torch.tensor([[1, NAN, 0.5], [NAN, NAN, NAN], [NAN, 4, NAN]]))
     assert advantages[0].tolist() == pytest.approx([0.707, 0, -0.707], abs=1e-3)
     assert not advantages[1:].any()

@@ -24,13 +24,13 @@ def nested_obs():
     }
 
 
-def test_case_22_a_batch_in_place_is_not_copied_or_inspected():
+def test_a_batch_in_place_is_not_copied_or_inspected():
     # Were obs inspected, the numpy array or the tensor elsewhere would cause a move.
     batch = {"obs": (nested_obs(), torch.ones(1, device=META)), "rewards": torch.zeros(2)}
     assert to_device(batch, CPU) is batch
 
 
-def test_case_22_numpy_rewards_move_the_whole_batch(device):
+def test_numpy_rewards_move_the_whole_batch(device):
     obs = nested_obs()
     moved = to_device({"obs": obs, "rewards": np.zeros(2, np.float32)}, device)
     tensors = [moved["rewards"], moved["obs"]["ids"], moved["obs"]["pair"][0]]
@@ -41,7 +41,7 @@ def test_case_22_numpy_rewards_move_the_whole_batch(device):
     assert all(moved["obs"][key] is obs[key] for key in ("text", "names", "nothing"))
 
 
-def test_case_22_rewards_on_another_device_move_the_whole_batch():
+def test_rewards_on_another_device_move_the_whole_batch():
     cuda = torch.device("cuda:0")
     with FakeTensorMode():
         moved = to_device({"obs": ({"x": torch.ones(2)}, "text"), "rewards": torch.zeros(2)}, cuda)

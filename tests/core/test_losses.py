@@ -40,7 +40,7 @@ def tallies_for(name, ratios):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("sequence_ratio", [False, True])
 @pytest.mark.parametrize("column", ["old_logprobs", "sampler_logprobs", "reference_logprobs"])
-def test_case_19_extreme_logprobs_leave_gradients_finite(loss, sequence_ratio, column):
+def test_extreme_logprobs_leave_gradients_finite(loss, sequence_ratio, column):
     objective = Objective(LOSSES[loss], sequence_ratio=sequence_ratio, beta=0.1)
     extremes = [-201.0, -181.0, -1.0] + ([] if column == "reference_logprobs" else [NAN, -INF])
     for extreme in extremes:
@@ -59,7 +59,7 @@ def test_a_non_finite_ratio_adds_no_loss_but_stays_in_the_divisor():
 @pytest.mark.parametrize(
     "ranks", [[[0.5, NAN, 2, INF]], [[NAN, INF], [0.5, 2]], [[], [2, INF, NAN, 0.5]]]
 )
-def test_case_20_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
+def test_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
     report = metrics.report(merge([tallies_for(name, ratios) for ratios in ranks]), steps=1)
     figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
     assert figures == pytest.approx([0.5, 2, 1.25, 2])
@@ -67,7 +67,7 @@ def test_case_20_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks)
 
 @pytest.mark.parametrize("name", RATIOS)
 @pytest.mark.parametrize("ratios", [[NAN, NAN], []])
-def test_case_20_with_no_finite_ratio_the_metrics_are_absent(name, ratios):
+def test_with_no_finite_ratio_the_metrics_are_absent(name, ratios):
     report = metrics.report(tallies_for(name, ratios), steps=1)
     assert {k: v for k, v in report.items() if k.startswith(name)} == {
         f"{name}/non_finite": len(ratios)
@@ -91,7 +91,7 @@ def test_clipping_is_asymmetric_and_counted():
     assert metrics.report(tallies, 1)["clip_ratio/high_mean"] == pytest.approx(1 / 3)
 
 
-def test_case_18_masked_samples_leave_the_token_divisor():
+def test_masked_samples_leave_the_token_divisor():
     samples = [tiny.sample(range(3)), tiny.sample(range(4)), *[tiny.sample(range(7), first=7)] * 2]
     assert [s.weight for s in weigh(samples, LOSSES["dapo"], 6)] == [1 / 5, 1 / 5]
     assert weigh(samples[2:], LOSSES["dapo"], 6) == []

@@ -133,7 +133,7 @@ def test_no_tensor_spans_tokens_and_vocabulary_or_the_whole_pack():
 
 
 @pytest.mark.parametrize("path", [FAST, PLAIN])
-def test_case_4_gpt2_scores_a_row_the_same_beside_longer_ones(path):
+def test_gpt2_scores_a_row_the_same_beside_longer_ones(path):
     policy = Policy(tiny.tiny_model("gpt2"))
     policy.use(path)
     short = tiny.sample([500, 6, 7, 8])
@@ -142,7 +142,7 @@ def test_case_4_gpt2_scores_a_row_the_same_beside_longer_ones(path):
     torch.testing.assert_close(beside[36:39], alone)
 
 
-def test_case_5_temperature_is_part_of_the_logprob():
+def test_temperature_is_part_of_the_logprob():
     layer = torch.nn.Linear(1, 3, bias=False)
     layer.weight.data = torch.tensor([[2.0], [1.0], [0.0]])
     hidden, targets = torch.ones(1, 1), torch.tensor([0])

@@ -34,7 +34,7 @@ def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_cl
 
 @pytest.mark.parametrize("path", [FAST, PLAIN])
 @pytest.mark.parametrize("max_tokens", [1, 100])
-def test_case_21_the_loss_is_a_token_mean_under_any_split(path, max_tokens):
+def test_the_loss_is_a_token_mean_under_any_split(path, max_tokens):
     model = tiny.tiny_model()
     samples = [
         tiny.sample([5, 6, 7], 2, advantage=1.0),
@@ -80,7 +80,7 @@ def test_a_non_finite_gradient_skips_the_step_and_is_counted():
     assert all(p.grad is None for p in policy.parameters())
 
 
-def test_case_15_a_tiny_step_survives_bf16_compute(device):
+def test_a_tiny_step_survives_bf16_compute(device):
     policy = Policy(tiny.tiny_model().to(device), dtype=torch.bfloat16)
     policy.use(FAST)
     weight = policy.model.model.layers[0].mlp.up_proj.weight

@@ -12,7 +12,7 @@ from tests.data.files import SUFFIXES, read, user, write
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv"])
-def test_case_29_cells_stay_strings(tmp_path, suffix):
+def test_cells_stay_strings(tmp_path, suffix):
     cells = ["007", "None", "NA", "42", "", " 1.50", "true"]
     rows = [{"prompt": "p", "answer": cell, "digits": "007"} for cell in cells]
     assert read(write(tmp_path / f"train{suffix}", rows)) == rows

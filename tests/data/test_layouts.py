@@ -9,7 +9,7 @@ from tests.data.files import read, user, write
 SUMS = [("2 + 4?", "6"), ("3 + 4?", "007")]
 
 
-def test_case_28_trl_verl_and_gsm8k_give_the_same_rows(tmp_path):
+def test_trl_verl_and_gsm8k_give_the_same_rows(tmp_path):
     trl = [{"prompt": user(question), "answer": answer} for question, answer in SUMS]
     gsm8k = [{"question": question, "answer": answer} for question, answer in SUMS]
     verl = [
@@ -21,7 +21,7 @@ def test_case_28_trl_verl_and_gsm8k_give_the_same_rows(tmp_path):
         assert read(write(tmp_path / name, rows)) == expected
 
 
-def test_case_28_null_keys_in_parts_are_not_images(tmp_path):
+def test_null_keys_in_parts_are_not_images(tmp_path):
     parts = [{"type": "text", "text": text, "image": None} for text in ("2 + ", "4?")]
     rows = [{"prompt": [{"role": "user", "content": parts, "name": None}], "images": []}]
     assert read(write(tmp_path / "a.parquet", rows)) == [{"prompt": user("2 + 4?"), "images": []}]

@@ -16,7 +16,7 @@ def rendered(chat, prompt):
 
 @pytest.mark.parametrize("prompt", [USER, "hi", "<s>user:hi<|end|>assistant:"])
 @pytest.mark.parametrize("ending", ["", "</s>"])
-def test_case_1_every_kind_of_prompt_has_one_bos_and_no_eos(prompt, ending):
+def test_every_kind_of_prompt_has_one_bos_and_no_eos(prompt, ending):
     ids = chat(ending=ending).begin(Turn(prompt)).ids
     assert (ids[0], ids.count(BOS), ids.count(EOS)) == (BOS, 1, 0)
 

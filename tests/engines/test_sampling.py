@@ -38,7 +38,7 @@ def learners_samples(rig, size, max_tokens):
     return group, work.minibatches[0]
 
 
-def test_case_2_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
+def test_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
     a, b, ab = rig.chat.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
     rig.fix_logits({a: 0, b: 0})
     group, samples = learners_samples(rig, size=16, max_tokens=2)
@@ -49,7 +49,7 @@ def test_case_2_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
 
 
 @pytest.mark.parametrize("eos", [EOS, END])
-def test_case_3_either_eos_finishes_and_is_trained(rig, eos):
+def test_either_eos_finishes_and_is_trained(rig, eos):
     assert rig.chat.tokenizer.pad_token_id == EOS
     rig.fix_logits({X: 0, eos: 0})
     group, samples = learners_samples(rig, size=48, max_tokens=3)
@@ -62,7 +62,7 @@ def test_case_3_either_eos_finishes_and_is_trained(rig, eos):
 
 
 @pytest.mark.parametrize(("temperature", "expected"), [(0.5, -0.1429), (1, -0.4076), (5, -0.9119)])
-def test_case_5_logprobs_are_at_the_temperature(rig, temperature, expected):
+def test_logprobs_are_at_the_temperature(rig, temperature, expected):
     rig.fix_logits({X: 2, Y: 1, Z: 0})
     counts, logprobs = first_tokens(rig, temperature=temperature)
     assert logprobs[X] == pytest.approx(expected, abs=1e-3)
@@ -70,14 +70,14 @@ def test_case_5_logprobs_are_at_the_temperature(rig, temperature, expected):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.7}, {"min_p": 0.5}])
-def test_case_6_a_filter_gives_the_ratio_that_is_warned_about(rig, cut):
+def test_a_filter_gives_the_ratio_that_is_warned_about(rig, cut):
     rig.fix_logits({X: math.log(0.5), Y: math.log(0.3), Z: math.log(0.2)})
     counts, logprobs = first_tokens(rig, 60, **cut)
     assert set(counts) == {X, Y}
     assert 0.5 / math.exp(logprobs[X]) == pytest.approx(0.8, abs=1e-3)
 
 
-def test_case_7_the_saved_top_k_is_ignored(rig):
+def test_the_saved_top_k_is_ignored(rig):
     assert rig.model.generation_config.top_k == 1
     rig.fix_logits({X: 0.2, Y: 0.1, Z: 0})
     assert set(first_tokens(rig, 60)[0]) == {X, Y, Z}

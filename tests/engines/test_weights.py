@@ -47,7 +47,7 @@ def test_the_transformers_engine_is_right_on_unusual_models(architecture, tmp_pa
 
 
 @pytest.mark.parametrize("left_out", ["lm_head.weight", "model.layers.1.self_attn.k_proj.weight"])
-def test_case_12_a_tensor_that_does_not_arrive_is_an_error(rig, left_out):
+def test_a_tensor_that_does_not_arrive_is_an_error(rig, left_out):
     tensors = rig.tensors()
     del tensors[left_out]
     with pytest.raises(
@@ -57,7 +57,7 @@ def test_case_12_a_tensor_that_does_not_arrive_is_an_error(rig, left_out):
     assert rig.engine.version is None
 
 
-def test_case_12_a_tensor_with_no_place_is_an_error_and_the_next_update_is_whole(rig):
+def test_a_tensor_with_no_place_is_an_error_and_the_next_update_is_whole(rig):
     tensors = list(rig.tensors().items())
     tensors.insert(3, ("model.layers.0.surplus.weight", torch.ones(2)))
     with pytest.raises((RuntimeError, ValueError), match="surplus"):
@@ -78,7 +78,7 @@ def test_a_sound_update_draws_no_warning_from_vllm(tmp_path, caplog, monkeypatch
         rig.engine.close()
 
 
-def test_case_13_the_newest_adapter_is_used(engine_name, model_folder):
+def test_the_newest_adapter_is_used(engine_name, model_folder):
     rig = Rig(engine_name, model_folder, lora_rank=4, lora_alpha=12)
     try:
         assert all(".lora_" in name for name in rig.tensors())

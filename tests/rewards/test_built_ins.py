@@ -48,17 +48,17 @@ TALK = " I checked this 3 times, and hope that it helps you with question 2." * 
         (float("nan"), "42", None),
     ],
 )
-def test_case_26_math_answer(gold, completion, score):
+def test_math_answer_grades_each_form_of_gold(gold, completion, score):
     assert math_answer([completion], [gold]) == [score]
 
 
-def test_case_25_math_answer_works_outside_the_main_thread():
+def test_math_answer_works_outside_the_main_thread():
     with ThreadPoolExecutor(2) as threads:
         scores = threads.map(math_answer, [[r"\boxed{\frac{2}{4}}"], ["1"]], [["0.5"]] * 2)
     assert list(scores) == [[1], [0]]
 
 
-def test_case_27_think_format_when_the_template_opens_the_thought():
+def test_think_format_when_the_template_opens_the_thought():
     assert think_format(["sum</think>4", "<think>\nsum</think>\n4"]) == [1, 1]
     wrong = ["4", "<think>sum", "sum</think> ", "a</think>b</think>4", "so <think>a</think>4", ""]
     assert think_format(wrong) == [0] * 6

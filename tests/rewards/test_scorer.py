@@ -37,7 +37,7 @@ def swallows_errors(completions, **kwargs):
 
 
 @pytest.mark.parametrize(("prompt", "first"), [(CHAT, ""), (CHAT[1:], "abc")])
-def test_case_23_string_code_and_message_code_both_work(prompt, first):
+def test_string_code_and_message_code_both_work(prompt, first):
     request, n = group(first, first, prompt_messages=prompt), len(first)
     with scoring(for_strings, first_character, for_messages, swallows_errors) as scorer:
         scores, later = scorer.score(request), scorer.score(request)
@@ -74,7 +74,7 @@ def evaluator():
         ("log_extra('x', [1]) or [1] * 4", "1 values of 'x' for 4"),
     ],
 )
-def test_case_24_a_result_of_the_wrong_shape_stops_at_once(evaluator, code, message):
+def test_a_result_of_the_wrong_shape_stops_at_once(evaluator, code, message):
     with pytest.raises(RewardError, match=f"evaluate, on train.jsonl line 12, .*{message}") as info:
         evaluator(code)
     assert str(pickle.loads(pickle.dumps(info.value))) == str(info.value)
@@ -129,7 +129,7 @@ def fragile(completions, log_extra):
     return [float(text) for text in completions]
 
 
-def test_case_25_a_hang_or_crash_takes_the_lowest_score_and_spares_the_rest():
+def test_a_hang_or_crash_takes_the_lowest_score_and_spares_the_rest():
     requests = [group("-2", "hang", "3", "crash"), group("1", "2")]
     with scoring(fragile, for_strings, timeout_s=1) as scorer, ThreadPoolExecutor() as threads:
         failed, other = threads.map(scorer.score, requests)
@@ -140,7 +140,7 @@ def test_case_25_a_hang_or_crash_takes_the_lowest_score_and_spares_the_rest():
     assert (other.totals, other.failures["fragile"]) == ([6, 7], 0)
 
 
-def test_case_25_a_power_tower_is_killed_and_counted():
+def test_a_power_tower_is_killed_and_counted():
     with scoring("math_answer", timeout_s=2) as scorer:
         scores = scorer.score(group("4", r"\boxed{9^{9^{9^{9}}}}", "5", answer="4"))
     assert (scores.totals, scores.failures) == ([1, 0, 0], {"math_answer": 1})

@@ -26,7 +26,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("keys", [{}, {"lora_rank": 4, "beta": 0.1}], ids=["full", "lora"])
-def test_case_35_a_resumed_run_is_the_unbroken_run(build, tmp_path, keys):
+def test_a_resumed_run_is_the_unbroken_run(build, tmp_path, keys):
     unbroken = build(output_dir=tmp_path / "unbroken", **SCHEDULED, **keys)
     train(unbroken, 8)
     # A pass over the data is five iterations: stop within one, and at its end.
@@ -43,7 +43,7 @@ def test_case_35_a_resumed_run_is_the_unbroken_run(build, tmp_path, keys):
     assert counts[0] == counts[1]
 
 
-def test_case_36_a_new_lr_wins_and_betas_stay_floats(build, tmp_path):
+def test_a_new_lr_wins_and_betas_stay_floats(build, tmp_path):
     first = build(lr=1e-3)
     train(first, 1)
     second = build(lr=0.0)

@@ -27,7 +27,7 @@ def test_it_is_an_rllib_algorithm_with_flat_keys():
     assert all(getattr(GRPOConfig(), key) == getattr(Settings(), key) for key in KEYS)
 
 
-def test_case_30_scientific_notation_is_a_number(tmp_path):
+def test_scientific_notation_is_a_number(tmp_path):
     config = from_text(tmp_path, "lr: 2e-5\nengine_args: {x: 1e-3}\nsystem_prompt: no")
     assert (config.lr, config.engine_args, config.system_prompt) == (2e-5, {"x": 1e-3}, "no")
     assert config_files.read_arguments(["lr=2e-5", "system_prompt=Note: 1", "seed=3"]) == {
@@ -37,7 +37,7 @@ def test_case_30_scientific_notation_is_a_number(tmp_path):
     }
 
 
-def test_case_30_a_misspelled_key_is_refused_however_it_is_given(tmp_path):
+def test_a_misspelled_key_is_refused_however_it_is_given(tmp_path):
     def by_attribute():
         config = GRPOConfig()
         config.num_generatons = 4
@@ -56,12 +56,12 @@ def test_case_30_a_misspelled_key_is_refused_however_it_is_given(tmp_path):
 
 
 @pytest.mark.parametrize("temperature", [0, -1, math.nan, 10, 50, 0.001])
-def test_case_9_a_temperature_out_of_range_is_refused(temperature):
+def test_a_temperature_out_of_range_is_refused(temperature):
     with pytest.raises(ValueError, match=r"temperature is .* from 0.01 up to.* 10"):
         GRPOConfig().env_runners(temperature=temperature).build_algo()
 
 
-def test_case_9_evaluation_may_be_greedy():
+def test_evaluation_may_be_greedy():
     assert GRPOConfig().evaluation(eval_temperature=0).settings().eval_temperature == 0
 
 

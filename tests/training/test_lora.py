@@ -18,7 +18,7 @@ def model_of(algorithm):
     return algorithm.learner_group._learner.own_module.policy.model
 
 
-def test_case_13_the_base_stays_bit_identical(build, model_folder):
+def test_the_base_stays_bit_identical(build, model_folder):
     algorithm = build(lora_rank=4, lr=1e-2, weight_decay=0.1, beta=0.1)
     results = [algorithm.train() for _ in range(3)]
     stored = load_file(f"{model_folder}/model.safetensors")
@@ -54,7 +54,7 @@ def test_the_adapter_and_the_merged_model_give_the_learners_logprobs(build, tmp_
         torch.testing.assert_close(tiny.own_logprobs(model, IDS, TRAINED), expected)
 
 
-def test_case_14_an_existing_adapter_is_the_start_and_the_reference(build, tmp_path, engine_name):
+def test_an_existing_adapter_is_the_start_and_the_reference(build, tmp_path, engine_name):
     first = build(lora_rank=4, lr=3e-2, output_dir=tmp_path, iterations=1)
     first.train()
     start = weights(first, "adapter")

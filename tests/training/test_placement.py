@@ -74,7 +74,7 @@ def test_a_trial_that_computes_in_its_own_process_reserves_the_gpu():
         ({"gpus": 1, "nodes": 4}, {"num_gpus_per_env_runner": 2}, "on one node"),
     ],
 )
-def test_case_37_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, message):
+def test_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, message):
     with pytest.raises(TooSmall, match=message):
         on(**cluster, **keys)
 

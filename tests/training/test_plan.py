@@ -71,7 +71,7 @@ def test_a_quantised_base_is_refused_by_name(plan, tmp_path):
 
 
 @pytest.mark.parametrize("key", [{"top_k": 2}, {"top_p": 0.9}, {"min_p": 0.1}])
-def test_case_6_a_filter_is_warned_about_by_name(plan, said, key):
+def test_a_filter_is_warned_about_by_name(plan, said, key):
     plan(**key)
     assert [line for line in said() if f"With {next(iter(key))}," in line and "biases" in line]
 
@@ -85,7 +85,7 @@ def test_by_default_a_run_is_one_shuffled_pass(plan):
     assert list(islice(made.training.tasks(7), 5)) == list(islice(made.training.tasks(), 7, 12))
 
 
-def test_case_28_three_layouts_give_the_same_ids(plan, tmp_path):
+def test_three_layouts_give_the_same_ids(plan, tmp_path):
     chats = [[{"role": "user", "content": row["question"]}] for row in ROWS]
     parts = [{"type": "text", "text": "x", "image": None}]
     verl = [

@@ -123,7 +123,7 @@ def test_sharing_prefixes_computes_fewer_tokens_for_the_same_update(build):
     assert shared["learner/computed_tokens"] < padded["learner/computed_tokens"] / 2
 
 
-def test_case_10_long_prompts_are_passed_over_and_counted(build, tmp_path, said):
+def test_long_prompts_are_passed_over_and_counted(build, tmp_path, said):
     rows = [{"question": "short"}, {"question": "long " * 20}, {"question": "x" * 10_000_000}]
     algorithm = build(dataset=rows, max_prompt_length=40, output_dir=tmp_path)
     passed_over = sum(algorithm.train()["prompts/too_long"] for _ in range(3))
@@ -133,7 +133,7 @@ def test_case_10_long_prompts_are_passed_over_and_counted(build, tmp_path, said)
     assert sum("max_prompt_length" in line for line in said()) == 1
 
 
-def test_case_16_a_constant_batch_warns_and_stays_finite(build, said):
+def test_a_constant_batch_warns_and_stays_finite(build, said):
     def constant(completions):
         return [0.9] * len(completions)
 
@@ -147,14 +147,14 @@ def test_case_16_a_constant_batch_warns_and_stays_finite(build, said):
     assert any("reward constant has never varied" in line for line in said())
 
 
-def test_case_18_a_batch_that_is_all_truncated_warns_and_stays_finite(build, said):
+def test_a_batch_that_is_all_truncated_warns_and_stays_finite(build, said):
     result = build(mask_truncated_completions=True, max_completion_length=1).train()
     assert (result["completions/clipped_ratio"], result["loss"], result["grad_norm"]) == (1, 0, 0)
     assert "policy_ratio/mean" not in result
     assert any("every completion was truncated" in line for line in said())
 
 
-def test_case_22_the_learners_device_check_reads_rewards_alone(build):
+def test_the_learners_device_check_reads_rewards_alone(build):
     learner = build().learner_group._learner
     obs = {"pair": (torch.ones(2, dtype=torch.bfloat16), np.arange(2)), "text": ["a", "b"]}
     in_place = SampleBatch({"rewards": torch.zeros(2), "obs": obs}).as_multi_agent()
@@ -168,7 +168,7 @@ def test_case_22_the_learners_device_check_reads_rewards_alone(build):
     assert (type(moved["rewards"]), moved["obs"]["text"]) == (torch.Tensor, ["a", "b"])
 
 
-def test_case_24_a_wrong_number_of_scores_stops_the_run(build):
+def test_a_wrong_number_of_scores_stops_the_run(build):
     def one_score(completions):
         return [1.0]
 

@@ -54,7 +54,7 @@ def test_logprobs_and_gradients_are_the_models_own(vlm_folder, family, device):
     assert "attend both ways" in note if family == "gemma3" else note is None
     turns = [
         asking("Look: ", noise(0), "What is it?"),
-        asking("Look: ", noise(1), "What is it?"),  # Case 31: only the image differs.
+        asking("Look: ", noise(1), "What is it?"),  # Only the image differs.
         asking("Look: ", noise(0), "And now?"),
         asking("Look: no image."),
         asking("Look: ", noise(0), " and ", noise(2, 32, 64), noise(0), "Which?"),
@@ -92,7 +92,7 @@ def test_a_groups_image_is_encoded_once_and_its_tokens_are_shared(vlm_folder, fa
     assert seen == [len({tuple(s.ids[:n]) for s in group for n in range(1, len(s.ids))})]
 
 
-def test_case_32_whatever_a_processor_returns_reaches_the_model_by_name():
+def test_whatever_a_processor_returns_reaches_the_model_by_name():
     class Tagged(torch.Tensor):
         pass
 

@@ -100,7 +100,7 @@ def rig(engine_name, vlm_folder):
     rig.engine.close()
 
 
-def test_case_31_the_same_text_with_another_image_scores_as_it_does_alone(rig):
+def test_the_same_text_with_another_image_scores_as_it_does_alone(rig):
     text = templated(rig.spec.model_id, "Long enough for the prefix cache. " * 5)
     images = [noise(0), noise(1), noise(0)]
 
@@ -119,7 +119,7 @@ def test_case_31_the_same_text_with_another_image_scores_as_it_does_alone(rig):
 
 
 @pytest.mark.parametrize(("placeholders", "images"), [(2, 1), (1, 2), (1, 0)])
-def test_case_31_placeholders_must_match_the_images(build, vlm_folder, placeholders, images):
+def test_placeholders_must_match_the_images(build, vlm_folder, placeholders, images):
     odd = {"prompt": "<image>" * placeholders, "images": [noise(0)] * images}
     with pytest.raises(
         ValueError, match=f"row 2: the prompt has {placeholders} .* {images} images"
@@ -132,9 +132,7 @@ def test_a_text_model_refuses_an_image(build):
         build(dataset=[{"question": "?", "image": noise(0)}])
 
 
-def test_case_33_sampling_a_placeholder_or_an_unknown_id_is_harmless(
-    build, vlm_folder, engine_name
-):
+def test_sampling_a_placeholder_or_an_unknown_id_is_harmless(build, vlm_folder, engine_name):
     folder = vlm_folder("qwen2_5_vl")
     processor = AutoProcessor.from_pretrained(folder)
 
@@ -166,7 +164,7 @@ def test_an_over_long_prompt_with_an_image_is_passed_over_whole(build, vlm_folde
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
-def test_case_34_one_rank_has_no_images(build, vlm_folder, parallelism):
+def test_one_rank_has_no_images(build, vlm_folder, parallelism):
     rows = [{"question": "With", "image": noise(0)}, {"question": "Without"}]
     keys = {"model_id": vlm_folder("qwen3_vl"), "dataset": rows, "adam_beta1": 0.0}
     one, two = build(**keys), build(num_learners=2, parallelism=parallelism, **keys)
