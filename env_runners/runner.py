@@ -117,7 +117,7 @@ class GRPOEnvRunner(EnvRunner):
     def sleep(self) -> None:
         self._on_loop(self.engine.sleep)
 
-    def join(self, group: nccl.Group, first_rank: int) -> None:
+    def join(self, group: nccl.Rendezvous, first_rank: int) -> None:
         assert isinstance(self.engine, VllmEngine)
         self._on_loop(self.engine.join, group, first_rank)
 

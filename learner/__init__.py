@@ -8,15 +8,20 @@ from learner.shadowing import refuse_shadowing
 if TYPE_CHECKING:
     from learner.algorithm import GRPO
     from learner.config import GRPOConfig
+    from rewards.errors import InputError
 
-__all__ = ["GRPO", "GRPOConfig"]
+__all__ = ["GRPO", "GRPOConfig", "InputError"]
 
-_MODULES = {"GRPO": "learner.algorithm", "GRPOConfig": "learner.config"}
+_MODULES = {
+    "GRPO": "learner.algorithm",
+    "GRPOConfig": "learner.config",
+    "InputError": "rewards.errors",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `learner.core` and `cohort --help` don't import Ray.
     if name not in _MODULES:
         raise AttributeError(f"module 'learner' has no attribute {name!r}")
-    refuse_shadowing(actors=False)
+    refuse_shadowing(ValueError)
     return getattr(import_module(_MODULES[name]), name)

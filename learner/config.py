@@ -13,6 +13,7 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN, refuse_unknown
 from learner.settings.keys import KEYS, Settings
+from rewards.errors import InputError
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (
@@ -129,7 +130,7 @@ class GRPOConfig(AlgorithmConfig):
         for key, default in defaults.items():
             if key not in exempt and getattr(self, key) != default:
                 refuse_unknown(FOREIGN.keys() & {key}, KEYS)
-                raise ValueError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
+                raise InputError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
 
     def get_default_learner_class(self) -> type:
         from learner.worker.learner import GRPOLearner

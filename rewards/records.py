@@ -4,12 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-class RewardError(ValueError):
-    """A reward function is broken in a way that training should not continue past."""
-
-
 @dataclass(frozen=True)
-class Request:
+class RewardRequest:
     """One group: a dataset row and its completions."""
 
     origin: str  # such as "train.jsonl line 12"

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewards.records import Request, RewardError, Scores
+from rewards.errors import InputError
+from rewards.records import RewardRequest, Scores
 from rewards.specs import Reward
 from rewards.workers.calling import Outcome
 from rewards.workers.pool import Pool, Worker
@@ -41,8 +42,8 @@ class Scorer:
         ]
         threading.Thread(target=self._warm_up, daemon=True).start()
 
-    def score(self, request: Request, strict: bool = False) -> Scores:
-        """Score one group. With `strict`, the first failure raises RewardError."""
+    def score(self, request: RewardRequest, strict: bool = False) -> Scores:
+        """Score one group. With `strict`, the first failure raises InputError."""
         scores = Scores([None] * len(request.completions), {}, {})
         for function in self._functions:
             reward = function.reward
@@ -59,11 +60,16 @@ class Scorer:
     def _warm_up(self) -> None:
         for function in self._functions:
             # score() meets the same error again, and has someone to tell.
-            with contextlib.suppress(RewardError, RuntimeError), function.pool.borrow(1) as worker:
+            with contextlib.suppress(InputError, RuntimeError), function.pool.borrow(1) as worker:
                 worker.load(function.reward)
 
     def _outcomes(
-        self, function: _Function, worker: Worker, request: Request, strict: bool, notes: list[str]
+        self,
+        function: _Function,
+        worker: Worker,
+        request: RewardRequest,
+        strict: bool,
+        notes: list[str],
     ) -> list[Outcome]:
         """One outcome for the group or, if that fails, one for each completion."""
         self._stop_if_hopeless(function)
@@ -71,7 +77,7 @@ class Scorer:
         if failure := outcomes[0].failure:
             report = f"Reward {function.reward.name}, on {request.origin}, {failure}"
             if strict:
-                raise RewardError(report)
+                raise InputError(report)
             with self._lock:
                 if not function.last_failure:
                     notes.append(
@@ -86,7 +92,7 @@ class Scorer:
         return outcomes
 
     def _call(
-        self, function: _Function, worker: Worker, request: Request, notes: list[str]
+        self, function: _Function, worker: Worker, request: RewardRequest, notes: list[str]
     ) -> Outcome:
         reward = function.reward
         outcome = worker.call(reward, request, function.format, self._timeout_s)
@@ -100,13 +106,13 @@ class Scorer:
                     )
             outcome = worker.call(reward, request, form, self._timeout_s)
         if outcome.mistake:
-            raise RewardError(f"Reward {reward.name}, on {request.origin}, {outcome.mistake}")
+            raise InputError(f"Reward {reward.name}, on {request.origin}, {outcome.mistake}")
         return outcome
 
     def _stop_if_hopeless(self, function: _Function) -> None:
         with self._lock:
             if sum(function.recent) >= WINDOW / 2:
-                raise RewardError(
+                raise InputError(
                     f"Reward {function.reward.name} keeps failing: on half or more of the "
                     f"completions in its last {len(function.recent)} groups. The latest failure:\n"
                     f"{function.last_failure}"
@@ -120,7 +126,7 @@ def _cost(reward: Reward, size: int) -> int:
     return min(max(size, math.ceil(reward.concurrency / MAX_ASYNC_WORKERS)), reward.concurrency)
 
 
-def _singly(request: Request) -> list[Request]:
+def _singly(request: RewardRequest) -> list[RewardRequest]:
     each = zip(
         request.completions, request.completion_messages, request.completion_ids, strict=True
     )

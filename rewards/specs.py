@@ -12,7 +12,9 @@ from typing import Any
 import pydantic
 
 import rewards as built_ins
-from rewards.user_code.loading import freeze, is_reference, load, name_of, suggestion
+from rewards.errors import InputError, blaming, suggestion
+from rewards.user_code.loading import is_reference, load
+from rewards.user_code.shipping import freeze, name_of
 
 KEYS = ("fn", "weight", "format", "name", "args")
 FORMATS = ("auto", "text", "messages", "verl")
@@ -43,10 +45,8 @@ class Reward:
 def prepare(entries: Sequence[Any]) -> list[Reward]:
     prepared: dict[str, Reward] = {}
     for index, entry in enumerate(entries):
-        try:
+        with blaming(f"rewards[{index}]"):
             reward = _reward(entry if isinstance(entry, Mapping) else {"fn": entry})
-        except ValueError as error:
-            raise ValueError(f"rewards[{index}]: {error}") from None
         name, count = reward.name, 1
         while name in prepared:
             count += 1
@@ -61,14 +61,14 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
         if reward.format == "verl":
             has_gold = "answer" in columns or "reward_model" in columns
             if "ground_truth" in reward.named and not has_gold:
-                raise ValueError(
+                raise InputError(
                     f"Reward {reward.name} takes ground_truth, which comes from a column named "
                     f"answer or reward_model. The dataset has {sorted(columns)}: rename one."
                 )
             supplied = set(VERL_KEYWORDS)
         else:
             if clash := [key for key in TRL_KEYWORDS if key in columns and reward.takes(key)]:
-                raise ValueError(
+                raise InputError(
                     f"The dataset's column {clash[0]!r} can't reach reward {reward.name}, which "
                     "gets Cohort's own argument of that name. Rename the column."
                 )
@@ -79,7 +79,7 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
                 remedy = "Set it under `args`, or read it from extra_info."
             elif "solution_str" in missing:
                 remedy = "For a verl function, write {fn: ..., format: verl}."
-            raise ValueError(
+            raise InputError(
                 f"Reward {reward.name} requires {', '.join(map(repr, missing))}, but is only given "
                 f"{', '.join(sorted(supplied))}.{suggestion(missing[0], supplied)} {remedy}"
             )
@@ -88,42 +88,42 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
 def _reward(entry: Mapping[str, Any]) -> Reward:
     for key in entry:
         if key not in KEYS:
-            raise ValueError(
+            raise InputError(
                 f"unknown key {key!r}.{suggestion(key, KEYS)} The keys are {', '.join(KEYS)}; "
                 "a function's own options go under `args`."
             )
     if "fn" not in entry:
-        raise ValueError("`fn` is missing. Give a built-in's name or file.py:function.")
+        raise InputError("`fn` is missing. Give a built-in's name or file.py:function.")
     function, name = _function(entry["fn"])
     name, weight = entry.get("name", name), entry.get("weight", 1.0)
     form, args = entry.get("format", "auto"), entry.get("args", {})
     if not isinstance(name, str) or not name:
-        raise ValueError(f"name is {name!r}, but must be text.")
+        raise InputError(f"name is {name!r}, but must be text.")
     if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
-        raise ValueError(f"the weight of {name} is {weight!r}, but must be a finite number.")
+        raise InputError(f"the weight of {name} is {weight!r}, but must be a finite number.")
     if form not in FORMATS:
-        raise ValueError(
+        raise InputError(
             f"the format of {name} is {form!r}, but must be one of {', '.join(FORMATS)}."
             + suggestion(form, FORMATS)
         )
     if not isinstance(args, Mapping) or not all(isinstance(key, str) for key in args):
-        raise ValueError(f"args of {name} is {args!r}, but must map option names to values.")
+        raise InputError(f"args of {name} is {args!r}, but must map option names to values.")
     if isinstance(function, functools.partial) and not function.args:
         args = {**function.keywords, **args}
         function = function.func
 
     parameters = inspect.signature(function).parameters.values()
     if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
-        raise ValueError(f"{name} is called with keywords, so remove the / from its parameters.")
+        raise InputError(f"{name} is called with keywords, so remove the / from its parameters.")
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     if str(getattr(function, "__module__", "")).startswith(f"{built_ins.__name__}."):
         args = _built_in_options(name, named, args)
     for key in args:
         if key in (VERL_KEYWORDS if form == "verl" else TRL_KEYWORDS):
-            raise ValueError(f"Cohort passes {key!r} to {name} itself. Remove it from args.")
+            raise InputError(f"Cohort passes {key!r} to {name} itself. Remove it from args.")
         if key not in named and not takes_any:
-            raise ValueError(f"{name} has no parameter {key!r}.{suggestion(key, named)}")
+            raise InputError(f"{name} has no parameter {key!r}.{suggestion(key, named)}")
     if form == "auto" and any(_says_messages(named.get(k)) for k in ("prompts", "completions")):
         form = "messages"
     free = {key: p for key, p in named.items() if key not in args}
@@ -145,8 +145,8 @@ def _function(fn: Any) -> tuple[Callable[..., Any], str]:
         return getattr(built_ins, fn), fn
     if isinstance(fn, str) and not is_reference(fn):
         if fn.endswith(".py"):
-            raise ValueError(f"{fn!r} names no function. Write {fn}:function.")
-        raise ValueError(
+            raise InputError(f"{fn!r} names no function. Write {fn}:function.")
+        raise InputError(
             f"{fn!r} is neither file.py:function nor a built-in ({', '.join(built_ins.__all__)})."
             + (
                 suggestion(fn, built_ins.__all__)
@@ -156,12 +156,12 @@ def _function(fn: Any) -> tuple[Callable[..., Any], str]:
     function = load(fn) if isinstance(fn, str) else fn
     name = fn.rpartition(":")[2] if isinstance(fn, str) else name_of(fn)
     if hasattr(function, "save_pretrained"):
-        raise ValueError(
+        raise InputError(
             f"{name} is a loaded model. Write {{fn: reward_model, args: {{model_id: ...}}}} with "
             "its Hub id or folder."
         )
     if not callable(function) or isinstance(function, type):
-        raise ValueError(f"{fn!r} must be a function, or an instance with a __call__ method.")
+        raise InputError(f"{fn!r} must be a function, or an instance with a __call__ method.")
     return function, name
 
 
@@ -172,7 +172,7 @@ def _built_in_options(
     options = {key: p for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     for key in args:
         if key not in options:
-            raise ValueError(
+            raise InputError(
                 f"{name} has no option {key!r}.{suggestion(key, options)} "
                 f"Its options: {', '.join(options) or 'none'}."
             )
@@ -180,11 +180,11 @@ def _built_in_options(
     for key, option in options.items():
         value = args.get(key, option.default)
         if value is option.empty:
-            raise ValueError(f"{name} needs {key}. Write {{fn: {name}, args: {{{key}: ...}}}}.")
+            raise InputError(f"{name} needs {key}. Write {{fn: {name}, args: {{{key}: ...}}}}.")
         try:
             checked[key] = pydantic.TypeAdapter(option.annotation).validate_python(value)
         except pydantic.ValidationError as error:
-            raise ValueError(f"{key} of {name} is {value!r}. {error.errors()[0]['msg']}.") from None
+            raise InputError(f"{key} of {name} is {value!r}. {error.errors()[0]['msg']}.") from None
     return checked
 
 
@@ -200,5 +200,5 @@ def _concurrency(function: Callable[..., Any], name: str, args: Mapping[str, Any
         return 0
     limit = args.get("max_concurrency", ASYNC_CONCURRENCY)
     if not isinstance(limit, int) or limit < 1:
-        raise ValueError(f"max_concurrency of {name} is {limit!r}, but must be 1 or more.")
+        raise InputError(f"max_concurrency of {name} is {limit!r}, but must be 1 or more.")
     return limit

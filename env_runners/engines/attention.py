@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from env_runners.weights.models import set_text_attention
+from env_runners.weights.anatomy import set_text_attention
 
 NAME = "cohort_decoding"
 

@@ -8,7 +8,8 @@ import torch
 from env_runners.engines import vllm_engine
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.transformers_engine import TransformersEngine
-from env_runners.weights.models import head_size
+from env_runners.weights.anatomy import head_size
+from rewards.errors import InputError
 
 ENGINES: dict[str, type[Engine]] = {
     "vllm": vllm_engine.VllmEngine,
@@ -26,12 +27,12 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
             "as configured" if spec.name == "vllm" else "it is installed and can run here",
         )
     elif spec.name == "vllm":
-        raise ValueError(f"engine is vllm, but {obstacle}. Mend that, or set engine: transformers.")
+        raise InputError(f"engine is vllm, but {obstacle}. Mend that, or set engine: transformers.")
     else:
         name, reason = "transformers", obstacle
     if spec.gpus > 1 or spec.args:
         key = "engine_args" if spec.args else "num_gpus_per_env_runner above 1"
-        raise ValueError(f"{key} needs vLLM, but the engine is transformers ({reason}).")
+        raise InputError(f"{key} needs vLLM, but the engine is transformers ({reason}).")
     return name, reason
 
 

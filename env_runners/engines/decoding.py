@@ -79,7 +79,7 @@ def _prefill(model: Any, requests: list[Request], stem: list[int]) -> tuple[dict
     return inputs, model(**inputs, use_cache=True, logits_to_keep=1)
 
 
-class Batch:
+class DecodingBatch:
     """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
 
     def __init__(self, model: Any, requests: dict[str, Request], plain: bool) -> None:

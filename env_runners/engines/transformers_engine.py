@@ -6,9 +6,9 @@ import torch
 
 from env_runners.engines import attention
 from env_runners.engines.base import Engine, EngineSpec, Request
-from env_runners.engines.decoding import Batch, has_plain_cache
+from env_runners.engines.decoding import DecodingBatch, has_plain_cache
+from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
-from env_runners.weights.models import adapter_tensors, stored_tensors
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
@@ -28,7 +28,7 @@ class TransformersEngine(Engine):
         self.model.to(spec.device)
         self._plain_cache = has_plain_cache(self.model)
         self._queue: dict[str, Request] = {}
-        self._batch: Batch | None = None
+        self._batch: DecodingBatch | None = None
         self._awaited: dict[str, torch.Tensor] = {}
 
     def _add(self, key: str, request: Request) -> None:
@@ -37,7 +37,7 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _step(self) -> Iterable[tuple[str, int, float]]:
         if self._batch is None and self._queue:
-            self._batch = Batch(self.model, self._admit(), self._plain_cache)
+            self._batch = DecodingBatch(self.model, self._admit(), self._plain_cache)
         return self._batch.step() if self._batch else []
 
     def _admit(self) -> dict[str, Request]:

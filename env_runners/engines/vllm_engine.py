@@ -20,8 +20,9 @@ from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU rep
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.weights import nccl
+from env_runners.weights.anatomy import kv_bytes_per_token
 from env_runners.weights.chunks import Chunk
-from env_runners.weights.models import kv_bytes_per_token
+from rewards.errors import InputError
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 
@@ -138,7 +139,7 @@ class VllmEngine(Engine):
                 raise RuntimeError(f"vLLM gave up on a request: {new.finish_reason}.")
             expected = self._expected.pop(output.request_id, None)
             if expected is not None and expected != list(output.prompt_token_ids):
-                raise ValueError(
+                raise InputError(
                     "vLLM expands this model's image placeholders differently from its processor, "
                     "so the learner would train on other ids. Set engine: transformers."
                 )
@@ -155,7 +156,7 @@ class VllmEngine(Engine):
         if not self._asleep:
             self.llm.step()  # On GPUs vLLM runs one batch ahead, which must end first.
 
-    def join(self, group: nccl.Group, first_rank: int) -> None:
+    def join(self, group: nccl.Rendezvous, first_rank: int) -> None:
         """From now on `load_weights` may also be given announcements."""
         self.llm.collective_rpc(vllm_worker.join, args=(group, first_rank))
 

@@ -34,7 +34,7 @@ def begin(worker: Any) -> None:
         initialize_layerwise_reload(model)
 
 
-def join(worker: Any, group: nccl.Group, first_rank: int) -> None:
+def join(worker: Any, group: nccl.Rendezvous, first_rank: int) -> None:
     worker.cohort_receiver = nccl.connect(group, first_rank + worker.rank, worker.device)
 
 

@@ -19,7 +19,8 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import Message, Row
 from env_runners.prompts.vision import Memo
 from env_runners.records import Dropped, Ending, Group, Task, Trajectory, derive_seed
-from rewards.records import Request
+from rewards.errors import InputError, blaming
+from rewards.records import RewardRequest
 from rewards.scorer import Scorer
 
 # These threads only wait for reward workers.
@@ -80,12 +81,10 @@ class Player:
 
     async def play_group(self, task: Task) -> Group | Dropped:
         memo: Memo = {}
-        try:
+        with blaming(task.row.origin):
             shown = row_turn(task.row)
-            plays = (self._play(task, index, shown, memo) for index in range(task.size))
-            outcomes = await asyncio.gather(*plays)
-        except RowError as error:
-            raise ValueError(f"{task.row.origin}: {error}") from None
+        plays = (self._play(task, index, shown, memo) for index in range(task.size))
+        outcomes = await asyncio.gather(*plays)
         if dropped := next((o for o in outcomes if isinstance(o, Dropped)), None):
             return dropped
         episodes, endings = zip(*(o for o in outcomes if not isinstance(o, Dropped)), strict=True)
@@ -109,10 +108,8 @@ class Player:
                 first = await env.run(lambda own: reset(own, task, shown))
             except EnvFailure as failure:
                 return Dropped(task, "failed", f"The env's reset, on {task.row.origin}, {failure}")
-            try:
+            with blaming(task.row.origin):
                 episode = _Episode(first, self._chat.begin(first, memo))
-            except ValueError as error:
-                raise RowError(error) from None
             if (length := len(episode.context.ids)) > self._rules.max_prompt_length:
                 return Dropped(task, "too_long", f"{task.row.origin} has {length} tokens")
             try:
@@ -144,7 +141,7 @@ class Player:
                 break
             try:
                 longer = self._chat.follow(episode.context, turn, memo)
-            except ValueError as error:
+            except InputError as error:
                 raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
             if len(longer.ids) > self._rules.max_prompt_length:
                 return "context"
@@ -157,15 +154,8 @@ class Player:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
-class RowError(ValueError):
-    """Something is wrong with the row itself."""
-
-
 def row_turn(row: Row) -> Turn:
-    try:
-        return Turn(row.prompt, [open_photo(image) for image in row.images])
-    except ValueError as error:
-        raise RowError(error) from None
+    return Turn(row.prompt, [open_photo(image) for image in row.images])
 
 
 def _columns(row: Row, shown: Turn) -> dict[str, Any]:
@@ -191,9 +181,11 @@ def _step(env: gym.Env, action: str) -> tuple[Turn, float | None, Ending | None,
     return Turn("") if ending else to_turn(observation), reward, ending, info
 
 
-def reward_request(task: Task, first: Turn, trajectories: list[Trajectory], shown: Turn) -> Request:
+def reward_request(
+    task: Task, first: Turn, trajectories: list[Trajectory], shown: Turn
+) -> RewardRequest:
     messages = first.messages
-    return Request(
+    return RewardRequest(
         origin=task.row.origin,
         prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
         prompt_messages=messages,

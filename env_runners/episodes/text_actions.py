@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from env_runners.episodes.envs import AnyText
+from rewards.errors import InputError
 
 
 class TextActions(gym.Wrapper):
@@ -25,11 +26,11 @@ class TextActions(gym.Wrapper):
     ) -> None:
         super().__init__(env)
         if not isinstance(space := env.action_space, gym.spaces.Discrete):
-            raise ValueError(f"TextActions needs a Discrete action space, and this one is {space}.")
+            raise InputError(f"TextActions needs a Discrete action space, and this one is {space}.")
         numbers = range(int(space.start), int(space.start) + int(space.n))
         names = list(actions or map(str, numbers))
         if len({name.lower() for name in names}) != len(numbers) or len(names) != len(numbers):
-            raise ValueError(f"The env has {space.n} actions, and {names} must name each once.")
+            raise InputError(f"The env has {space.n} actions, and {names} must name each once.")
         self._actions = {name.lower(): number for name, number in zip(names, numbers, strict=True)}
         choices = "|".join(map(re.escape, sorted(self._actions, key=len, reverse=True)))
         self._pattern = re.compile(rf"(?<!\w)(?:{choices})(?!\w)")

@@ -12,6 +12,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message
 from env_runners.prompts.vision import Memo, Vision
+from rewards.errors import InputError
 
 _ROLES = ("system", "user", "assistant", "tool")
 _REPLY = "COHORT0REPLY"
@@ -91,9 +92,9 @@ class Chat:
         self, context: Context, text: str, photos: Sequence[Photo], memo: Memo | None
     ) -> Context:
         if self.vision is None and photos:
-            raise ValueError("there is an image, but model_id isn't a vision-language model.")
+            raise InputError("there is an image, but model_id isn't a vision-language model.")
         if self.vision and (places := text.count(self.vision.placeholder)) != len(photos):
-            raise ValueError(
+            raise InputError(
                 f"the prompt has {places} of the placeholder {self.vision.placeholder} and "
                 f"{len(photos)} images. Give one image for each placeholder."
             )
@@ -115,17 +116,17 @@ class Chat:
 
     def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
         if self.tokenizer.chat_template is None:
-            raise ValueError(
+            raise InputError(
                 "the prompt is a chat, but the model has no chat template. Set chat_template, or "
                 "give plain strings in a column named prompt."
             )
         try:
             text = self._template(list(map(self._shaped, messages)), add_generation_prompt)
         except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refused the messages: {error}") from None
+            raise InputError(f"the chat template refused the messages: {error}") from None
         for message in messages:
             if message["role"] not in _ROLES and text_of(message).strip() not in text:
-                raise ValueError(
+                raise InputError(
                     f"the chat template leaves out messages of the role {message['role']!r}. "
                     f"Use one of {', '.join(_ROLES)}."
                 )

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from env_runners.prompts.row import MAX_ROW_BYTES
+from rewards.errors import InputError
 
 MAX_PIXELS = 120_000_000
 THUMBNAIL_SIZE = (320, 320)
@@ -38,10 +39,10 @@ def read_image(source: Any) -> Any:
             with urllib.request.urlopen(source) as decoded:
                 return decoded.read()
         if Path(source).stat().st_size > MAX_ROW_BYTES:
-            raise ValueError(f"it is over {MAX_ROW_BYTES >> 20} MiB. Scale it down")
+            raise InputError(f"it is over {MAX_ROW_BYTES >> 20} MiB. Scale it down")
         return Path(source).read_bytes()
     except (OSError, ValueError) as error:
-        raise ValueError(f"can't read the image {source[:200]}: {error}.") from None
+        raise InputError(f"can't read the image {source[:200]}: {error}.") from None
 
 
 def open_photo(source: bytes | np.ndarray | Image.Image) -> Photo:
@@ -54,10 +55,10 @@ def open_photo(source: bytes | np.ndarray | Image.Image) -> Photo:
             raise Image.DecompressionBombError
         image = _as_seen(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
-        raise ValueError(f"an image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
+        raise InputError(f"an image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
         reason = "it isn't in a known format" if "cannot identify" in str(error) else error
-        raise ValueError(f"an image can't be decoded: {reason}. Replace it.") from None
+        raise InputError(f"an image can't be decoded: {reason}. Replace it.") from None
     digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
     return Photo(image, int.from_bytes(digest[:8]) >> 2)
 

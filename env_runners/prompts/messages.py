@@ -6,6 +6,7 @@ import reprlib
 from typing import Any
 
 from env_runners.prompts.row import Message
+from rewards.errors import InputError
 
 _EXAMPLE = '{"role": "user", "content": "..."}'
 _ROLES = ("user", "system", "assistant", "tool", "developer")
@@ -37,8 +38,8 @@ def clean_prompt(
             if message.get("content", "").strip():
                 return messages, []
     elif prompt is not None:
-        raise ValueError(f"the prompt is {show(prompt)}. Give a string or a list of {_EXAMPLE}.")
-    raise ValueError(f"the prompt is empty ({show(prompt)}). Fill it in or remove the row.")
+        raise InputError(f"the prompt is {show(prompt)}. Give a string or a list of {_EXAMPLE}.")
+    raise InputError(f"the prompt is empty ({show(prompt)}). Fill it in or remove the row.")
 
 
 def image_sources(value: Any) -> list[Any]:
@@ -50,18 +51,18 @@ def image_sources(value: Any) -> list[Any]:
         if not (sources := next(filter(None, map(image_sources, given)), [])) and any(
             value.values()
         ):
-            raise ValueError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
+            raise InputError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
         return sources
     if isinstance(value, (str, os.PathLike)):
         path = os.fspath(value).strip().removeprefix("file://")
         if re.match(r"\w+://", path):
-            raise ValueError(f"images aren't downloaded. Save {show(path)} and give its path.")
+            raise InputError(f"images aren't downloaded. Save {show(path)} and give its path.")
         return [path] if path else []
     if isinstance(value, bytes) or value is None:
         return [value] if value else []
     if hasattr(value, "__array_interface__"):
         return [value]
-    raise ValueError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
+    raise InputError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
 
 
 def text_of(message: Message) -> str:
@@ -84,7 +85,7 @@ def _with_images(
                 for piece in pieces
             ]
     if (open_slots := sum(slot is None for slot in slots)) != len(loose):
-        raise ValueError(
+        raise InputError(
             f"the messages have {open_slots} places for images, and {len(loose)} come with them. "
             "Give one image for each place."
         )
@@ -95,7 +96,7 @@ def _with_images(
 def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message:
     role = message.get("role") if isinstance(message, dict) else None
     if not isinstance(role, str):
-        raise ValueError(f"the message {show(message)} has no role. Write it as {_EXAMPLE}.")
+        raise InputError(f"the message {show(message)} has no role. Write it as {_EXAMPLE}.")
     if role not in _ROLES:
         role = _clean_role(role)
     content = message.get("content")
@@ -103,7 +104,7 @@ def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message
         return {"role": role, "content": content}
 
     if image_sources([message.get("image"), message.get("images")]):
-        raise ValueError(
+        raise InputError(
             f"the message {show(message)} has images beside its content. Put each in the content, "
             'as {"type": "image", "image": ...}.'
         )
@@ -123,7 +124,7 @@ def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message
         return rest | {"content": content}
     if content is None and rest.get("tool_calls"):
         return rest
-    raise ValueError(
+    raise InputError(
         f"the content of a {role!r} message is {show(content)}. Give a string or a list of parts."
     )
 
@@ -132,7 +133,7 @@ def _clean_role(role: str) -> str:
     """Many templates silently skip a message from "User", yet some have roles of their own."""
     role = role.strip()
     if not re.fullmatch(r"[\w-]+", role, re.ASCII):
-        raise ValueError(f"{show(role)} is not a role. Use one such as {', '.join(_ROLES)}.")
+        raise InputError(f"{show(role)} is not a role. Use one such as {', '.join(_ROLES)}.")
     return role.lower() if role.lower() in _ROLES else role
 
 
@@ -147,7 +148,7 @@ def _clean_part(part: Any, slots: list[Any]) -> dict[str, str]:
                 return {"type": "image"}
         elif kind in ("text", "input_text", "None") and isinstance(text, str) and not sources:
             return {"type": "text", "text": text}
-    raise ValueError(
+    raise InputError(
         f"the message part {show(part)} is neither a text nor an image. Write it as "
         '{"type": "text", "text": "..."} or {"type": "image", "image": ...}.'
     )

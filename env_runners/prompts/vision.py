@@ -12,6 +12,7 @@ import torch
 from env_runners.prompts.images import Photo
 from env_runners.prompts.pictures import POSITIONS, Picture, Visual, merge_inputs
 from env_runners.weights.models import ModelSpec
+from rewards.errors import InputError
 
 # A group's episodes share one of these, so that each image is processed once.
 Memo = dict[Any, Any]
@@ -55,7 +56,7 @@ class Vision:
         places = np.flatnonzero(np.array(new) == self._config.image_token_id) + len(ids)
         counts = np.cumsum([0] + [picture.tokens for picture in pictures])
         if counts[-1] != len(places):
-            raise ValueError("this processor treats several images differently from one. Use one.")
+            raise InputError("this processor treats several images differently from one. Use one.")
 
         before = visual or Visual(0, (), (), {}, [])
         earlier = before.columns_for(len(ids))
@@ -78,7 +79,10 @@ class Vision:
         if key not in memo:
             images = [[photo.image for photo in photos]]
             options = {"add_special_tokens": False, "return_tensors": "pt", **self.options}
-            outputs = dict(self.processor(text=[text], images=images, **options))
+            try:
+                outputs = dict(self.processor(text=[text], images=images, **options))
+            except ValueError as error:  # its way to refuse an image, such as a very thin one
+                raise InputError(f"the model's processor refused the images: {error}") from error
             ids = outputs.pop("input_ids")
             outputs.pop("attention_mask", None)
             by_token = [n for n, v in outputs.items() if getattr(v, "shape", None) == ids.shape]

@@ -11,6 +11,8 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from rewards.errors import InputError
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -48,7 +50,7 @@ class ModelSpec:
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):
-            raise ValueError(
+            raise InputError(
                 f"model_id: {self.model_id} has no weights for {', '.join(missing[:5])}, which "
                 "would start out random. Give a complete causal language model."
             )
@@ -74,35 +76,3 @@ def sees_images(config: Any) -> bool:
 
 def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
-
-
-def set_text_attention(model: Any, name: str) -> None:
-    """A vision tower keeps its own."""
-    composite = model.config.get_text_config() is not model.config
-    model.set_attn_implementation({"text_config": name} if composite else name)
-
-
-def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and persistent buffers, with tied ones under their first name only."""
-    first = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
-    return dict(reversed(first.values()))
-
-
-def adapter_tensors(model: torch.nn.Module, adapter: str = "default") -> dict[str, torch.Tensor]:
-    """An adapter's parameters, under the names that peft's files and vLLM use."""
-    return {
-        f"base_model.model.{name.replace(f'.{adapter}.', '.')}": parameter
-        for name, parameter in model.named_parameters()
-        if ".lora_" in name and f".{adapter}." in name
-    }
-
-
-def head_size(config: Any) -> int:
-    text = config.get_text_config()
-    return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
-
-
-def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
-    text = config.get_text_config()
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return int(2 * text.num_hidden_layers * heads * head_size(config) * element_bytes)

@@ -12,13 +12,13 @@ import torch
 from env_runners.weights.chunks import Chunk
 
 
-class Group(NamedTuple):
+class Rendezvous(NamedTuple):
     host: str
     port: int
     size: int  # the sender, which is rank 0, and every GPU of every engine
 
 
-def connect(group: Group, rank: int, device: torch.device) -> Any:
+def connect(group: Rendezvous, rank: int, device: torch.device) -> Any:
     """Returns once all ranks have called it."""
     from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
 
@@ -50,7 +50,7 @@ class Announcement:
 class Sender:
     """Works in a thread, since the driver can tell the receivers only after a call has returned."""
 
-    def __init__(self, group: Group, device: torch.device) -> None:
+    def __init__(self, group: Rendezvous, device: torch.device) -> None:
         self.group, self._device = group, device
         self._thread = ThreadPoolExecutor(1)
         self._communicator = self._thread.submit(connect, group, 0, device)

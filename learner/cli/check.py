@@ -16,6 +16,7 @@ from learner.plan.placement import Resources, TooSmall, place
 from learner.plan.plan import Plan
 from learner.settings.keys import Settings
 from learner.shadowing import refuse_shadowing
+from rewards.errors import InputError
 from rewards.scorer import Scorer
 
 ROWS_MEASURED = 5000
@@ -106,7 +107,7 @@ def _placement(plan: Plan) -> Iterator[str]:
         # A config is often checked on a laptop and run elsewhere.
         yield f"\nWarning: it can't run on {where}. {error}"
         placement, where, gpu = place(plan.settings, ROOMY_CLUSTER), "a larger cluster", None
-    refuse_shadowing(actors=bool(placement.bundles))
+    refuse_shadowing(InputError, actors=bool(placement.bundles))
     yield f"\nPlacement on {where}: {placement}."
     sizes = (gpu if role.gpus else None for role in (placement.runners, placement.learners))
     yield f"Memory: {memory.budget(plan, placement, *sizes)}."

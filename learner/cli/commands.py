@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from learner.cli.terminal import Terminal
 
 
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
 @click.group()
 def main() -> None:
     """Train language and vision-language models with GRPO."""
@@ -28,18 +32,19 @@ def _command(function: Callable[..., None]) -> click.Command:
     @click.option("-v", "--verbose", is_flag=True, help="Show libraries' output and tracebacks.")
     @wraps(function)
     def run(verbose: bool, **arguments: Any) -> None:
+        refuse_shadowing(_Refusal)
         from learner.cli.terminal import Terminal
+        from rewards.errors import InputError
 
         terminal = Terminal(verbose)
         try:
-            refuse_shadowing(actors=False)
             function(terminal, **arguments)
         except KeyboardInterrupt:
             terminal.say("Stopped.", error=True)
             sys.exit(130)
         except Exception as error:
-            mistake = isinstance(error, ValueError)
-            if verbose or terminal.log:
+            mistake = isinstance(error, InputError)
+            if verbose or terminal.log or not mistake:
                 traceback.print_exc()
             terminal.say(f"{'Error' if mistake else type(error).__name__}: {error}", error=True)
             if terminal.log and not mistake:

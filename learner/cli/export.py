@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from env_runners.weights.anatomy import stored_tensors
 from env_runners.weights.chunks import chunked
-from env_runners.weights.models import stored_tensors
 from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
@@ -17,6 +17,7 @@ from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, Series
 from learner.storage.folder import Folder
 from learner.storage.run_files import CHECKPOINTS, CONFIG, is_run
+from rewards.errors import InputError
 
 MODEL_KEYS = (
     *("model_id", "trust_remote_code", "chat_template", "processor_kwargs"),
@@ -27,13 +28,13 @@ MODEL_KEYS = (
 def export(run: str, destination: Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:
     """`keys` replace stored ones, for a base model or a template that has moved."""
     if others := sorted(keys.keys() - MODEL_KEYS):
-        raise ValueError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
+        raise InputError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
     model_folder.refuse_occupied(destination)
     checkpoint = _find(run)
     stored = {key: checkpoint.settings[key] for key in MODEL_KEYS}
     source = inspect_model(Settings.parse(stored | dict(keys)))
     if as_adapter and not source.spec.lora:
-        raise ValueError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
+        raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
 
     model = source.spec.load("auto")  # It stays mapped from disk.
     if source.spec.lora:
@@ -63,7 +64,7 @@ def _find(run: str) -> Checkpoint:
         elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
         folder = Folder.at(elsewhere or path / CHECKPOINTS)
     if Path(run).is_file() or (latest := Series(folder).latest()) is None:
-        raise ValueError(
+        raise InputError(
             f"{folder} holds no checkpoint. Name a run's output_dir, or a folder with a {MANIFEST}."
         )
     return latest

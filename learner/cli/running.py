@@ -18,13 +18,14 @@ from learner.driver.faults import Interrupted
 from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
 from learner.plan.plan import Plan
+from rewards.errors import InputError
 
 
 def train(terminal: Terminal, values: dict[str, Any]) -> None:
     try:
         with terminal.bar():
             algorithm: GRPO = GRPOConfig().update_from_dict(values).build_algo()
-    except ValueError:
+    except InputError:
         terminal.discard_log()  # A run that was refused leaves nothing behind.
         raise
     received: list[int] = []

@@ -13,6 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from learner.monitoring import logs
+from rewards.errors import InputError
 
 # Prompts and completions may hold escape sequences, which a terminal would obey.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -49,7 +50,7 @@ class Terminal(logging.Handler):
                 for fd in (1, 2):
                     os.dup2(file.fileno(), fd)
         except OSError as error:
-            raise ValueError(f"output_dir: can't write to {folder}: {error.strerror}.") from None
+            raise InputError(f"output_dir: can't write to {folder}: {error.strerror}.") from None
         self.log = log
 
     def discard_log(self) -> None:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from learner.core import compiling, fused_attention
-from learner.core.tree import Layout
+from learner.core.tree import Tree
 
 NAME = "cohort_prefix_tree"
 
@@ -43,7 +43,7 @@ class Options(NamedTuple):
     softcap: float | None
 
 
-def plan(layout: Layout, device: torch.device) -> PrefixTree:
+def plan(layout: Tree, device: torch.device) -> PrefixTree:
     total, blocks = len(layout.ends), []
     for start in () if compiling.compiles_on(device) else range(0, total, BLOCK_SIZE):
         stop = min(start + BLOCK_SIZE, total)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-Batch = TypeVar("Batch", bound=Mapping[str, Any])
+Columns = TypeVar("Columns", bound=Mapping[str, Any])
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
+def to_device(batch: Columns, device: torch.device) -> Columns:
     """Moves a whole batch, unless its `rewards` are on `device` already.
 
     Only that column is looked at: observations nest freely and may hold anything.
@@ -27,4 +27,4 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         # A copy to the host must have finished before it is read.
         return leaf.to(device, non_blocking=leaf.device.type == "cpu")
 
-    return cast(Batch, tree_map(move, dict(batch)))
+    return cast(Columns, tree_map(move, dict(batch)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from learner.core import compiling
-from learner.core.samples import Scores
+from learner.core.samples import Likelihoods
 
 # Logits held at once: within a CPU's cache, and enough to fill a GPU.
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
@@ -143,13 +143,13 @@ class _TiledHead(torch.autograd.Function):
 
 def tiled_scores(
     hidden: Tensor, head: torch.nn.Linear, targets: Tensor, transform: LogitTransform
-) -> Scores:
+) -> Likelihoods:
     """Scores targets [N] from hidden states [N, H], multiplying in the states' dtype."""
-    return Scores(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform))
+    return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform))
 
 
-def plain_scores(logits: Tensor, targets: Tensor, temperature: float) -> Scores:
+def plain_scores(logits: Tensor, targets: Tensor, temperature: float) -> Likelihoods:
     """The same from whole logits [N, V]."""
     logprobs = (logits.float() / temperature).log_softmax(-1)
     entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-    return Scores(logprobs.gather(1, targets[:, None])[:, 0], entropy)
+    return Likelihoods(logprobs.gather(1, targets[:, None])[:, 0], entropy)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from learner.core import metrics
-from learner.core.samples import MicroBatch, Scores
+from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.tally import Tally
 
 # exp(20) is far beyond any clip, and leaves a gradient's squared norm inside fp32.
@@ -85,7 +85,7 @@ class Objective:
     beta: float = 0.0
     sampler_cap: float | None = 3.0  # None turns the sampler correction off
 
-    def __call__(self, scores: Scores, batch: MicroBatch, tally: Tally) -> Tensor:
+    def __call__(self, scores: Likelihoods, batch: MicroBatch, tally: Tally) -> Tensor:
         """This micro-batch's part of the step's loss."""
         old = batch.get("old_logprobs", scores.logprobs.detach())
         policy_ratio = (scores.logprobs.detach() - old).exp()

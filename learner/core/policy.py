@@ -9,21 +9,21 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from env_runners.weights.models import set_text_attention
+from env_runners.weights.anatomy import set_text_attention
 from learner.core import attention, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
-from learner.core.samples import MicroBatch, Scores
+from learner.core.samples import Likelihoods, MicroBatch
 
 
-class Path(NamedTuple):
+class ComputePath(NamedTuple):
     """Which of the fast ways to compute a model are in use."""
 
     tree: bool
     tiled_head: bool
 
 
-FAST = Path(tree=True, tiled_head=True)
-PLAIN = Path(tree=False, tiled_head=False)
+FAST = ComputePath(tree=True, tiled_head=True)
+PLAIN = ComputePath(tree=False, tiled_head=False)
 
 
 class Policy(nn.Module):
@@ -60,7 +60,7 @@ class Policy(nn.Module):
     def packer(self) -> packing.Packer:
         return packing.TREE if self.path.tree else packing.PADDED
 
-    def use(self, path: Path) -> None:
+    def use(self, path: ComputePath) -> None:
         set_text_attention(self.model, attention.NAME if path.tree else self._own_attention)
         self.path = path
 
@@ -70,16 +70,11 @@ class Policy(nn.Module):
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer in the backward pass. The model's own switch needs train mode."""
-        if not self.layers():
-            raise ValueError(
-                f"gradient_checkpointing: {type(self.model).__name__} marks no layers that can "
-                "be recomputed. Set it to false."
-            )
         for layer in self.layers(vision_too=True):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self._checkpointed = True
 
-    def forward(self, batch: MicroBatch) -> Scores:
+    def forward(self, batch: MicroBatch) -> Likelihoods:
         logprobs, entropy = self._score(batch)
         # With images or without, all ranks must have gradients for the same parameters.
         vision = (getattr(module, name) for module, name in self.vision_parameters)
@@ -87,9 +82,9 @@ class Policy(nn.Module):
             p.flatten()[0] for p in vision if p.requires_grad and logprobs.requires_grad
         ]:
             logprobs = logprobs + 0.0 * torch.stack(touched).sum()
-        return Scores(logprobs, entropy)
+        return Likelihoods(logprobs, entropy)
 
-    def _score(self, batch: MicroBatch) -> Scores:
+    def _score(self, batch: MicroBatch) -> Likelihoods:
         rows, targets = batch["rows"], batch["targets"]
         network = self.model.base_model if self.path.tiled_head else self.model
         # On a CPU, fresh pages cost as much time as recomputing does.

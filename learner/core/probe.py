@@ -8,7 +8,7 @@ import torch
 
 from env_runners.prompts.pictures import Visual
 from learner.core.device import to_device
-from learner.core.policy import FAST, PLAIN, Path, Policy
+from learner.core.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.samples import Sample
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -25,7 +25,7 @@ def choose_path(policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = (
     samples = _branching_samples(policy.model, pictured)
     expected = _logprobs(policy, PLAIN, samples)
 
-    def fault(path: Path) -> str | None:
+    def fault(path: ComputePath) -> str | None:
         try:
             error = (_logprobs(policy, path, samples) - expected).abs().mean()
         except torch.OutOfMemoryError:
@@ -48,7 +48,7 @@ def choose_path(policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = (
     elif (tree_fault := fault(FAST)) is None:
         return None
     name = type(policy.model).__name__
-    if (head_fault := fault(Path(tree=False, tiled_head=True))) is None:
+    if (head_fault := fault(ComputePath(tree=False, tiled_head=True))) is None:
         return f"{name} can't share prefixes ({tree_fault}), so it trains on padded batches."
     policy.use(PLAIN)
     return (
@@ -73,6 +73,6 @@ def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]])
 
 
 @torch.no_grad()
-def _logprobs(policy: Policy, path: Path, samples: list[Sample]) -> torch.Tensor:
+def _logprobs(policy: Policy, path: ComputePath, samples: list[Sample]) -> torch.Tensor:
     policy.use(path)
     return policy(to_device(policy.packer.pack(samples, policy.device), policy.device)).logprobs

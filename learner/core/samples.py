@@ -54,6 +54,6 @@ class MicroBatch(TypedDict):
     reference_logprobs: NotRequired[Tensor]  # [N]
 
 
-class Scores(NamedTuple):
+class Likelihoods(NamedTuple):
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N] carries no gradient

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Layout(NamedTuple):
+class Tree(NamedTuple):
     """A tree of T tokens."""
 
     positions: np.ndarray  # [T] depth in the tree
@@ -41,7 +41,7 @@ def tree_size(sequences: Sequence[np.ndarray]) -> int:
     return sum(new_tokens([sequences[index] for index in depth_first(sequences)]))
 
 
-def lay_out(sequences: Sequence[np.ndarray]) -> Layout:
+def lay_out(sequences: Sequence[np.ndarray]) -> Tree:
     order = depth_first(sequences)
     added = new_tokens([sequences[index] for index in order])
     positions, ends = np.empty((2, sum(added)), dtype=np.int64)
@@ -53,4 +53,4 @@ def lay_out(sequences: Sequence[np.ndarray]) -> Layout:
         size += count
         positions[path], ends[path] = np.arange(len(path)), size
         paths[index] = path
-    return Layout(positions, ends, [paths[index] for index in range(len(sequences))])
+    return Tree(positions, ends, [paths[index] for index in range(len(sequences))])

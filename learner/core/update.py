@@ -14,10 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from learner.core.device import to_device
 from learner.core.losses import Objective
 from learner.core.policy import Policy
-from learner.core.samples import MicroBatch, Sample, Scores
+from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.tally import Summary, Tally
 
-Forward = Callable[[MicroBatch], Scores]
+Forward = Callable[[MicroBatch], Likelihoods]
 
 # A rank with less to do must still take part in the others' collectives. This trains nothing.
 FILLER = Sample(np.zeros(2, np.int64), np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
@@ -44,7 +44,7 @@ def update(
     policy: Policy,
     optimizer: torch.optim.Optimizer,
     work: Work,
-    objective: Callable[[Scores, MicroBatch, Tally], Tensor] = Objective(),  # noqa: B008
+    objective: Callable[[Likelihoods, MicroBatch, Tally], Tensor] = Objective(),  # noqa: B008
     *,
     max_tokens: int,
     grad_clip: float | None = 1.0,

@@ -6,6 +6,7 @@ from typing import Any
 
 from env_runners.prompts.messages import clean_prompt, image_sources, show
 from env_runners.prompts.row import MAX_COLUMNS, Message
+from rewards.errors import InputError
 
 _VERL = ("data_source", "ability", "reward_model", "extra_info")
 _KNOWN = frozenset({"prompt", "question", "answer", "solution", "image", "images", *_VERL})
@@ -23,7 +24,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(show, list(names)[:50])) or "none"
 
 
-class Layout:
+class ColumnReader:
     """Splits the records of one dataset, and remembers the columns that it has met."""
 
     def __init__(self, renames: Mapping[str, str], needs_prompt: bool = True) -> None:
@@ -42,7 +43,7 @@ class Layout:
     ) -> tuple[str | list[Message], dict[str, Any], list[Any]]:
         """The prompt, the other columns and the images. `record` is used up."""
         if not isinstance(record, dict):
-            raise ValueError(f'the row is {show(record)}. Write it as {{"prompt": "..."}}.')
+            raise InputError(f'the row is {show(record)}. Write it as {{"prompt": "..."}}.')
         if plan := self._plan(tuple(record)):
             record = {ours: record[theirs] for ours, theirs in plan.items()}
 
@@ -63,7 +64,7 @@ class Layout:
         elif isinstance(question := record["question"], str) and question.strip():
             prompt = [{"role": "user", "content": question}]
         else:
-            raise ValueError(f"the question is {show(question)}. Give it text or remove the row.")
+            raise InputError(f"the question is {show(question)}. Give it text or remove the row.")
         prompt, images = clean_prompt(prompt, null_padded, images)
         return prompt, record, images
 
@@ -75,7 +76,7 @@ class Layout:
     def _make_plan(self, names: tuple[str, ...]) -> dict[str, str] | None:
         """Our name to theirs for a record with these keys, or None where nothing changes."""
         if not all(isinstance(name, str) for name in names):
-            raise ValueError(f"column names must be strings, not {show(names)}. Rename them.")
+            raise InputError(f"column names must be strings, not {show(names)}. Rename them.")
         folded = {fold(name): name for name in names}
         plan = {
             ours: theirs if theirs in names else folded[fold(theirs)]
@@ -88,27 +89,27 @@ class Layout:
             # An old `prompt` column would silently win over a question that the user chose.
             rival = "question" if ours == "prompt" and "question" in self._renames else ours
             if rival in plan:
-                raise ValueError(
+                raise InputError(
                     f"columns {plan[rival]!r} and {name!r} both give the {ours}. "
                     f"Rename one, for example with `columns: {{other_{ours}: {name}}}`."
                 )
             plan[ours] = name
         if self._needs_prompt and "prompt" not in plan and "question" not in plan:
             self._check_found(self._renames.keys() & {"prompt", "question"}, names)
-            raise ValueError(
+            raise InputError(
                 f"there is no 'prompt' or 'question' column; the columns are {_listed(names)}. "
                 "Name yours with `{source: ..., columns: {question: NAME}}`."
             )
         self._theirs.update(dict.fromkeys(names))
         self._ours.update(dict.fromkeys(plan))
         if len(self._ours) > MAX_COLUMNS:
-            raise ValueError(f"there are over {MAX_COLUMNS:,} columns. Nest them in one column.")
+            raise InputError(f"there are over {MAX_COLUMNS:,} columns. Nest them in one column.")
         return None if list(plan.items()) == [(name, name) for name in names] else plan
 
     def _check_found(self, wanted: Iterable[str], names: Iterable[str]) -> None:
         for ours in wanted:
             if fold(self._renames[ours]) not in map(fold, names):
-                raise ValueError(
+                raise InputError(
                     f"`columns` takes {ours} from {self._renames[ours]!r}, but the columns are "
                     f"{_listed(names)}. Write it as `{{{ours}: one of these}}`."
                 )

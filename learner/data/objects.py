@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from env_runners.prompts.row import MAX_NESTING, TOO_DEEP, Shard
+from rewards.errors import InputError
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
@@ -16,9 +17,9 @@ def read_objects(rows: Iterable[Any], name: str) -> Shard:
                 yield number, _plain(row, 0)
                 number += 1
         except RecursionError:
-            raise ValueError(f"{name} row {number}: {TOO_DEEP}") from None
+            raise InputError(f"{name} row {number}: {TOO_DEEP}") from None
         except Exception as error:  # A generator runs the user's code.
-            raise ValueError(f"{name} row {number}: making the row raised {error!r}.") from error
+            raise InputError(f"{name} row {number}: making the row raised {error!r}.") from error
 
     return Shard(f"{name} row", records())
 

@@ -12,20 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from env_runners.prompts.row import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
-from learner.data.columns import Layout
-from learner.data.sources import Opener, Spec
+from learner.data.columns import ColumnReader
+from learner.data.sources import Opener, SourceSpec
+from rewards.errors import InputError
 
 
 def load_rows(
     source: Any, key: str = "dataset", default_split: str = "train", needs_prompt: bool = True
 ) -> "Rows":
-    """Read any form of source. Every mistake is a `ValueError` that starts with `key`."""
+    """Read any form of source. The message of every mistake starts with `key`."""
     try:
-        spec = Spec.parse(source)
-        layout = Layout(spec.columns, needs_prompt)
+        spec = SourceSpec.parse(source)
+        layout = ColumnReader(spec.columns, needs_prompt)
         return Rows(Opener(spec, default_split, layout.prompt_headers).shards(key), layout)
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{key}: {error}") from error.__cause__
+    except (InputError, OSError) as error:
+        raise InputError(f"{key}: {error}") from error.__cause__
 
 
 class Rows:
@@ -34,7 +35,7 @@ class Rows:
     Being a copy, it can't go stale, and editing the source doesn't disturb a run.
     """
 
-    def __init__(self, shards: Iterable[Shard], layout: Layout) -> None:
+    def __init__(self, shards: Iterable[Shard], layout: ColumnReader) -> None:
         self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
@@ -47,7 +48,7 @@ class Rows:
             self._append(shard, layout)
         if not self._numbers:
             names = ", ".join(place.rpartition(" ")[0] for place in self._places)
-            raise ValueError(f"there are no rows in {names}. Add at least one.")
+            raise InputError(f"there are no rows in {names}. Add at least one.")
         self.column_names = layout.column_names()
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256")  # type: ignore[call-overload]
@@ -65,7 +66,7 @@ class Rows:
         images = tuple(_located(image, self._folders[shard]) for image in images)
         return Row(prompt, columns, f"{self._places[shard]} {self._numbers[index]}", images)
 
-    def _append(self, shard: Shard, layout: Layout) -> None:
+    def _append(self, shard: Shard, layout: ColumnReader) -> None:
         self._places.append(shard.place)
         self._starts.append(len(self))
         self._folders.append(shard.folder)
@@ -79,21 +80,21 @@ class Rows:
                     self.has_images = True
                     path = _located(image, shard.folder)
                     if path is not image and not os.path.isfile(path):  # noqa: PTH113
-                        raise ValueError(f"there is no image {path}. Mend its path.")
-            except ValueError as error:
-                raise ValueError(f"{shard.place} {number}: {error}") from None
+                        raise InputError(f"there is no image {path}. Mend its path.")
+            except InputError as error:
+                raise InputError(f"{shard.place} {number}: {error}") from None
             try:
                 pickler.dump(row)
             except OSError as error:
-                raise ValueError(f"can't copy the rows ({error}). Set TMPDIR elsewhere.") from None
+                raise InputError(f"can't copy the rows ({error}). Set TMPDIR elsewhere.") from None
             except Exception as error:
-                raise ValueError(
+                raise InputError(
                     f"{shard.place} {number}: a value can't be sent to reward functions ({error}). "
                     "Use strings, numbers, lists and dicts."
                 ) from error
             end = self._file.tell()
             if end - start > MAX_ROW_BYTES:
-                raise ValueError(f"{shard.place} {number}: {TOO_LARGE}")
+                raise InputError(f"{shard.place} {number}: {TOO_LARGE}")
             self._offsets.append(start := end)
             self._numbers.append(number)
 

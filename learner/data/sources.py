@@ -15,6 +15,7 @@ from env_runners.prompts.messages import show
 from env_runners.prompts.row import Shard
 from learner.data.objects import read_objects
 from learner.data.text_files import read_csv, read_json
+from rewards.errors import InputError
 from rewards.user_code.loading import is_reference, load
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _FORMS = "a file, a folder, a Hub id, `file.py:function`, a Dataset or a list of
 
 
 @dataclass(frozen=True)
-class Spec:
+class SourceSpec:
     """The mapping form of a source, to which the short forms reduce."""
 
     source: Any
@@ -36,23 +37,23 @@ class Spec:
     columns: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, value: Any) -> "Spec":
+    def parse(cls, value: Any) -> "SourceSpec":
         if not isinstance(value, Mapping) or _is(value, "DatasetDict", "IterableDatasetDict"):
             return cls(value)
         keys = [each.name for each in fields(cls)]
         for key in value:
             if key not in keys:
-                raise ValueError(f"unknown key {show(key)}. The keys are {', '.join(keys)}.")
+                raise InputError(f"unknown key {show(key)}. The keys are {', '.join(keys)}.")
         if value.get("source") is None:
-            raise ValueError(f"`source` is missing. Set it to {_FORMS}.")
+            raise InputError(f"`source` is missing. Set it to {_FORMS}.")
         spec = cls(**{key: item for key, item in value.items() if item is not None})
         for key in ("subset", "split"):
             if not isinstance(value.get(key), str | None):
-                raise ValueError(f"`{key}` is {show(value[key])}. Give one name, in quotes.")
+                raise InputError(f"`{key}` is {show(value[key])}. Give one name, in quotes.")
         if not isinstance(spec.columns, Mapping) or not all(
             isinstance(name, str) for pair in spec.columns.items() for name in pair
         ):
-            raise ValueError(
+            raise InputError(
                 f"`columns` is {show(spec.columns)}. "
                 "Map our names to yours, as in `{question: problem, answer: gold}`."
             )
@@ -61,7 +62,7 @@ class Spec:
 
 @dataclass(frozen=True)
 class Opener:
-    spec: Spec
+    spec: SourceSpec
     default_split: str
     prompt_headers: set[str]
 
@@ -77,7 +78,7 @@ class Opener:
             try:
                 source = source()
             except Exception as error:
-                raise ValueError(f"{name}, called without arguments, raised {error!r}.") from error
+                raise InputError(f"{name}, called without arguments, raised {error!r}.") from error
         return [replace(self._in_memory(source, name), folder=folder)]
 
     def _named(self, source: str | Path) -> Iterable[Shard]:
@@ -94,15 +95,15 @@ class Opener:
             return [self._file(path, path.name)]
         file_like = isinstance(source, Path) or path.suffix.lower() in _FILE_LIKE
         if file_like or not _HUB_ID.fullmatch(str(source)):
-            raise ValueError(f"there is no file or folder {str(source)!r}. Give {_FORMS}.")
+            raise InputError(f"there is no file or folder {str(source)!r}. Give {_FORMS}.")
         return self._repository(str(source), None)
 
     def _file(self, path: Path, name: str) -> Shard:
         suffix = Path(name).suffix.lower()
         if suffix == ".py":
-            raise ValueError(f"name the function that returns the rows, as in {name}:load.")
+            raise InputError(f"name the function that returns the rows, as in {name}:load.")
         if suffix not in _SUFFIXES:
-            raise ValueError(f"{name} is not one of {', '.join(_SUFFIXES)}. Save it as one.")
+            raise InputError(f"{name} is not one of {', '.join(_SUFFIXES)}. Save it as one.")
         if suffix == ".parquet":
             from learner.data.tables import read_parquet
 
@@ -125,7 +126,7 @@ class Opener:
 
             return read_dataset(source, name)
         if not isinstance(source, Iterable) or isinstance(source, (str, bytes, Mapping)):
-            raise ValueError(f"{name} gives {show(source)}, not rows. Give {_FORMS}.")
+            raise InputError(f"{name} gives {show(source)}, not rows. Give {_FORMS}.")
         return read_objects(source, name)
 
     def _repository(self, source: str, folder: Path | None) -> Iterator[Shard]:
@@ -153,15 +154,15 @@ class Opener:
         names = [str(split) for split in splits]
         wanted = self.spec.split or (names[0] if len(names) == 1 else self.default_split)
         if wanted not in names:
-            raise ValueError(f"{name} has no split {wanted!r}. Set `split` to one of {names}.")
+            raise InputError(f"{name} has no split {wanted!r}. Set `split` to one of {names}.")
         return wanted
 
     def _check_whole(self, name: str, has_splits: bool) -> None:
         if self.spec.subset is not None:
-            raise ValueError(f"{name} has no subsets. Remove `subset: {self.spec.subset}`.")
+            raise InputError(f"{name} has no subsets. Remove `subset: {self.spec.subset}`.")
         # `datasets` calls the only split of a file "train", and people write that by habit.
         if not has_splits and self.spec.split not in (None, "train"):
-            raise ValueError(f"{name} has no splits. Remove `split: {self.spec.split}`.")
+            raise InputError(f"{name} has no splits. Remove `split: {self.spec.split}`.")
 
 
 def _is(value: Any, *classes: str) -> bool:
@@ -173,7 +174,7 @@ def _attempt(function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(source, *args, **kwargs)
     except Exception as error:  # The Hub, HTTP, YAML and Arrow errors share no base class.
-        raise ValueError(
+        raise InputError(
             f"can't load {source!r} as a folder or Hub dataset. Check its name, its `subset` and "
             f"your access to it. `datasets` says: {error.__cause__ or error}"
         ) from error

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from env_runners.prompts.row import Shard
+from rewards.errors import InputError
 
 _BATCH_ROWS = 512
 
@@ -32,11 +33,11 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[dict[str, Any]]:
         for batch in batches:
             names = batch.schema.names
             if len(set(names)) < len(names):
-                raise ValueError(f"two of the columns {names} have one name")
+                raise InputError(f"two of the columns {names} have one name")
             decode = _decoder(pa.struct(batch.schema))
             yield from map(decode, batch.to_pylist()) if decode else batch.to_pylist()
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise ValueError(f"{name} can't be read ({error}). Write it again.") from error
+        raise InputError(f"{name} can't be read ({error}). Write it again.") from error
 
 
 def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:

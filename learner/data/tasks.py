@@ -1,7 +1,7 @@
 """Dataset rows as numbered tasks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count, islice
@@ -15,6 +15,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows
+from rewards.errors import InputError, blaming
 
 # A token rarely spans more characters, and tokenising megabytes only to drop them takes seconds.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -55,12 +56,8 @@ class TaskSource:
     seed: int
     shown: bool = True  # whether a row's prompt is what the model sees, rather than an env's input
 
-    @contextmanager
-    def blaming(self, row: Row) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self.key}: {row.origin}: {error}") from None
+    def blaming(self, row: Row) -> AbstractContextManager[None]:
+        return blaming(f"{self.key}: {row.origin}")
 
     def prompt_length(self, row: Row) -> int:
         turn = Turn(row.prompt)
@@ -96,8 +93,8 @@ class TaskSource:
         """How many prompts in a row may be too long."""
         return min(2 * len(self.rows), MAX_DROPPED_IN_A_ROW)
 
-    def nothing_fits(self, example: str) -> ValueError:
-        return ValueError(
+    def nothing_fits(self, example: str) -> InputError:
+        return InputError(
             f"{self.key}: no prompt fits max_prompt_length, which is {self.max_prompt_length}; "
             f"{example}. Raise it, or lower max_completion_length if the model's context is full."
         )

@@ -18,6 +18,7 @@ import jiter
 from env_runners.prompts.messages import show
 from env_runners.prompts.row import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
 from learner.data.columns import fold
+from rewards.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -46,17 +47,17 @@ def _lines(path: Path, name: str, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
         while line := file.readline(limit + 1):
             number += 1
             if len(line) > limit:
-                raise ValueError(f"{name} line {number}: {TOO_LARGE}")
+                raise InputError(f"{name} line {number}: {TOO_LARGE}")
             try:
                 if not line.isascii():
                     line.encode()
             except UnicodeEncodeError as error:
                 byte = ord(line[error.start]) & 0xFF
-                raise ValueError(
+                raise InputError(
                     f"{name} line {number}: byte {byte:#x} is not UTF-8. Save the file as UTF-8."
                 ) from None
             if number == 1 and "\0" in line:
-                raise ValueError(f"{name} line 1: NUL bytes, as in UTF-16. Save the file as UTF-8.")
+                raise InputError(f"{name} line 1: NUL bytes, as in UTF-16. Save the file as UTF-8.")
             yield line
 
 
@@ -74,9 +75,9 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
         row, _, column = position.partition(" column ")
         place = f"{name} line {line or row}"
         if "recursion limit" in cause:
-            raise ValueError(f"{place}: {TOO_DEEP}") from None
+            raise InputError(f"{place}: {TOO_DEEP}") from None
         near = f" in {show(text.strip())}" if line else ""
-        raise ValueError(
+        raise InputError(
             f"{place}: broken JSON ({cause} at column {column}){near}. "
             "Write one JSON object per line, or one array of objects."
         ) from None
@@ -102,13 +103,13 @@ def _csv_records(path: Path, name: str, prompt_headers: set[str]) -> Iterator[tu
         names = [cell.strip() or f"column_{index}" for index, cell in enumerate(header, 1)]
         unnamed = [column for column, cell in zip(names, header, strict=True) if not cell.strip()]
         if repeated := [column for column, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"{name} line {number}: two columns are {repeated[0]!r}. Rename one.")
+            raise InputError(f"{name} line {number}: two columns are {repeated[0]!r}. Rename one.")
         number = skipped + reader.line_num + 1
         for cells in reader:
             # Exports joined end to end repeat their header.
             if any(map(str.strip, cells)) and cells != header:
                 if len(cells) != len(names):
-                    raise ValueError(
+                    raise InputError(
                         f"{name} line {number}: {len(cells)} cells, {show(cells)}, under "
                         f"{len(names)} headers. Give each row every cell, and put a cell that "
                         f"holds {delimiter!r} or a line break in double quotes."
@@ -120,7 +121,7 @@ def _csv_records(path: Path, name: str, prompt_headers: set[str]) -> Iterator[tu
                 yield number, record
             number = skipped + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(
+        raise InputError(
             f"{name} line {number}: broken quoting ({error}). Put a cell that holds double quotes "
             'in double quotes, and write each one inside it as "".'
         ) from None

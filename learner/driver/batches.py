@@ -9,11 +9,12 @@ from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
 from learner.plan.plan import Plan
 from learner.storage.checkpoints import Progress
+from rewards.errors import InputError
 
 MAX_FAILED_IN_A_ROW = 16  # groups
 
 
-class Batch(NamedTuple):
+class TrainBatch(NamedTuple):
     groups: list[Group]
     cursor: int  # the number of the first task after this batch
     too_long: int  # rows passed over
@@ -43,7 +44,7 @@ class Batches:
         self._issued: deque[int] = deque()
         self._streak: Counter[str] = Counter()
 
-    def take(self, iteration: int) -> Batch:
+    def take(self, iteration: int) -> TrainBatch:
         settings, total = self._plan.settings, self._plan.recipe.iterations
         size = settings.prompts_per_iteration
         ahead = size * max(0, min(settings.max_staleness, total - iteration - 1))
@@ -74,7 +75,7 @@ class Batches:
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
         too_long = self._cursor - start - len(kept) - len(flat) - len(failed)
-        return Batch(groups, self._cursor, too_long, flat[filling:], failed)
+        return TrainBatch(groups, self._cursor, too_long, flat[filling:], failed)
 
     def _watch(self, outcome: Group | Dropped) -> None:
         """Stops a run that would otherwise replace tasks for ever."""
@@ -83,6 +84,6 @@ class Batches:
             return
         self._streak[outcome.reason] += 1
         if self._streak["failed"] >= MAX_FAILED_IN_A_ROW:
-            raise ValueError(f"The env keeps failing. The latest: {outcome.detail}")
+            raise InputError(f"The env keeps failing. The latest: {outcome.detail}")
         if self._streak["too_long"] >= self._plan.training.patience:
             raise self._plan.training.nothing_fits(outcome.detail)

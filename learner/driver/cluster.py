@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from learner.monitoring.logs import logger
 from learner.plan.placement import Placement, Resources, Role
+from rewards.errors import InputError
 
 # How many nodes an autoscaler's group with no limit counts as.
 UNLIMITED_NODES = 1024
@@ -93,7 +94,7 @@ class Reservation:
                 answer = task.options(scheduling_strategy=self.bundle(index)).remote()
                 return lambda: ray.get(answer)
             if not torch.cuda.is_available():
-                raise ValueError(
+                raise InputError(
                     f"num_{keys}s is 0, which means in this process, but the cluster's GPUs are "
                     f"elsewhere. Set it to 1, or num_gpus_per_{keys} to 0."
                 )

@@ -8,6 +8,7 @@ from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
 from learner.monitoring.group_metrics import completion_metrics, function_metrics
 from learner.plan.plan import Plan
+from rewards.errors import InputError
 
 
 def evaluate(
@@ -15,7 +16,7 @@ def evaluate(
 ) -> tuple[dict[str, float], dict[str, list[Group]]]:
     """The metrics, and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
-        raise ValueError("eval_dataset isn't set, so there is nothing to evaluate on.")
+        raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
     metrics: dict[str, float] = {}
     groups = {}
     for name, source in plan.evaluation.items():
@@ -25,7 +26,7 @@ def evaluate(
         groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Group)]
         dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
         if not groups[name]:
-            raise ValueError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
+            raise InputError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
         failed = sum(outcome.reason == "failed" for outcome in dropped)
         counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
         figures = _measure(groups[name], plan) | counts

@@ -4,6 +4,7 @@ import torch
 from ray.exceptions import RayTaskError
 
 from learner.monitoring.logs import logger
+from rewards.errors import InputError
 
 OUT_OF_MEMORY = {
     "learner": "Lower max_tokens_per_microbatch, or set gradient_checkpointing.",
@@ -34,7 +35,7 @@ def raise_if_final(error: BaseException, role: str) -> None:
         words in text for words in ("out of memory", "can't allocate memory", "low on memory")
     ):
         raise MemoryError(f"A {role} ran out of memory. {OUT_OF_MEMORY[role]}") from cause
-    if isinstance(cause, ValueError):
+    if isinstance(cause, InputError):
         raise cause
 
 

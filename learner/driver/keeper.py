@@ -18,6 +18,7 @@ from learner.storage.checkpoints import Checkpoint, Progress
 from learner.storage.folder import Folder
 from learner.storage.run_files import ADAPTER, MODEL
 from learner.storage.run_folder import RunFolder
+from rewards.errors import InputError
 
 STAMP = "cohort.json"  # in model/: which iteration it is from
 
@@ -50,7 +51,7 @@ class Keeper:
             if (stamp := self._folder.path / MODEL / STAMP).exists():
                 self._modelled = json.loads(stamp.read_bytes())["iteration"]
         elif settings.checkpoint_dir or settings.report_to:
-            raise ValueError("checkpoint_dir and report_to need output_dir. Set that too.")
+            raise InputError("checkpoint_dir and report_to need output_dir. Set that too.")
 
     def begin(self) -> None:
         """Once the run has started: a start that failed leaves no config to be held to."""
@@ -145,7 +146,7 @@ class Keeper:
             and not self._in_trial
             and self._checkpointed > checkpoint.progress.iteration
         ):
-            raise ValueError(
+            raise InputError(
                 f"output_dir holds iteration {self._checkpointed}, which going on from "
                 f"{checkpoint.progress.iteration} would overwrite. Choose another output_dir."
             )

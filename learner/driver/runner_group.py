@@ -13,6 +13,7 @@ from learner.config import GRPOConfig
 from learner.driver.cluster import Reservation
 from learner.driver.faults import raise_if_final, unwrap
 from learner.monitoring.logs import activity
+from rewards.errors import InputError
 
 
 class GRPORunnerGroup(EnvRunnerGroup):
@@ -55,7 +56,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         timeout_s = self._reservation.timeout_s
         infos = self.call("start", dict.fromkeys(slots, (self._spec,)), timeout_s)
         if len({info.name for info in infos.values()}) > 1:
-            raise ValueError("engine: auto chose differently on different nodes. Name one engine.")
+            raise InputError("engine: auto chose differently on different nodes. Name one engine.")
         return next(iter(infos.values()), None)
 
     def replace_lost(self) -> list[int]:

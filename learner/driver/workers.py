@@ -24,6 +24,7 @@ from learner.plan.plan import Plan
 from learner.shadowing import refuse_shadowing
 from learner.worker.learner import LearnerSpec
 from learner.worker.module import ModuleSpec
+from rewards.errors import InputError
 
 
 def placement_of(config: GRPOConfig, nodes: list[Resources]) -> Placement:
@@ -45,7 +46,7 @@ class Workers:
         settings = plan.settings
         # A trial has only what Tune reserved for it.
         self.placement = placement_of(config, trial.bundle_specs if trial else cluster.nodes())
-        refuse_shadowing(actors=bool(self.placement.bundles))
+        refuse_shadowing(InputError, actors=bool(self.placement.bundles))
         self.failures = Failures(settings.max_failures)
         self.ranks = max(1, self.placement.learners.actors)
         self._on_replaced = on_replaced

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from env_runners.weights.models import ModelSpec, adapter_tensors
+from env_runners.weights.anatomy import adapter_tensors
+from env_runners.weights.models import ModelSpec
 from learner.settings.keys import Settings
-from rewards.user_code.loading import suggestion
+from rewards.errors import InputError, suggestion
 
 REFERENCE = "reference"
 
@@ -35,7 +36,7 @@ def arguments(
         return common | _continue(settings, existing)
     if not settings.lora_rank:
         if settings.lora_alpha or settings.lora_target_modules:
-            raise ValueError("lora_alpha and lora_target_modules need lora_rank. Set that too.")
+            raise InputError("lora_alpha and lora_target_modules need lora_rank. Set that too.")
         return None
     return common | {
         "r": settings.lora_rank,
@@ -57,7 +58,7 @@ def _targets(skeleton: Any, wanted: list[str] | None) -> list[str]:
     for target in wanted:
         if not (matches := [name for name in names if f".{name}".endswith(f".{target}")]):
             kinds = sorted({name.rpartition(".")[2] for name in names})
-            raise ValueError(
+            raise InputError(
                 f"lora_target_modules: {target!r} isn't one of the language model's linear layers, "
                 f"which are {', '.join(kinds)}.{suggestion(target, kinds)}"
             )
@@ -70,7 +71,7 @@ def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
     used += ["bias"] if existing.get("bias", "none") != "none" else []
     used += [existing["peft_type"]] if existing["peft_type"] != "LORA" else []
     if used:
-        raise ValueError(
+        raise InputError(
             f"model_id: the adapter uses {', '.join(used)}, and only plain LoRA can be trained "
             "further. Merge it into its base model and start from that."
         )
@@ -79,7 +80,7 @@ def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
         ours, theirs = getattr(settings, key), existing[name]
         same = set(ours) == set(theirs) if isinstance(ours, list) else ours in (None, theirs)
         if not same:
-            raise ValueError(
+            raise InputError(
                 f"{key} is {ours}, but the adapter in model_id has {theirs}. Remove it."
             )
     return {key: existing[key] for key in CARRIED if existing.get(key) is not None}
@@ -104,7 +105,7 @@ def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
     for name in names:
         tensors = adapter_tensors(model, name)
         if odd := sorted(tensors.keys() ^ stored.keys()):
-            raise ValueError(
+            raise InputError(
                 f"model_id: the adapter doesn't fit the linear layers of {spec.model_id}, at "
                 f"{odd[0]}. Merge it into its base model and start from that."
             )

@@ -17,7 +17,7 @@ from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
 from learner.plan.environments import check_tool_template, tool_schemas
 from learner.settings.keys import Settings
-from rewards.user_code.loading import suggestion
+from rewards.errors import InputError, suggestion
 
 DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
 
@@ -47,9 +47,9 @@ class ModelSource:
 def inspect_model(settings: Settings) -> ModelSource:
     model_id = settings.model_id
     if model_id is None:
-        raise ValueError("model_id isn't set. Give a Hub id or a model's folder.")
+        raise InputError("model_id isn't set. Give a Hub id or a model's folder.")
     if model_id.startswith("/") and not Path(model_id).is_dir():
-        raise ValueError(f"model_id: there is no folder {model_id}.")
+        raise InputError(f"model_id: there is no folder {model_id}.")
     try:
         adapter = _read_json(model_id, "adapter_config.json")
         base_id = adapter["base_model_name_or_path"] if adapter else model_id
@@ -68,11 +68,11 @@ def inspect_model(settings: Settings) -> ModelSource:
             )
         )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer files. Save the tokenizer beside the model")
+            raise InputError("it has no tokenizer files. Save the tokenizer beside the model")
         generation = _read_json(base_id, "generation_config.json")
     except (OSError, ValueError, HFValidationError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"model_id: can't use {model_id}: {reason}") from None
+        raise InputError(f"model_id: can't use {model_id}: {reason}") from error
 
     if settings.chat_template is not None:
         tokenizer.chat_template = _template(settings.chat_template)
@@ -81,7 +81,7 @@ def inspect_model(settings: Settings) -> ModelSource:
     if vision:
         vision.processor.chat_template = tokenizer.chat_template
     elif settings.processor_kwargs or settings.freeze_vision_tower:
-        raise ValueError(f"processor_kwargs and freeze_vision_tower don't apply to {model_id}.")
+        raise InputError(f"processor_kwargs and freeze_vision_tower don't apply to {model_id}.")
     generation_config = (
         GenerationConfig.from_dict(generation) if generation else skeleton.generation_config
     )
@@ -112,10 +112,10 @@ def _vision(settings: Settings, spec: ModelSpec) -> Vision:
         spec.model_id, trust_remote_code=spec.trust_remote_code, **options
     )
     if not isinstance(getattr(processor, "image_token", None), str):
-        raise ValueError("it has no processor with a placeholder for images")
+        raise InputError("it has no processor with a placeholder for images")
     known = processor.image_processor.valid_kwargs.__annotations__
     for key in options.keys() - known:
-        raise ValueError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
+        raise InputError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
     return Vision(spec, processor, options)
 
 
@@ -132,12 +132,12 @@ def _read_json(model_id: str, name: str) -> dict[str, Any] | None:
 def _check_weights_exist(model_id: str) -> None:
     folder = Path(model_id)
     if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-        raise ValueError("the folder holds no weights (*.safetensors)")
+        raise InputError("the folder holds no weights (*.safetensors)")
 
 
 def _refuse_quantised(config: Any) -> None:
     if quantisation := getattr(config, "quantization_config", None):
-        raise ValueError(
+        raise InputError(
             f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), which isn't "
             "supported. Use the unquantised model, with lora_rank to save memory."
         )
@@ -150,6 +150,6 @@ def _template(value: str) -> str:
     try:
         return Path(value).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise ValueError(
+        raise InputError(
             f"chat_template must be Jinja text or a UTF-8 file of it, but {value!r} gave: {error}"
         ) from None

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
-from env_runners.weights.models import adapter_tensors, stored_tensors
 from learner.models import lora
 
 Named = Iterator[tuple[str, Tensor]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from env_runners.records import Group
 from learner.core.metrics import FRESH_GAP
-from learner.driver.batches import Batch
+from learner.driver.batches import TrainBatch
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
 from learner.settings.keys import Settings
@@ -49,7 +49,7 @@ class Diagnoses:
                 counted = "Such episodes get their group's lowest reward; see episodes/failed."
                 self.say(f"{group.env_failure}\n{counted}", "failed episode")
 
-    def observe(self, batch: Batch, metrics: Mapping[str, float], settings: Settings) -> None:
+    def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
         groups = batch.groups + batch.replaced
         self.relay_notes(groups)
         self._history.append(metrics)

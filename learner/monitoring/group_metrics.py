@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 
 from env_runners.records import Ending, Group
-from learner.driver.batches import Batch, is_informative
+from learner.driver.batches import TrainBatch, is_informative
 
 
 def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, float]:
@@ -46,7 +46,7 @@ def completion_metrics(groups: list[Group]) -> dict[str, float]:
     }
 
 
-def batch_metrics(batch: Batch, version: int) -> dict[str, float]:
+def batch_metrics(batch: TrainBatch, version: int) -> dict[str, float]:
     """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
     groups = batch.groups + batch.replaced
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]

@@ -20,6 +20,7 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 from learner.monitoring.logs import logger
+from rewards.errors import InputError
 
 CLOSE_TIMEOUT_S = 30.0
 ID_FILE = "tracker_id"
@@ -135,7 +136,7 @@ def check_installed(names: Sequence[str]) -> None:
     for name in names:
         spec = find_spec(TRACKERS[name][0])
         if spec is None or spec.origin is None:  # a bare folder, such as the wandb/ of a past run
-            raise ValueError(
+            raise InputError(
                 f"report_to has {name}, which isn't installed. In Cohort's folder, run: "
                 f"pip install '.[{name}]'"
             )

@@ -13,7 +13,9 @@ from env_runners.episodes.text_actions import TextActions
 from env_runners.episodes.tools import ToolEnv, as_tool_call, parse_call, split_calls
 from env_runners.prompts.chat import Chat, Context, Turn
 from learner.settings.keys import Settings
-from rewards.user_code.loading import Frozen, is_reference, load
+from rewards.errors import InputError
+from rewards.user_code.loading import is_reference, load
+from rewards.user_code.shipping import Frozen
 
 
 def rules(settings: Settings, max_prompt_length: int) -> Rules:
@@ -38,7 +40,7 @@ def _maker(env: Any) -> Callable[..., gym.Env]:
         # The spec, since an id that a script registered is unknown to the runners.
         return partial(gym.make, gym.envs.registration._find_spec(env))
     except (gym.error.Error, ImportError) as error:
-        raise ValueError(f"env is {env!r}, which is no file.py:Class. As an id: {error}") from None
+        raise InputError(f"env is {env!r}, which is no file.py:Class. As an id: {error}") from None
 
 
 def _make(
@@ -50,7 +52,7 @@ def _make(
     if isinstance(space, gym.spaces.Discrete) or names:
         return TextActions(env, names, invalid_reward=invalid)
     if isinstance(space, gym.spaces.Box | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-        raise ValueError(f"Its actions are {space}. Wrap it, so that `step` takes text.")
+        raise InputError(f"Its actions are {space}. Wrap it, so that `step` takes text.")
     return env
 
 
@@ -58,7 +60,7 @@ def _tools(settings: Settings) -> dict[str, Callable[..., Any]]:
     functions = [load(tool) if isinstance(tool, str) else tool for tool in settings.tools]
     tools = {getattr(function, "__name__", ""): function for function in functions}
     if len(tools) < len(functions) or not all(name.isidentifier() for name in tools):
-        raise ValueError("tools must be functions, each with a name of its own.")
+        raise InputError("tools must be functions, each with a name of its own.")
     return tools
 
 
@@ -66,7 +68,7 @@ def tool_schemas(settings: Settings) -> list[dict[str, Any]]:
     try:
         return [get_json_schema(function) for function in _tools(settings).values()]
     except Exception as error:  # transformers' errors for these share no base class.
-        raise ValueError(
+        raise InputError(
             f"tools: {error}\nA tool needs type hints, and a docstring with an `Args:` section."
         ) from None
 
@@ -99,7 +101,7 @@ def check_tool_template(chat: Chat) -> None:
         fault = "leaves out tools' results"
     else:
         return
-    raise ValueError(
+    raise InputError(
         f"tools is set, but the model's chat template {fault}. Use a model that was trained with "
         "tools, or set chat_template."
     )

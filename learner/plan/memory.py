@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from env_runners.weights.models import kv_bytes_per_token
+from env_runners.weights.anatomy import kv_bytes_per_token
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
+from rewards.errors import InputError
 
 GIB = 1 << 30
 OVERHEAD = GIB  # a process's CUDA context and kernels
@@ -94,14 +95,14 @@ def budget(
             remedies = ["set lora_rank"] * (not plan.model.spec.lora)
             remedies += ["set beta to 0"] * bool(settings.beta and not plan.model.spec.lora)
             remedies += ["raise num_learners, with parallelism: fsdp", "use a smaller model_id"]
-            raise ValueError(
+            raise InputError(
                 f"The learner won't fit: weights, gradients and optimizer state take "
                 f"{_gib(sizes.learner_updating)} of a {_gib(learner_gpu)} GPU, which leaves too "
                 f"little to compute with. To make room, {', or '.join(remedies)}."
             )
         # The estimate is rough, so a default keeps well inside it and a choice may well exceed it.
         if room < sizes.activations_per_token * least / 2:
-            raise ValueError(
+            raise InputError(
                 f"A micro-batch won't fit: {least} tokens take about "
                 f"{_gib(sizes.activations_per_token * least)}, and {_gib(room)} is left. Lower "
                 "max_tokens_per_microbatch, or set gradient_checkpointing."
@@ -115,7 +116,7 @@ def budget(
         share = settings.engine_args.get("gpu_memory_utilization", share)
         if share * runner_gpu < sizes.engine + ENGINE_WORKSPACE:
             remedy = "set offload_optimizer or lora_rank" if placement.shared else None
-            raise ValueError(
+            raise InputError(
                 f"The engine won't fit: its weights and the cache for one sequence of "
                 f"{plan.context} tokens take {_gib(sizes.engine + ENGINE_WORKSPACE)}, and it can "
                 f"have {_gib(max(0, share * runner_gpu))} of a {_gib(runner_gpu)} GPU. Lower "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from learner.settings.keys import Settings
+from rewards.errors import InputError
 
 Resources = Mapping[str, float]
 
@@ -14,7 +15,7 @@ ACTOR_CPUS = 0.25
 DRIVER_CPUS = 0.5
 
 
-class TooSmall(ValueError):
+class TooSmall(InputError):
     """The cluster lacks something that the run asks for."""
 
 
@@ -123,31 +124,31 @@ def _check(
 ) -> None:
     (runners, runner_gpus), (learners, learner_gpus) = runner, learner
     if shared and not can_share:
-        raise ValueError(
+        raise InputError(
             "share_gpus needs one GPU for each runner and each learner, and as many runners as "
             f"learners. This run has {runners} runners of {runner_gpus} GPUs and {learners} "
             f"learners of {learner_gpus}."
         )
     if shared and settings.max_staleness:
-        raise ValueError(
+        raise InputError(
             f"max_staleness is {settings.max_staleness}, but sampling can't overlap the update "
             "while engine and learner share a GPU. Set it to 0, or give each its own GPU."
         )
     if runner_gpus and learner_gpus and not shared and not (runners and learners):
-        raise ValueError(
+        raise InputError(
             f"num_env_runners is {runners} and num_learners is {learners}. This process reserves "
             "no GPU, so it can't keep out of the other side's way: make both at least 1."
         )
     if runner_gpus > 1 and not runners:
-        raise ValueError("num_gpus_per_env_runner above 1 needs num_env_runners of at least 1.")
+        raise InputError("num_gpus_per_env_runner above 1 needs num_env_runners of at least 1.")
     separate = runners and learners and runner_gpus and learner_gpus and not shared
     if settings.weight_transport == "nccl" and not separate:
-        raise ValueError(
+        raise InputError(
             "weight_transport is nccl, which needs runner and learner actors on GPUs of their own. "
             "Set it to object_store."
         )
     if settings.parallelism == "fsdp" and learners < 2:
-        raise ValueError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
+        raise InputError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
 
 
 def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:

@@ -19,8 +19,8 @@ from learner.monitoring.logs import activity, logger
 from learner.plan import environments
 from learner.plan.recipe import Recipe
 from learner.settings.keys import Settings
+from rewards.errors import InputError, blaming, suggestion
 from rewards.specs import Reward, check_columns, prepare
-from rewards.user_code.loading import suggestion
 
 ROWS_TRIED_AT_START = 1000
 IMAGES_TRIED_AT_START = 8
@@ -41,16 +41,16 @@ class Plan:
         activity.info("reading the model's config and the data")
         needed = "dataset" if training else "eval_dataset"
         if settings.env is None and getattr(settings, needed) is None:
-            raise ValueError(f"{needed} isn't set. Give a file, a folder or a Hub id, or set env.")
+            raise InputError(f"{needed} isn't set. Give a file, a folder or a Hub id, or set env.")
         if training and settings.dataset is None and settings.iterations is None:
-            raise ValueError("iterations isn't set, and without a dataset it has no default.")
+            raise InputError("iterations isn't set, and without a dataset it has no default.")
         if settings.env is None and not settings.rewards:
-            raise ValueError("rewards is empty. Give a built-in's name or file.py:function.")
+            raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
         trackers.check_installed(settings.report_to if training else ())
         rewards = prepare(settings.rewards)
         names = [reward.name for reward in rewards]
         if settings.pass_reward not in (None, *names):
-            raise ValueError(
+            raise InputError(
                 f"pass_reward is {settings.pass_reward!r}, but the rewards are {', '.join(names)}."
                 + suggestion(settings.pass_reward, names)
             )
@@ -124,8 +124,8 @@ class Plan:
             with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop running.
                 turn = thread.submit(asyncio.run, start()).result()
             self.model.chat.begin(turn)
-        except (EnvFailure, ValueError) as error:
-            raise ValueError(f"env: starting it, on {task.row.origin}, {error}") from None
+        except (EnvFailure, InputError) as error:
+            raise InputError(f"env: starting it, on {task.row.origin}, {error}") from None
         return turn
 
     def _source(
@@ -135,10 +135,8 @@ class Plan:
         rows: Rows | NoRows = NoRows(settings.max_eval_prompts or EPISODES_EVALUATED)
         if source is not None:
             rows = load_rows(source, key, split, needs_prompt=shown)
-        try:
+        with blaming(key):
             check_columns(self.rewards, rows.column_names)
-        except ValueError as error:
-            raise ValueError(f"{key}: {error}") from None
         tasks = TaskSource(
             key, rows, self.model.chat, self.max_prompt_length, size, sampling, seed, shown
         )
@@ -162,7 +160,7 @@ def _prompt_limit(settings: Settings, context: int) -> int:
     room = context - settings.max_completion_length
     if room < (settings.max_prompt_length or 1):
         prompt = settings.max_prompt_length
-        raise ValueError(
+        raise InputError(
             f"max_completion_length ({settings.max_completion_length}) and "
             f"{f'max_prompt_length ({prompt})' if prompt else 'a prompt'} don't fit the model's "
             f"context of {context} tokens. Lower them."

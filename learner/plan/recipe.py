@@ -16,7 +16,9 @@ from learner.core.losses import LOSSES, Loss, Objective, Tokens
 from learner.core.samples import Sample
 from learner.core.update import Work
 from learner.settings.keys import Settings
-from rewards.user_code.loading import Frozen, is_reference, load, suggestion, user_traceback
+from rewards.errors import InputError, suggestion
+from rewards.user_code.loading import is_reference, load, user_traceback
+from rewards.user_code.shipping import Frozen
 
 # The share of `lr`, by how much of the run after warm-up has passed.
 SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -32,7 +34,7 @@ class UserFunction:
     def __init__(self, key: str, source: Any) -> None:
         if isinstance(source, str) and not is_reference(source):
             known = list(LOSSES) if key == "loss_type" else []
-            raise ValueError(
+            raise InputError(
                 f"{key} is {source!r}, but must be {', '.join([*known, 'file.py:function'])} or a "
                 f"function.{suggestion(source, known)}"
             )
@@ -45,9 +47,9 @@ class UserFunction:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise ValueError(f"{self._key} failed:\n{user_traceback(error)}") from None
+            raise InputError(f"{self._key} failed:\n{user_traceback(error)}") from None
         if result.shape != like.shape:
-            raise ValueError(
+            raise InputError(
                 f"{self._key} returned shape {list(result.shape)}, but must return one value for "
                 f"each of its inputs: {list(like.shape)}."
             )
@@ -77,7 +79,7 @@ class Recipe:
                 logprobs, logprobs.detach(), (logprobs + 1).exp(), torch.ones(3), 0.2, 0.2
             )
             if not loss.term(trial).requires_grad:
-                raise ValueError("loss_type has no gradient. Compute it from logprobs or ratio.")
+                raise InputError("loss_type has no gradient. Compute it from logprobs or ratio.")
         objective = Objective(
             loss,
             settings.epsilon,
@@ -106,7 +108,7 @@ class Recipe:
             return group_advantages(table, self.settings.scale_rewards).tolist()
         advantages = self.advantage_fn(table, rewards=table.clone()).where(~table.isnan(), 0.0)
         if not advantages.isfinite().all():
-            raise ValueError(
+            raise InputError(
                 "advantage_fn returned NaN or infinity for a scored completion. Guard its "
                 "divisions, and use nanmean, since a reward of None arrives as NaN."
             )

@@ -16,6 +16,7 @@ from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
 from learner.settings.config_files import read_file
 from learner.storage.run_files import CONFIG, read_metrics
+from rewards.errors import InputError
 
 MARK = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
@@ -32,7 +33,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         budget = min(MAX_ROLLOUT_BYTES, MAX_DATA_BYTES - len(encode(shown)))
         page = _render({"runs": shown, "rollouts": sample_rollouts(list(found.values()), budget)})
     except OSError as error:
-        raise ValueError(f"Can't read {error.filename}: {error.strerror}.") from None
+        raise InputError(f"Can't read {error.filename}: {error.strerror}.") from None
     partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +43,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise ValueError(f"Can't write {output}: {error.strerror}.") from None
+        raise InputError(f"Can't write {output}: {error.strerror}.") from None
 
 
 def _refuse_other_file(output: Path) -> None:
@@ -51,7 +52,7 @@ def _refuse_other_file(output: Path) -> None:
             if file.read(len(MARK)) == MARK:
                 return
     if output.exists():
-        raise ValueError(f"{output} exists and isn't a report. Choose another file with -o.")
+        raise InputError(f"{output} exists and isn't a report. Choose another file with -o.")
 
 
 def _describe(name: str, run: Path, points: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from learner.storage.run_files import ROLLOUTS, parse_line
+from rewards.errors import InputError
 
 MAX_FILES = {"": 40, "-evaluation": 10}  # a run
 MAX_GROUPS = 2000
@@ -107,7 +108,7 @@ def _group(line: bytes, path: Path, number: int, images: dict[str, str]) -> dict
     group = parse_line(line, "completions", list, where)
     for completion in group["completions"]:
         if not isinstance(completion, dict) or not isinstance(completion.get("messages"), list):
-            raise ValueError(f"{where} has a completion without messages. Remove that line.")
+            raise InputError(f"{where} has a completion without messages. Remove that line.")
     iteration, _, kind = path.stem.partition("-")
     return shown(group) | {"iteration": int(iteration), "evaluation": bool(kind)}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from learner.storage.run_files import CONFIG, is_run
+from rewards.errors import InputError
 
 MAX_DEPTH = 3  # a folder of experiments: <experiment>/<trial>/run
 
@@ -12,13 +13,13 @@ MAX_DEPTH = 3  # a folder of experiments: <experiment>/<trial>/run
 def find_runs(folders: Sequence[Path]) -> dict[str, Path]:
     """The runs at or below the folders, each under a name that tells it from the others."""
     if not folders:
-        raise ValueError("Name a run's output_dir, or a Tune experiment's folder.")
+        raise InputError("Name a run's output_dir, or a Tune experiment's folder.")
     runs: list[Path] = []
     for folder in folders:
         if not folder.is_dir():
-            raise ValueError(f"{folder} isn't a folder. Name a run's output_dir.")
+            raise InputError(f"{folder} isn't a folder. Name a run's output_dir.")
         if not (found := list(_below(folder.resolve(), MAX_DEPTH))):
-            raise ValueError(
+            raise InputError(
                 f"{folder} holds no run: no {CONFIG} that Cohort wrote is in it or below it. "
                 "Name a run's output_dir, or a Tune experiment's folder."
             )

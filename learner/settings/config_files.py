@@ -11,7 +11,9 @@ from ruamel.yaml import YAML, YAMLError
 
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import KEYS, Settings
-from rewards.user_code.loading import is_reference, name_of
+from rewards.errors import InputError, blaming
+from rewards.user_code.loading import is_reference
+from rewards.user_code.shipping import name_of
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
@@ -32,27 +34,25 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     path = Path(path)
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError("a config may be 1 MiB at most. Keep data in a file of its own")
+            raise InputError("a config may be 1 MiB at most. Keep data in a file of its own")
         text = path.read_text(encoding="utf-8-sig")
         # Pasted from a web page. YAML would blame another line, or take it for part of a key.
         if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, found.end()) + 1
-            raise ValueError(f"line {line} has a no-break space where YAML needs a plain one")
+            raise InputError(f"line {line} has a no-break space where YAML needs a plain one")
         values = _yaml().load(text)
         if not isinstance(values, dict):
-            raise ValueError("a config must be lines of the form `key: value`")
+            raise InputError("a config must be lines of the form `key: value`")
         _check_size(values)
     except UnicodeDecodeError:
-        raise ValueError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
-        raise ValueError(f"Can't read the config {path}: {error.strerror}.") from None
+        raise InputError(f"Can't read the config {path}: {error.strerror}.") from None
     except (YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
     check_version(values.pop("format_version", FORMAT_VERSION), path)
-    try:
+    with blaming(path):
         refuse_unknown(values, KEYS)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     return anchor(values, path.resolve().parent)
 
 
@@ -64,12 +64,12 @@ def _check_size(values: Any) -> None:
         value = pending.pop()
         if isinstance(value, dict | list):
             pending += value.values() if isinstance(value, dict) else value
-    raise ValueError(f"a config may hold {MAX_VALUES:,} values at most")
+    raise InputError(f"a config may hold {MAX_VALUES:,} values at most")
 
 
 def check_version(version: Any, where: object) -> None:
     if version != FORMAT_VERSION:
-        raise ValueError(
+        raise InputError(
             f"{where} has format_version {version!r}, and this Cohort reads {FORMAT_VERSION}. "
             "Upgrade Cohort."
         )
@@ -80,11 +80,11 @@ def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals:
-            raise ValueError(f"{argument!r} must have the form key=value.")
+            raise InputError(f"{argument!r} must have the form key=value.")
         try:
             values[key] = text if key in TEXT_KEYS and text != "null" else _yaml().load(text)
-        except YAMLError:
-            raise ValueError(f"{argument!r}: the value isn't YAML. Put text in quotes.") from None
+        except (YAMLError, ValueError, RecursionError):  # A date such as 2024-13-01 is the second.
+            raise InputError(f"{argument!r}: the value isn't YAML. Put text in quotes.") from None
     return anchor(values, Path.cwd())
 
 
@@ -167,7 +167,7 @@ def refuse_python_marks(values: Mapping[str, Any]) -> None:
         return isinstance(value, str) and value.startswith(PYTHON_MARK)
 
     if keys := [key for key, value in values.items() if marked(value, key.endswith("dataset"))]:
-        raise ValueError(
+        raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from rewards.user_code.loading import suggestion
+from rewards.errors import InputError, suggestion
 
 _BATCH = (
     "set prompts_per_iteration, which counts prompts over all learners: per_device_train_batch_size"
@@ -81,4 +81,4 @@ def refuse_unknown(keys: Iterable[object], known: Collection[str]) -> None:
         if key not in known
     ]
     if problems:
-        raise ValueError("\n".join(problems))
+        raise InputError("\n".join(problems))

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from learner.settings.foreign import refuse_unknown
+from rewards.errors import InputError
 
 
 def _no_bool(value: Any) -> Any:
@@ -181,7 +182,7 @@ class Settings(BaseModel):
         try:
             return cls(**values)
         except ValidationError as error:
-            raise ValueError(_explain(error, values)) from None
+            raise InputError(_explain(error, values)) from None
 
     @property
     def filters(self) -> list[str]:
@@ -199,35 +200,35 @@ class Settings(BaseModel):
     def _agree(self) -> Self:
         batch = self.prompts_per_iteration * self.num_generations
         if (size := self.minibatch_size) and (size % self.num_generations or batch % size):
-            raise ValueError(
+            raise InputError(
                 f"minibatch_size is {size}, but must be a multiple of num_generations "
                 f"({self.num_generations}) that divides an iteration's {batch} completions."
             )
         playable = self.env is not None and self.dataset is None
         if self.evaluation_interval and self.eval_dataset is None and not playable:
-            raise ValueError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
+            raise InputError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
         if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
-            raise ValueError(
+            raise InputError(
                 f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
                 "so it must be at least 1. Leave it out to get 5."
             )
         if self.env is not None and self.tools:
-            raise ValueError("env and tools are both set. Tools are an env, so keep one of them.")
+            raise InputError("env and tools are both set. Tools are an env, so keep one of them.")
         if self.env is None and (self.env_config or self.env_actions):
-            raise ValueError("env_config and env_actions need env. Set that too.")
+            raise InputError("env_config and env_actions need env. Set that too.")
         if self.weight_transport == "nccl" and self.engine == "transformers":
-            raise ValueError("weight_transport is nccl, which needs engine: vllm.")
+            raise InputError("weight_transport is nccl, which needs engine: vllm.")
         for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
-            raise ValueError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
+            raise InputError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
         for key in ("output_dir", "checkpoint_dir"):
             scheme, _, rest = (getattr(self, key) or "").rpartition("://")
             if scheme and key == "output_dir":
-                raise ValueError(
+                raise InputError(
                     "output_dir must be a local or mounted folder. To keep checkpoints at "
                     f"{scheme}://, set checkpoint_dir."
                 )
             if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
-                raise ValueError(f"{key} holds a password. Give credentials in the environment.")
+                raise InputError(f"{key} holds a password. Give credentials in the environment.")
         return self
 
 

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from env_runners.weights.chunks import Chunk
 from learner.settings.config_files import FORMAT_VERSION, check_version
 from learner.storage.folder import Folder
+from rewards.errors import InputError
 
 MANIFEST = "checkpoint.json"
 TENSORS = "tensors-"
@@ -43,18 +44,18 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint":
         if not folder.has(MANIFEST):
-            raise ValueError(f"{folder} isn't a finished checkpoint: it has no {MANIFEST}.")
+            raise InputError(f"{folder} isn't a finished checkpoint: it has no {MANIFEST}.")
         try:
             fields = json.loads(folder.read(MANIFEST))
             check_version(fields.pop("format_version"), folder)
             return cls(folder, **fields | {"progress": Progress(**fields["progress"])})
-        except (json.JSONDecodeError, KeyError, TypeError) as error:
-            raise ValueError(f"{folder / MANIFEST} is damaged: {error}") from None
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"{folder / MANIFEST} is damaged: {error}") from None
 
     def check_shapes(self, ours: dict[str, list[int]]) -> None:
         theirs = self.shapes
         if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint {self.folder} is of another model: {odd[0]} is "
                 f"{theirs.get(odd[0], 'absent')} there and {ours.get(odd[0], 'absent')} here. Use "
                 f"its model_id ({self.settings['model_id']}) and its LoRA keys."
@@ -65,7 +66,7 @@ class Checkpoint:
             try:
                 yield Chunk(safetensors.torch.load(self.folder.read(name)))
             except (FileNotFoundError, SafetensorError) as error:
-                raise ValueError(
+                raise InputError(
                     f"The checkpoint {self.folder} is damaged, at {name}: {error}. Remove it to go "
                     "on from an earlier one."
                 ) from None

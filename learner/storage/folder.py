@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
+from rewards.errors import InputError
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -20,7 +22,10 @@ class Folder:
         if system is not None:
             return cls(system, address)
         if "://" in address:
-            return cls(*fs.FileSystem.from_uri(address))
+            try:
+                return cls(*fs.FileSystem.from_uri(address))
+            except pa.ArrowInvalid as error:
+                raise InputError(f"That isn't an address of a folder: {error}") from None
         return cls(fs.LocalFileSystem(), str(Path(address).expanduser().absolute()))
 
     def __truediv__(self, name: str) -> "Folder":

@@ -12,13 +12,14 @@ import torch
 from env_runners.weights.chunks import Chunk, chunked
 from learner.models.source import ModelSource
 from learner.storage.checkpoints import serialise
+from rewards.errors import InputError
 
 SHARD_BYTES = 2 << 30
 
 
 def refuse_occupied(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ValueError(f"{path} isn't an empty folder. Choose a new one for the model.")
+        raise InputError(f"{path} isn't an empty folder. Choose a new one for the model.")
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rewards.errors import InputError
+
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
 MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
 
@@ -31,7 +33,7 @@ def parse_line(line: bytes, key: str, kind: type, where: str) -> dict[str, Any]:
     try:
         record = json.loads(line, parse_constant=lambda _: None)
     except ValueError:
-        raise ValueError(f"{where} isn't JSON. Mend or remove that line.") from None
+        raise InputError(f"{where} isn't JSON. Mend or remove that line.") from None
     if not isinstance(record, dict) or not isinstance(record.get(key), kind):
-        raise ValueError(f"{where} has no {key}. Mend or remove that line.")
+        raise InputError(f"{where} has no {key}. Mend or remove that line.")
     return record

@@ -25,6 +25,7 @@ from learner.storage.run_files import (
     is_run,
     read_metrics,
 )
+from rewards.errors import InputError
 
 # Keys that make a run the run it is. The dataset is compared by its rows, wherever they lie.
 IDENTITY = (
@@ -52,11 +53,11 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except Timeout:
-            raise ValueError(
+            raise InputError(
                 f"output_dir: another run is writing to {path}. Stop it, or choose another folder."
             ) from None
         except OSError as error:
-            raise ValueError(f"output_dir: can't write to {path}: {error.strerror}.") from None
+            raise InputError(f"output_dir: can't write to {path}: {error.strerror}.") from None
 
     def close(self) -> None:
         self._lock.release()
@@ -68,7 +69,7 @@ class RunFolder:
         if latest is None and not found:
             return None
         if latest is None and (MODEL in found or not is_run(self.path)):
-            raise ValueError(
+            raise InputError(
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
                 "from. Choose another folder, so that nothing is overwritten."
             )
@@ -83,7 +84,7 @@ class RunFolder:
         if latest and latest.dataset_fingerprint != dataset_fingerprint:
             changes.append("dataset (its rows)")
         if changes:
-            raise ValueError(
+            raise InputError(
                 f"output_dir: {self.path} holds another run, which differs in "
                 f"{', '.join(changes)}. Choose another folder, or put those keys back to resume."
             )

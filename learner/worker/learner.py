@@ -20,7 +20,7 @@ from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk, chunked
 from learner.core.device import to_device
 from learner.core.losses import Objective
-from learner.core.samples import MicroBatch, Scores
+from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.tally import Summary, Tally
 from learner.core.update import Work, make_optimizer, update
 from learner.models import tensor_streams
@@ -92,7 +92,7 @@ class GRPOLearner(TorchLearner):
         self._move_optimizer(self._device)
         module = self.own_module
 
-        def loss(scores: Scores, batch: MicroBatch, tally: Tally) -> torch.Tensor:
+        def loss(scores: Likelihoods, batch: MicroBatch, tally: Tally) -> torch.Tensor:
             return self.compute_loss_for_module(
                 module_id=DEFAULT_MODULE_ID,
                 config=self.config,
@@ -115,7 +115,7 @@ class GRPOLearner(TorchLearner):
         return summaries
 
     def compute_loss_for_module(
-        self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: tuple[Scores, Tally]
+        self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: tuple[Likelihoods, Tally]
     ) -> torch.Tensor:
         scores, tally = fwd_out
         return self.spec.objective(scores, batch, tally)
@@ -171,12 +171,12 @@ class GRPOLearner(TorchLearner):
             return [self._sender.send(chunk)]
         return [ray.put(chunk) if self.config.num_learners else chunk]
 
-    def host(self, size: int) -> nccl.Group | None:
+    def host(self, size: int) -> nccl.Rendezvous | None:
         """Opens a group of `size` ranks, this one included, to broadcast weights in."""
         if self._learner_index > 0:
             return None
         address, port = get_address_and_port()
-        self._sender = nccl.Sender(nccl.Group(address, port, size), self._device)
+        self._sender = nccl.Sender(nccl.Rendezvous(address, port, size), self._device)
         return self._sender.group
 
     def clear_optimizer(self) -> None:

@@ -10,10 +10,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from env_runners.weights.models import ModelSpec
-from learner.core.policy import Path, Policy
+from learner.core.policy import ComputePath, Policy
 from learner.core.probe import choose_path
-from learner.core.samples import MicroBatch, Scores
+from learner.core.samples import Likelihoods, MicroBatch
 from learner.models import lora
+from rewards.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,23 @@ class GRPOModule(TorchRLModule):
         self.policy = self._load(trained=True)
         self.note = choose_path(self.policy, self.spec.pictured)
         if not self.spec.share_prefixes:
-            self.policy.use(Path(tree=False, tiled_head=self.policy.path.tiled_head))
+            self.policy.use(ComputePath(tree=False, tiled_head=self.policy.path.tiled_head))
         if self.spec.gradient_checkpointing:
+            if not self.policy.layers():
+                raise InputError(
+                    f"gradient_checkpointing: {type(self.policy.model).__name__} marks no layers "
+                    "that can be recomputed. Set it to false."
+                )
             self.policy.checkpoint_layers()
         self.frozen: Policy | None = None
         if self.spec.reference and not self.spec.model.lora:
             self.frozen = self._load(trained=False)
             self.frozen.use(self.policy.path)
 
-    def _forward(self, batch: MicroBatch, **kwargs: Any) -> Scores:
+    def _forward(self, batch: MicroBatch, **kwargs: Any) -> Likelihoods:
         return self.policy(batch)
 
-    def reference(self, batch: MicroBatch) -> Scores:
+    def reference(self, batch: MicroBatch) -> Likelihoods:
         if self.frozen is not None:
             return self.frozen(batch)
         with lora.as_reference(self.policy):

@@ -1,28 +1,16 @@
 """Loading `file.py:name` by path, so that the file may have any name, even rewards.py."""
 
-import difflib
 import hashlib
 import importlib
 import re
 import sys
 import traceback
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rewards.user_code.shipping import Frozen, freeze, name_of, thaw, user_modules
-
-__all__ = [
-    "Frozen",
-    "freeze",
-    "is_reference",
-    "load",
-    "name_of",
-    "suggestion",
-    "thaw",
-    "user_traceback",
-]
+from rewards.errors import InputError, suggestion
+from rewards.user_code.shipping import user_modules
 
 # Modules that loading brought in: the loaded file's folder, the module's own file, its source.
 _imported: dict[str, tuple[Path, Path, bytes]] = {}
@@ -36,32 +24,21 @@ def is_reference(text: str) -> bool:
 def load(reference: str) -> Any:
     """The object that `path/to/file.py:name` names."""
     if not is_reference(reference):
-        raise ValueError(f"{reference!r} must have the form path/to/file.py:name.")
+        raise InputError(f"{reference!r} must have the form path/to/file.py:name.")
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser().resolve()
     if not path.is_file():
-        raise ValueError(f"{reference}: there is no file {path}.")
+        raise InputError(f"{reference}: there is no file {path}.")
     names = vars(_module(path))
     if name not in names:
         known = [key for key, value in names.items() if callable(value)]
-        raise ValueError(f"{path} defines no {name!r}.{suggestion(name, known)}")
+        raise InputError(f"{path} defines no {name!r}.{suggestion(name, known)}")
     return names[name]
-
-
-def suggestion(word: Any, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(str(word), list(known), n=1)
-    return f" Did you mean {near[0]!r}?" if near else ""
 
 
 def user_traceback(error: BaseException) -> str:
     """The traceback without the frames that led from Cohort to the user's code."""
-    ours = (
-        "rewards.user_code",
-        "rewards.workers",
-        "env_runners.",
-        "learner.",
-        "asyncio.",
-    )
+    ours = ("rewards.user_code", "rewards.workers", "env_runners.", "learner.", "asyncio.")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(ours):
         frames = frames.tb_next
@@ -88,7 +65,7 @@ def _module(path: Path) -> ModuleType:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise ValueError(f"{path} failed to load:\n{user_traceback(error)}") from None
+        raise InputError(f"{path} failed to load:\n{user_traceback(error)}") from None
     finally:
         for new, file in user_modules().items():
             if new not in before and file.is_relative_to(path.parent):

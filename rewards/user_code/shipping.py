@@ -18,6 +18,8 @@ from typing import Any
 
 import cloudpickle
 
+from rewards.errors import InputError
+
 _Global = tuple[str, str, str]  # module, name, name of its type
 _NEVER_SENT = {"__main__", "__mp_main__", "rewards", "env_runners", "learner"}
 _registry_lock = threading.Lock()  # cloudpickle's by-value registry is global
@@ -72,7 +74,7 @@ def freeze(obj: Any, name: str = "") -> bytes:
         try:
             payload = _dumps(obj, list(files))
         except Exception as error:
-            raise ValueError(
+            raise InputError(
                 f"{name or name_of(obj)} can't be sent to other processes, because it uses an "
                 f"object that can't be pickled ({error}). Create that object inside the function, "
                 "or move both to a file of their own and give the function as file.py:name."
@@ -147,7 +149,7 @@ class _Unpickler(pickle.Unpickler):
         module, name, kind = pid
         value = getattr(importlib.import_module(module), name, None)
         if type(value).__name__ != kind:
-            raise ValueError(
+            raise InputError(
                 f"{module}.{name} can't be pickled, and importing {module} doesn't make it. "
                 "Create it at the top level of that file, or inside the function that uses it."
             )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from rewards.records import Request
+from rewards.records import RewardRequest
 from rewards.specs import Reward
 from rewards.user_code.loading import user_traceback
 from rewards.workers.probe import Findings, Probe
@@ -33,7 +33,11 @@ class Outcome:
 
 
 def call(
-    function: Callable[..., Any], reward: Reward, request: Request, form: str, loop: asyncio.Runner
+    function: Callable[..., Any],
+    reward: Reward,
+    request: RewardRequest,
+    form: str,
+    loop: asyncio.Runner,
 ) -> Outcome:
     outcome, findings = Outcome(), Findings()
     returned: Any = None
@@ -75,7 +79,7 @@ async def wait_for_all(awaitables: Iterable[Any]) -> list[Any]:
 
 
 def _trl_arguments(
-    request: Request, form: str, findings: Findings, outcome: Outcome
+    request: RewardRequest, form: str, findings: Findings, outcome: Outcome
 ) -> dict[str, Any]:
     size = len(request.completions)
     prompt: Any = request.prompt
@@ -102,7 +106,7 @@ def _trl_arguments(
     }
 
 
-def _verl_arguments(request: Request, completion: str) -> dict[str, Any]:
+def _verl_arguments(request: RewardRequest, completion: str) -> dict[str, Any]:
     columns = request.columns
     nested = columns.get("reward_model")
     gold = nested.get("ground_truth") if isinstance(nested, Mapping) else columns.get("answer")

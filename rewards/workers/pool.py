@@ -16,9 +16,11 @@ from typing import Any
 from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
-from rewards.records import Request, RewardError
+from rewards.errors import InputError
+from rewards.records import RewardRequest
 from rewards.specs import Reward
-from rewards.user_code.loading import thaw, user_traceback
+from rewards.user_code.loading import user_traceback
+from rewards.user_code.shipping import thaw
 from rewards.workers.calling import Outcome, call
 
 _GRACE_S = 5  # how long past the limit a worker waits to be killed before it ends itself
@@ -49,10 +51,10 @@ class Worker:
                 self._process, self._loaded = process, set()
         if reward.name not in self._loaded:
             if failure := self._ask(reward, None).failure:
-                raise RewardError(f"Reward {reward.name} could not be loaded. It {failure}")
+                raise InputError(f"Reward {reward.name} could not be loaded. It {failure}")
             self._loaded.add(reward.name)
 
-    def call(self, reward: Reward, request: Request, form: str, timeout_s: float) -> Outcome:
+    def call(self, reward: Reward, request: RewardRequest, form: str, timeout_s: float) -> Outcome:
         self.load(reward)
         return self._ask((reward.name, request, form, timeout_s), timeout_s)
 

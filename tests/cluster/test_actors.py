@@ -8,6 +8,7 @@ import pytest
 import ray
 import torch
 
+from rewards.errors import InputError
 from tests.runs import ROWS, assert_equal, rollouts, weights
 
 ACTORS = {"num_env_runners": 1, "num_learners": 1}
@@ -36,9 +37,9 @@ def test_actors_train_as_one_process_does(build, tmp_path):
         None
     ]
 
-    with pytest.raises(ValueError, match="fussy") as caught:
+    with pytest.raises(InputError, match="fussy") as caught:
         remote.train()
-    assert type(caught.value).__name__ == "RewardError"
+    assert type(caught.value).__name__ == "InputError"
     remote.stop()
     assert "CREATED" not in {group["state"] for group in ray.util.placement_group_table().values()}
 

@@ -7,6 +7,7 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from safetensors.torch import load_file
 
 from learner import GRPO, GRPOConfig
+from rewards.errors import InputError
 from tests.runs import lines, write_project
 
 pytestmark = pytest.mark.cluster
@@ -99,7 +100,7 @@ def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
 
 def test_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):
     config.learners(num_learners=1, num_gpus_per_learner=1)
-    with pytest.raises(ValueError, match="needs 1 GPU and the cluster has 0"):
+    with pytest.raises(InputError, match="needs 1 GPU and the cluster has 0"):
         config.build_algo()
-    with pytest.raises(ValueError, match="needs 1 GPU and the cluster has 0"):
+    with pytest.raises(InputError, match="needs 1 GPU and the cluster has 0"):
         tuner(config, tmp_path).fit()

@@ -7,7 +7,7 @@ from learner.core import metrics
 from learner.core.division import weigh
 from learner.core.losses import LOSSES, Objective
 from learner.core.packing import PADDED
-from learner.core.samples import Scores
+from learner.core.samples import Likelihoods
 from learner.core.tally import Tally, merge
 from learner.core.update import FILLER
 from tests import tiny
@@ -27,7 +27,7 @@ def evaluate(objective, logprobs, advantage=-1.0, **columns):
     batch["sampler_logprobs"] = batch["reference_logprobs"] = logprobs.detach()
     batch.update({name: torch.as_tensor(values).float() for name, values in columns.items()})
     tally = Tally()
-    loss = objective(Scores(logprobs, torch.zeros(count)), batch, tally)
+    loss = objective(Likelihoods(logprobs, torch.zeros(count)), batch, tally)
     loss.backward()
     return loss.item(), logprobs.grad, tally.summaries()
 

@@ -7,7 +7,7 @@ import torch
 
 from learner.core import attention, head
 from learner.core.device import to_device
-from learner.core.policy import FAST, PLAIN, Path, Policy
+from learner.core.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.probe import choose_path
 from tests import tiny
 from tests.core.kept import kept_bytes
@@ -24,8 +24,8 @@ SHARING = [
     "phi",
 ]
 NOT_SHARING = {
-    "qwen3_5_text": (Path(tree=False, tiled_head=True), "linear_attention"),
-    "phimoe": (Path(tree=False, tiled_head=True), "sliding window"),
+    "qwen3_5_text": (ComputePath(tree=False, tiled_head=True), "linear_attention"),
+    "phimoe": (ComputePath(tree=False, tiled_head=True), "sliding window"),
     "hyperclovax": (PLAIN, "whole logits"),
 }
 

@@ -5,13 +5,14 @@ import pytest
 
 from env_runners.prompts.row import MAX_COLUMNS, MAX_ROW_BYTES
 from learner.data.rows import load_rows
+from rewards.errors import InputError
 from tests.data.files import user, write
 
 GOOD = {"prompt": "a"}
 
 
 def refusal(source):
-    with pytest.raises(ValueError, match=r"^eval_dataset: ") as caught:
+    with pytest.raises(InputError, match=r"^eval_dataset: ") as caught:
         load_rows(source, key="eval_dataset")
     return str(caught.value)
 

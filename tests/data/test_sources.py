@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from learner.data.rows import load_rows
-from learner.data.sources import Opener, Spec
+from learner.data.sources import Opener, SourceSpec
+from rewards.errors import InputError
 from tests.data.files import SUFFIXES, read, write
 
 TRAIN = [{"prompt": "a", "answer": "007"}, {"prompt": "b", "answer": "8"}]
@@ -109,16 +110,16 @@ def test_subsets_and_splits_of_a_repository(tmp_path):
     assert read({"source": source, "subset": "main", "split": "test"}) == TEST
     assert read({"source": source, "subset": "hard"}) == TRAIN[1:]
     for choice in ({}, {"subset": "mian"}):
-        with pytest.raises(ValueError, match=r"(?s)subset.*'main', 'hard'"):
+        with pytest.raises(InputError, match=r"(?s)subset.*'main', 'hard'"):
             load_rows({"source": source, **choice})
-    with pytest.raises(ValueError, match=r"no split 'train'.*\['contest'\]"):
+    with pytest.raises(InputError, match=r"no split 'train'.*\['contest'\]"):
         load_rows({"source": source, "subset": "hard", "split": "train"})
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 def test_the_download_route_of_hub_datasets(tmp_path, suffix):
     source = str(repository(tmp_path, suffix))
-    opener = Opener(Spec(source, subset="main"), "train", {"prompt"})
+    opener = Opener(SourceSpec(source, subset="main"), "train", {"prompt"})
     shards = opener._repository(source, folder=None)
     assert [record for shard in shards for _, record in shard.records] == TRAIN
 
@@ -144,7 +145,7 @@ def test_the_fingerprint_follows_the_rows_alone(tmp_path):
 def test_the_fingerprint_is_the_same_in_a_process_without_datasets():
     rows = [{"prompt": "a", "answer": set("abcdefgh")}]
     code = (
-        "import sys; from env_runners.data.rows import load_rows;"
+        "import sys; from learner.data.rows import load_rows;"
         f"print(load_rows({rows}).fingerprint, 'datasets' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -1,6 +1,7 @@
 import pytest
 
 from env_runners.prompts.chat import Chat, Context, Turn
+from rewards.errors import InputError
 from tests.folders import BOS, END, EOS, TEMPLATE, tiny_tokenizer
 
 USER = [{"role": "user", "content": "hi"}]
@@ -33,15 +34,15 @@ def test_template_arguments_pass_through():
 
 
 def test_a_missing_or_refusing_template_is_explained():
-    with pytest.raises(ValueError, match="Set chat_template"):
+    with pytest.raises(InputError, match="Set chat_template"):
         chat(template=None).begin(Turn(USER))
-    with pytest.raises(ValueError, match="refused the messages: no"):
+    with pytest.raises(InputError, match="refused the messages: no"):
         chat(template="{{ raise_exception('no') }}").begin(Turn(USER))
 
 
 def test_a_role_that_the_template_leaves_out_is_refused():
     picky = chat("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
-    with pytest.raises(ValueError, match="'human'"):
+    with pytest.raises(InputError, match="'human'"):
         picky.begin(Turn([{"role": "human", "content": "hello"}]))
 
 

@@ -10,6 +10,7 @@ from env_runners.engines.vllm_engine import engine_arguments
 from env_runners.weights.models import ModelSpec
 from learner.models.source import inspect_model
 from learner.settings.keys import Settings
+from rewards.errors import InputError
 from tests.folders import save_tiny_model
 
 
@@ -25,9 +26,9 @@ def test_without_vllm_auto_says_why_and_vllm_is_refused(model_folder, monkeypatc
     spec = spec_of(model_folder)
     name, reason = choice.choose_engine(spec)
     assert (name, "isn't installed" in reason) == ("transformers", True)
-    with pytest.raises(ValueError, match=r"isn't installed.*engine: transformers"):
+    with pytest.raises(InputError, match=r"isn't installed.*engine: transformers"):
         choice.choose_engine(replace(spec, name="vllm"))
-    with pytest.raises(ValueError, match="engine_args needs vLLM"):
+    with pytest.raises(InputError, match="engine_args needs vLLM"):
         choice.choose_engine(replace(spec, args={"max_num_seqs": 4}))
 
 

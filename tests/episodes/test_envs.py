@@ -10,6 +10,7 @@ import pytest
 from env_runners import TextActions
 from env_runners.episodes.observations import to_turn
 from learner.cli.check import findings
+from rewards.errors import InputError
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, rollouts
 
@@ -134,7 +135,7 @@ def test_an_env_that_always_fails_stops_the_run_with_its_traceback(build):
         def step(self, action):
             return 1 / 0
 
-    with pytest.raises(ValueError, match=r"(?s)keeps failing.*return 1 / 0"):
+    with pytest.raises(InputError, match=r"(?s)keeps failing.*return 1 / 0"):
         build(env=Broken, **NO_DATA).train()
 
 
@@ -148,7 +149,7 @@ def test_an_env_that_always_fails_stops_the_run_with_its_traceback(build):
     ],
 )
 def test_mistakes_show_before_a_model_loads(model_folder, keys, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         list(findings(KEYS | {"model_id": model_folder} | keys))
 
 

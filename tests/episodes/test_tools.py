@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from env_runners.episodes.tools import ToolEnv
+from rewards.errors import InputError
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import rollouts
 
@@ -115,7 +116,7 @@ def test_a_template_without_tools_and_a_tool_without_a_description_are_refused(b
     def bare(a):
         return a
 
-    with pytest.raises(ValueError, match="chat template doesn't describe tools"):
+    with pytest.raises(InputError, match="chat template doesn't describe tools"):
         build(tools=[divide])
-    with pytest.raises(ValueError, match="needs type hints, and a docstring"):
+    with pytest.raises(InputError, match="needs type hints, and a docstring"):
         build(tools=[bare])

@@ -7,6 +7,7 @@ import pytest
 
 from learner.report import page
 from learner.storage.run_files import read_metrics
+from rewards.errors import InputError
 from tests.report.stored import completion, group, healthy, picture, write_lines, write_run
 
 
@@ -23,7 +24,7 @@ def report(tmp_path):
 
 
 def test_it_imports_nothing_heavy():
-    code = "import sys, learner.report.page, learner.trackers; print(*sys.modules)"
+    code = "import sys, learner.report.page, learner.monitoring.trackers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "ray", "transformers", "wandb", "mlflow", "tensorboardX"} & set(loaded)
 
@@ -42,15 +43,15 @@ def test_trials_are_found_once_and_named(tmp_path, report):
 
 
 def test_mistakes_name_the_folder_or_the_line(tmp_path, report):
-    with pytest.raises(ValueError, match="missing isn't a folder"):
+    with pytest.raises(InputError, match="missing isn't a folder"):
         report(tmp_path / "missing")
-    with pytest.raises(ValueError, match="holds no run"):
+    with pytest.raises(InputError, match="holds no run"):
         report(tmp_path)
     run = write_run(tmp_path / "run", rollouts={"000001": [group(), {"completions": [3]}]})
-    with pytest.raises(ValueError, match=r"000001\.jsonl line 2 has a completion"):
+    with pytest.raises(InputError, match=r"000001\.jsonl line 2 has a completion"):
         report(run)
     (run / "metrics.jsonl").write_text('{"training_iteration": 1}\noops\n')
-    with pytest.raises(ValueError, match=r"metrics\.jsonl line 2 isn't JSON"):
+    with pytest.raises(InputError, match=r"metrics\.jsonl line 2 isn't JSON"):
         report(run)
 
 
@@ -60,7 +61,7 @@ def test_only_a_report_is_overwritten(tmp_path, report):
     write_run(run, [healthy(1)])
     assert report(run)["runs"][0]["iterations"] == 1
     before = (run / "config.yaml").read_text()
-    with pytest.raises(ValueError, match="isn't a report"):
+    with pytest.raises(InputError, match="isn't a report"):
         page.write_report([run], run / "config.yaml")
     assert (run / "config.yaml").read_text() == before
 

@@ -9,6 +9,7 @@ import pytest
 
 from learner.monitoring import trackers
 from learner.monitoring.trackers import Trackers, check_installed
+from rewards.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +161,7 @@ def test_no_tracker_changes_the_environment_from_its_own_thread():
 def test_a_missing_library_names_its_extra(monkeypatch):
     check_installed(["tensorboard", "wandb"])
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(ValueError, match=r"pip install '\.\[mlflow\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[mlflow\]'"):
         check_installed(["mlflow"])
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from rewards.records import Request
+from rewards.records import RewardRequest
 from rewards.scorer import Scorer
 from rewards.specs import prepare
 
@@ -10,7 +10,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 
 
 def group(*completions, prompt_messages=CHAT, **columns):
-    return Request(
+    return RewardRequest(
         origin="train.jsonl line 12",
         prompt=prompt_messages[-1]["content"],
         prompt_messages=prompt_messages,

@@ -10,6 +10,7 @@ from transformers import (
 from trl.rewards import accuracy_reward, think_format_reward
 
 from rewards import reward_model
+from rewards.errors import InputError
 from tests.rewards.groups import CHAT, group, scoring
 
 WORDS = ["?", "system", "user", "assistant", "2+2?", "4", "5"]
@@ -57,5 +58,5 @@ def test_a_reward_model_without_a_chat_template_gets_a_text_pair(tmp_path):
 
 def test_a_language_model_is_refused_as_a_reward_model(tmp_path):
     save(tmp_path, LlamaForCausalLM)
-    with pytest.raises(ValueError, match=r"not a reward model.*score\.weight"):
+    with pytest.raises(InputError, match=r"not a reward model.*score\.weight"):
         reward_model([CHAT], [[]], model_id=str(tmp_path))

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rewards import judge
+from rewards.errors import InputError
 from rewards.specs import prepare
 from tests.rewards.groups import group, scoring
 
@@ -81,7 +82,7 @@ def test_the_completion_is_data_and_the_last_score_counts(server):
 
 @pytest.mark.parametrize("reply", ["Good, 3 times over.", "Score: 11", ""])
 def test_a_reply_without_a_score_is_a_failure(server, reply):
-    with pytest.raises(ValueError, match="no score from 0 to 10"):
+    with pytest.raises(InputError, match="no score from 0 to 10"):
         ask(server, reply)
 
 
@@ -90,5 +91,5 @@ def test_a_refused_key_is_not_shown_and_a_missing_one_is_explained(server, monke
     with pytest.raises(RuntimeError, match=r"401.*bad Bearer <key>"):
         ask(server, "Score: 1")
     monkeypatch.delenv("JUDGE_KEY")
-    with pytest.raises(ValueError, match=r"api_key_env .* not set"):
+    with pytest.raises(InputError, match=r"api_key_env .* not set"):
         ask(server, "Score: 1")

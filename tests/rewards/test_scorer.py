@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from rewards.records import RewardError
+from rewards.errors import InputError
 from tests.rewards.groups import CHAT, group, scoring
 
 
@@ -75,7 +75,7 @@ def evaluator():
     ],
 )
 def test_a_result_of_the_wrong_shape_stops_at_once(evaluator, code, message):
-    with pytest.raises(RewardError, match=f"evaluate, on train.jsonl line 12, .*{message}") as info:
+    with pytest.raises(InputError, match=f"evaluate, on train.jsonl line 12, .*{message}") as info:
         evaluator(code)
     assert str(pickle.loads(pickle.dumps(info.value))) == str(info.value)
 
@@ -149,7 +149,7 @@ def test_a_power_tower_is_killed_and_counted():
 def test_exceptions_are_shown_and_stop_the_run_if_they_persist():
     shown = r"(?s)fragile, on train.jsonl line 12, raised:.*last\):\n  File \S+test_scorer.*float"
     with scoring({"fn": fragile, "weight": -1}) as scorer:
-        with pytest.raises(RewardError, match=shown):
+        with pytest.raises(InputError, match=shown):
             scorer.score(group("x"), strict=True)
         scores = scorer.score(group("-2", "x", "3"))
         assert scores.totals == [2, -3, -3]
@@ -157,7 +157,7 @@ def test_exceptions_are_shown_and_stop_the_run_if_they_persist():
         for _ in range(4):
             scores = scorer.score(group("x", "y"))
             assert (scores.totals, scores.failures, scores.notes) == ([0, 0], {"fragile": 2}, [])
-        with pytest.raises(RewardError, match=r"(?s)keeps failing.*could not convert"):
+        with pytest.raises(InputError, match=r"(?s)keeps failing.*could not convert"):
             scorer.score(group("x", "y"))
 
 
@@ -190,7 +190,7 @@ def test_a_function_that_cannot_be_loaded_stops_the_run():
 
         def __call__(self, completions): ...
 
-    with scoring(Broken()) as scorer, pytest.raises(RewardError, match="could not be loaded"):
+    with scoring(Broken()) as scorer, pytest.raises(InputError, match="could not be loaded"):
         scorer.score(group("a"))
 
 

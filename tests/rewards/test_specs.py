@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 import rewards
+from rewards.errors import InputError
 from rewards.specs import check_columns, prepare
 
 
@@ -52,7 +53,7 @@ def test_every_public_name_is_a_function():
     ],
 )
 def test_a_bad_entry_is_named_with_its_remedy(entry, message):
-    with pytest.raises(ValueError, match=rf"rewards\[1\]: .*{message}"):
+    with pytest.raises(InputError, match=rf"rewards\[1\]: .*{message}"):
         prepare(["think_format", entry])
 
 
@@ -77,5 +78,5 @@ def test_annotations_can_ask_for_messages():
 def test_columns_are_checked_against_parameters(entry, enough, wrong, message):
     prepared = prepare([entry])
     check_columns(prepared, enough)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         check_columns(prepared, wrong)

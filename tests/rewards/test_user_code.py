@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
-from rewards.user_code.loading import freeze, is_reference, load, name_of
+from rewards.errors import InputError
+from rewards.user_code.loading import is_reference, load
+from rewards.user_code.shipping import freeze, name_of
 
 
 def write(folder, **files):
@@ -63,7 +65,7 @@ def test_two_folders_keep_their_own_siblings(tmp_path):
 )
 def test_load_says_what_is_wrong(tmp_path, source, reference, message):
     write(tmp_path, mine=source)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         load(f"{tmp_path}/{reference}")
 
 
@@ -127,7 +129,7 @@ def test_an_unpicklable_closure_is_refused_with_the_remedy():
     def locked():
         return lock.locked()
 
-    with pytest.raises(ValueError, match=r"locked can't be sent.*_thread.lock.*file.py:name"):
+    with pytest.raises(InputError, match=r"locked can't be sent.*_thread.lock.*file.py:name"):
         freeze(locked)
 
 
@@ -141,7 +143,7 @@ def test_name_of():
 
 def test_the_driver_imports_nothing_heavy():
     code = (
-        "import sys, rewards.records, rewards.specs, rewards.user_code, rewards.scorer\n"
+        "import sys, rewards.records, rewards.specs, rewards.user_code.loading, rewards.scorer\n"
         "print({'torch', 'transformers', 'math_verify', 'openai'} & set(sys.modules))"
     )
     assert python(code).strip() == b"set()"

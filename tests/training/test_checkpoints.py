@@ -7,6 +7,7 @@ import pytest
 from pyarrow import fs
 
 from learner import GRPO
+from rewards.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, rollouts, weights
 
@@ -61,7 +62,7 @@ def test_from_checkpoint_asks_for_what_came_from_python(build, tmp_path, monkeyp
     train(first, 2)
     first.save_to_path("relative")
     assert {path.suffix for path in snapshot(tmp_path)} == {".json", ".safetensors"}
-    with pytest.raises(ValueError, match="dataset, rewards came from Python"):
+    with pytest.raises(InputError, match="dataset, rewards came from Python"):
         GRPO.from_checkpoint("relative")
     second = GRPO.from_checkpoint("relative", dataset=ROWS, rewards=[reward_function()])
     try:
@@ -147,20 +148,20 @@ def test_after_a_crash_the_iterations_since_the_checkpoint_are_recorded_once(bui
 def test_an_existing_run_is_never_overwritten(build, tmp_path):
     first = build(output_dir=tmp_path, checkpoint_interval=1)
     train(first, 2)
-    with pytest.raises(ValueError, match="another run is writing"):
+    with pytest.raises(InputError, match="another run is writing"):
         build(output_dir=tmp_path)
-    with pytest.raises(ValueError, match="would overwrite"):
+    with pytest.raises(InputError, match="would overwrite"):
         first.restore_from_path(tmp_path / "checkpoints" / "000001")
     first.stop()
     before = snapshot(tmp_path)
-    with pytest.raises(ValueError, match=r"differs in seed \(0, now 1\), beta .*, dataset"):
+    with pytest.raises(InputError, match=r"differs in seed \(0, now 1\), beta .*, dataset"):
         build(output_dir=tmp_path, seed=1, beta=0.1, dataset=ROWS[1:])
     assert snapshot(tmp_path) == before
 
 
 def test_a_folder_with_someone_elses_files_is_refused(build, tmp_path):
     (tmp_path / "config.yaml").write_text("lr: 1")
-    with pytest.raises(ValueError, match=r"holds config\.yaml, but no checkpoint"):
+    with pytest.raises(InputError, match=r"holds config\.yaml, but no checkpoint"):
         build(output_dir=tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "lr: 1"
 
@@ -168,15 +169,15 @@ def test_a_folder_with_someone_elses_files_is_refused(build, tmp_path):
 def test_a_wrong_or_damaged_checkpoint_is_named(build, tmp_path):
     algorithm, saved = build(), tmp_path / "saved"
     algorithm.save_to_path(saved)
-    with pytest.raises(ValueError, match="isn't a finished checkpoint"):
+    with pytest.raises(InputError, match="isn't a finished checkpoint"):
         algorithm.restore_from_path(tmp_path)
-    with pytest.raises(ValueError, match=r"another model.*mlp"):
+    with pytest.raises(InputError, match=r"another model.*mlp"):
         build(
             model_id=save_tiny_model(tmp_path / "m", intermediate_size=8, tie_word_embeddings=True)
         ).restore_from_path(saved)
     next(saved.rglob("*.safetensors")).write_bytes(b"cut short")
-    with pytest.raises(ValueError, match="damaged"):
+    with pytest.raises(InputError, match="damaged"):
         algorithm.restore_from_path(saved)
     (saved / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="Upgrade"):
+    with pytest.raises(InputError, match="Upgrade"):
         algorithm.restore_from_path(saved)

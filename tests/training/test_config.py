@@ -12,6 +12,7 @@ from learner import GRPO, GRPOConfig
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN
 from learner.settings.keys import KEYS, Settings
+from rewards.errors import InputError
 
 
 def from_text(tmp_path, text, encoding="utf-8"):
@@ -51,13 +52,13 @@ def test_a_misspelled_key_is_refused_however_it_is_given(tmp_path):
         by_attribute,
     ]
     for way in ways:
-        with pytest.raises(ValueError, match="Did you mean 'num_generations'"):
+        with pytest.raises(InputError, match="Did you mean 'num_generations'"):
             way()
 
 
 @pytest.mark.parametrize("temperature", [0, -1, math.nan, 10, 50, 0.001])
 def test_a_temperature_out_of_range_is_refused(temperature):
-    with pytest.raises(ValueError, match=r"temperature is .* from 0.01 up to.* 10"):
+    with pytest.raises(InputError, match=r"temperature is .* from 0.01 up to.* 10"):
         GRPOConfig().env_runners(temperature=temperature).build_algo()
 
 
@@ -76,9 +77,9 @@ def test_evaluation_may_be_greedy():
     ],
 )
 def test_another_trainers_name_is_answered_with_ours(key, advice, tmp_path):
-    with pytest.raises(ValueError, match=advice):
+    with pytest.raises(InputError, match=advice):
         GRPOConfig().training(**{key: 1})
-    with pytest.raises(ValueError, match=advice):
+    with pytest.raises(InputError, match=advice):
         from_text(tmp_path, f"{key}: 1")
     assert not FOREIGN.keys() & set(KEYS)
 
@@ -100,7 +101,7 @@ def test_another_trainers_name_is_answered_with_ours(key, advice, tmp_path):
     ],
 )
 def test_a_bad_value_is_named(keys, message):
-    with pytest.raises(ValueError, match=message) as caught:
+    with pytest.raises(InputError, match=message) as caught:
         GRPOConfig().training(**keys).validate()
     assert "secret" not in str(caught.value)
 
@@ -123,7 +124,7 @@ def test_a_bad_value_is_named(keys, message):
     ids=range(11),
 )
 def test_a_bad_file_is_named(tmp_path, text, encoding, message):
-    with pytest.raises(ValueError, match=rf"(?s)run\.yaml.*{message}"):
+    with pytest.raises(InputError, match=rf"(?s)run\.yaml.*{message}"):
         from_text(tmp_path, text, encoding)
 
 
@@ -174,5 +175,5 @@ def test_python_objects_are_never_copied_and_are_stored_by_name():
     assert copy.deepcopy(config).dataset is config.to_dict()["dataset"] is rows
     stored = json.loads(json.dumps(config_files.describe(config.settings())))
     assert stored["rewards"] == ["<from Python: Judge>", "math_answer"]
-    with pytest.raises(ValueError, match="dataset, rewards came from Python"):
+    with pytest.raises(InputError, match="dataset, rewards came from Python"):
         GRPOConfig().update_from_dict(stored).validate()

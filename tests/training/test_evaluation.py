@@ -4,6 +4,7 @@ from statistics import fmean, stdev
 import pytest
 
 from learner.driver.evaluation import pass_at
+from rewards.errors import InputError
 from tests.runs import ROWS, assert_equal, lines, weights
 
 
@@ -51,5 +52,5 @@ def test_evaluation_leaves_training_as_it_was(build, tmp_path):
         3,
         None,
     ]
-    with pytest.raises(ValueError, match="eval_dataset isn't set"):
+    with pytest.raises(InputError, match="eval_dataset isn't set"):
         plain.evaluate()

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 from env_runners.records import Sampling
 from learner.cli.export import export
 from learner.core.policy import PLAIN
+from rewards.errors import InputError
 from tests import tiny
 from tests.engines.driving import Rig
 from tests.folders import save_tiny_model
@@ -83,6 +84,6 @@ def test_mistakes_are_named_and_write_nothing(build, tmp_path):
         ((saved, new, False, {"lr": 1}), "lr doesn't affect an export"),
         ((saved, new, False, {"model_id": other}), "is of another model"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(InputError, match=message):
             export(*arguments)
     assert not new.exists()

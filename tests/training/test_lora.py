@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from learner.core.policy import PLAIN
+from rewards.errors import InputError
 from tests import tiny
 from tests.folders import save_tiny_model
 from tests.runs import assert_equal, weights
@@ -72,9 +73,9 @@ def test_an_existing_adapter_is_the_start_and_the_reference(build, tmp_path, eng
 
 def test_an_adapter_that_cannot_be_continued_is_refused(build, tmp_path):
     build(lora_rank=4, output_dir=tmp_path, iterations=1).train()
-    with pytest.raises(ValueError, match=r"lora_rank is 8, but the adapter .* has 4"):
+    with pytest.raises(InputError, match=r"lora_rank is 8, but the adapter .* has 4"):
         build(model_id=tmp_path / "adapter", lora_rank=8)
     config = tmp_path / "adapter" / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
-    with pytest.raises(ValueError, match="use_dora"):
+    with pytest.raises(InputError, match="use_dora"):
         build(model_id=tmp_path / "adapter")

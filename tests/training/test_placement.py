@@ -7,6 +7,7 @@ from learner.plan.memory import GIB
 from learner.plan.placement import TooSmall, place
 from learner.plan.plan import Plan
 from learner.settings.keys import Settings
+from rewards.errors import InputError
 from tests.runs import tiny_config
 
 
@@ -89,7 +90,7 @@ def test_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, mess
     ],
 )
 def test_layouts_that_cannot_work_are_refused(gpus, keys, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         on(gpus, **keys)
 
 
@@ -113,15 +114,15 @@ def fit(model_folder):
 
 
 def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(fit):
-    with pytest.raises(ValueError, match=r"learner won't fit.*25.1 GiB of a 24.0 GiB.*lora_rank"):
+    with pytest.raises(InputError, match=r"learner won't fit.*25.1 GiB of a 24.0 GiB.*lora_rank"):
         fit(24)
     assert fit(24, lora_rank=8).max_tokens >= 2048
-    with pytest.raises(ValueError, match=r"micro-batch won't fit.*gradient_checkpointing"):
+    with pytest.raises(InputError, match=r"micro-batch won't fit.*gradient_checkpointing"):
         fit(40, max_tokens_per_microbatch=32_768)
     assert (
         fit(40, max_tokens_per_microbatch=32_768, gradient_checkpointing=True).max_tokens == 32_768
     )
-    with pytest.raises(ValueError, match=r"engine won't fit.*max_prompt_length"):
+    with pytest.raises(InputError, match=r"engine won't fit.*max_prompt_length"):
         fit(40, engine_args={"gpu_memory_utilization": 0.05})
 
 

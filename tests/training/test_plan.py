@@ -10,6 +10,7 @@ import pytest
 
 from env_runners.prompts.chat import Turn
 from learner.plan.plan import Plan
+from rewards.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, tiny_config
 
@@ -47,7 +48,7 @@ def plan(model_folder):
     ],
 )
 def test_mistakes_are_named(plan, keys, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         plan(**keys)
 
 
@@ -57,7 +58,7 @@ def test_mistakes_are_named(plan, keys, message):
 )
 def test_an_incomplete_model_folder_is_named(plan, model_folder, tmp_path, pattern, message):
     shutil.copytree(model_folder, tmp_path / "m", ignore=shutil.ignore_patterns(pattern))
-    with pytest.raises(ValueError, match=f"model_id: can't use .*{message}"):
+    with pytest.raises(InputError, match=f"model_id: can't use .*{message}"):
         plan(model_id=tmp_path / "m")
 
 
@@ -66,7 +67,7 @@ def test_a_quantised_base_is_refused_by_name(plan, tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=r"quantised \(gptq\)"):
+    with pytest.raises(InputError, match=r"quantised \(gptq\)"):
         plan(model_id=tmp_path, lora_rank=4)
 
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from env_runners import runner
 from learner import GRPOConfig
 from learner.core.advantages import group_advantages
+from rewards.errors import InputError
 from tests.folders import TEMPLATE, save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, rollouts, weights
 
@@ -104,7 +105,7 @@ def test_experts_are_saved_under_their_checkpoint_names(build, tmp_path):
     assert_equal(
         AutoModelForCausalLM.from_pretrained(tmp_path / "saved").state_dict(), trained.state_dict()
     )
-    with pytest.raises(ValueError, match="isn't an empty folder"):
+    with pytest.raises(InputError, match="isn't an empty folder"):
         algorithm.save_model(tmp_path / "saved")
 
 
@@ -172,7 +173,7 @@ def test_a_wrong_number_of_scores_stops_the_run(build):
     def one_score(completions):
         return [1.0]
 
-    with pytest.raises(ValueError, match=r"one_score.* 1 .* 4 "):
+    with pytest.raises(InputError, match=r"one_score.* 1 .* 4 "):
         build(rewards=[one_score]).train()
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from env_runners.prompts.images import open_photo
 from learner.cli.check import findings
+from rewards.errors import InputError
 from tests.runs import KEYS
 from tests.vision.models import noise
 
@@ -84,5 +85,5 @@ def test_check_names_the_row_of_a_bad_image(vlm_folder, tmp_path, data, message)
     rows = [{"question": "?", "image": "bad.png" if n == 50 else "good.png"} for n in range(1, 99)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     keys = {"dataset": str(tmp_path / "rows.jsonl"), "rewards": ["think_format"]}
-    with pytest.raises(ValueError, match=rf"rows\.jsonl line 50: .*{message}"):
+    with pytest.raises(InputError, match=rf"rows\.jsonl line 50: .*{message}"):
         list(findings(KEYS | keys | {"model_id": vlm_folder("idefics3")}))

@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.images import open_photo
 from env_runners.records import Sampling
+from rewards.errors import InputError
 from tests.engines.driving import Rig
 from tests.runs import assert_equal, reward_function, rollouts, weights
 from tests.vision.models import FAMILIES, noise, own_logprobs
@@ -50,7 +51,7 @@ def test_every_kind_of_row_trains_and_both_sides_agree(
     keys = {"prompts_per_iteration": 6, "lr": 0.02, "iterations": 2, "output_dir": run}
     rows = mixed_rows(tmp_path, templated(folder))
     if (engine_name, family) == ("vllm", "gemma3") and not torch.cuda.is_available():
-        with pytest.raises(ValueError, match=r"attend both ways.*engine: transformers"):
+        with pytest.raises(InputError, match=r"attend both ways.*engine: transformers"):
             build(model_id=folder, engine=engine_name, dataset=rows, **keys)
         text_only = build(model_id=folder, engine=engine_name, lr=0.02)
         assert max(text_only.train()[GAP] for _ in range(2)) < 2e-3
@@ -122,13 +123,13 @@ def test_the_same_text_with_another_image_scores_as_it_does_alone(rig):
 def test_placeholders_must_match_the_images(build, vlm_folder, placeholders, images):
     odd = {"prompt": "<image>" * placeholders, "images": [noise(0)] * images}
     with pytest.raises(
-        ValueError, match=f"row 2: the prompt has {placeholders} .* {images} images"
+        InputError, match=f"row 2: the prompt has {placeholders} .* {images} images"
     ):
         build(model_id=vlm_folder("idefics3"), dataset=[{"prompt": "fine"}, odd])
 
 
 def test_a_text_model_refuses_an_image(build):
-    with pytest.raises(ValueError, match=r"row 1: .*isn't a vision-language model"):
+    with pytest.raises(InputError, match=r"row 1: .*isn't a vision-language model"):
         build(dataset=[{"question": "?", "image": noise(0)}])
 
 
