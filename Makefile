@@ -4,10 +4,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraints deploy/constraints.txt
 
-.PHONY: demo check test test-cluster test-browser test-vllm test-gpu bench bench-update
+.PHONY: demo docs check test test-cluster test-browser test-vllm test-gpu bench bench-update
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
+
+docs: .venv/installed
+	$(BIN)/python -m scripts.config_page > docs/config.md
 
 check: .venv/installed
 	$(BIN)/ruff check .

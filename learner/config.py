@@ -12,7 +12,7 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN, refuse_unknown
-from learner.settings.keys import KEYS, Settings
+from learner.settings.validation import KEYS, USER_OBJECTS, Settings
 from rewards.errors import InputError
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
@@ -32,18 +32,6 @@ RLLIB_KEYS = (
     "placement_strategy",
     "log_level",
     "log_sys_usage",
-)
-
-# What comes from users is shared between copies: it may be large, or not copyable at all.
-USER_OBJECTS = (
-    "dataset",
-    "eval_dataset",
-    "rewards",
-    "loss_type",
-    "advantage_fn",
-    "env",
-    "env_config",
-    "tools",
 )
 
 

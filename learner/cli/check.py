@@ -14,7 +14,7 @@ from learner.driver import cluster
 from learner.plan import memory
 from learner.plan.placement import Resources, TooSmall, place
 from learner.plan.plan import Plan
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from learner.shadowing import refuse_shadowing
 from rewards.errors import InputError
 from rewards.scorer import Scorer

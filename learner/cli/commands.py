@@ -61,7 +61,7 @@ def _with_config(function: Callable[..., None]) -> click.Command:
 
 def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings import config_files
-    from learner.settings.keys import Settings
+    from learner.settings.validation import Settings
 
     values = config_files.read_file(config) | config_files.read_arguments(overrides)
     config_files.refuse_python_marks(values)

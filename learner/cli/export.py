@@ -12,17 +12,15 @@ from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
 from learner.settings import config_files
-from learner.settings.keys import Settings
+from learner.settings.kinds import Trait
+from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, Series
 from learner.storage.folder import Folder
 from learner.storage.run_files import CHECKPOINTS, CONFIG, is_run
 from rewards.errors import InputError
 
-MODEL_KEYS = (
-    *("model_id", "trust_remote_code", "chat_template", "processor_kwargs"),
-    *("lora_rank", "lora_alpha", "lora_target_modules"),
-)
+MODEL_KEYS = tuple(keys_with(Trait.EXPORTED))
 
 
 def export(run: str, destination: Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:

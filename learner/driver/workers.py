@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup
 from env_runners.engines.base import EngineSpec
 from env_runners.runner import EngineInfo, RunnerSpec
 from env_runners.weights.chunks import Chunk
-from learner.config import USER_OBJECTS, GRPOConfig
+from learner.config import GRPOConfig
 from learner.driver import cluster
 from learner.driver.faults import Failures, Interrupted, LearnerLost
 from learner.driver.learner_group import GRPOLearnerGroup
@@ -21,6 +21,7 @@ from learner.monitoring.logs import logger
 from learner.plan import memory
 from learner.plan.placement import Placement, Resources, place
 from learner.plan.plan import Plan
+from learner.settings.validation import USER_OBJECTS
 from learner.shadowing import refuse_shadowing
 from learner.worker.learner import LearnerSpec
 from learner.worker.module import ModuleSpec

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from env_runners.weights.anatomy import adapter_tensors
 from env_runners.weights.models import ModelSpec
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
 
 REFERENCE = "reference"

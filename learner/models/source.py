@@ -16,7 +16,7 @@ from env_runners.prompts.vision import Vision
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
 from learner.plan.environments import check_tool_template, tool_schemas
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
 
 DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones

@@ -7,7 +7,7 @@ from learner.core.metrics import FRESH_GAP
 from learner.driver.batches import TrainBatch
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 
 # Several times the mean gap that rounding leaves, at temperature 1.
 MAX_GAPS = {"fp32": 0.02, "bf16": 0.25}

@@ -12,7 +12,7 @@ from env_runners.episodes.player import Rules
 from env_runners.episodes.text_actions import TextActions
 from env_runners.episodes.tools import ToolEnv, as_tool_call, parse_call, split_calls
 from env_runners.prompts.chat import Chat, Context, Turn
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 from rewards.user_code.loading import is_reference, load
 from rewards.user_code.shipping import Frozen

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 Resources = Mapping[str, float]

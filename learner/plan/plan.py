@@ -18,7 +18,7 @@ from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
 from learner.plan import environments
 from learner.plan.recipe import Recipe
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError, blaming, suggestion
 from rewards.specs import Reward, check_columns, prepare
 
@@ -59,6 +59,8 @@ class Plan:
         plan = cls(settings, model, rewards, environments.rules(settings, limit), limit, training)
         # Reading these checks them.
         _ = plan.evaluation, training and plan.recipe
+        for warning in settings.ignored():
+            logger.warning(warning)
         if training and settings.filters:
             logger.warning(
                 f"With {' and '.join(settings.filters)}, the sampler's probabilities are higher "
@@ -93,7 +95,7 @@ class Plan:
     def evaluation(self) -> dict[str, TaskSource]:
         """By name. A single set has the empty name."""
         s = self.settings
-        if s.eval_dataset is None and (s.env is None or s.dataset is not None):
+        if not s.can_evaluate:
             return {}
         named = type(s.eval_dataset) is dict and "source" not in s.eval_dataset
         default = s.temperature if s.num_generations_eval > 1 else 0

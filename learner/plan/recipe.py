@@ -15,7 +15,7 @@ from learner.core.division import deal, weigh
 from learner.core.losses import LOSSES, Loss, Objective, Tokens
 from learner.core.samples import Sample
 from learner.core.update import Work
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
 from rewards.user_code.loading import is_reference, load, user_traceback
 from rewards.user_code.shipping import Frozen

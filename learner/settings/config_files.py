@@ -10,7 +10,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from learner.settings.foreign import refuse_unknown
-from learner.settings.keys import KEYS, Settings
+from learner.settings.kinds import Trait
+from learner.settings.validation import KEYS, Settings, keys_with, marks
 from rewards.errors import InputError, blaming
 from rewards.user_code.loading import is_reference
 from rewards.user_code.shipping import name_of
@@ -19,8 +20,8 @@ FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # YAML aliases can make a small file stand for billions
 
-# Taken from the command line as typed: YAML would make a mapping of "Note: be brief".
-TEXT_KEYS = ("system_prompt", "chat_template", "model_id", "output_dir", "checkpoint_dir")
+TEXT_KEYS = keys_with(Trait.VERBATIM, Trait.PATH, Trait.FOLDER)
+DATA_KEYS = keys_with(Trait.DATA)
 PYTHON_MARK = "<from Python: "
 
 
@@ -108,40 +109,45 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
     def path(value: Any, certain: bool = False) -> Any:
         return change(os.fspath(value), certain) if isinstance(value, str | Path) else value
 
-    def code(value: Any) -> Any:
-        return path(value) if isinstance(value, str) and is_reference(value) else value
-
     def data(value: Any) -> Any:
-        if not isinstance(value, dict) or type(value) is not dict:
+        if type(value) is not dict:
             return path(value)
         if "source" in value:
             return value | {"source": path(value["source"])}
         return {name: data(source) for name, source in value.items()}
 
-    def reward(value: Any) -> Any:
+    def code(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [reward(entry) for entry in value]
+            return [code(entry) for entry in value]
         if not isinstance(value, dict) or "fn" not in value:
-            return code(value)
+            return path(value) if isinstance(value, str) and is_reference(value) else value
         if value["fn"] == "reward_model" and isinstance(value.get("args"), dict):
             value = value | {"args": _map_paths(value["args"], change)}
         return value | {"fn": code(value["fn"])}
 
-    handlers: dict[str, Callable[[Any], Any]] = {
-        **dict.fromkeys(["model_id", "chat_template"], path),
-        **dict.fromkeys(["output_dir", "checkpoint_dir"], lambda value: path(value, True)),
-        **dict.fromkeys(["dataset", "eval_dataset"], data),
-        **dict.fromkeys(["loss_type", "advantage_fn", "env"], code),
-        **dict.fromkeys(["rewards", "tools"], reward),
+    by_trait: dict[Trait, Callable[[Any], Any]] = {
+        Trait.PATH: path,
+        Trait.FOLDER: lambda value: path(value, True),
+        Trait.DATA: data,
+        Trait.CODE: code,
     }
-    return {
-        key: handlers[key](value) if key in handlers else value for key, value in values.items()
-    }
+    handlers = {key: handler for trait, handler in by_trait.items() for key in keys_with(trait)}
+    return {k: handlers[k](value) if k in handlers else value for k, value in values.items()}
 
 
-def without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
+def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
     """For comparing runs: each submission of a job unpacks its files somewhere new."""
     return _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
+
+
+def changed(stored: Mapping[str, Any], settings: Settings) -> list[str]:
+    """The differences from a stored run that make this another one."""
+    before, now = (
+        _without_folders(dict(Settings()) | dict(stored)),
+        _without_folders(describe(settings)),
+    )
+    fixed = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
+    return [f"{k} ({before[k]!r}, now {now[k]!r})" for k in fixed if before[k] != now[k]]
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -156,7 +162,7 @@ def describe(settings: Settings) -> dict[str, Any]:
             return [plain(item, rows) for item in value]
         return f"{PYTHON_MARK}{name_of(value) if callable(value) else type(value).__name__}>"
 
-    return {key: plain(getattr(settings, key), key.endswith("dataset")) for key in KEYS}
+    return {key: plain(getattr(settings, key), key in DATA_KEYS) for key in KEYS}
 
 
 def refuse_python_marks(values: Mapping[str, Any]) -> None:
@@ -166,7 +172,7 @@ def refuse_python_marks(values: Mapping[str, Any]) -> None:
             return any(marked(item, rows) for item in items)
         return isinstance(value, str) and value.startswith(PYTHON_MARK)
 
-    if keys := [key for key, value in values.items() if marked(value, key.endswith("dataset"))]:
+    if keys := [key for key, value in values.items() if marked(value, key in DATA_KEYS)]:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )

@@ -1,252 +1,281 @@
-"""Every config key, with its default and its range. Imports nothing heavy."""
+"""Every config key, declared once. Validation, resuming and docs/config.md follow from this.
 
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+A key must stay as it was when a run resumes, unless it is `Free`. After a change, run `make docs`.
+"""
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from learner.settings import kinds
+from learner.settings.kinds import (
+    Auto,
+    Code,
+    Count,
+    Exported,
+    Float,
+    Fraction,
+    Free,
+    Ignored,
+    Limits,
+    Natural,
+    NonNegative,
+    Positive,
+    Several,
+    Temperature,
+    Text,
+    Trait,
 )
 
-from learner.settings.foreign import refuse_unknown
-from rewards.errors import InputError
+_NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
+_NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
+_ONE_TURN = Ignored(lambda s: s.env is None and not s.tools, "neither env nor tools is set")
+_NO_EVALUATION = Ignored(lambda s: not s.can_evaluate, "eval_dataset isn't set")
+_OWN_ADVANTAGE = Ignored(lambda s: s.advantage_fn, "advantage_fn is set")
+_NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
+_NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss has no lower clip")
+_UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
+_FILTERED = Ignored(lambda s: s.filters, "top_p, top_k or min_p is set")
+
+_SCALE = BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v)
+_TRACKERS = BeforeValidator(lambda value: [] if value in ("none", None) else kinds.listed(value))
+_GREEDY_TOO = Limits(f"0, which is greedy, or {kinds.TEMPERATURES}")
+_RUNNER_GPUS = Limits("a whole number or auto; to share a GPU, set share_gpus")
+_LEARNER_GPUS = Limits("0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus")
 
 
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True
+    )
 
 
-def _listed(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
+class ModelKeys(Section):
+    """Model"""
 
-
-Int = Annotated[int, BeforeValidator(_no_bool)]
-Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
-Count = Annotated[Int, Field(ge=1)]
-Natural = Annotated[Int, Field(ge=0)]
-Positive = Annotated[Float, Field(gt=0)]
-NonNegative = Annotated[Float, Field(ge=0)]
-Fraction = Annotated[Float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-Auto = Literal["auto"]
-
-# vLLM raises lower temperatures to 0.01 without saying so to the learner.
-TEMPERATURES = "from 0.01 up to, but not including, 10"
-Temperature = Annotated[Float, Field(ge=0.01, lt=10)]
-
-# Cohort's results rest on these, or they are secrets, which a stored config mustn't hold.
-FIXED_ENGINE_ARGS = {
-    "model": "model_id",
-    "dtype": "precision",
-    "max_model_len": "max_prompt_length",
-    "tensor_parallel_size": "num_gpus_per_env_runner",
-    "trust_remote_code": "trust_remote_code",
-    "hf_token": "the environment variable HF_TOKEN",
-    "mm_processor_kwargs": "processor_kwargs",
-    "logprobs_mode": "temperature, top_p, top_k and min_p",
-    "enable_sleep_mode": "share_gpus",
-}
-
-
-class Settings(BaseModel):
-    """See docs/config.md for what each key means."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
-
-    # The model
-    model_id: Text | None = None
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    trust_remote_code: bool = False
-    lora_rank: Annotated[Natural, Field(le=512)] | None = None
-    lora_alpha: Positive | None = None
-    lora_target_modules: Texts | None = None
+    model_id: Exported[Annotated[Text | None, Trait.PATH]] = None
+    """A Hub id or a folder. A LoRA adapter's is trained further. Quantised models are refused."""
+    precision: Free[Literal["auto", "bf16", "fp32"]] = "auto"
+    """What to compute in. `auto` is bf16 on GPUs that have it, and on CPUs where it is faster:
+    Intel's with AMX, AMD's with AVX-512. On a CPU without AVX-512, `bf16` is many times slower.
+    Trained weights are kept in fp32."""
+    trust_remote_code: Exported[Free[bool]] = False
+    """Runs code that comes with the model."""
+    lora_rank: Exported[Annotated[Natural, Field(le=512)] | None] = None
+    """Without it, all weights are trained."""
+    lora_alpha: Exported[Positive | None] = None
+    """By default the rank."""
+    lora_target_modules: Exported[Several[Text] | None] = None
+    """Such as `[q_proj, v_proj]`. By default the language model's linear layers but the head."""
     freeze_vision_tower: bool = False
-    processor_kwargs: dict[str, Any] = {}
+    """The tower is always frozen under LoRA, and in a run without images."""
+    processor_kwargs: Exported[dict[str, Any]] = {}
+    """Options of the image processor, for engine and learner alike."""
 
-    # Prompts and rewards
-    dataset: Any = None
-    eval_dataset: Any = None
-    system_prompt: str | None = None
-    chat_template: Text | None = None
+
+class PromptKeys(Section):
+    """Prompts and rewards"""
+
+    dataset: Free[Annotated[Any, Trait.DATA]] = None
+    """The [rows to train on](data.md). On resuming they may lie elsewhere, but must be the same."""
+    eval_dataset: Free[Annotated[Any, Trait.DATA]] = None
+    """One source of held-out rows, or several by name."""
+    system_prompt: Annotated[str | None, Trait.VERBATIM] = None
+    """Added to chats that have none. A plain-string `prompt` is left as it is."""
+    chat_template: Exported[Annotated[Text | None, Trait.PATH]] = None
+    """Jinja text or a file of it. It is saved with the model."""
     chat_template_kwargs: dict[str, Any] = {}
-    rewards: Annotated[list[Any], BeforeValidator(_listed)] = []
-    reward_timeout_s: Positive = 30.0
-    reward_workers: Count = 2
+    """Such as `{enable_thinking: false}`."""
+    rewards: Annotated[Several[Any], Trait.CODE] = []
+    """The [functions](rewards.md) that score a completion."""
+    reward_timeout_s: Free[Annotated[Positive, _NO_REWARDS]] = 30.0
+    """For one function on one group."""
+    reward_workers: Free[Annotated[Count, _NO_REWARDS]] = 2
+    """Processes on each runner."""
 
-    # Episodes of several turns
-    env: Text | Callable[..., Any] | None = None
-    env_config: dict[str, Any] = {}
-    env_actions: Texts | None = None
-    invalid_action_reward: Float = -0.1
-    tools: Annotated[list[Text | Callable[..., Any]], BeforeValidator(_listed)] = []
-    max_turns: Count = 10
-    env_timeout_s: Positive = 60.0
 
-    # Sampling
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
-    engine_args: dict[str, Any] = {}
+class EpisodeKeys(Section):
+    """Episodes of several turns"""
+
+    env: Annotated[Code | None, Trait.CODE] = None
+    """An [environment](environments.md): a gymnasium id, `file.py:Class` or a callable."""
+    env_config: Annotated[dict[str, Any], Trait.OBJECTS] = {}
+    """The env's arguments."""
+    env_actions: Several[Text] | None = None
+    """A word for each action of a `Discrete` space; by default its number."""
+    invalid_action_reward: Annotated[Float, _NO_ENV] = -0.1
+    """For a reply that names none of those."""
+    tools: Annotated[Several[Code], Trait.CODE] = []
+    """[Functions that the model may call](environments.md#tools), or `file.py:function`."""
+    max_turns: Annotated[Count, _ONE_TURN] = 10
+    """Replies in an episode."""
+    env_timeout_s: Free[Annotated[Positive, _ONE_TURN]] = 60.0
+    """For one `reset`, `step` or round of tool calls."""
+
+
+class SamplingKeys(Section):
+    """Sampling"""
+
+    engine: Free[Literal["auto", "vllm", "transformers"]] = "auto"
+    """`auto` is vLLM where it can run, and says why not. On a GPU, a broken vLLM is an error."""
+    engine_args: Free[dict[str, Any]] = {}
+    """For vLLM's `EngineArgs`. Those that another key sets are refused."""
     prompts_per_iteration: Count = 8
-    num_generations: Annotated[Int, Field(ge=2)] = 8
+    """Groups in an iteration, over all runners and learners."""
+    num_generations: Annotated[kinds.Int, Field(ge=2)] = 8
+    """Completions in a group."""
     max_prompt_length: Count | None = None
+    """By default what the context leaves. Longer prompts are counted and passed over, never cut.
+    Setting it saves engine memory."""
     max_completion_length: Count = 256
-    temperature: Temperature = Field(default=1.0, description=TEMPERATURES)
+    """Tokens in one reply."""
+    temperature: Annotated[Temperature, Limits(kinds.TEMPERATURES)] = 1.0
+    """The learner's log-probs use it too."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
+    """Any of the three filters biases the sampler ratio, and turns off `max_logprob_gap`."""
     top_k: Natural | None = 0
+    """0 is off. The model's own generation config is ignored, but for its end tokens."""
     min_p: Annotated[Float, Field(ge=0, le=1)] | None = 0.0
-    stop: Texts | None = None
+    """Leaves out tokens below this share of the likeliest one's probability."""
+    stop: Several[Text] | None = None
+    """Strings that end a reply, and stay in it."""
     dynamic_sampling_rounds: Natural = 0
+    """How many times an iteration replaces groups whose rewards are all equal."""
 
-    # The update
-    lr: NonNegative = 1e-6
+
+class UpdateKeys(Section):
+    """Update"""
+
+    lr: Free[NonNegative] = 1e-6
+    """AdamW's learning rate. LoRA usually wants ten times as much."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall to 0 at `iterations`."""
     warmup_steps: Natural = 0
+    """Optimizer steps over which the rate rises."""
     weight_decay: NonNegative = 0.0
+    """It isn't applied to biases and norms."""
     adam_beta1: Fraction = 0.9
+    """The decay of the gradient's running mean."""
     adam_beta2: Fraction = 0.999
+    """The decay of its square's."""
     grad_clip: Positive | None = 1.0
-    loss_type: Text | Callable[..., Any] = "dapo"
-    advantage_fn: Text | Callable[..., Any] | None = None
-    scale_rewards: Annotated[
-        Literal["group", "batch", "none"],
-        BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v),
-    ] = "group"
+    """The largest norm of a step's gradient."""
+    loss_type: Annotated[Code, Trait.CODE] = "dapo"
+    """One of the [losses](losses.md) `dapo`, `grpo`, `dr_grpo`, `cispo` and `sapo`, or your own."""
+    advantage_fn: Annotated[Code | None, Trait.CODE] = None
+    """A function in place of the group-relative advantage."""
+    scale_rewards: Annotated[Literal["group", "batch", "none"], _SCALE, _OWN_ADVANTAGE] = "group"
+    """Whose standard deviation advantages are divided by."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
-    epsilon: Fraction = 0.2
-    epsilon_high: NonNegative | None = None
+    """`sequence` is GSPO."""
+    epsilon: Annotated[Fraction, _NO_LOW_CLIP] = 0.2
+    """The ratio is clipped below 1 - `epsilon`."""
+    epsilon_high: Annotated[NonNegative | None, _NO_CLIP] = None
+    """And above 1 + this; by default `epsilon`. Under `cispo` it is the cap, by default 5."""
     beta: NonNegative = 0.0
+    """The weight of the KL to the starting model. Without LoRA, that takes a frozen copy."""
     mask_truncated_completions: bool = False
+    """Trains on no completion that reached `max_completion_length`."""
     sampler_correction: bool = True
-    sampler_correction_cap: Annotated[Float, Field(ge=1)] = 3.0
-    max_logprob_gap: Positive | None = None
+    """Weighs each token by the learner's probability over the sampler's."""
+    sampler_correction_cap: Annotated[Float, Field(ge=1), _UNCORRECTED] = 3.0
+    """Where that weight is truncated."""
+    max_logprob_gap: Free[Annotated[Positive | None, _FILTERED]] = None
+    """The run stops if sampler and learner differ by more, on average, on the same weights. By
+    default 0.02 in fp32 and 0.25 in bf16, divided by a temperature below 1."""
     num_epochs: Count = 1
+    """Passes over an iteration's batch."""
     minibatch_size: Count | None = None
-    max_tokens_per_microbatch: Count | None = None
-    gradient_checkpointing: bool = False
-    share_prefixes: bool = True
+    """Completions in an optimizer step, in whole groups; by default all."""
+    max_tokens_per_microbatch: Free[Count | None] = None
+    """Bounds memory, and doesn't change the update. By default 4,096 on a CPU, and what fits a
+    GPU, up to 16,384. A longer sample goes alone."""
+    gradient_checkpointing: Free[bool] = False
+    """Recomputes layers, to save memory."""
+    share_prefixes: Free[bool] = True
+    """`false` trains on padded batches."""
 
-    # Evaluation
-    evaluation_interval: Natural | None = None
-    num_generations_eval: Count = 1
-    eval_temperature: Literal[0] | Temperature | None = Field(
-        default=None, description=f"0, which is greedy, or {TEMPERATURES}"
-    )
-    max_eval_prompts: Count | None = None
-    pass_reward: Text | None = None
-    pass_threshold: Float = 1.0
 
-    # Scale
-    num_env_runners: Natural | Auto = "auto"
-    num_learners: Natural | Auto = "auto"
-    num_gpus_per_env_runner: Natural | Auto = Field(
-        default="auto", description="a whole number or auto; to share a GPU, set share_gpus"
-    )
-    num_gpus_per_learner: Annotated[Natural, Field(le=1)] | Auto = Field(
-        default="auto",
-        description="0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus",
-    )
-    num_cpus_per_env_runner: Positive | Auto = "auto"
-    num_cpus_per_learner: Positive | Auto = "auto"
-    share_gpus: bool | Auto = "auto"
-    offload_optimizer: bool = False
-    parallelism: Literal["auto", "ddp", "fsdp"] = "auto"
-    weight_transport: Literal["object_store", "nccl"] = "object_store"
-    max_staleness: Natural = 0
-    max_groups_per_env_runner: Count = 128
-    stall_timeout_s: Positive = 600.0
-    startup_timeout_s: Positive = 1800.0
-    max_failures: Natural = 3
+class EvaluationKeys(Section):
+    """Evaluation"""
 
-    # The run
-    iterations: Count | None = None
+    evaluation_interval: Free[Natural | None] = None
+    """In iterations. Each uses the same prompts and seeds, and leaves training as it was."""
+    num_generations_eval: Free[Annotated[Count, _NO_EVALUATION]] = 1
+    """Completions for each prompt."""
+    eval_temperature: Free[
+        Annotated[Literal[0] | Temperature | None, _GREEDY_TOO, _NO_EVALUATION]
+    ] = None
+    """By default 0 for one completion, and `temperature` for several."""
+    max_eval_prompts: Free[Annotated[Count | None, _NO_EVALUATION]] = None
+    """For each set. An env without a dataset plays 100 by default."""
+    pass_reward: Free[Annotated[Text | None, _NO_EVALUATION]] = None
+    """The function that pass@k goes by; by default the whole reward."""
+    pass_threshold: Free[Annotated[Float, _NO_EVALUATION]] = 1.0
+    """The score that passes."""
+
+
+class ScaleKeys(Section):
+    """Scale"""
+
+    num_env_runners: Free[Natural | Auto] = "auto"
+    """[Actors](clusters.md) that sample. 0 is in this process; `auto` is 0 without GPUs."""
+    num_learners: Free[Natural | Auto] = "auto"
+    """Actors that train, likewise."""
+    num_gpus_per_env_runner: Free[Annotated[Natural | Auto, _RUNNER_GPUS]] = "auto"
+    """`auto` is 1 if the cluster has any. More is tensor parallelism, on one node."""
+    num_gpus_per_learner: Free[Annotated[Annotated[Natural, Field(le=1)] | Auto, _LEARNER_GPUS]] = (
+        "auto"
+    )
+    """`auto` is 1 if the cluster has any."""
+    num_cpus_per_env_runner: Free[Positive | Auto] = "auto"
+    """Cores reserved, and threads used. `auto` reserves a quarter of one, and uses a fair share.
+    On a CPU, vLLM keeps the number of threads that it first had in a process."""
+    num_cpus_per_learner: Free[Positive | Auto] = "auto"
+    """Cores reserved, and threads used, with the same `auto`."""
+    share_gpus: Free[bool | Auto] = "auto"
+    """An engine and a learner take turns on each GPU. `auto` does so when there are too few."""
+    offload_optimizer: Free[bool] = False
+    """Keeps Adam's state in host memory between updates."""
+    parallelism: Free[Literal["auto", "ddp", "fsdp"]] = "auto"
+    """`auto` shards if the learner would fill half a GPU."""
+    weight_transport: Free[Literal["object_store", "nccl"]] = "object_store"
+    """How weights or an adapter reach the engines. `nccl` is for vLLM on GPUs of its own."""
+    max_staleness: Free[Natural] = 0
+    """How many iterations sampling may run ahead of the update."""
+    max_groups_per_env_runner: Free[Count] = 128
+    """In progress at once."""
+    stall_timeout_s: Free[Positive] = 600.0
+    """A runner that makes no progress for this long is replaced. Waiting for a reward function
+    or an env, within its own time limit, counts as progress."""
+    startup_timeout_s: Free[Positive] = 1800.0
+    """For getting resources, and for loading an engine."""
+    max_failures: Free[Natural] = 3
+    """Recoveries in a row, with no new iteration between them."""
+
+
+class RunKeys(Section):
+    """Run"""
+
+    iterations: Free[Count | None] = None
+    """By default one pass over `dataset`."""
     seed: Annotated[Natural, Field(lt=2**32)] = 0
-    output_dir: Text | None = None
-    checkpoint_dir: Text | None = None
-    checkpoint_interval: Natural | None = 50
-    save_total_limit: Count | None = 2
-    report_to: Annotated[
-        list[Literal["tensorboard", "wandb", "mlflow"]],
-        BeforeValidator(lambda value: [] if value in ("none", None) else _listed(value)),
-    ] = []
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Any mistake is a ValueError that gives the key, the value and what would do."""
-        refuse_unknown(values, KEYS)
-        try:
-            return cls(**values)
-        except ValidationError as error:
-            raise InputError(_explain(error, values)) from None
-
-    @property
-    def filters(self) -> list[str]:
-        """The keys in use that keep the sampler from some tokens."""
-        active = {"top_k": self.top_k, "top_p": self.top_p < 1, "min_p": self.min_p}
-        return [key for key, on in active.items() if on]
-
-    @property
-    def prompts_per_step(self) -> int:
-        if self.minibatch_size is None:
-            return self.prompts_per_iteration
-        return self.minibatch_size // self.num_generations
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        batch = self.prompts_per_iteration * self.num_generations
-        if (size := self.minibatch_size) and (size % self.num_generations or batch % size):
-            raise InputError(
-                f"minibatch_size is {size}, but must be a multiple of num_generations "
-                f"({self.num_generations}) that divides an iteration's {batch} completions."
-            )
-        playable = self.env is not None and self.dataset is None
-        if self.evaluation_interval and self.eval_dataset is None and not playable:
-            raise InputError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
-        if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
-            raise InputError(
-                f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
-                "so it must be at least 1. Leave it out to get 5."
-            )
-        if self.env is not None and self.tools:
-            raise InputError("env and tools are both set. Tools are an env, so keep one of them.")
-        if self.env is None and (self.env_config or self.env_actions):
-            raise InputError("env_config and env_actions need env. Set that too.")
-        if self.weight_transport == "nccl" and self.engine == "transformers":
-            raise InputError("weight_transport is nccl, which needs engine: vllm.")
-        for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
-            raise InputError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
-        for key in ("output_dir", "checkpoint_dir"):
-            scheme, _, rest = (getattr(self, key) or "").rpartition("://")
-            if scheme and key == "output_dir":
-                raise InputError(
-                    "output_dir must be a local or mounted folder. To keep checkpoints at "
-                    f"{scheme}://, set checkpoint_dir."
-                )
-            if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
-                raise InputError(f"{key} holds a password. Give credentials in the environment.")
-        return self
+    """For the order of rows, sampling, envs and a new adapter."""
+    output_dir: Free[Annotated[Text | None, Trait.FOLDER]] = None
+    """A local or mounted folder for [the run](storage.md). `cohort train` defaults to
+    `runs/<config's name>`; Python then stores nothing."""
+    checkpoint_dir: Free[Annotated[Text | None, Trait.FOLDER]] = None
+    """A folder or a `pyarrow.fs` address such as `s3://`; by default in `output_dir`."""
+    checkpoint_interval: Free[Natural | None] = 50
+    """In iterations. A run also saves when it ends or is stopped."""
+    save_total_limit: Free[Count | None] = 2
+    """Checkpoints kept, or `null` for all."""
+    report_to: Free[Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], _TRACKERS]] = []
+    """The [trackers](metrics.md#trackers) that also get the metrics."""
 
 
-KEYS = tuple(Settings.model_fields)
-
-
-def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
-    problems: dict[str, list[str]] = {}
-    for problem in error.errors():
-        message = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            return message
-        problems.setdefault(str(problem["loc"][0]), []).append(message)
-    lines = []
-    for key, messages in problems.items():
-        wanted = " or ".join(dict.fromkeys(m.removeprefix("Input should be ") for m in messages))
-        wanted = Settings.model_fields[key].description or wanted
-        worded = all(message.startswith("Input should be ") for message in messages)
-        joint = ", but must be" if worded else ":"
-        lines.append(f"{key} is {values[key]!r:.200}{joint} {wanted}.")
-    return "\n".join(lines)
+# pydantic orders the keys from the last base to the first.
+class Keys(
+    RunKeys, ScaleKeys, EvaluationKeys, UpdateKeys, SamplingKeys, EpisodeKeys, PromptKeys, ModelKeys
+):
+    pass

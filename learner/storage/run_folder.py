@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from env_runners.prompts.row import Message
 from env_runners.records import Group, Trajectory
 from learner.settings import config_files
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from learner.storage.checkpoints import Checkpoint, Series
 from learner.storage.folder import Folder
 from learner.storage.run_files import (
@@ -26,20 +26,6 @@ from learner.storage.run_files import (
     read_metrics,
 )
 from rewards.errors import InputError
-
-# Keys that make a run the run it is. The dataset is compared by its rows, wherever they lie.
-IDENTITY = (
-    *("model_id", "lora_rank", "lora_alpha", "lora_target_modules", "seed"),
-    *("system_prompt", "chat_template", "chat_template_kwargs", "rewards"),
-    *("env", "env_config", "env_actions", "invalid_action_reward", "tools", "max_turns"),
-    *("freeze_vision_tower", "processor_kwargs"),
-    *("prompts_per_iteration", "num_generations", "max_prompt_length", "max_completion_length"),
-    *("temperature", "top_p", "top_k", "min_p", "stop", "dynamic_sampling_rounds"),
-    *("lr_scheduler_type", "warmup_steps", "weight_decay", "adam_beta1", "adam_beta2", "grad_clip"),
-    *("loss_type", "advantage_fn", "scale_rewards", "importance_sampling_level", "beta"),
-    *("epsilon", "epsilon_high", "mask_truncated_completions", "num_epochs", "minibatch_size"),
-    *("sampler_correction", "sampler_correction_cap"),
-)
 
 
 class RunFolder:
@@ -74,13 +60,7 @@ class RunFolder:
                 "from. Choose another folder, so that nothing is overwritten."
             )
         stored = latest.settings if latest else config_files.read_file(self.path / CONFIG)
-        before = config_files.without_folders(dict(Settings()) | stored)
-        now = config_files.without_folders(config_files.describe(settings))
-        changes = [
-            f"{key} ({before[key]!r}, now {now[key]!r})"
-            for key in IDENTITY
-            if before[key] != now[key]
-        ]
+        changes = config_files.changed(stored, settings)
         if latest and latest.dataset_fingerprint != dataset_fingerprint:
             changes.append("dataset (its rows)")
         if changes:

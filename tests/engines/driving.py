@@ -11,7 +11,7 @@ from env_runners.records import Sampling
 from env_runners.weights.chunks import chunked
 from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from env_runners.engines.base import EngineSpec
 from env_runners.engines.vllm_engine import engine_arguments
 from env_runners.weights.models import ModelSpec
 from learner.models.source import inspect_model
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 from tests.folders import save_tiny_model
 

@@ -11,7 +11,7 @@ from env_runners.episodes.player import Player, Rules
 from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
 from learner.plan.recipe import Recipe
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.scorer import Scorer
 from tests.engines.driving import random_prompts
 from tests.folders import END, EOS

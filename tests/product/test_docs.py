@@ -8,7 +8,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from learner.settings.foreign import FOREIGN
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
+from scripts import config_page
 from tests.runs import ROWS, lines
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +24,11 @@ def test_every_key_is_listed_with_its_default():
     rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", page("config"), re.MULTILINE)
     listed = [(key, YAML(typ="safe").load(default)) for key, default in rows]
     assert sorted(listed) == sorted(Settings())
+
+
+def test_the_config_page_is_what_the_declarations_give():
+    assert page("config") == config_page.page(), "Run `make docs`."
+    assert all(field.description for field in Settings.model_fields.values())
 
 
 def test_every_metric_is_listed(build, tmp_path):

@@ -7,7 +7,7 @@ import random
 from PIL import Image
 
 from learner.settings.config_files import to_yaml
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 
 
 def healthy(iteration, length=100):

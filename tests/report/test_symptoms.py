@@ -3,7 +3,7 @@ import re
 import pytest
 
 from learner.monitoring.symptoms import symptoms
-from learner.settings.keys import KEYS, Settings
+from learner.settings.validation import KEYS, Settings
 from tests.report.stored import healthy
 
 DEFAULTS = dict(Settings())

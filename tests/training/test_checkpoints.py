@@ -154,7 +154,7 @@ def test_an_existing_run_is_never_overwritten(build, tmp_path):
         first.restore_from_path(tmp_path / "checkpoints" / "000001")
     first.stop()
     before = snapshot(tmp_path)
-    with pytest.raises(InputError, match=r"differs in seed \(0, now 1\), beta .*, dataset"):
+    with pytest.raises(InputError, match=r"differs in beta .*, seed \(0, now 1\), dataset"):
         build(output_dir=tmp_path, seed=1, beta=0.1, dataset=ROWS[1:])
     assert snapshot(tmp_path) == before
 

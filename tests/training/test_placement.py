@@ -6,7 +6,7 @@ from learner.plan import memory
 from learner.plan.memory import GIB
 from learner.plan.placement import TooSmall, place
 from learner.plan.plan import Plan
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 from tests.runs import tiny_config
 

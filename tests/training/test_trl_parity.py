@@ -15,7 +15,7 @@ from learner.core.losses import LOSSES
 from learner.core.policy import FAST, Policy
 from learner.core.update import update
 from learner.plan.recipe import Recipe
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from rewards.records import Scores
 from tests import tiny
 from tests.folders import tiny_tokenizer

@@ -14,7 +14,7 @@ from learner.core.packing import TREE
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
 from learner.models.source import inspect_model
-from learner.settings.keys import Settings
+from learner.settings.validation import Settings
 from tests import tiny
 from tests.vision.models import FAMILIES, noise, own_logprobs
 

@@ -1,0 +1,127 @@
+"""The keys together: checked against one another, with mistakes put into words."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import ValidationError, model_validator
+
+from learner.settings.foreign import refuse_unknown
+from learner.settings.keys import Keys
+from learner.settings.kinds import Ignored, Limits, Trait
+from rewards.errors import InputError
+
+KEYS = tuple(Keys.model_fields)
+
+# Cohort's results rest on these, or they are secrets, which a stored config mustn't hold.
+FIXED_ENGINE_ARGS = {
+    "model": "model_id",
+    "dtype": "precision",
+    "max_model_len": "max_prompt_length",
+    "tensor_parallel_size": "num_gpus_per_env_runner",
+    "trust_remote_code": "trust_remote_code",
+    "hf_token": "the environment variable HF_TOKEN",
+    "mm_processor_kwargs": "processor_kwargs",
+    "logprobs_mode": "temperature, top_p, top_k and min_p",
+    "enable_sleep_mode": "share_gpus",
+}
+
+
+def marks(key: str, kind: type) -> list[Any]:
+    return [mark for mark in Keys.model_fields[key].metadata if isinstance(mark, kind)]
+
+
+def keys_with(*traits: Trait) -> list[str]:
+    """Those that have any of the traits."""
+    return [key for key in KEYS if set(traits) & set(marks(key, Trait))]
+
+
+# What comes from users is shared, not copied, and reaches actors only inside their specs.
+USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS)
+
+
+class Settings(Keys):
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """A mistake's message gives the key, the value and what would do."""
+        refuse_unknown(values, KEYS)
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise InputError(_explain(error, values)) from None
+
+    @property
+    def filters(self) -> list[str]:
+        """The keys in use that keep the sampler from some tokens."""
+        active = {"top_k": self.top_k, "top_p": self.top_p < 1, "min_p": self.min_p}
+        return [key for key, on in active.items() if on]
+
+    @property
+    def prompts_per_step(self) -> int:
+        if self.minibatch_size is None:
+            return self.prompts_per_iteration
+        return self.minibatch_size // self.num_generations
+
+    @property
+    def can_evaluate(self) -> bool:
+        """An env without a dataset is evaluated on seeds of its own."""
+        return self.eval_dataset is not None or (self.env is not None and self.dataset is None)
+
+    def ignored(self) -> list[str]:
+        """A warning for each key that is set in vain. A sweep over losses has such keys."""
+        return [
+            f"{key} has no effect, since {ignored.since}."
+            for key in KEYS
+            for ignored in marks(key, Ignored)
+            if ignored.when(self) and getattr(self, key) != Keys.model_fields[key].default
+        ]
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        batch = self.prompts_per_iteration * self.num_generations
+        if (size := self.minibatch_size) and (size % self.num_generations or batch % size):
+            raise InputError(
+                f"minibatch_size is {size}, but must be a multiple of num_generations "
+                f"({self.num_generations}) that divides an iteration's {batch} completions."
+            )
+        if self.evaluation_interval and not self.can_evaluate:
+            raise InputError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
+        if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
+            raise InputError(
+                f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
+                "so it must be at least 1. Leave it out to get 5."
+            )
+        if self.env is not None and self.tools:
+            raise InputError("env and tools are both set. Tools are an env, so keep one of them.")
+        if self.env is None and (self.env_config or self.env_actions):
+            raise InputError("env_config and env_actions need env. Set that too.")
+        if self.weight_transport == "nccl" and self.engine == "transformers":
+            raise InputError("weight_transport is nccl, which needs engine: vllm.")
+        for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
+            raise InputError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
+        for key in ("output_dir", "checkpoint_dir"):
+            scheme, _, rest = (getattr(self, key) or "").rpartition("://")
+            if scheme and key == "output_dir":
+                raise InputError(
+                    "output_dir must be a local or mounted folder. To keep checkpoints at "
+                    f"{scheme}://, set checkpoint_dir."
+                )
+            if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
+                raise InputError(f"{key} holds a password. Give credentials in the environment.")
+        return self
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    problems: dict[str, list[str]] = {}
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        problems.setdefault(str(problem["loc"][0]), []).append(message)
+    lines = []
+    for key, messages in problems.items():
+        wanted = " or ".join(dict.fromkeys(m.removeprefix("Input should be ") for m in messages))
+        wanted = next((limits.text for limits in marks(key, Limits)), wanted)
+        worded = all(message.startswith("Input should be ") for message in messages)
+        joint = ", but must be" if worded else ":"
+        lines.append(f"{key} is {values[key]!r:.200}{joint} {wanted}.")
+    return "\n".join(lines)
