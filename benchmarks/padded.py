@@ -23,7 +23,9 @@ def padded_update(
         ids = pad_sequence([torch.from_numpy(s.ids) for s in part], batch_first=True)
         factors = torch.zeros(ids.shape)
         for row, sample in enumerate(part):
-            factors[row, sample.trained] = sample.advantage * sample.weight
+            factors[row, sample.trained] = torch.from_numpy(
+                sample.advantages * sample.weights
+            ).float()
         row, column = (index.to(device) for index in factors.nonzero(as_tuple=True))
         ids, factors = ids.to(device), factors.to(device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):

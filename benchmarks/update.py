@@ -18,11 +18,13 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from benchmarks.figures import in_turns, print_table, seconds, spread
 from benchmarks.padded import padded_update
 from learner.core import tree
+from learner.core.device import to_device
 from learner.core.losses import Objective
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
-from learner.core.samples import Sample
-from learner.core.update import Work, make_optimizer, update
+from learner.core.samples import Likelihoods, MicroBatch, Sample
+from learner.core.tally import Tally
+from learner.core.update import Passes, Work, make_optimizer, update
 
 GROUP_SIZE, LR = 8, 1e-6
 QWEN = {
@@ -48,15 +50,14 @@ def random_model(sizes: dict[str, Any], device: torch.device) -> Any:
 def groups_for(prompts: Sequence[Sequence[int]], length: int, vocabulary: int) -> list[Sample]:
     """Random completions, none with an advantage of zero."""
     rng, weight = np.random.default_rng(0), 1 / (len(prompts) * GROUP_SIZE * length)
-    blank = Sample(np.zeros(0), np.zeros(0), np.zeros(length), np.zeros(length, bool))
     return [
         replace(
-            blank,
-            ids=np.array([*prompt, *rng.integers(vocabulary, size=length)]),
-            trained=len(prompt) + np.arange(length),
+            Sample.untrained(
+                np.array([*prompt, *rng.integers(vocabulary, size=length)]), len(prompt)
+            ),
             group=group,
-            advantage=rng.normal(),
-            weight=weight,
+            advantages=np.full(length, rng.normal()),
+            weights=np.full(length, weight),
         )
         for group, prompt in enumerate(prompts)
         for _ in range(GROUP_SIZE)
@@ -68,14 +69,30 @@ def random_groups(groups: int, prompt: int, length: int, vocabulary: int) -> lis
     return groups_for(prompts.tolist(), length, vocabulary)
 
 
+def plain_passes(policy: Policy, objective: Callable[..., torch.Tensor], tally: Tally) -> Passes:
+    """What the Learner does, without RLlib."""
+
+    def train(batch: MicroBatch) -> tuple[Likelihoods, torch.Tensor]:
+        likelihoods = policy(batch)
+        return likelihoods, objective(likelihoods, batch, tally)
+
+    return Passes(partial(to_device, device=policy.device), train)
+
+
 def tree_update(
     model: Any, dtype: torch.dtype, max_tokens: int, optimizer: torch.optim.Optimizer | None = None
 ) -> Callable[[Sequence[Sample]], object]:
     policy = Policy(model, dtype=dtype)
     if note := choose_path(policy):
         raise RuntimeError(note)
-    step = partial(update, policy, optimizer or make_optimizer(policy), max_tokens=max_tokens)
-    return lambda samples: step(Work([samples], [LR]), Objective(sampler_cap=None))
+    optimizer = optimizer or make_optimizer(policy)
+
+    def step(samples: Sequence[Sample]) -> None:
+        tally = Tally()
+        passes = plain_passes(policy, Objective(sampler_cap=None), tally)
+        update(policy, optimizer, Work([samples], [LR]), passes, tally, max_tokens)
+
+    return step
 
 
 def gradient_error(model: Any, samples: Sequence[Sample], dtype: torch.dtype) -> float:

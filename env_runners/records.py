@@ -10,6 +10,8 @@ from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message, Row
 from rewards.records import Scores
 
+MAIN = "main"  # the part that the top-level keys describe
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -30,6 +32,7 @@ class Task:
     row: Row
     size: int
     sampling: Sampling
+    part: str = MAIN  # names the episode rules and the rewards that apply, which runners hold
     # How far training has come, for reward functions that ask.
     step: int = 0
     max_steps: int = 0
@@ -41,45 +44,71 @@ Ending = Literal["terminated", "truncated", "turn_limit", "context", "placeholde
 
 
 @dataclass(frozen=True)
-class Trajectory:
-    """One episode: exactly the ids that the engine read and sampled."""
+class TokenPath:
+    """Exactly the ids that the engine read and sampled, in one call or in several that go on."""
 
     ids: np.ndarray  # [L]
     sampled: np.ndarray  # [N] indices into `ids`
     logprobs: np.ndarray  # [N]
     versions: np.ndarray  # [N] of the weights that sampled each token
+    visual: Visual | None = None
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One answer to a task. Paths may share any prefix, but only one lists a token as sampled."""
+
+    paths: list[TokenPath]  # The last one is the conversation that `messages` tells.
     messages: list[Message]  # all that followed the prompt
     ending: Ending
     cut: bool = False  # A reply reached `max_completion_length`.
     env_reward: float | None = None
     invalid_actions: int = 0
-    visual: Visual | None = None
+    tool_errors: int = 0
 
     @property
     def text(self) -> str:
-        return "\n".join(
-            filter(None, (text_of(m) for m in self.messages if m["role"] == "assistant"))
-        )
+        replies = (text_of(m) for m in self.messages if m["role"] == "assistant")
+        return "\n".join(filter(None, replies))
+
+    @property
+    def versions(self) -> np.ndarray:
+        """One for each sampled token."""
+        return np.concatenate([path.versions for path in self.paths])
+
+    @property
+    def replies(self) -> list[list[int]]:
+        """The sampled ids, in unbroken runs."""
+        return [
+            path.ids[run].tolist()
+            for path in self.paths
+            for run in np.split(path.sampled, np.flatnonzero(np.diff(path.sampled) > 1) + 1)
+        ]
 
 
 @dataclass(frozen=True)
 class Group:
     task: Task
     prompt: str | list[Message]
-    trajectories: list[Trajectory]
+    episodes: list[Episode]
     scores: Scores
+    token_limit: int  # the most that one of its episodes could have sampled
     env_failure: str = ""  # what went wrong in the first episode that failed
 
     @property
     def rewards(self) -> list[float | None]:
         """The env's reward plus the functions'. None where neither gave any."""
-        pairs = zip(self.scores.totals, self.trajectories, strict=True)
-        given = [[r for r in (total, t.env_reward) if r is not None] for total, t in pairs]
+        pairs = zip(self.scores.totals, self.episodes, strict=True)
+        given = [[r for r in (total, e.env_reward) if r is not None] for total, e in pairs]
         rewards = [sum(parts) if parts else None for parts in given]
         # As with reward functions, failing must never beat playing badly.
         lowest = min((reward for reward in rewards if reward is not None), default=None)
-        failed = (trajectory.ending == "failed" for trajectory in self.trajectories)
+        failed = (episode.ending == "failed" for episode in self.episodes)
         return [lowest if f else reward for f, reward in zip(failed, rewards, strict=True)]
+
+    @property
+    def is_informative(self) -> bool:
+        return len(set(self.rewards) - {None}) > 1
 
 
 @dataclass(frozen=True)
@@ -95,7 +124,7 @@ class Dropped:
 class Report:
     """A runner's answer to being polled."""
 
-    progress: int  # grows for as long as the runner gets anything done
+    advanced: bool  # since the last report; or it is waiting for code that has a time limit
     busy_s: float  # for how long it has had any group in hand, since its last report
     engine_s: float  # how much of that its engine spent computing
     groups: dict[int, Group | Dropped]  # by the ticket they were asked under

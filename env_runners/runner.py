@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
@@ -17,25 +16,17 @@ from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's wit
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.threads import dismiss_workers
-from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.episodes.envs import PromptEnv
 from env_runners.episodes.player import Player, Rules
 from env_runners.records import Dropped, Group, Report, Task
-from env_runners.weights import nccl
-from env_runners.weights.chunks import Chunk
-from rewards.scorer import Scorer
-from rewards.specs import Reward
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
-@dataclass(frozen=True)
-class RunnerSpec:
+class RunnerSpec(NamedTuple):
     engine: EngineSpec
-    rules: Rules
-    rewards: list[Reward]
-    reward_timeout_s: float
-    reward_workers: int
+    parts: dict[str, Rules]  # by the name that a task gives
     threads: int
 
 
@@ -55,9 +46,9 @@ class GRPOEnvRunner(EnvRunner):
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
         self.engine: Engine
-        self._player: Player | None = None
+        self._players: dict[str, Player] = {}
         self._groups: dict[int, Future[Group | Dropped]] = {}
-        self._finished = self._playing = 0
+        self._playing = 0
         self._busy_s, self._clock = 0.0, time.monotonic()
         self._reported = 0.0, 0.0  # seconds busy, and in the engine
         self._loop = asyncio.new_event_loop()
@@ -73,8 +64,8 @@ class GRPOEnvRunner(EnvRunner):
         name, reason = choose_engine(spec.engine)
         self._on_loop(set_num_threads, spec.threads)
         self.engine = self._on_loop(ENGINES[name], spec.engine)
-        scorer = Scorer(spec.rewards, spec.reward_timeout_s, spec.reward_workers)
-        self._player = Player(spec.rules, spec.engine.chat, self.engine, scorer)
+        for part, rules in spec.parts.items():
+            self._players[part] = Player(rules, spec.engine.chat, self.engine)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
     def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:
@@ -85,21 +76,20 @@ class GRPOEnvRunner(EnvRunner):
             self._on_loop(self._begin, tasks)
         wait(self._groups.values(), wait_s, FIRST_COMPLETED)
         done = [ticket for ticket, future in self._groups.items() if future.done()]
-        self._finished += len(done)
         groups = {ticket: self._groups.pop(ticket).result() for ticket in done}
         before, self._reported = self._reported, (self._busy_s, self.engine.compute_s)
         busy_s, engine_s = (now - then for now, then in zip(self._reported, before, strict=True))
-        return Report(self.engine.steps + self._finished, busy_s, engine_s, groups)
+        waiting = any(player.due > time.monotonic() for player in self._players.values())
+        return Report(bool(groups or engine_s or waiting), busy_s, engine_s, groups)
 
     def _begin(self, tasks: dict[int, Task]) -> None:
         for ticket, task in tasks.items():
             self._groups[ticket] = asyncio.run_coroutine_threadsafe(self._play(task), self._loop)
 
     async def _play(self, task: Task) -> Group | Dropped:
-        assert self._player is not None
         self._count(+1)
         try:
-            return await self._player.play_group(task)
+            return await self._players[task.part].play_group(task)
         finally:
             self._count(-1)
 
@@ -111,39 +101,25 @@ class GRPOEnvRunner(EnvRunner):
             dismiss_workers()
 
     def cancel(self) -> None:
+        self._on_loop(lambda: None)  # so that tasks from a call that was interrupted have begun
         while self._groups:
             self._groups.popitem()[1].cancel()
 
-    def sleep(self) -> None:
-        self._on_loop(self.engine.sleep)
-
-    def join(self, group: nccl.Rendezvous, first_rank: int) -> None:
-        assert isinstance(self.engine, VllmEngine)
-        self._on_loop(self.engine.join, group, first_rank)
-
-    def keep_weights(self) -> None:
-        self._on_loop(self.engine.keep_weights)
-
-    def begin_weights(self) -> None:
-        self._on_loop(self.engine.begin_weights)
-
-    def load_weights(self, chunk: Chunk) -> None:
-        self._on_loop(self.engine.load_weights, chunk)
-
-    def finish_weights(self, version: int) -> None:
-        self._on_loop(self.engine.finish_weights, version)
+    def on_engine(self, method: Callable[[Any, *Ts], None], *args: *Ts) -> None:
+        """Calls one of `Engine`'s methods, between two decoding steps."""
+        self._on_loop(getattr(self.engine, method.__name__), *args)
 
     def stop(self) -> None:
-        self.cancel()
-        if self._player is not None:
-            self._player.close()
-            self._player = None
-            self._on_loop(self.engine.pause)
-            self._on_loop(self.engine.close)
+        if self._players:
+            self.cancel()
+            while self._players:
+                self._players.popitem()[1].close()
+            self.on_engine(Engine.pause)
+            self.on_engine(Engine.close)
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def assert_healthy(self) -> None:
-        if self._loop.is_closed():
+        if not self._loop.is_running():
             raise RuntimeError("This runner has been stopped.")
 
     def get_spaces(self) -> dict[str, tuple[Any, Any]]:

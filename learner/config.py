@@ -5,14 +5,20 @@ import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
+from env_runners.episodes.envs import AnyText
+from env_runners.runner import GRPOEnvRunner
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN, refuse_unknown
 from learner.settings.validation import KEYS, USER_OBJECTS, Settings
+from learner.worker.learner import GRPOLearner
+from learner.worker.module import GRPOModule
 from rewards.errors import InputError
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
@@ -39,10 +45,8 @@ class GRPOConfig(AlgorithmConfig):
     """Every key of docs/config.md is an attribute, and any builder method sets any of them."""
 
     def __init__(self, algo_class: type | None = None) -> None:
-        from env_runners.runner import GRPOEnvRunner
-        from learner.algorithm import GRPO
-
-        super().__init__(algo_class=algo_class or GRPO)
+        # By name, as in RLlib's registry: the algorithm imports this module.
+        super().__init__(algo_class=algo_class or resolve_name("learner.algorithm:GRPO"))
         self.env_runner_cls = GRPOEnvRunner
         self.create_local_env_runner = False
         self.restart_failed_env_runners = False  # They would come back with the initial weights.
@@ -121,16 +125,9 @@ class GRPOConfig(AlgorithmConfig):
                 raise InputError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
 
     def get_default_learner_class(self) -> type:
-        from learner.worker.learner import GRPOLearner
-
         return GRPOLearner
 
     def get_default_rl_module_spec(self) -> Any:
-        from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-
-        from env_runners.episodes.envs import AnyText
-        from learner.worker.module import GRPOModule
-
         return RLModuleSpec(GRPOModule, observation_space=AnyText(), action_space=AnyText())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -141,7 +138,9 @@ class GRPOConfig(AlgorithmConfig):
 
     def to_dict(self) -> dict[str, Any]:
         shared = {key: getattr(self, key) for key in USER_OBJECTS}
-        return {**AlgorithmConfig.to_dict(self.replaced(**dict.fromkeys(shared))), **shared}
+        values = AlgorithmConfig.to_dict(self.replaced(**dict.fromkeys(shared))) | shared
+        # Tune puts `env` into each trial's name, even if it is None.
+        return {key: value for key, value in values.items() if key != "env" or value is not None}
 
     def get_state(self) -> dict[str, Any]:
         # RLlib's drops every value that equals -1, which hides a mistake such as temperature=-1.

@@ -1,7 +1,15 @@
 """What goes into scoring and what comes out."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Answer(NamedTuple):
+    """One completion, in each form that a function may ask for."""
+
+    text: str
+    messages: list[dict]
+    replies: list[list[int]]  # the sampled ids of each turn
 
 
 @dataclass(frozen=True)
@@ -11,9 +19,7 @@ class RewardRequest:
     origin: str  # such as "train.jsonl line 12"
     prompt: str  # the plain prompt, or a chat prompt's last user message
     prompt_messages: list[dict]
-    completions: list[str]
-    completion_messages: list[list[dict]]
-    completion_ids: list[list[int]]
+    completions: list[Answer]
     columns: dict[str, Any]  # the row's other columns, one value each
     step: int = 0
     max_steps: int = 0

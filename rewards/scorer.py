@@ -53,6 +53,11 @@ class Scorer:
             _add(scores, reward, outcomes)
         return scores
 
+    @property
+    def due(self) -> float:
+        """When the last call that is now open will time out, by `time.monotonic`."""
+        return max((w.due for f in self._functions for w in f.pool.workers), default=0.0)
+
     def close(self) -> None:
         for function in self._functions:
             function.pool.close()
@@ -85,7 +90,8 @@ class Scorer:
                         f"and are counted in rewards/{function.reward.name}/failures."
                     )
                 function.last_failure = report
-            outcomes = [self._call(function, worker, one, notes) for one in _singly(request)]
+            singly = (replace(request, completions=[one]) for one in request.completions)
+            outcomes = [self._call(function, worker, one, notes) for one in singly]
         with self._lock:
             function.recent.append(sum(bool(o.failure) for o in outcomes) / len(outcomes))
         self._stop_if_hopeless(function)
@@ -124,16 +130,6 @@ def _cost(reward: Reward, size: int) -> int:
     if not reward.concurrency:
         return 1
     return min(max(size, math.ceil(reward.concurrency / MAX_ASYNC_WORKERS)), reward.concurrency)
-
-
-def _singly(request: RewardRequest) -> list[RewardRequest]:
-    each = zip(
-        request.completions, request.completion_messages, request.completion_ids, strict=True
-    )
-    return [
-        replace(request, completions=[text], completion_messages=[messages], completion_ids=[ids])
-        for text, messages, ids in each
-    ]
 
 
 def _add(scores: Scores, reward: Reward, outcomes: list[Outcome]) -> None:

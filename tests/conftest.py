@@ -2,9 +2,34 @@
 
 import functools
 import logging
+import os
+import re
+import shutil
 import sys
+from importlib.util import find_spec
 
 import pytest
+
+# No test may join a cluster that it didn't start.
+os.environ["RAY_ADDRESS"] = "local"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other worker.
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skips what this machine can't run, unless `-m` asks for it: then it must fail."""
+    import torch
+
+    present = {
+        "gpu": torch.cuda.is_available(),
+        "vllm": find_spec("vllm"),
+        "browser": shutil.which("chromium"),
+    }
+    asked = re.findall(r"\w+", re.sub(r"not \w+", "", config.option.markexpr))
+    for item in items:
+        for name, found in present.items():
+            if item.get_closest_marker(name) and not found and name not in asked:
+                item.add_marker(pytest.mark.skip(reason=f"this machine has no {name}"))
 
 
 @pytest.fixture(scope="session")

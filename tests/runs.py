@@ -39,7 +39,9 @@ def reward_function():
 def tiny_config(**keys):
     from learner import GRPOConfig
 
-    return GRPOConfig().training(**KEYS | {"dataset": ROWS, "rewards": [reward_function()]} | keys)
+    callbacks = {key: keys.pop(key) for key in list(keys) if key.startswith("callbacks_")}
+    own = {"dataset": ROWS, "rewards": [reward_function()]}
+    return GRPOConfig().training(**KEYS | own | keys).update_from_dict(callbacks)
 
 
 def write_project(folder, model_id, **keys):
@@ -74,8 +76,8 @@ def rollouts(run):
 
 def weights(algorithm, kind="weights"):
     """The learners' weights as they would be exported, or another of their streams."""
-    options = {"dtype": torch.float32, "checkpoint_names": True} if kind == "weights" else {}
-    chunks = algorithm.learner_group.read(kind, **options)
+    learners, options = algorithm.learner_group, (torch.float32, True) if kind == "weights" else ()
+    chunks = learners.fetch(getattr(learners, kind)(*options))
     return {name: tensor.clone() for chunk in chunks for name, tensor in chunk.items()}
 
 

@@ -1,10 +1,18 @@
 """Tiny random models, and seeded samples for them. Needs only torch and transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.update import plain_passes
+from learner.core import metrics
+from learner.core.division import token_weights
+from learner.core.losses import Objective
 from learner.core.samples import Sample
+from learner.core.tally import Tally
+from learner.core.update import update
 
 VOCABULARY = 600
 WINDOW = 8
@@ -56,11 +64,28 @@ def tiny_model(architecture="llama", seed=0, **overrides):
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
-def sample(ids, first=1, **fields):
+def sample(ids, first=1, advantage=0.0, weight=0.0, **fields):
     """A sample that trains every token from index `first`."""
-    trained = np.arange(first, len(ids))
-    defaults = {"sampler_logprobs": np.zeros(len(trained)), "fresh": np.ones(len(trained), bool)}
-    return Sample(np.array(ids, dtype=np.int64), trained, **defaults | fields)
+    blank = Sample.untrained(np.array(ids, dtype=np.int64), first)
+    columns = {"advantages": blank.advantages + advantage, "weights": blank.weights + weight}
+    return replace(blank, **{"fresh": ~blank.fresh} | columns | fields)
+
+
+def weighed(samples, loss, limit):
+    """As episodes of one path each."""
+    weights = token_weights([len(s.trained) for s in samples], [limit] * len(samples), loss)
+    return [
+        replace(s, weights=np.full(len(s.trained), w))
+        for s, w in zip(samples, weights, strict=True)
+    ]
+
+
+def run_update(policy, optimizer, work, objective=Objective(), reference=None, **limits):  # noqa: B008
+    """The update without RLlib, and its metrics."""
+    tally = Tally()
+    passes = plain_passes(policy, objective, tally)._replace(reference=reference)
+    update(policy, optimizer, work, passes, tally, **limits)
+    return metrics.report(tally.summaries(), len(work.learning_rates))
 
 
 def random_samples(seed, groups=3, size=4, longest=30):

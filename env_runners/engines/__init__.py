@@ -1,1 +1,1 @@
-"""Samplers of token ids, behind one interface."""
+"""Samplers of token ids, behind one interface. Imports the records, `prompts` and `weights`."""

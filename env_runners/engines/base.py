@@ -79,7 +79,7 @@ class Engine(ABC):
         self.spec = spec
         self.dtype = spec.model.dtype(spec.device)
         self.version: int | None = None
-        self.steps, self.compute_s = 0, 0.0
+        self.compute_s = 0.0
         self._waiting: list[Request] = []
         self._running: dict[str, Request] = {}
         self._keys = map(str, count())
@@ -147,8 +147,8 @@ class Engine(ABC):
             for request in [*self._waiting, *self._running.values()]:
                 if not request.done.done():
                     request.done.set_exception(error)
-            self._waiting, self._running = [], {}
-        self.steps += 1
+            failed, self._waiting, self._running = list(self._running), [], {}
+            self._remove(failed)  # or their next tokens would arrive with nobody to take them
         self.compute_s += time.perf_counter() - start
         self._schedule()
 

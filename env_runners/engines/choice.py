@@ -44,6 +44,11 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
     from vllm.platforms import current_platform
 
     if current_platform.device_type != spec.device.type:
+        if spec.gpus:  # vLLM swallows the error when its CUDA libraries don't load.
+            raise RuntimeError(
+                "vLLM is installed, but can't use this runner's GPU. Install a build for its CUDA "
+                "driver, or set engine: transformers, which is far slower."
+            )
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
     config = spec.model.config()
     if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):

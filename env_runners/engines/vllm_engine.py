@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -22,7 +23,7 @@ from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.weights import nccl
 from env_runners.weights.anatomy import kv_bytes_per_token
 from env_runners.weights.chunks import Chunk
-from rewards.errors import InputError
+from rewards.errors import InputError, suggestion
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 
@@ -52,6 +53,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",  # or the model's own top_k and the like would apply
         "logprobs_mode": "processed_logprobs",  # the default ignores temperature
         "enable_prefix_caching": True,
+        "use_tqdm_on_load": False,
     }
     if vision := spec.chat.vision:
         unused = ("video", "audio") if spec.images else ("video", "audio", "image")
@@ -93,6 +95,9 @@ class VllmEngine(Engine):
 
         if not spec.gpus:
             set_num_threads(_first_engines_threads())
+        known = [field.name for field in fields(EngineArgs)]
+        for key in spec.args.keys() - known:
+            raise InputError(f"engine_args: vLLM has no {key!r}.{suggestion(key, known)}")
         self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
         _open.append(self.llm)
         self._expected: dict[str, list[int]] = {}  # the ids that prompts with images should become
@@ -167,6 +172,8 @@ class VllmEngine(Engine):
 
     def load_weights(self, chunk: Chunk) -> None:
         if self.spec.model.lora:
+            if isinstance(chunk, nccl.Announcement):
+                chunk = self.llm.collective_rpc(vllm_worker.receive, args=(chunk,))[0]
             self._adapter_tensors.update({n: t.cpu().contiguous() for n, t in chunk.items()})
         else:
             self.llm.collective_rpc(vllm_worker.load, args=(chunk,))

@@ -38,12 +38,16 @@ def join(worker: Any, group: nccl.Rendezvous, first_rank: int) -> None:
     worker.cohort_receiver = nccl.connect(group, first_rank + worker.rank, worker.device)
 
 
+def receive(worker: Any, announcement: nccl.Announcement) -> Chunk:
+    return announcement.receive(worker.cohort_receiver, worker.device)
+
+
 @torch.no_grad()
 def load(worker: Any, chunk: Chunk | nccl.Announcement) -> None:
     from vllm.config import set_current_vllm_config
 
     if isinstance(chunk, nccl.Announcement):
-        chunk = chunk.receive(worker.cohort_receiver, worker.device)
+        chunk = receive(worker, chunk)
     with set_current_vllm_config(worker.vllm_config):
         worker.cohort_awaited -= worker.get_model().load_weights(iter(chunk.items()))
 

@@ -1,0 +1,1 @@
+"""The episode loop, envs and tools. Imports `engines`, `prompts`, the records and `rewards`."""

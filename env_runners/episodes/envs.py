@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -51,6 +52,7 @@ class EnvThread:
             queue.SimpleQueue()
         )
         self._hung = False
+        self.due = 0.0  # when the call that is now open will time out
         if timeout_s is not None:
             threading.Thread(target=self._serve, name="env", daemon=True).start()
 
@@ -75,7 +77,9 @@ class EnvThread:
         self._calls.put((future, call))
         waiter = asyncio.wrap_future(future)
         waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self.due = time.monotonic() + self._timeout_s
         await asyncio.wait([waiter], timeout=self._timeout_s)
+        self.due = 0.0
         # A long decoding step can hold the loop past the limit, so ask the call itself.
         if not future.done():
             self._hung = True

@@ -13,15 +13,17 @@ import numpy as np
 from env_runners.engines.base import Completion, Engine
 from env_runners.episodes.envs import TURN, EnvFailure, EnvThread, PromptEnv
 from env_runners.episodes.observations import to_turn
+from env_runners.episodes.tools import TOOL_ERRORS
 from env_runners.prompts.chat import Chat, Context, Turn
 from env_runners.prompts.images import open_photo
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import Message, Row
 from env_runners.prompts.vision import Memo
-from env_runners.records import Dropped, Ending, Group, Task, Trajectory, derive_seed
+from env_runners.records import Dropped, Ending, Episode, Group, Task, TokenPath, derive_seed
 from rewards.errors import InputError, blaming
-from rewards.records import RewardRequest
+from rewards.records import Answer, RewardRequest
 from rewards.scorer import Scorer
+from rewards.specs import Reward
 
 # These threads only wait for reward workers.
 SCORING_THREADS = 256
@@ -29,16 +31,21 @@ SCORING_THREADS = 256
 
 @dataclass(frozen=True)
 class Rules:
-    """How episodes are played. The defaults are those of a dataset."""
+    """How a task's episodes are played and scored. The defaults are those of a dataset."""
 
+    rewards: list[Reward]
+    reward_timeout_s: float
+    reward_workers: int
+    max_prompt_length: int  # which a history must fit for another turn
     make_env: Callable[[], gym.Env] = PromptEnv
     timeout_s: float | None = None  # for each call to the env
     max_turns: int = 1
-    max_prompt_length: float = math.inf  # which a history must fit for another turn
 
 
 @dataclass
-class _Episode:
+class _Play:
+    """An episode in progress."""
+
     first: Turn
     context: Context
     sampled: list[int] = field(default_factory=list)
@@ -48,6 +55,8 @@ class _Episode:
     rewards: list[float] = field(default_factory=list)
     cut: bool = False
     invalid_actions: int = 0
+    tool_errors: int = 0
+    ending: Ending = "failed"
     failure: str = ""
 
     def add(self, reply: Completion, text: str) -> None:
@@ -59,80 +68,81 @@ class _Episode:
         self.messages.append({"role": "assistant", "content": text})
         self.cut |= reply.cut
 
-    def trajectory(self, ending: Ending) -> Trajectory:
-        return Trajectory(
-            ids=np.array(self.context.ids, dtype=np.int64),
-            sampled=np.array(self.sampled, dtype=np.int64),
-            logprobs=np.array(self.logprobs, dtype=np.float32),
-            versions=np.array(self.versions, dtype=np.int64),
-            messages=self.messages,
-            ending=ending,
-            cut=self.cut,
-            env_reward=sum(self.rewards) if self.rewards else None,
-            invalid_actions=self.invalid_actions,
-            visual=self.context.visual,
-        )
+    def episode(self) -> Episode:
+        ids, sampled, versions = map(np.array, (self.context.ids, self.sampled, self.versions))
+        logprobs = np.array(self.logprobs, dtype=np.float32)
+        path = TokenPath(ids, sampled, logprobs, versions, self.context.visual)
+        reward = sum(self.rewards) if self.rewards else None
+        counts = self.invalid_actions, self.tool_errors
+        return Episode([path], self.messages, self.ending, self.cut, reward, *counts)
 
 
 class Player:
-    def __init__(self, rules: Rules, chat: Chat, engine: Engine, scorer: Scorer) -> None:
-        self._rules, self._chat, self._engine, self._scorer = rules, chat, engine, scorer
+    def __init__(self, rules: Rules, chat: Chat, engine: Engine) -> None:
+        self._rules, self._chat, self._engine = rules, chat, engine
+        self._scorer = Scorer(rules.rewards, rules.reward_timeout_s, rules.reward_workers)
         self._threads = ThreadPoolExecutor(SCORING_THREADS)
+        self._envs: set[EnvThread] = set()
+
+    @property
+    def due(self) -> float:
+        """When the last call to an env or reward function that is now open will time out."""
+        return max([self._scorer.due, *(env.due for env in self._envs.copy())])
 
     async def play_group(self, task: Task) -> Group | Dropped:
         memo: Memo = {}
         with blaming(task.row.origin):
             shown = row_turn(task.row)
-        plays = (self._play(task, index, shown, memo) for index in range(task.size))
-        outcomes = await asyncio.gather(*plays)
+        playing = (self._play(task, index, shown, memo) for index in range(task.size))
+        outcomes = await asyncio.gather(*playing)
         if dropped := next((o for o in outcomes if isinstance(o, Dropped)), None):
             return dropped
-        episodes, endings = zip(*(o for o in outcomes if not isinstance(o, Dropped)), strict=True)
-        failures = [episode.failure for episode in episodes if episode.failure]
+        plays = [outcome for outcome in outcomes if isinstance(outcome, _Play)]
+        failures = [play.failure for play in plays if play.failure]
         if len(failures) == task.size:
             return Dropped(task, "failed", failures[0])
 
-        trajectories = [e.trajectory(ending) for e, ending in zip(episodes, endings, strict=True)]
-        first = self._chat.complete(episodes[0].first)
-        request = reward_request(task, first, trajectories, shown)
+        episodes, first = [play.episode() for play in plays], self._chat.complete(plays[0].first)
+        request = reward_request(task, first, episodes, shown)
         scores = await asyncio.wrap_future(self._threads.submit(self._scorer.score, request))
         prompt = first.messages if first.photos else first.content
-        return Group(task, prompt, trajectories, scores, next(iter(failures), ""))
+        limit = self._rules.max_turns * task.sampling.max_tokens
+        return Group(task, prompt, episodes, scores, limit, next(iter(failures), ""))
 
-    async def _play(
-        self, task: Task, index: int, shown: Turn, memo: Memo
-    ) -> tuple[_Episode, Ending] | Dropped:
-        env = EnvThread(self._rules.make_env, self._rules.timeout_s)
+    async def _play(self, task: Task, index: int, shown: Turn, memo: Memo) -> _Play | Dropped:
+        self._envs.add(env := EnvThread(self._rules.make_env, self._rules.timeout_s))
         try:
             try:
                 first = await env.run(lambda own: reset(own, task, shown))
             except EnvFailure as failure:
                 return Dropped(task, "failed", f"The env's reset, on {task.row.origin}, {failure}")
             with blaming(task.row.origin):
-                episode = _Episode(first, self._chat.begin(first, memo))
-            if (length := len(episode.context.ids)) > self._rules.max_prompt_length:
+                play = _Play(first, self._chat.begin(first, memo))
+            if (length := len(play.context.ids)) > self._rules.max_prompt_length:
                 return Dropped(task, "too_long", f"{task.row.origin} has {length} tokens")
             try:
-                return episode, await self._take_turns(env, episode, task, index, memo)
+                play.ending = await self._take_turns(env, play, task, index, memo)
             except EnvFailure as failure:
-                episode.failure = f"The env's step, on {task.row.origin}, {failure}"
-                return episode, "failed"
+                play.failure = f"The env's step, on {task.row.origin}, {failure}"
+            return play
         finally:
+            self._envs.remove(env)
             env.close()
 
     async def _take_turns(
-        self, env: EnvThread, episode: _Episode, task: Task, index: int, memo: Memo
+        self, env: EnvThread, play: _Play, task: Task, index: int, memo: Memo
     ) -> Ending:
         """Each turn is appended to the sampled ids, so no text is ever tokenised twice."""
         for number in range(1, self._rules.max_turns + 1):
-            seed, (ids, visual) = derive_seed(task.seed, index, number), episode.context
+            seed, (ids, visual) = derive_seed(task.seed, index, number), play.context
             reply = await self._engine.generate(ids, task.sampling, seed, visual)
-            episode.add(reply, action := self._chat.decode(reply.ids))
+            play.add(reply, action := self._chat.decode(reply.ids))
 
             turn, reward, ending, info = await env.run(lambda own: _step(own, action))
-            episode.rewards += [] if reward is None else [reward]
-            episode.invalid_actions += bool(info.get("invalid_action"))
-            episode.messages[-1] = info.get("message", episode.messages[-1])
+            play.rewards += [] if reward is None else [reward]
+            play.invalid_actions += bool(info.get("invalid_action"))
+            play.tool_errors += info.get(TOOL_ERRORS, 0)
+            play.messages[-1] = info.get("message", play.messages[-1])
             if ending:
                 return ending
             if reply.ids[-1] in self._chat.stop_ids - self._chat.eos_ids:
@@ -140,13 +150,13 @@ class Player:
             if number == self._rules.max_turns:
                 break
             try:
-                longer = self._chat.follow(episode.context, turn, memo)
+                longer = self._chat.follow(play.context, turn, memo)
             except InputError as error:
                 raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
             if len(longer.ids) > self._rules.max_prompt_length:
                 return "context"
-            episode.context = longer
-            episode.messages += turn.messages
+            play.context = longer
+            play.messages += turn.messages
         return "turn_limit"
 
     def close(self) -> None:
@@ -181,17 +191,15 @@ def _step(env: gym.Env, action: str) -> tuple[Turn, float | None, Ending | None,
     return Turn("") if ending else to_turn(observation), reward, ending, info
 
 
-def reward_request(
-    task: Task, first: Turn, trajectories: list[Trajectory], shown: Turn
-) -> RewardRequest:
+def reward_request(task: Task, first: Turn, episodes: list[Episode], shown: Turn) -> RewardRequest:
     messages = first.messages
     return RewardRequest(
         origin=task.row.origin,
         prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
         prompt_messages=messages,
-        completions=[trajectory.text for trajectory in trajectories],
-        completion_messages=[trajectory.messages for trajectory in trajectories],
-        completion_ids=[trajectory.ids[trajectory.sampled].tolist() for trajectory in trajectories],
+        completions=[
+            Answer(episode.text, episode.messages, episode.replies) for episode in episodes
+        ],
         columns=_columns(task.row, shown),
         step=task.step,
         max_steps=task.max_steps,

@@ -4,7 +4,10 @@ import asyncio
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from functools import cache
 from typing import Any
 
 from env_runners.episodes.envs import PromptEnv
@@ -15,6 +18,9 @@ _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
 _XML = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
 _XML_ARGUMENT = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _BARE = re.compile(r'\s*\{\s*"name"\s*:')
+
+TOOL_ERRORS = "cohort/tool_errors"  # in `info`
+_starting = threading.Lock()  # or the first episodes would each make a loop
 
 Call = tuple[str, dict[str, Any]]
 
@@ -46,11 +52,20 @@ def parse_call(text: str, schemas: Mapping[str, Any]) -> Call:
     return call["name"], arguments
 
 
+@cache
+def _tool_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since an async client stays bound to the first loop that it is used on."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
+    return loop
+
+
 class ToolEnv(PromptEnv):
     """Answers each call in a reply. A reply with none ends the episode."""
 
     def __init__(self, tools: Mapping[str, Callable[..., Any]], schemas: Mapping[str, Any]) -> None:
         self._tools, self._schemas = tools, schemas
+        self._awaited: Future[Any] = Future()
 
     def step(self, action: str) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         text, attempts = split_calls(action)
@@ -58,7 +73,7 @@ class ToolEnv(PromptEnv):
             return super().step(action)
         calls: list[Call] = []
         results: list[Message] = []
-        invalid = False
+        invalid, errors = False, 0
         for attempt in attempts:
             try:
                 name, arguments = parse_call(attempt, self._schemas)
@@ -66,28 +81,39 @@ class ToolEnv(PromptEnv):
                     raise ValueError(f"there is no tool {name}; there are {', '.join(self._tools)}")
                 inspect.signature(self._tools[name]).bind(**arguments)
             except (ValueError, TypeError, RecursionError) as error:
-                invalid = True
-                results.append(
-                    {"role": "tool", "content": f"Error: the call is malformed: {error}"}
-                )
-            else:
-                calls.append((name, arguments))
-                results.append(
-                    {"role": "tool", "name": name, "content": self._run(name, arguments)}
-                )
+                invalid, told = True, f"Error: the call is malformed: {error}"
+                results.append({"role": "tool", "content": told})
+                continue
+            try:
+                told = self._run(name, arguments)
+            except Exception as error:  # Most come from the model's arguments, so it is told.
+                errors, told = errors + 1, f"Error: {type(error).__name__}: {error}"
+            calls.append((name, arguments))
+            results.append({"role": "tool", "name": name, "content": told})
         # A malformed call stays in the text, where reward functions can see it.
         message: Message = {"role": "assistant", "content": action if invalid else text.strip()}
         if calls:
             message["tool_calls"] = [as_tool_call(call) for call in calls]
-        return results, None, False, False, {"message": message, "invalid_action": invalid}
+        info = {"message": message, "invalid_action": invalid, TOOL_ERRORS: errors}
+        return results, None, False, False, info
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
-        try:
-            result = self._tools[name](**arguments)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
-            return result if isinstance(result, str) else json.dumps(result, default=str)
-        except Exception as error:  # Most come from the model's arguments, so it is told.
-            return f"Error: {type(error).__name__}: {error}"
+        result = self._tools[name](**arguments)
+        if inspect.iscoroutine(result):
+            with _starting:
+                self._awaited = asyncio.run_coroutine_threadsafe(_surviving(result), _tool_loop())
+            result = self._awaited.result()
+        return result if isinstance(result, str) else json.dumps(result, default=str)
+
+    def close(self) -> None:
+        self._awaited.cancel()
+
+
+async def _surviving(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except SystemExit as error:  # which would end the loop for every other episode
+        raise RuntimeError(f"the tool called sys.exit({error})") from None
 
 
 def as_tool_call(call: Call) -> dict[str, Any]:

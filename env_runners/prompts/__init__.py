@@ -1,0 +1,1 @@
+"""Rows, messages and images, to token ids. Imports `weights` and `rewards`."""

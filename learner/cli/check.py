@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from env_runners.episodes.player import reward_request, row_turn
-from env_runners.records import Task, Trajectory
+from env_runners.records import Episode, Task, TokenPath
 from learner.data.tasks import TaskSource
 from learner.driver import cluster
 from learner.plan import memory
@@ -72,11 +72,11 @@ def _example(plan: Plan, task: Task) -> Iterator[str]:
     ids = chat.begin(first).ids
     yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
 
-    def stand_in(text: str) -> Trajectory:
+    def stand_in(text: str) -> Episode:
         reply = chat.tokenizer.encode(text, add_special_tokens=False)
         sampled, zeros = np.arange(len(reply)) + len(ids), np.zeros(len(reply))
-        messages = [{"role": "assistant", "content": text}]
-        return Trajectory(np.array(ids + reply), sampled, zeros, zeros, messages, "terminated")
+        path = TokenPath(np.array(ids + reply), sampled, zeros, zeros)
+        return Episode([path], [{"role": "assistant", "content": text}], "terminated")
 
     replies = [stand_in(STAND_INS[index % 2]) for index in range(task.size)]
     request = reward_request(task, chat.complete(first), replies, row_turn(task.row))
@@ -87,10 +87,10 @@ def _example(plan: Plan, task: Task) -> Iterator[str]:
         **request.columns,
     }.items():
         yield f"  {name} = {value!r:.300}"
-    with closing(Scorer(plan.rewards, settings.reward_timeout_s, workers=1)) as scorer:
+    with closing(Scorer(plan.rules.rewards, settings.reward_timeout_s, workers=1)) as scorer:
         scores = scorer.score(request, strict=True)
     yield f"For the stand-in completions {' and '.join(map(repr, STAND_INS))} they return:"
-    for reward in plan.rewards:
+    for reward in plan.rules.rewards:
         yield f"  {reward.name} (weight {reward.weight:g}): {scores.by_function[reward.name][:2]}"
     yield from scores.notes
 

@@ -61,7 +61,7 @@ def _find(run: str) -> Checkpoint:
     if is_run(path := Path(run)):
         elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
         folder = Folder.at(elsewhere or path / CHECKPOINTS)
-    if Path(run).is_file() or (latest := Series(folder).latest()) is None:
+    if Path(run).is_file() or (latest := Series(folder, None).latest()) is None:
         raise InputError(
             f"{folder} holds no checkpoint. Name a run's output_dir, or a folder with a {MANIFEST}."
         )

@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 from collections import deque
-from contextlib import ExitStack
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -73,21 +73,12 @@ def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> st
 
 def evaluate(terminal: Terminal, values: dict[str, Any]) -> None:
     """Starts runners only, so a model too large to train here can still be measured."""
-    no_learners = {
-        "num_learners": 0,
-        "num_gpus_per_learner": 0,
-        "parallelism": "auto",
-        "weight_transport": "object_store",
-    }
-    config = GRPOConfig().update_from_dict(
-        values | no_learners | {"share_gpus": False, "max_staleness": 0}
-    )
+    no_learners = {"num_learners": 0, "num_gpus_per_learner": 0, "parallelism": "auto"}
+    no_updates = {"weight_transport": "object_store", "share_gpus": False, "max_staleness": 0}
+    config = GRPOConfig().update_from_dict(values | no_learners | no_updates)
     plan = Plan.of(config.settings(), training=False)
-    with terminal.bar(), ExitStack() as stack:
-        workers = Workers(config, plan)
-        stack.callback(workers.stop)
+    with terminal.bar(), closing(Workers(config, plan)) as workers:
         workers.start_runners()
         workers.send_weights(0)
-        metrics, sets = evaluation.evaluate(plan, workers.sampler)
-    Diagnoses().relay_notes([group for groups in sets.values() for group in groups])
+        metrics, _ = evaluation.evaluate(plan, workers.sampler, Diagnoses())
     terminal.say(json.dumps(metrics, indent=2))

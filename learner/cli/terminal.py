@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -73,6 +74,8 @@ class Terminal(logging.Handler):
         else:
             warning = "Warning: " if record.levelno >= logging.WARNING else ""
             self.say(warning + record.getMessage(), error=True)
+            if record.exc_info and (self.log or self.verbose):
+                traceback.print_exception(record.exc_info[1])
 
     @contextmanager
     def bar(self, total: int | None = None, initial: int = 0) -> Iterator[tqdm]:

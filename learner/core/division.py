@@ -1,37 +1,48 @@
 """Divides an optimizer step's samples: first the loss by its divisors, then the work by rank."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from learner.core.losses import Counts, Loss
 from learner.core.samples import Sample
 from learner.core.tree import tree_size
 
+# Groups are split, which computes a prompt twice, only while a rank has this much over the mean.
+TOLERATED_LOAD = 1.1
 
-def weigh(samples: Sequence[Sample], loss: Loss, max_completion_length: int) -> list[Sample]:
-    """Sets each sample's weight, and leaves out those with no token to train."""
-    tokens = sum(len(sample.trained) for sample in samples)
 
-    def weight(sample: Sample) -> float:
-        counts = Counts(len(sample.trained), tokens, len(samples), max_completion_length)
-        return 1 / loss.divisor(counts)
+def token_weights(lengths: Sequence[int], limits: Sequence[int], loss: Loss) -> list[float]:
+    """For each of a step's episodes, from its trained tokens and the most that it could have."""
+    totals = sum(lengths), len(lengths)
+    pairs = zip(lengths, limits, strict=True)
+    return [own and 1 / loss.divisor(Counts(own, *totals, limit)) for own, limit in pairs]
 
-    return [replace(sample, weight=weight(sample)) for sample in samples if len(sample.trained)]
+
+class _Unit(NamedTuple):
+    tokens: int
+    samples: list[Sample]
 
 
 def deal(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-    """Balances tree tokens over ranks, keeping groups whole unless a rank would get none."""
-    units = [list(group) for _, group in groupby(samples, key=lambda sample: sample.group)]
-    while len(units) < min(ranks, len(samples)):
-        units.sort(key=len)
-        largest = units.pop()
-        units += [largest[::2], largest[1::2]]
-    costs = [tree_size([sample.keys for sample in unit]) for unit in units]
-    hands: list[list[Sample]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for cost, unit in sorted(zip(costs, units, strict=True), key=lambda pair: -pair[0]):
-        lightest = loads.index(min(loads))
-        hands[lightest] += unit
-        loads[lightest] += cost
-    return hands
+    """Balances tree tokens over ranks, keeping groups whole where that is nearly as even."""
+
+    def unit(members: list[Sample]) -> _Unit:
+        return _Unit(tree_size([sample.keys for sample in members]), members)
+
+    units = [unit(list(group)) for _, group in groupby(samples, key=lambda sample: sample.group)]
+    tried = []
+    while True:
+        hands: list[list[_Unit]] = [[] for _ in range(ranks)]
+        loads = [0] * ranks
+        for one in sorted(units, key=lambda one: -one.tokens):
+            hands[lightest := loads.index(min(loads))].append(one)
+            loads[lightest] += one.tokens
+        tried.append(([loads.count(0), *sorted(loads, reverse=True)], hands))
+        divisible = [one for one in hands[loads.index(max(loads))] if len(one.samples) > 1]
+        if not divisible or max(loads) <= TOLERATED_LOAD * sum(loads) / ranks:
+            _, best = min(tried, key=lambda attempt: attempt[0])
+            return [[sample for one in hand for sample in one.samples] for hand in best]
+        whole = divisible[-1]
+        units = [one for one in units if one is not whole]
+        units += [unit(whole.samples[::2]), unit(whole.samples[1::2])]

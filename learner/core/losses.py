@@ -28,12 +28,12 @@ class Tokens(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """What a divisor may depend on. `tokens` and `samples` are of the whole optimizer step."""
+    """What a divisor may depend on. `tokens` and `episodes` are of the whole optimizer step."""
 
     own_tokens: int
     tokens: int
-    samples: int
-    max_completion_length: int
+    episodes: int
+    token_limit: int  # the most that the episode could have sampled
 
 
 def _clipped(t: Tokens) -> Tensor:
@@ -69,10 +69,10 @@ class Loss(NamedTuple):
 
 LOSSES = {
     "dapo": Loss(_clipped, clipping=_outside_range),
-    "grpo": Loss(_clipped, lambda n: n.own_tokens * n.samples, _outside_range),
-    "dr_grpo": Loss(_clipped, lambda n: n.max_completion_length * n.samples, _outside_range),
+    "grpo": Loss(_clipped, lambda n: n.own_tokens * n.episodes, _outside_range),
+    "dr_grpo": Loss(_clipped, lambda n: n.token_limit * n.episodes, _outside_range),
     "cispo": Loss(_cispo, clipping=_above_cap, epsilon_high=5.0),
-    "sapo": Loss(_sapo, lambda n: n.own_tokens * n.samples),
+    "sapo": Loss(_sapo, lambda n: n.own_tokens * n.episodes),
 }
 
 

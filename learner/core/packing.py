@@ -93,16 +93,15 @@ def _assemble(
     def joined(arrays: list[np.ndarray], dtype: torch.dtype) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(arrays)).to(dtype)
 
-    sample = torch.repeat_interleave(torch.tensor([len(s.trained) for s in samples]))
     rows = [path[s.trained - 1] for s, path in zip(samples, paths, strict=True)]
     return MicroBatch(
         rewards=torch.tensor([s.reward for s in samples], dtype=torch.float32),
         obs={"input_ids": torch.from_numpy(ids), **obs, **images},
         rows=joined(rows, torch.int64),
         targets=joined([s.ids[s.trained] for s in samples], torch.int64),
-        sample=sample,
-        advantages=torch.tensor([s.advantage for s in samples], dtype=torch.float32)[sample],
-        weights=torch.tensor([s.weight for s in samples], dtype=torch.float32)[sample],
+        sample=torch.repeat_interleave(torch.tensor([len(s.trained) for s in samples])),
+        advantages=joined([s.advantages for s in samples], torch.float32),
+        weights=joined([s.weights for s in samples], torch.float32),
         sampler_logprobs=joined([s.sampler_logprobs for s in samples], torch.float32),
         fresh=joined([s.fresh for s in samples], torch.bool),
     )

@@ -67,8 +67,7 @@ def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]])
     samples = []
     for index, ending in enumerate(endings):
         prompt, visual = pictured[index // 3] if pictured else ([], None)
-        ids, trained = np.array([*prompt, *ending]), len(prompt) + np.arange(1, 16)
-        samples.append(Sample(ids, trained, np.zeros(15), np.zeros(15, bool), visual=visual))
+        samples.append(Sample.untrained(np.array([*prompt, *ending]), len(prompt) + 1, visual))
     return samples
 
 

@@ -11,17 +11,24 @@ from env_runners.prompts.pictures import Visual
 
 @dataclass(frozen=True)
 class Sample:
-    """One trajectory, with all that depends on the rest of the batch already worked out."""
+    """One token path, with all that depends on the rest of the batch already worked out."""
 
     ids: np.ndarray  # [L]
     trained: np.ndarray  # [N] indices into `ids`, each at least 1
     sampler_logprobs: np.ndarray  # [N]
     fresh: np.ndarray  # [N] whether the weights being trained sampled the token
+    advantages: np.ndarray  # [N]
+    weights: np.ndarray  # [N] what each token's loss is multiplied by: one over its divisor
     group: int = 0
     reward: float = 0.0
-    advantage: float = 0.0
-    weight: float = 0.0  # what each token's loss is multiplied by: one over its divisor
     visual: Visual | None = None
+
+    @classmethod
+    def untrained(cls, ids: np.ndarray, first: int, visual: Visual | None = None) -> "Sample":
+        """Scores the tokens from index `first` on, and adds no loss."""
+        trained = np.arange(first, len(ids))
+        zeros = np.zeros(len(trained))
+        return cls(ids, trained, zeros, zeros.astype(bool), zeros, zeros, visual=visual)
 
     @property
     def inputs(self) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Statistics that add up over micro-batches and ranks, and that NaNs can't spoil."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,6 +18,10 @@ class Summary(NamedTuple):
     @property
     def mean(self) -> float:
         return self.total / self.finite
+
+
+# How the summaries of several ranks add up.
+REDUCERS = {"total": "sum", "finite": "sum", "non_finite": "sum", "low": "min", "high": "max"}
 
 
 class Tally:
@@ -43,17 +46,8 @@ class Tally:
         self._parts.setdefault(name, []).append(torch.stack(figures))
 
     def summaries(self) -> dict[str, Summary]:
-        return {
-            name: _combine(Summary(*row) for row in torch.stack(parts).tolist())
-            for name, parts in self._parts.items()
-        }
-
-
-def _combine(parts: Iterable[Summary]) -> Summary:
-    total, finite, non_finite, low, high = zip(*parts, strict=True)
-    return Summary(sum(total), sum(finite), sum(non_finite), min(low), max(high))
-
-
-def merge(ranks: list[dict[str, Summary]]) -> dict[str, Summary]:
-    names = dict.fromkeys(name for rank in ranks for name in rank)
-    return {name: _combine(rank[name] for rank in ranks if name in rank) for name in names}
+        summaries = {}
+        for name, parts in self._parts.items():
+            total, finite, non_finite, low, high = torch.stack(parts).T.tolist()
+            summaries[name] = Summary(sum(total), sum(finite), sum(non_finite), min(low), max(high))
+        return summaries

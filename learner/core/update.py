@@ -2,25 +2,21 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from itertools import cycle
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from learner.core.device import to_device
-from learner.core.losses import Objective
 from learner.core.policy import Policy
 from learner.core.samples import Likelihoods, MicroBatch, Sample
-from learner.core.tally import Summary, Tally
-
-Forward = Callable[[MicroBatch], Likelihoods]
+from learner.core.tally import Tally
 
 # A rank with less to do must still take part in the others' collectives. This trains nothing.
-FILLER = Sample(np.zeros(2, np.int64), np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
+FILLER = Sample.untrained(np.zeros(2, np.int64), first=2)
 
 
 class Work(NamedTuple):
@@ -29,78 +25,69 @@ class Work(NamedTuple):
     minibatches: Sequence[Sequence[Sample]]
     # One for each optimizer step. With more steps than minibatches, those come round again.
     learning_rates: Sequence[float]
+    version: int = 0  # of the weights that it starts from
 
 
-class _Part:
-    """The samples of one micro-batch, and the log-probs that stay fixed between passes."""
+class Passes(NamedTuple):
+    """How a micro-batch gets to the model. The Learner sends each of these through RLlib."""
 
-    def __init__(self, samples: list[Sample]) -> None:
-        self.samples = samples
-        self.old: Tensor | None = None
-        self.reference: Tensor | None = None
+    place: Callable[[MicroBatch], MicroBatch]  # the device check
+    train: Callable[[MicroBatch], tuple[Likelihoods, Tensor]]  # the forward pass and its loss
+    reference: Callable[[MicroBatch], Likelihoods] | None = None
+    no_sync: Callable[[], AbstractContextManager] = nullcontext  # keeps a gradient on this rank
+
+
+class _Part(NamedTuple):
+    samples: list[Sample]  # of one micro-batch
+    fixed: dict[str, Tensor]  # the columns of log-probs that stay the same between passes
 
 
 def update(
     policy: Policy,
     optimizer: torch.optim.Optimizer,
     work: Work,
-    objective: Callable[[Likelihoods, MicroBatch, Tally], Tensor] = Objective(),  # noqa: B008
-    *,
+    passes: Passes,
+    tally: Tally,
     max_tokens: int,
     grad_clip: float | None = 1.0,
-    reference: Forward | None = None,
-    forward: Forward | None = None,
     ranks: dist.ProcessGroup | None = None,
-) -> dict[str, Summary]:
-    """Trains `policy` on `work`.
-
-    `forward` is a wrapper to call the policy through, such as DDP. `ranks` is a group that can
-    reduce CPU tensors, where gradients are averaged over several ranks.
-    """
-    forward = forward or policy
-    tally, packing_s = Tally(), 0.0
-    optimizer.zero_grad()  # An update that was interrupted leaves some behind.
+) -> None:
+    """Where gradients are averaged over several `ranks`, that is a group for CPU tensors."""
+    packing_s = 0.0
 
     def load(part: _Part) -> MicroBatch:
         nonlocal packing_s
         began = time.perf_counter()
-        batch = to_device(policy.packer.pack(part.samples, policy.device), policy.device)
+        batch = passes.place(policy.packer.pack(part.samples, policy.device))
+        cast(dict, batch).update(part.fixed)
         packing_s += time.perf_counter() - began
         return batch
 
+    optimizer.zero_grad()  # An update that broke off leaves some behind.
     minibatches = [_split(policy, samples, max_tokens, ranks) for samples in work.minibatches]
     start = time.perf_counter()
     with torch.no_grad():
         for index, parts in enumerate(minibatches):
             for part in parts:
-                if reference is not None:
-                    part.reference = reference(load(part)).logprobs
+                if passes.reference is not None:
+                    part.fixed["reference_logprobs"] = passes.reference(load(part)).logprobs
                 if index > 0:  # The first one's come with its training pass.
-                    part.old = policy(load(part)).logprobs
+                    part.fixed["old_logprobs"] = policy(load(part)).logprobs
 
-    for step, learning_rate in enumerate(work.learning_rates):
-        parts = minibatches[step % len(minibatches)]
+    for learning_rate, parts in zip(work.learning_rates, cycle(minibatches)):
         for part in parts:
             batch = load(part)
-            if part.old is not None:
-                batch["old_logprobs"] = part.old
-            if part.reference is not None:
-                batch["reference_logprobs"] = part.reference
-            ddp = forward if isinstance(forward, DistributedDataParallel) else None
-            with ddp.no_sync() if ddp and part is not parts[-1] else nullcontext():
-                scores = forward(batch)
-                loss = objective(scores, batch, tally)
+            with nullcontext() if part is parts[-1] else passes.no_sync():
+                likelihoods, loss = passes.train(batch)
                 # Weights already divide by the count over all ranks, so undo their averaging.
                 (loss * (ranks.size() if ranks else 1)).backward()
-            if part.old is None:
-                part.old = scores.logprobs.detach()
+            part.fixed.setdefault("old_logprobs", likelihoods.logprobs.detach())
             tally.add("loss", loss)
             tally.add("tokens", torch.tensor(batch["obs"]["input_ids"].numel()))
         norm = _step(policy, optimizer, learning_rate, grad_clip)
         if ranks is None or ranks.rank() == 0:
             tally.add("grad_norm", norm)
     tally.add("seconds", torch.tensor(time.perf_counter() - start - packing_s))
-    return tally.summaries()
 
 
 def _split(
@@ -110,7 +97,7 @@ def _split(
     passes = torch.tensor(max(1, len(parts)))
     if ranks is not None:
         dist.all_reduce(passes, dist.ReduceOp.MAX, group=ranks)
-    return [_Part(part) for part in parts + [[FILLER]] * (int(passes) - len(parts))]
+    return [_Part(part, {}) for part in parts + [[FILLER]] * (int(passes) - len(parts))]
 
 
 def _step(

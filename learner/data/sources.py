@@ -18,7 +18,7 @@ from learner.data.text_files import read_csv, read_json
 from rewards.errors import InputError
 from rewards.user_code.loading import is_reference, load
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("cohort")
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")

@@ -20,7 +20,7 @@ from env_runners.prompts.row import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
 from learner.data.columns import fold
 from rewards.errors import InputError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("cohort")
 
 _HEADER_WITHIN_LINES = 50
 

@@ -6,19 +6,20 @@ from statistics import fmean, stdev
 
 from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
-from learner.monitoring.group_metrics import completion_metrics, function_metrics
+from learner.monitoring.diagnoses import Diagnoses
+from learner.monitoring.group_metrics import group_metrics, logged_metrics
 from learner.plan.plan import Plan
 from rewards.errors import InputError
 
 
 def evaluate(
-    plan: Plan, sampler: Sampler, step: int = 0, max_steps: int = 0
+    plan: Plan, sampler: Sampler, diagnoses: Diagnoses, step: int = 0
 ) -> tuple[dict[str, float], dict[str, list[Group]]]:
     """The metrics, and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
         raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
     metrics: dict[str, float] = {}
-    groups = {}
+    groups, max_steps = {}, plan.recipe.iterations if plan.trains else 0
     for name, source in plan.evaluation.items():
         tasks, too_long = source.one_pass(plan.settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
@@ -30,6 +31,8 @@ def evaluate(
         failed = sum(outcome.reason == "failed" for outcome in dropped)
         counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
         figures = _measure(groups[name], plan) | counts
+        figures |= logged_metrics(groups[name], figures)
+        diagnoses.relay_notes(groups[name])
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics, groups
 
@@ -58,4 +61,4 @@ def _measure(groups: list[Group], plan: Plan) -> dict[str, float]:
         metrics[key] = fmean(values)
         if len(values) > 1:
             metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
-    return metrics | function_metrics(groups) | completion_metrics(groups)
+    return metrics | group_metrics(groups)

@@ -1,5 +1,11 @@
 """Which failures are worth another try, and how many tries there are."""
 
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import current_thread, main_thread
+from typing import NoReturn
+
 import torch
 from ray.exceptions import RayTaskError
 
@@ -39,6 +45,38 @@ def raise_if_final(error: BaseException, role: str) -> None:
         raise cause
 
 
+def refusal(reason: str) -> Callable[..., NoReturn]:
+    """A method in place of one of RLlib's that has no meaning here."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"This method of RLlib's doesn't apply to Cohort: {reason}.")
+
+    return refuse
+
+
+@contextmanager
+def holding_ctrl_c() -> Iterator[None]:
+    """Puts off a first Ctrl-C until the block is over, unless the program handles it itself."""
+    usual = signal.default_int_handler
+    if current_thread() is not main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+        yield
+        return
+
+    def hold(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        logger.warning(
+            "Finishing the update. Another Ctrl-C may lose all since the last checkpoint."
+        )
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        pressed = signal.signal(signal.SIGINT, usual) is not hold
+    if pressed:
+        raise KeyboardInterrupt
+
+
 class Failures:
     """Counts recoveries since the run last got further than it had been."""
 
@@ -50,12 +88,13 @@ class Failures:
         if iteration > self._furthest:
             self._furthest, self._recent = iteration, 0
 
-    def record(self, what: str) -> None:
+    def record(self, error: Exception) -> None:
         self.total += 1
         self._recent += 1
         if self._recent > self._limit:
             raise RuntimeError(
                 f"Giving up after {self._recent} failures with no progress between them "
-                f"(max_failures is {self._limit}). The last: {what}"
-            )
-        logger.warning(f"Recovering ({self._recent} of {self._limit} tries): {what}")
+                f"(max_failures is {self._limit}). The last: {error}"
+            ) from error
+        tries = f"{self._recent} of {self._limit} tries"
+        logger.warning(f"Recovering ({tries}): {error}", exc_info=error.__cause__)

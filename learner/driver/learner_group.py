@@ -1,24 +1,35 @@
 """The driver's side of the learners."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import ray
+import torch
 from ray.exceptions import RayError
+from ray.rllib.core import COMPONENT_LEARNER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
-from learner.core.tally import Summary, merge
+from learner.core.tally import Summary
 from learner.core.update import Work
 from learner.driver.cluster import Reservation
-from learner.driver.faults import LearnerLost, raise_if_final, unwrap
+from learner.driver.faults import LearnerLost, raise_if_final, refusal, unwrap
+from learner.models import tensor_streams
 from learner.monitoring.logs import activity
-from learner.worker.learner import LearnerSpec
+from learner.records import LearnerSpec
+from learner.worker.learner import TALLIES, GRPOLearner
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def fetch(chunk: Chunk | ray.ObjectRef) -> Chunk:
-    return chunk if isinstance(chunk, Chunk) else ray.get(chunk)
+def add_up(tallies: list[dict[str, Any]]) -> dict[str, Summary]:
+    """Over the ranks, each of which logged its own."""
+    logger = MetricsLogger(root=True)
+    logger.aggregate(tallies)
+    return {name: Summary(**fields) for name, fields in logger.peek().items()}
 
 
 class GRPOLearnerGroup(LearnerGroup):
@@ -26,36 +37,41 @@ class GRPOLearnerGroup(LearnerGroup):
 
     def __init__(self, config: GRPOConfig, spec: LearnerSpec, reservation: Reservation) -> None:
         activity.info("starting the learners")
-        role = reservation.placement.learners
-        extras = {name: n for name, n in role.request.items() if name not in ("CPU", "GPU")}
+        self._spec, role = spec, reservation.placement.learners
+        extras = dict(role.request)
         config = config.replaced(
             num_learners=role.actors,
-            num_cpus_per_learner=role.request["CPU"],
-            num_gpus_per_learner=role.request.get("GPU", 0),
+            num_cpus_per_learner=extras.pop("CPU"),
+            num_gpus_per_learner=extras.pop("GPU", 0),
             custom_resources_per_learner=extras,
             learner_config_dict={"spec": spec},
         )
-        module_spec = config.get_default_rl_module_spec()
+        module = config.get_default_rl_module_spec()
         try:
-            super().__init__(
-                config=config, module_spec=module_spec, placement_group=reservation.group
-            )
+            super().__init__(config=config, module_spec=module, placement_group=reservation.group)
         except Exception as error:
             self.shutdown()
-            raise self._explained(error) from error
+            self._fail(error)
+        self.info = self.call(GRPOLearner.describe)[0]
 
-    def _explained(self, error: Exception) -> BaseException:
+    def _fail(self, error: Exception) -> NoReturn:
         raise_if_final(error, "learner")
-        return error if self.is_local else LearnerLost(f"a learner failed: {unwrap(error)}")
+        if self.is_local:
+            raise error
+        raise LearnerLost(f"a learner failed: {unwrap(error)}") from error
 
-    def call(self, method: str, *args: Any, each: Sequence[Any] | None = None) -> list[Any]:
-        """Calls every rank with `args`, or else with its own item of `each`."""
-        arguments = [args] * max(1, len(self)) if each is None else [(item,) for item in each]
+    def call(
+        self, method: Callable[Concatenate[GRPOLearner, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        """Calls every rank alike, and returns their answers."""
+        return self._call(method, [args] * max(1, len(self)), kwargs)
+
+    def _call(self, method: Callable[..., T], each: list[Any], kwargs: dict[str, Any]) -> list[T]:
         try:
             if self.is_local:
-                return [getattr(self._learner, method)(*arguments[0])]
-            ranks = zip(self._workers, arguments, strict=True)
-            pending = answers = [getattr(rank, method).remote(*own) for rank, own in ranks]
+                return [getattr(self._learner, method.__name__)(*each[0], **kwargs)]
+            methods = [getattr(rank, method.__name__) for rank in self._workers]
+            pending = answers = [m.remote(*a, **kwargs) for m, a in zip(methods, each, strict=True)]
             while pending:
                 ready, pending = ray.wait(pending)
                 ray.get(ready)
@@ -63,31 +79,71 @@ class GRPOLearnerGroup(LearnerGroup):
         except Exception as error:
             if len(self) > 1:
                 self.shutdown()  # The other ranks are stuck in a collective.
-            if (explained := self._explained(error)) is error:
-                raise
-            raise explained from error
+            self._fail(error)
 
-    def update(self, work: Sequence[Work], **kwargs: Any) -> dict[str, Summary]:
+    def update(self, work: Sequence[Work]) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
+        """The tallies of all ranks together, and whatever else each one logged."""
         activity.info("updating")
-        return merge(self.call("update", each=work))
+        logged = self._call(GRPOLearner.update, [(own,) for own in work], {})
+        return add_up([own.pop(TALLIES) for own in logged]), logged
 
-    def stream(self, kind: str, broadcast: bool = False, **options: Any) -> Iterator[Any]:
+    def holds(self, version: int) -> bool:
+        """After an update that broke off: whether its weights and optimizer are untouched."""
+        return not self._is_shut_down and set(self.call(GRPOLearner.version)) == {version}
+
+    def weights(
+        self, dtype: torch.dtype, disk_names: bool, broadcast: bool = False
+    ) -> Iterator[Any]:
+        select = tensor_streams.weights
+        return self._stream(lambda own: select(own.own_module.model, dtype, disk_names), broadcast)
+
+    def adapter(self, broadcast: bool = False) -> Iterator[Any]:
+        return self._stream(lambda own: tensor_streams.adapter(own.own_module.model), broadcast)
+
+    def state(self) -> Iterator[Any]:
+        return self._stream(GRPOLearner.state, broadcast=False)
+
+    def _stream(self, select: Callable[[GRPOLearner], Any], broadcast: bool) -> Iterator[Any]:
         """One chunk at a time: the next isn't made until the caller is done with this one."""
-        self.call("open_stream", kind, options)
-        while chunks := self.call("next_chunk", broadcast)[0]:
+        self.call(GRPOLearner.open_stream, select)
+        while chunks := self.call(GRPOLearner.next_chunk, broadcast)[0]:
             yield chunks.pop()
 
-    def read(self, kind: str, **options: Any) -> Iterator[Chunk]:
-        """The same, brought to this process."""
+    def fetch(self, stream: Iterable[Any]) -> Iterator[Chunk]:
+        """Brings a stream to this process."""
         try:
-            yield from map(fetch, self.stream(kind, **options))
+            yield from stream if self.is_local else map(ray.get, stream)
         except RayError as error:
-            raise self._explained(error) from error
+            self._fail(error)
 
-    def load_state(self, chunks: Iterator[Chunk]) -> None:
-        self.call("clear_optimizer")
-        for chunk in chunks:
-            self.call("load_state", chunk if self.is_local else ray.put(chunk))
+    def load_state(self, chunks: Iterable[Chunk]) -> None:
+        for index, chunk in enumerate(chunks):
+            self.call(GRPOLearner.load_state, chunk if self.is_local else ray.put(chunk), not index)
+
+    def get_state(self, components: Any = None, *, not_components: Any = None) -> dict[str, Any]:
+        """RLlib's own asks one rank, which would wait for ever for the others' shards."""
+        if not self._check_component(COMPONENT_LEARNER, components, not_components):
+            return {}
+        own, others = (
+            self._get_subcomponents(COMPONENT_LEARNER, c) for c in (components, not_components)
+        )
+        return {COMPONENT_LEARNER: self.call(GRPOLearner.get_state, own, not_components=others)[0]}
+
+    def module(self) -> Any:
+        """The live module if it is in this process, and else a copy on the CPU."""
+        if self.is_local:
+            return self._learner.own_module
+        spec = self.config.get_default_rl_module_spec()
+        spec.model_config = {
+            "spec": self._spec._replace(sharded=False),
+            "device": torch.device("cpu"),
+        }
+        copy = spec.build()
+        copy.set_state(self.get_weights()[DEFAULT_MODULE_ID])
+        return copy
+
+    save_to_path = restore_from_path = refusal("the algorithm's own method stores a whole run")
+    add_module = remove_module = refusal("GRPO trains the one model of model_id")
 
     def shutdown(self) -> None:
         """RLlib's own waits on ranks that may hang, and removes the runners' placement group."""

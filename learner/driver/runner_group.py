@@ -1,19 +1,23 @@
 """The driver's side of the runners."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, TypeVarTuple
 
 import ray
 from ray.exceptions import GetTimeoutError
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from env_runners.runner import EngineInfo, RunnerSpec
+from env_runners.engines.base import Engine
+from env_runners.runner import EngineInfo, GRPOEnvRunner, RunnerSpec
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
 from learner.driver.cluster import Reservation
-from learner.driver.faults import raise_if_final, unwrap
+from learner.driver.faults import raise_if_final, refusal, unwrap
 from learner.monitoring.logs import activity
 from rewards.errors import InputError
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class GRPORunnerGroup(EnvRunnerGroup):
@@ -54,7 +58,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         """Loads the engines, which stay paused until they get weights."""
         activity.info("starting the engines")
         timeout_s = self._reservation.timeout_s
-        infos = self.call("start", dict.fromkeys(slots, (self._spec,)), timeout_s)
+        infos = self.call(GRPOEnvRunner.start, dict.fromkeys(slots, (self._spec,)), timeout_s)
         if len({info.name for info in infos.values()}) > 1:
             raise InputError("engine: auto chose differently on different nodes. Name one engine.")
         return next(iter(infos.values()), None)
@@ -73,55 +77,66 @@ class GRPORunnerGroup(EnvRunnerGroup):
         self.start(slots)
         return slots
 
-    def lose(self, slot: int, reason: str) -> None:
+    def lose(self, slot: int, reason: str, cause: Exception | None = None) -> None:
         if self.local_env_runner is not None:
             raise RuntimeError(f"The runner {reason}.")
         ray.kill(self._runners[slot])
-        self.lost[slot] = f"runner {slot + 1} {reason}"
+        self.lost[slot], self._cause = f"runner {slot + 1} {reason}", cause
+
+    def loss(self) -> Exception:
+        """What became of the lost runners, with the latest one's traceback."""
+        error = RuntimeError("; ".join(self.lost.values()))
+        error.__cause__ = self._cause
+        return error
 
     def call(
-        self, method: str, arguments: Mapping[int, tuple], timeout_s: float | None = None
-    ) -> dict[int, Any]:
+        self,
+        method: Callable[[GRPOEnvRunner, *Ts], T],
+        arguments: Mapping[int, tuple[*Ts]],
+        timeout_s: float | None = None,
+    ) -> dict[int, T]:
         """Calls the given slots at once. Those that are lost on the way are left out."""
-        timeout_s = timeout_s or self._call_timeout_s
-        local = self.local_env_runner is not None
-        methods = {s: getattr(self._runners[s], method) for s in arguments if s not in self.lost}
+        timeout_s, local = timeout_s or self._call_timeout_s, self.local_env_runner is not None
+        living = (slot for slot in arguments if slot not in self.lost)
+        methods = {slot: getattr(self._runners[slot], method.__name__) for slot in living}
         pending = {} if local else {s: m.remote(*arguments[s]) for s, m in methods.items()}
         if pending:
             ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
         answers = {}
-        for slot, bound in methods.items():
+        for s, bound in methods.items():
             try:
-                answers[slot] = (
-                    bound(*arguments[slot]) if local else ray.get(pending[slot], timeout=1)
-                )
+                answers[s] = bound(*arguments[s]) if local else ray.get(pending[s], timeout=1)
             except GetTimeoutError:
-                self.lose(slot, f"didn't answer for {timeout_s:g} s")
+                self.lose(s, f"didn't answer for {timeout_s:g} s")
             except Exception as error:
                 raise_if_final(error, "runner")
                 if local:
                     raise
-                self.lose(slot, f"failed: {unwrap(error)}")
+                self.lose(s, f"failed: {unwrap(error)}", error)
         return answers
 
-    def each(self, method: str, *args: Any, slots: Iterable[int] | None = None) -> None:
-        self.call(method, dict.fromkeys(self.slots if slots is None else slots, args))
+    def on_engines(
+        self, slots: Iterable[int], method: Callable[[Any, *Ts], None], *args: *Ts
+    ) -> None:
+        self.call(GRPOEnvRunner.on_engine, dict.fromkeys(slots, (method, *args)))
 
     def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
         """Engines pause at the first call, and sample again only once the last has gone through."""
         activity.info("sending weights")
-        self.each("begin_weights", slots=slots)
+        self.on_engines(slots, Engine.begin_weights)
         for chunk in chunks:
             if self.local_env_runner is not None:
                 chunk = chunk if isinstance(chunk, Chunk) else ray.get(chunk)
             elif isinstance(chunk, Chunk):
                 chunk = ray.put(chunk)
-            self.each("load_weights", chunk, slots=slots)
-        self.each("finish_weights", version, slots=slots)
+            self.on_engines(slots, Engine.load_weights, chunk)
+        self.on_engines(slots, Engine.finish_weights, version)
+
+    sync_weights = sync_env_runner_states = refusal("the driver sends weights after each update")
 
     def stop(self) -> None:
         try:
-            self.call("stop", dict.fromkeys(self.slots, ()), timeout_s=10)
+            self.call(GRPOEnvRunner.stop, dict.fromkeys(self.slots, ()), timeout_s=10)
         finally:
             self._worker_manager.clear()
             self._runners.clear()

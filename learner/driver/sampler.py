@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from env_runners.records import Dropped, Group, Task
+from env_runners.records import Dropped, Group, Report, Task
+from env_runners.runner import GRPOEnvRunner
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.monitoring.logs import activity
 
@@ -37,7 +38,7 @@ class Sampler:
         return list(new)
 
     def collect(self, tickets: list[int]) -> list[Group | Dropped]:
-        last_progress: dict[int, tuple[int, float]] = {}
+        advanced_at: dict[int, float] = {}
         waiting = True
         while waiting:
             self._attend()
@@ -45,15 +46,16 @@ class Sampler:
             activity.info(f"sampling: {finished} of {len(tickets)} groups")
             waiting = finished < len(tickets)
             # Polls even if there is nothing to wait for, to send the runners their next tasks.
-            for slot, progress in self._poll(POLL_S if waiting else 0).items():
-                if last_progress.get(slot, (None,))[0] != progress:
-                    last_progress[slot] = progress, time.monotonic()
-                elif time.monotonic() - last_progress[slot][1] > self._stall_timeout_s:
-                    self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
-                    del last_progress[slot]
+            reports, now = self._poll(POLL_S if waiting else 0), time.monotonic()
+            advanced_at = {
+                s: now if r.advanced else advanced_at.get(s, now) for s, r in reports.items()
+            }
+            for slot in [s for s, at in advanced_at.items() if now - at > self._stall_timeout_s]:
+                self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
+                del advanced_at[slot]
         return [self._finished.pop(ticket) for ticket in tickets]
 
-    def _poll(self, wait_s: float) -> dict[int, int]:
+    def _poll(self, wait_s: float) -> dict[int, Report]:
         slots = self._runners.slots
         new: dict[int, dict[int, Task]] = {slot: {} for slot in slots}
         for ticket in sorted(self._unsent) if slots else ():
@@ -62,14 +64,14 @@ class Sampler:
                 break
             new[freest][ticket] = self._sent[freest][ticket] = self._unsent.pop(ticket)
         busy = {slot: (new[slot], wait_s) for slot in slots if self._sent[slot]}
-        reports = self._runners.call("sample", busy)
+        reports = self._runners.call(GRPOEnvRunner.sample, busy)
         for slot, report in reports.items():
             self._finished |= report.groups
             self.busy_s += report.busy_s
             self.engine_s += report.engine_s
             for ticket in report.groups:
                 del self._sent[slot][ticket]
-        return {slot: report.progress for slot, report in reports.items()}
+        return reports
 
     def take_back(self, slots: Iterable[int]) -> None:
         """So that what lost runners were sampling is sampled again."""
@@ -77,6 +79,6 @@ class Sampler:
             self._unsent |= self._sent.pop(slot, {})
 
     def clear(self) -> None:
-        self._runners.each("cancel")
+        self._runners.call(GRPOEnvRunner.cancel, dict.fromkeys(self._runners.slots, ()))
         for store in (self._unsent, self._sent, self._finished):
             store.clear()

@@ -1,0 +1,1 @@
+"""Inspecting a model, its adapters and its tensors. Imports only `settings` of this package."""

@@ -15,7 +15,7 @@ from env_runners.prompts.images import open_photo
 from env_runners.prompts.vision import Vision
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
-from learner.plan.environments import check_tool_template, tool_schemas
+from learner.models.tool_templates import check_tool_template, load_tools
 from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
 
@@ -87,11 +87,13 @@ def inspect_model(settings: Settings) -> ModelSource:
     )
     listed = generation_config.eos_token_id
     eos_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-    tools = {"tools": tool_schemas(settings)} if settings.tools else {}
+    _, schemas = load_tools(settings)
+    described = [{"type": "function", "function": schema} for schema in schemas.values()]
+    tools = {"tools": described} if described else {}
     options = settings.system_prompt, settings.chat_template_kwargs | tools
     chat = Chat(tokenizer, frozenset(eos_ids - {None}), *options, vision)
     if tools:
-        check_tool_template(chat)
+        check_tool_template(chat, schemas)
 
     spec = ModelSpec(
         base_id,

@@ -4,7 +4,7 @@ Under FSDP each tensor is gathered as its turn comes, so all ranks must iterate 
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -60,34 +60,42 @@ def _merged(model: Any, dtype: torch.dtype) -> Named:
         yield name.replace(".base_layer.", "."), whole
 
 
-def _trained(model: Any) -> dict[str, Tensor]:
+def trained(model: Any) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def state(model: Any, optimizer: torch.optim.Optimizer) -> Named:
     """Named `weights/<parameter>`, and `<Adam's name for it>/<parameter>`."""
-    for name, parameter in _trained(model).items():
+    for name, parameter in trained(model).items():
         yield f"weights/{name}", _whole(parameter)
         for kind, tensor in optimizer.state.get(parameter, {}).items():
             yield f"{kind}/{name}", _whole(tensor.to(parameter.device))
 
 
 def shapes(model: Any) -> dict[str, list[int]]:
-    return {name: list(parameter.shape) for name, parameter in _trained(model).items()}
+    return {name: list(parameter.shape) for name, parameter in trained(model).items()}
+
+
+def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
+    """Copies in NumPy, which is how RLlib hands out state."""
+    return {name: _whole(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
+
+
+def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
+    """This rank's shard, however many ranks the tensor came from. Adam's step has none."""
+    whole = whole.to(parameter.device, copy=True)
+    if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
+        return whole
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
 
 
 @torch.no_grad()
 def load_state(model: Any, optimizer: torch.optim.Optimizer, chunk: Chunk) -> None:
-    """Each rank keeps its own part, however many ranks wrote the state."""
-    parameters = _trained(model)
+    parameters = trained(model)
     for key, tensor in chunk.items():
         kind, _, name = key.partition("/")
-        parameter = parameters[name]
-        tensor = tensor.to(parameter.device, copy=True)
-        if isinstance(parameter, DTensor) and kind != "step":
-            mesh, placements = parameter.device_mesh, parameter.placements
-            tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()
         if kind == "weights":
-            parameter.copy_(tensor)
+            parameters[name].copy_(own_part(tensor, parameters[name]))
         else:
-            optimizer.state[parameter][kind] = tensor
+            optimizer.state[parameters[name]][kind] = own_part(tensor, parameters[name])

@@ -1,0 +1,1 @@
+"""Metrics, diagnoses, trackers and logs. Imports `records`, `core` and `settings`."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from env_runners.records import Group
 from learner.core.metrics import FRESH_GAP
-from learner.driver.batches import TrainBatch
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
+from learner.records import TrainBatch
 from learner.settings.validation import Settings
 
 # Several times the mean gap that rounding leaves, at temperature 1.

@@ -1,0 +1,1 @@
+"""Config and cluster to placement, memory and specs. Imports `data`, `monitoring` and below."""

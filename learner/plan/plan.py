@@ -20,7 +20,7 @@ from learner.plan import environments
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.errors import InputError, blaming, suggestion
-from rewards.specs import Reward, check_columns, prepare
+from rewards.specs import check_columns, prepare
 
 ROWS_TRIED_AT_START = 1000
 IMAGES_TRIED_AT_START = 8
@@ -31,9 +31,7 @@ EPISODES_EVALUATED = 100  # of an env without a dataset
 class Plan:
     settings: Settings
     model: ModelSource
-    rewards: list[Reward]
     rules: Rules
-    max_prompt_length: int
     trains: bool
 
     @classmethod
@@ -55,8 +53,8 @@ class Plan:
                 + suggestion(settings.pass_reward, names)
             )
         model = inspect_model(settings)
-        limit = _prompt_limit(settings, model.context)
-        plan = cls(settings, model, rewards, environments.rules(settings, limit), limit, training)
+        rules = environments.rules(settings, rewards, _prompt_limit(settings, model.context))
+        plan = cls(settings, model, rules, training)
         # Reading these checks them.
         _ = plan.evaluation, training and plan.recipe
         for warning in settings.ignored():
@@ -71,7 +69,7 @@ class Plan:
 
     @property
     def context(self) -> int:
-        return self.max_prompt_length + self.settings.max_completion_length
+        return self.rules.max_prompt_length + self.settings.max_completion_length
 
     @property
     def has_images(self) -> bool:
@@ -138,9 +136,9 @@ class Plan:
         if source is not None:
             rows = load_rows(source, key, split, needs_prompt=shown)
         with blaming(key):
-            check_columns(self.rewards, rows.column_names)
+            check_columns(self.rules.rewards, rows.column_names)
         tasks = TaskSource(
-            key, rows, self.model.chat, self.max_prompt_length, size, sampling, seed, shown
+            key, rows, self.model.chat, self.rules.max_prompt_length, size, sampling, seed, shown
         )
         first, _ = tasks.one_pass(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
         if not shown:

@@ -1,17 +1,18 @@
 """Turns an iteration's scored groups into each learner's work."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from env_runners.records import Group, Trajectory
+from env_runners.records import Group
 from learner.core.advantages import group_advantages
-from learner.core.division import deal, weigh
+from learner.core.division import deal, token_weights
 from learner.core.losses import LOSSES, Loss, Objective, Tokens
 from learner.core.samples import Sample
 from learner.core.update import Work
@@ -129,44 +130,40 @@ class Recipe:
     def work(
         self, groups: list[Group], advantages: list[list[float]], version: int, ranks: int
     ) -> list[Work]:
-        """Divisors come from whole steps, before anything is skipped or dealt out."""
         size, hands = self.settings.prompts_per_step, []
         for start in range(0, len(groups), size):
-            samples = [
-                self._sample(trajectory, index, reward, advantage, version)
-                for index in range(start, start + size)
-                for trajectory, reward, advantage in zip(
-                    groups[index].trajectories,
-                    groups[index].rewards,
-                    advantages[index],
-                    strict=True,
-                )
-            ]
-            samples = weigh(samples, self.objective.loss, self.settings.max_completion_length)
+            step = slice(start, start + size)
+            samples = list(self._samples(groups[step], advantages[step], version))
             if not self.objective.beta and self.objective.loss in LOSSES.values():
                 # These add nothing to the gradient. One stays, to measure the sampler's gap on.
-                samples = [sample for sample in samples if sample.advantage] or samples[:1]
+                samples = [sample for sample in samples if sample.advantages.any()] or samples[:1]
             hands.append(deal(samples, ranks))
         rates = self.learning_rates(version)
-        return [Work([hand[rank] for hand in hands], rates) for rank in range(ranks)]
+        return [Work([hand[rank] for hand in hands], rates, version) for rank in range(ranks)]
 
-    def _sample(
-        self,
-        trajectory: Trajectory,
-        group: int,
-        reward: float | None,
-        advantage: float,
-        version: int,
-    ) -> Sample:
-        masked = self.settings.mask_truncated_completions and trajectory.cut
-        kept = slice(0 if masked else None)
-        return Sample(
-            ids=trajectory.ids,
-            trained=trajectory.sampled[kept],
-            sampler_logprobs=trajectory.logprobs[kept],
-            fresh=trajectory.versions[kept] == version,
-            group=group,
-            reward=math.nan if reward is None else reward,
-            advantage=advantage,
-            visual=trajectory.visual,
-        )
+    def _samples(
+        self, groups: list[Group], advantages: list[list[float]], version: int
+    ) -> Iterator[Sample]:
+        """Of one optimizer step. Divisors count all of it, before anything is skipped or dealt."""
+        members = [
+            (index, *member)
+            for index, group in enumerate(groups)
+            for member in zip(group.episodes, group.rewards, advantages[index], strict=True)
+        ]
+        masking = self.settings.mask_truncated_completions
+        lengths = [0 if masking and e.cut else len(e.versions) for _, e, _, _ in members]
+        limits = [groups[index].token_limit for index, *_ in members]
+        weights = token_weights(lengths, limits, self.objective.loss)
+        for (index, episode, reward, advantage), weight in zip(members, weights, strict=True):
+            for path in episode.paths if weight else ():
+                yield Sample(
+                    ids=path.ids,
+                    trained=path.sampled,
+                    sampler_logprobs=path.logprobs,
+                    fresh=path.versions == version,
+                    advantages=np.full(len(path.sampled), advantage, np.float32),
+                    weights=np.full(len(path.sampled), weight, np.float32),
+                    group=index,
+                    reward=math.nan if reward is None else reward,
+                    visual=path.visual,
+                )

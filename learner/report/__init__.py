@@ -1,1 +1,1 @@
-"""`cohort report`: runs as one HTML page. Imports nothing heavy."""
+"""`cohort report`: runs as one HTML page. Imports `monitoring`, `storage` and `settings`."""

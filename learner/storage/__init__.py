@@ -1,0 +1,1 @@
+"""Run folders, checkpoints and model folders. Imports `models`, `records` and `settings`."""

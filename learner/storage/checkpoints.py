@@ -6,40 +6,31 @@ can read them, and no learner needs to reach the storage.
 
 import contextlib
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
 
 from env_runners.weights.chunks import Chunk
+from learner.records import Progress, Snapshot
 from learner.settings.config_files import FORMAT_VERSION, check_version
 from learner.storage.folder import Folder
 from rewards.errors import InputError
 
 MANIFEST = "checkpoint.json"
-TENSORS = "tensors-"
+TENSORS = re.compile("tensors-[0-9a-f]{12}")  # the folder of one save
+SHARED = "checkpoint_dir: {} holds the checkpoints of the run in {}. Give each run its own."
 
 
 @dataclass(frozen=True)
-class Progress:
-    """Where a run stands. Seeds and the learning rate follow from this and the settings."""
-
-    iteration: int = 0  # how many are finished, which is also the weights' version
-    cursor: int = 0  # the first task that hasn't been trained on
-    num_tokens: int = 0
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Folder
-    progress: Progress
+class Checkpoint(Snapshot):
     settings: dict[str, Any]
     dataset_fingerprint: str
-    shapes: dict[str, list[int]]
-    files: list[str]
 
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint":
@@ -48,28 +39,21 @@ class Checkpoint:
         try:
             fields = json.loads(folder.read(MANIFEST))
             check_version(fields.pop("format_version"), folder)
-            return cls(folder, **fields | {"progress": Progress(**fields["progress"])})
+            fields["progress"] = Progress(**fields["progress"])
+            return cls(str(folder), chunks=partial(_read, folder, fields.pop("files")), **fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{folder / MANIFEST} is damaged: {error}") from None
 
-    def check_shapes(self, ours: dict[str, list[int]]) -> None:
-        theirs = self.shapes
-        if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-            raise InputError(
-                f"The checkpoint {self.folder} is of another model: {odd[0]} is "
-                f"{theirs.get(odd[0], 'absent')} there and {ours.get(odd[0], 'absent')} here. Use "
-                f"its model_id ({self.settings['model_id']}) and its LoRA keys."
-            )
 
-    def chunks(self) -> Iterator[Chunk]:
-        for name in self.files:
-            try:
-                yield Chunk(safetensors.torch.load(self.folder.read(name)))
-            except (FileNotFoundError, SafetensorError) as error:
-                raise InputError(
-                    f"The checkpoint {self.folder} is damaged, at {name}: {error}. Remove it to go "
-                    "on from an earlier one."
-                ) from None
+def _read(folder: Folder, files: list[str]) -> Iterator[Chunk]:
+    for name in files:
+        try:
+            yield Chunk(safetensors.torch.load(folder.read(name)))
+        except (FileNotFoundError, SafetensorError) as error:
+            raise InputError(
+                f"The checkpoint {folder} is damaged, at {name}: {error}. Remove it to go on from "
+                "an earlier one."
+            ) from None
 
 
 def serialise(chunk: Chunk) -> bytes:
@@ -77,23 +61,10 @@ def serialise(chunk: Chunk) -> bytes:
     return safetensors.torch.save(tensors, {"format": "pt"})
 
 
-def save(
-    folder: Folder,
-    chunks: Iterable[Chunk],
-    progress: Progress,
-    settings: dict[str, Any],
-    dataset_fingerprint: str,
-    shapes: dict[str, list[int]],
-) -> None:
+def save(folder: Folder, chunks: Iterable[Chunk], progress: Progress, **identity: Any) -> None:
     """An earlier checkpoint in the same folder stays whole until this one is."""
-    own, files = f"{TENSORS}{uuid.uuid4().hex[:12]}", []
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "progress": asdict(progress),
-        "settings": settings,
-        "dataset_fingerprint": dataset_fingerprint,
-        "shapes": shapes,
-    }
+    own, files = f"tensors-{uuid.uuid4().hex[:12]}", []
+    manifest = {"format_version": FORMAT_VERSION, "progress": progress._asdict(), **identity}
     try:
         for index, chunk in enumerate(chunks):
             (folder / own).write(f"{index:05}.safetensors", serialise(chunk))
@@ -103,32 +74,48 @@ def save(
         with contextlib.suppress(OSError):  # The first error is the one to report.
             folder.delete(own)
         raise
-    for name in folder.names():
-        if name.startswith(TENSORS) and name != own:
-            folder.delete(name)
+    for name in set(filter(TENSORS.fullmatch, folder.names())) - {own}:
+        folder.delete(name)
 
 
 class Series:
-    """A run's checkpoints, in folders named by iteration."""
+    """A run's checkpoints, in folders named by iteration. Others' files may lie beside them."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, output_dir: str | None) -> None:
+        self.folder, self._output_dir = folder, output_dir
+        self._own = set(self._finished())  # The run resumes from these, or is refused.
 
     def at(self, iteration: int) -> Folder:
         return self.folder / f"{iteration:06}"
 
-    def iterations(self) -> list[int]:
-        numbers = [int(name) for name in self.folder.names() if name.isdecimal()]
-        return sorted(number for number in numbers if self.at(number).has(MANIFEST))
+    def _numbers(self) -> list[int]:
+        names = (name for name in self.folder.names(folders_only=True) if name.isdecimal())
+        return sorted(int(name) for name in names if name == f"{int(name):06}")
+
+    def _finished(self) -> list[int]:
+        return [number for number in self._numbers() if self.at(number).has(MANIFEST)]
 
     def latest(self) -> Checkpoint | None:
-        iterations = self.iterations()
-        return Checkpoint.open(self.at(iterations[-1])) if iterations else None
+        finished = self._finished()
+        return Checkpoint.open(self.at(finished[-1])) if finished else None
+
+    def refuse_strangers(self) -> None:
+        """An object store has no locks, so a second run shows only by what it writes."""
+        for number in set(self._finished()) - self._own:
+            if (
+                other := Checkpoint.open(self.at(number)).settings["output_dir"]
+            ) != self._output_dir:
+                raise InputError(SHARED.format(self.folder, other))
+            self._own.add(number)
 
     def prune(self, keep: int | None, newest: int) -> None:
         """Also removes what broken saves left, and later ones from a course that was given up."""
-        kept = [number for number in self.iterations() if number <= newest][-(keep or 0) :]
-        for name in self.folder.names():
-            if name.isdecimal() and int(name) not in kept:
-                (self.folder / name).delete(MANIFEST)
-                self.folder.delete(name)
+        kept = [number for number in self._finished() if number <= newest][-(keep or 0) :]
+        for number in set(self._numbers()) - set(kept):
+            folder, manifests = self.at(number), (MANIFEST, f".{MANIFEST}.partial")
+            ours = [name for name in folder.names() if name in manifests or TENSORS.fullmatch(name)]
+            for name in ours:  # The manifest comes first, so that what is left never looks whole.
+                folder.delete(name)
+            if (ours or number < newest) and not folder.names():
+                self.folder.delete(f"{number:06}")
+            self._own.discard(number)

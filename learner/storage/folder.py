@@ -34,9 +34,9 @@ class Folder:
     def __str__(self) -> str:
         return self.path
 
-    def names(self) -> list[str]:
+    def names(self, folders_only: bool = False) -> list[str]:
         entries = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return sorted(entry.base_name for entry in entries)
+        return sorted(entry.base_name for entry in entries if not (folders_only and entry.is_file))
 
     def has(self, name: str) -> bool:
         return bool(self.system.get_file_info((self / name).path).type != fs.FileType.NotFound)

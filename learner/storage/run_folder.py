@@ -4,63 +4,71 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from env_runners.prompts.row import Message
-from env_runners.records import Group, Trajectory
+from env_runners.records import Episode, Group
 from learner.settings import config_files
 from learner.settings.validation import Settings
-from learner.storage.checkpoints import Checkpoint, Series
+from learner.storage import run_files
+from learner.storage.checkpoints import SHARED, Checkpoint, Series
 from learner.storage.folder import Folder
-from learner.storage.run_files import (
-    CHECKPOINTS,
-    CONFIG,
-    IMAGES,
-    METRICS,
-    MODEL,
-    ROLLOUTS,
-    is_run,
-    read_metrics,
-)
+from learner.storage.run_files import CHECKPOINTS, CONFIG, IMAGES, METRICS, ROLLOUTS
 from rewards.errors import InputError
+
+CHECKPOINTS_LOCK = ".checkpoints.lock"
+
+
+def _lock(folder: Path, name: str, key: str) -> Any:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / name, timeout=0, thread_local=False).acquire()
+    except Timeout:
+        raise InputError(
+            f"{key}: another run is writing to {folder}. Stop it, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{key}: can't write to {folder}: {error.strerror}.") from None
 
 
 class RunFolder:
-    """Locked for as long as it is open."""
+    """Locked until `locks` closes."""
 
-    def __init__(self, path: Path, checkpoint_dir: str | None) -> None:
-        self.path = path
-        self.checkpoints = Series(Folder.at(checkpoint_dir or path / CHECKPOINTS))
-        self._lock = FileLock(path / ".lock", timeout=0, thread_local=False)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"output_dir: another run is writing to {path}. Stop it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise InputError(f"output_dir: can't write to {path}: {error.strerror}.") from None
+    def __init__(
+        self, path: Path, address: str | None, settings: Settings, locks: ExitStack
+    ) -> None:
+        self.path, self._settings, self._elsewhere = path, settings, address is not None
+        locks.enter_context(_lock(path, ".lock", "output_dir"))
+        folder = Folder.at(address or path / CHECKPOINTS)
+        if address and folder.system.type_name == "local":
+            locks.enter_context(_lock(Path(folder.path), CHECKPOINTS_LOCK, "checkpoint_dir"))
+            locks.callback(folder.delete, CHECKPOINTS_LOCK)
+        self.checkpoints = Series(folder, settings.output_dir)
 
-    def close(self) -> None:
-        self._lock.release()
-
-    def resume_point(self, settings: Settings, dataset_fingerprint: str) -> Checkpoint | None:
+    def resume_point(self, dataset_fingerprint: str) -> Checkpoint | None:
         """The checkpoint to go on from. Refuses a folder that holds anything but this run."""
         latest = self.checkpoints.latest()
-        found = [name for name in (CONFIG, METRICS, ROLLOUTS, MODEL) if (self.path / name).exists()]
+        owner = latest and self._elsewhere and latest.settings["output_dir"]
+        # If its folder is gone, the run was moved here, or lived on a machine that is gone too.
+        if owner and run_files.is_run(Path(owner)) and not self.path.samefile(owner):
+            raise InputError(SHARED.format(self.checkpoints.folder, owner))
+        models = [run_files.MODEL, run_files.ADAPTER]
+        found = [
+            name for name in (CONFIG, METRICS, ROLLOUTS, *models) if (self.path / name).exists()
+        ]
         if latest is None and not found:
             return None
-        if latest is None and (MODEL in found or not is_run(self.path)):
+        if latest is None and ({*models} & {*found} or not run_files.is_run(self.path)):
             raise InputError(
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
                 "from. Choose another folder, so that nothing is overwritten."
             )
         stored = latest.settings if latest else config_files.read_file(self.path / CONFIG)
-        changes = config_files.changed(stored, settings)
+        changes = config_files.changed(stored, self._settings)
         if latest and latest.dataset_fingerprint != dataset_fingerprint:
             changes.append("dataset (its rows)")
         if changes:
@@ -70,18 +78,21 @@ class RunFolder:
             )
         return latest
 
-    def write_config(self, settings: Settings) -> None:
-        Folder.at(self.path).write(
-            CONFIG, config_files.to_yaml(config_files.describe(settings)).encode()
-        )
+    def write_config(self) -> None:
+        text = config_files.to_yaml(config_files.describe(self._settings))
+        Folder.at(self.path).write(CONFIG, text.encode())
 
     def rewind(self, iteration: int) -> None:
         """Forgets later iterations, which are about to be run again."""
         if (self.path / METRICS).exists():
-            kept = (m for m in read_metrics(self.path) if m["training_iteration"] <= iteration)
+            kept = (
+                m for m in run_files.read_metrics(self.path) if m["training_iteration"] <= iteration
+            )
             Folder.at(self.path).write(METRICS, _lines(kept))
         for file in (self.path / ROLLOUTS).glob("*.jsonl"):
-            if (match := re.match(r"\d+", file.name)) and int(match[0]) > iteration:
+            if (match := re.fullmatch(r"(\d{6,})(-evaluation)?", file.stem)) and int(
+                match[1]
+            ) > iteration:
                 file.unlink()
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -90,62 +101,48 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())  # before a checkpoint says that this iteration happened
 
-    def write_rollouts(
-        self, iteration: int, groups: list[Group], advantages: list[list[float]]
-    ) -> None:
-        self._write_images(groups)
-        rows = (_rollout(*pair) for pair in zip(groups, advantages, strict=True))
-        Folder.at(self.path / ROLLOUTS).write(f"{iteration:06}.jsonl", _lines(rows))
-
-    def write_evaluation(self, iteration: int, sets: Mapping[str, list[Group]]) -> None:
-        self._write_images([group for groups in sets.values() for group in groups])
-        rows = ({"set": name} | _rollout(g, None) for name, groups in sets.items() for g in groups)
-        Folder.at(self.path / ROLLOUTS).write(f"{iteration:06}-evaluation.jsonl", _lines(rows))
-
-    def _write_images(self, groups: list[Group]) -> None:
-        visuals = (t.visual for group in groups for t in group.trajectories if t.visual)
+    def write_rollouts(self, stem: str, groups: list[Group], extras: list[dict[str, Any]]) -> None:
+        """`extras` hold each group's `advantages` in training, and its `set` in evaluation."""
+        visuals = (episode.paths[-1].visual for group in groups for episode in group.episodes)
         folder = Folder.at(self.path / ROLLOUTS / IMAGES)
-        for key, picture in {p.key: p for visual in visuals for p in visual.pictures}.items():
+        for key, picture in {p.key: p for v in visuals if v for p in v.pictures}.items():
             if not folder.has(name := f"{key:016x}.jpg"):
                 folder.write(name, picture.thumbnail)
+        rows = (_rollout(group, **extra) for group, extra in zip(groups, extras, strict=True))
+        Folder.at(self.path / ROLLOUTS).write(f"{stem}.jsonl", _lines(rows))
 
 
 def _lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
     return "".join(json.dumps(row, allow_nan=False, default=str) + "\n" for row in rows).encode()
 
 
-def _rollout(group: Group, advantages: list[float] | None) -> dict[str, Any]:
+def _rollout(group: Group, advantages: list[float] | None = None, **labels: str) -> dict[str, Any]:
     scores, rewards = group.scores, group.rewards
-    first, prompt = group.trajectories[0], group.prompt
-    asked = [] if isinstance(prompt, str) else prompt
+    asked = [] if isinstance(group.prompt, str) else group.prompt
     completions = [
         {
-            "messages": _with_files(asked + trajectory.messages, trajectory)[len(asked) :],
+            "messages": _with_files(asked + episode.messages, episode)[len(asked) :],
             "reward": rewards[index],
             "rewards": {name: values[index] for name, values in scores.by_function.items()},
             "advantage": advantages and advantages[index],
-            "length": len(trajectory.sampled),
-            "cut": trajectory.cut,
-            "ending": trajectory.ending,
-            "versions": sorted(set(trajectory.versions.tolist())),
+            "length": len(episode.versions),
+            "cut": episode.cut,
+            "ending": episode.ending,
+            "versions": sorted(set(episode.versions.tolist())),
             "extras": {name: values[index] for name, values in scores.extras.items()},
         }
-        for index, trajectory in enumerate(group.trajectories)
+        for index, episode in enumerate(group.episodes)
     ]
-    task = group.task
-    return {
-        "task": task.number,
-        "row": task.row.origin,
-        "prompt": _with_files(asked, first) or prompt,
-        "completions": completions,
-    }
+    prompt = _with_files(asked, group.episodes[0]) or group.prompt
+    place = {"task": group.task.number, "row": group.task.row.origin}
+    return labels | place | {"prompt": prompt, "completions": completions}
 
 
-def _with_files(messages: list[Message], trajectory: Trajectory) -> list[Message]:
+def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
     """Points each image part at its thumbnail."""
-    if trajectory.visual is None:
+    if (visual := episode.paths[-1].visual) is None:
         return messages
-    files = (f"{IMAGES}/{picture.key:016x}.jpg" for picture in trajectory.visual.pictures)
+    files = (f"{IMAGES}/{picture.key:016x}.jpg" for picture in visual.pictures)
 
     def parts(content: Any) -> Any:
         if isinstance(content, str):

@@ -1,0 +1,1 @@
+"""The RLlib Learner and its RLModule. Imports `models`, `records` and `core`."""

@@ -1,7 +1,7 @@
 """The RLlib Learner: one rank of the update."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
 from typing import Any
 
 import ray
@@ -9,42 +9,25 @@ import torch
 import torch.distributed as dist
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.train._internal.utils import get_address_and_port
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk, chunked
 from learner.core.device import to_device
-from learner.core.losses import Objective
 from learner.core.samples import Likelihoods, MicroBatch
-from learner.core.tally import Summary, Tally
-from learner.core.update import Work, make_optimizer, update
+from learner.core.tally import REDUCERS, Tally
+from learner.core.update import Passes, Work, make_optimizer, update
 from learner.models import tensor_streams
-from learner.worker.module import GRPOModule, ModuleSpec
+from learner.records import LearnerInfo, LearnerSpec
+from learner.worker.module import GRPOModule
 
-
-@dataclass(frozen=True)
-class LearnerSpec:
-    module: ModuleSpec
-    objective: Objective
-    max_tokens: int
-    grad_clip: float | None
-    betas: tuple[float, float]
-    weight_decay: float
-    shares_gpu: bool
-    offload_optimizer: bool
-    threads: int
-
-
-STREAMS: dict[str, Callable[..., tensor_streams.Named]] = {
-    "weights": lambda model, optimizer, **options: tensor_streams.weights(model, **options),
-    "adapter": lambda model, optimizer: tensor_streams.adapter(model),
-    "state": tensor_streams.state,
-}
+TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
+DDP = {"broadcast_buffers": False, "find_unused_parameters": True, "gradient_as_bucket_view": True}
 
 
 class GRPOLearner(TorchLearner):
@@ -56,85 +39,87 @@ class GRPOLearner(TorchLearner):
         # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
         self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self._chunks: Iterator[Chunk] = iter(())
+        self.config.torch_ddp_kwargs = DDP
         super().build()
+        self.metrics.reset()  # What RLlib logs only here would read NaN ever after.
         self._make_room()
 
     @property
     def own_module(self) -> GRPOModule:
-        return self.module[DEFAULT_MODULE_ID]
+        return self.module[DEFAULT_MODULE_ID].unwrapped()
 
     def _make_module(self) -> Any:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        torch.manual_seed(self.config.seed)  # for a new adapter, whatever ran here before
-        self._module_spec.model_config = {"spec": self.spec.module, "device": self._device}
+        torch.manual_seed(self.spec.settings.seed)  # for a new adapter, whatever ran here before
+        self._module_spec.model_config = {"spec": self.spec, "device": self._device}
         return MultiRLModuleSpec(rl_module_specs={DEFAULT_MODULE_ID: self._module_spec}).build()
 
     def _make_modules_ddp_if_necessary(self) -> None:
-        self._forward: torch.nn.Module = self.own_module.policy
-        if self._ranks is not None and not self.spec.module.sharded:
-            self._forward = DistributedDataParallel(
-                self._forward,
-                broadcast_buffers=False,
-                find_unused_parameters=True,
-                gradient_as_bucket_view=True,
-            )
+        if not self.spec.sharded:
+            super()._make_modules_ddp_if_necessary()
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        policy = self.own_module.policy
-        self.optimizer = make_optimizer(policy, self.spec.betas, self.spec.weight_decay)
+        keys, policy = self.spec.settings, self.own_module.policy
+        betas = keys.adam_beta1, keys.adam_beta2
+        self.optimizer = make_optimizer(policy, betas, keys.weight_decay)
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.register_optimizer(module_id=module_id, optimizer=self.optimizer, params=trained)
 
-    def update(self, work: Work, **kwargs: Any) -> dict[str, Summary]:
+    def update(self, work: Work) -> dict[str, Any]:
         """RLlib's own would step once for each slice of rows, and can't accumulate gradients."""
+
+        def advance(*_: object) -> None:
+            self._weights_seq_no = work.version + 1
+
+        self._weights_seq_no, self._tally = work.version, Tally()
         self.before_gradient_based_update(timesteps={})
         self._move_optimizer(self._device)
-        module = self.own_module
-
-        def loss(scores: Likelihoods, batch: MicroBatch, tally: Tally) -> torch.Tensor:
-            return self.compute_loss_for_module(
-                module_id=DEFAULT_MODULE_ID,
-                config=self.config,
-                batch=batch,
-                fwd_out=(scores, tally),
-            )
-
-        summaries = update(
-            module.policy,
-            self.optimizer,
-            work,
-            loss,
-            max_tokens=self.spec.max_tokens,
-            grad_clip=self.spec.grad_clip,
-            reference=module.reference if self.spec.module.reference else None,
-            forward=self._forward,
-            ranks=self._ranks,
-        )
+        module, keys = self.own_module, self.spec.settings
+        no_sync = getattr(self.module[DEFAULT_MODULE_ID], "no_sync", nullcontext)
+        passes = Passes(self._place, self._train, module.reference if keys.beta else None, no_sync)
+        limits = self.spec.max_tokens, keys.grad_clip
+        with self.optimizer.register_step_pre_hook(advance):
+            update(module.policy, self.optimizer, work, passes, self._tally, *limits, self._ranks)
+        advance()  # even if every step was skipped
+        self.after_gradient_based_update(timesteps={})
         self._make_room()
-        return summaries
+        # Sums and counts, since RLlib's means weigh all ranks alike and hide NaNs.
+        for name, summary in self._tally.summaries().items():
+            for field, value in summary._asdict().items():
+                self.metrics.log_value((TALLIES, name, field), value, reduce=REDUCERS[field])
+        return self.metrics.reduce()
 
-    def compute_loss_for_module(
-        self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: tuple[Likelihoods, Tally]
-    ) -> torch.Tensor:
-        scores, tally = fwd_out
-        return self.spec.objective(scores, batch, tally)
+    def version(self) -> int:
+        """After an update that broke off, this is still its own only if no weight has changed."""
+        return self._weights_seq_no
 
-    def _make_batch_if_necessary(self, training_data: Any) -> MultiAgentBatch:
+    def _place(self, batch: MicroBatch) -> MicroBatch:
+        whole = SampleBatch(batch).as_multi_agent(DEFAULT_MODULE_ID)
+        return self._make_batch_if_necessary(TrainingData(batch=whole))[DEFAULT_MODULE_ID]
+
+    def _make_batch_if_necessary(self, training_data: TrainingData) -> MultiAgentBatch:
         """RLlib's device check, by `rewards` alone: the stock one walks every observation."""
-        batch = training_data.batch.as_multi_agent()
-        moved = {key: to_device(part, self._device) for key, part in batch.policy_batches.items()}
-        if all(moved[key] is part for key, part in batch.policy_batches.items()):
+        batch = training_data.batch
+        if (moved := to_device(batch[DEFAULT_MODULE_ID], self._device)) is batch[DEFAULT_MODULE_ID]:
             return batch
         # A SampleBatch takes its length from its first column.
-        parts = {
-            key: SampleBatch({"rewards": part["rewards"], **part}) for key, part in moved.items()
-        }
-        return MultiAgentBatch(parts, batch.env_steps())
+        return SampleBatch({"rewards": moved["rewards"], **moved}).as_multi_agent(DEFAULT_MODULE_ID)
+
+    def _train(self, micro_batch: MicroBatch) -> tuple[Likelihoods, torch.Tensor]:
+        batch = {DEFAULT_MODULE_ID: micro_batch}
+        outputs = self.module.forward_train(batch)
+        losses = self.compute_losses(fwd_out=outputs, batch=batch)
+        return outputs[DEFAULT_MODULE_ID], losses[DEFAULT_MODULE_ID]
+
+    def compute_loss_for_module(
+        self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: Likelihoods
+    ) -> torch.Tensor:
+        return self.spec.objective(fwd_out, batch, self._tally)
 
     def _make_room(self) -> None:
         """For an engine on the same GPU."""
-        if self.spec.offload_optimizer:
+        if self.spec.settings.offload_optimizer:
             self._move_optimizer(torch.device("cpu"))
         if self.spec.shares_gpu:
             torch.cuda.empty_cache()
@@ -147,19 +132,32 @@ class GRPOLearner(TorchLearner):
                 else:
                     state[kind] = tensor.to(device)
 
-    def describe(self) -> tuple[str | None, torch.dtype]:
-        """Why the model isn't on the fastest path, if it isn't, and what it computes in."""
-        return self.own_module.note, self.own_module.policy.dtype
+    def describe(self) -> LearnerInfo:
+        module = self.own_module
+        return LearnerInfo(module.note, module.policy.dtype, tensor_streams.shapes(module.model))
 
-    def shapes(self) -> dict[str, list[int]]:
-        return tensor_streams.shapes(self.own_module.policy.model)
-
-    def open_stream(self, kind: str, options: dict[str, Any]) -> None:
-        if kind == "state" and self.spec.module.sharded:
+    def state(self) -> tensor_streams.Named:
+        if self.spec.sharded:
             self._move_optimizer(self._device)  # Shards are gathered there.
-        tensors = STREAMS[kind](self.own_module.policy.model, self.optimizer, **options)
-        needed = self._learner_index == 0 or self.spec.module.sharded
-        self._chunks = chunked(tensors if needed else ())
+        yield from tensor_streams.state(self.own_module.model, self.optimizer)
+        self._make_room()
+
+    def load_state(self, chunk: Chunk, first: bool) -> None:
+        if first:
+            self.optimizer.state.clear()
+        tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
+        self._make_room()
+
+    def _get_optimizer_state(self) -> dict[str, Any]:
+        return tensor_streams.as_arrays(p for p in self.state() if not p[0].startswith("weights/"))
+
+    def _set_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=True)
+
+    def open_stream(self, select: Callable[["GRPOLearner"], tensor_streams.Named]) -> None:
+        self._chunks = chunked(
+            select(self) if self._learner_index == 0 or self.spec.sharded else ()
+        )
 
     def next_chunk(self, broadcast: bool) -> list[Any]:
         """Empty at the end. An actor answers without the bytes, so they never reach the driver."""
@@ -179,16 +177,10 @@ class GRPOLearner(TorchLearner):
         self._sender = nccl.Sender(nccl.Rendezvous(address, port, size), self._device)
         return self._sender.group
 
-    def clear_optimizer(self) -> None:
-        self.optimizer.state.clear()
-
-    def load_state(self, chunk: Chunk) -> None:
-        tensor_streams.load_state(self.own_module.policy.model, self.optimizer, chunk)
-        self._make_room()
-
     def shutdown(self) -> None:
         # In the driver's process nothing else would give the memory back.
+        self._module, self._chunks = None, iter(())
         self.optimizer.state.clear()
-        self._module = self._forward = None  # type: ignore[assignment]
-        self._params.clear()
         self.optimizer.param_groups.clear()
+        self._params.clear()
+        self._optimizer_parameters.clear()

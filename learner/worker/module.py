@@ -1,7 +1,5 @@
 """The RLlib module: the policy being trained, and the reference that it is held near."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,46 +7,50 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from env_runners.weights.models import ModelSpec
 from learner.core.policy import ComputePath, Policy
 from learner.core.probe import choose_path
 from learner.core.samples import Likelihoods, MicroBatch
-from learner.models import lora
+from learner.models import lora, tensor_streams
+from learner.records import LearnerSpec
 from rewards.errors import InputError
 
 
-@dataclass(frozen=True)
-class ModuleSpec:
-    model: ModelSpec
-    temperature: float = 1.0
-    reference: bool = False
-    sharded: bool = False
-    share_prefixes: bool = True
-    gradient_checkpointing: bool = False
-    freeze_vision_tower: bool = False
-    pictured: Sequence[Any] = ()  # prompts with images for the probe, if the run has images
-
-
 class GRPOModule(TorchRLModule):
-    """`model_config` holds a ModuleSpec under `spec`, and the `device`."""
+    """`model_config` holds a LearnerSpec under `spec`, and the `device`."""
 
     def setup(self) -> None:
-        self.spec: ModuleSpec = self.model_config["spec"]
-        self.policy = self._load(trained=True)
+        self.spec: LearnerSpec = self.model_config["spec"]
+        self.policy, keys = self._load(trained=True), self.spec.settings
         self.note = choose_path(self.policy, self.spec.pictured)
-        if not self.spec.share_prefixes:
+        if not keys.share_prefixes:
             self.policy.use(ComputePath(tree=False, tiled_head=self.policy.path.tiled_head))
-        if self.spec.gradient_checkpointing:
+        if keys.gradient_checkpointing:
             if not self.policy.layers():
                 raise InputError(
-                    f"gradient_checkpointing: {type(self.policy.model).__name__} marks no layers "
+                    f"gradient_checkpointing: {type(self.model).__name__} marks no layers "
                     "that can be recomputed. Set it to false."
                 )
             self.policy.checkpoint_layers()
         self.frozen: Policy | None = None
-        if self.spec.reference and not self.spec.model.lora:
+        if keys.beta and not self.spec.model.lora:
             self.frozen = self._load(trained=False)
             self.frozen.use(self.policy.path)
+
+    @property
+    def model(self) -> Any:
+        """The transformers model."""
+        return self.policy.model
+
+    def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The trained parameters. RLlib's own would take the frozen ones too, and fails on bf16."""
+        return tensor_streams.as_arrays(tensor_streams.trained(self.model).items())
+
+    @torch.no_grad()
+    def set_state(self, state: dict[str, Any]) -> None:
+        for name, parameter in tensor_streams.trained(self.model).items():
+            parameter.copy_(
+                tensor_streams.own_part(torch.asarray(state[name], copy=True), parameter)
+            )
 
     def _forward(self, batch: MicroBatch, **kwargs: Any) -> Likelihoods:
         return self.policy(batch)
@@ -60,17 +62,17 @@ class GRPOModule(TorchRLModule):
             return self._forward(batch)
 
     def _load(self, trained: bool) -> Policy:
-        spec, device = self.spec.model, self.model_config["device"]
+        spec, keys, device = self.spec.model, self.spec.settings, self.model_config["device"]
         dtype = spec.dtype(device)
         # In the stored dtype the weights stay mapped from disk, until each layer's turn comes.
         model = spec.load("auto").requires_grad_(trained)
         if trained and spec.lora:
-            lora.attach(model, spec, self.spec.reference)
-        policy = Policy(model, self.spec.temperature, dtype)
+            lora.attach(model, spec, with_reference=keys.beta > 0)
+        policy = Policy(model, keys.temperature, dtype)
         if not self.spec.pictured:
             for module, name in policy.vision_parameters:
                 getattr(module, name).requires_grad_(False)
-        elif self.spec.freeze_vision_tower:
+        elif keys.freeze_vision_tower:
             model.get_encoder("image").requires_grad_(False)
         mesh = None
         if self.spec.sharded:

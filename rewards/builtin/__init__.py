@@ -1,0 +1,1 @@
+"""The built-in reward functions. They import `rewards.errors` and `rewards.workers`."""

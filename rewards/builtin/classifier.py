@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from rewards.errors import InputError
+
 
 def reward_model(
     prompt_messages: list[list[dict]],
@@ -47,7 +49,7 @@ def _load(model_id: str, device: str, trust_remote_code: bool) -> tuple[Any, Any
     )
     # transformers would give a language model a random head, and training would follow the noise.
     if report["missing_keys"] or model.config.num_labels != 1:
-        raise ValueError(
+        raise InputError(
             f"{model_id} is not a reward model: it has {model.config.num_labels} outputs and lacks "
             f"the weights {sorted(report['missing_keys'])}. Give a trained sequence classifier "
             "with one output."

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import openai
 from pydantic import Field, PositiveInt
 
+from rewards.errors import InputError
 from rewards.workers.calling import wait_for_all
 from rewards.workers.probe import text_of
 
@@ -72,7 +73,7 @@ def _key(api_key_env: str | None, **other_options: Any) -> str:
     if api_key_env is None:
         return "no-key"  # the client insists on one
     if not (key := os.environ.get(api_key_env, "").strip()):
-        raise ValueError(
+        raise InputError(
             "The environment variable that the judge's api_key_env names (by default "
             "OPENAI_API_KEY) is not set. Set it on every node, or write `api_key_env: null` for "
             "a server that needs no key."

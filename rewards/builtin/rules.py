@@ -52,9 +52,15 @@ def soft_length_penalty(
     buffer: PositiveInt | None = None,
     **kwargs: Any,
 ) -> list[float]:
-    """DAPO's penalty: 0, then falling to -1 over the last `buffer` tokens before `max_length`."""
+    """DAPO's penalty: 0, then falling to -1 over the last `buffer` tokens before `max_length`.
+
+    The run's own limit is for one reply, so by default an episode's longest reply is what counts.
+    """
+    lengths = [len(ids) for ids in completion_ids]
+    if max_length is None:
+        lengths = getattr(trainer_state, "_longest_replies", lengths)
     limit = max_length or getattr(trainer_state, "max_completion_length", 0)
     if not limit:
         raise ValueError("soft_length_penalty needs max_length when called outside a run.")
     span = min(buffer or max(limit // 5, 1), limit)
-    return [max(-1.0, min(0.0, (limit - span - len(ids)) / span)) for ids in completion_ids]
+    return [max(-1.0, min(0.0, (limit - span - length) / span)) for length in lengths]

@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,7 +48,7 @@ def call(
 
     try:
         if form == "verl":
-            returned = [invoke(_verl_arguments(request, text)) for text in request.completions]
+            returned = [invoke(_verl_arguments(request, one.text)) for one in request.completions]
             if any(map(inspect.isawaitable, returned)):
                 returned = loop.run(wait_for_all(returned))
             returned = _verl_scores(returned, outcome)
@@ -83,23 +84,24 @@ def _trl_arguments(
 ) -> dict[str, Any]:
     size = len(request.completions)
     prompt: Any = request.prompt
-    completions: list[Any] = list(request.completions)
+    completions, messages, replies = map(list, zip(*request.completions, strict=True))
     if form == "messages":
-        prompt, completions = request.prompt_messages, request.completion_messages
+        prompt, completions = request.prompt_messages, messages
     elif form == "auto":
         prompt, completions = Probe(prompt, findings), [Probe(c, findings) for c in completions]
     return {
         **{name: [value] * size for name, value in request.columns.items()},
         "prompts": [prompt] * size,
         "completions": completions,
-        "completion_ids": request.completion_ids,
+        "completion_ids": [list(chain(*turns)) for turns in replies],
         "prompt_messages": [request.prompt_messages] * size,
-        "completion_messages": request.completion_messages,
+        "completion_messages": messages,
         "trainer_state": SimpleNamespace(
             global_step=request.step,
             max_steps=request.max_steps,
             epoch=request.epoch,
             max_completion_length=request.max_completion_length,
+            _longest_replies=[max(map(len, turns)) for turns in replies],
         ),
         "log_metric": outcome.log_metric,
         "log_extra": outcome.log_extra,

@@ -24,6 +24,7 @@ from rewards.user_code.shipping import thaw
 from rewards.workers.calling import Outcome, call
 
 _GRACE_S = 5  # how long past the limit a worker waits to be killed before it ends itself
+_USUAL_LOAD_S = 1800  # Loading has no limit here, but past this it stops counting as progress.
 
 
 class Worker:
@@ -34,6 +35,7 @@ class Worker:
         self._process: Any = None
         self._loaded: set[str] = set()
         self.closed = False
+        self.due = 0.0  # when the call that is now open will time out
 
     def load(self, reward: Reward) -> None:
         """Start-up has no time limit: it may include downloading a model."""
@@ -65,6 +67,7 @@ class Worker:
             self._process = None
 
     def _ask(self, message: Any, timeout_s: float | None) -> Outcome:
+        self.due = time.monotonic() + (timeout_s or _USUAL_LOAD_S)
         try:
             self._pipe.send(message)
             if self._pipe.poll(timeout_s):
@@ -75,6 +78,8 @@ class Worker:
         except BaseException:  # Ctrl-C: the late reply must not answer the next question
             self.stop()
             raise
+        finally:
+            self.due = 0.0
         self.stop()
         if self.closed:
             raise RuntimeError("The scorer is closed.")
@@ -88,7 +93,7 @@ class Pool:
         self._free = capacity
         self._changed = threading.Condition()
         self._idle: list[Worker] = []
-        self._all: list[Worker] = []
+        self.workers: list[Worker] = []
         self._closed = False
 
     @contextlib.contextmanager
@@ -98,8 +103,8 @@ class Pool:
             if self._closed:
                 raise RuntimeError("The scorer is closed.")
             if not self._idle:
-                self._all.append(Worker())
-                self._idle.append(self._all[-1])
+                self.workers.append(Worker())
+                self._idle.append(self.workers[-1])
             self._free -= cost
             worker = self._idle.pop()
         try:
@@ -114,7 +119,7 @@ class Pool:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        for worker in self._all:
+        for worker in self.workers:
             worker.closed = True
             worker.stop()
 

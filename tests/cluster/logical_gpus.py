@@ -7,6 +7,7 @@ from unittest import mock
 import ray
 from ray.train.torch.config import TorchConfig, _TorchBackend
 
+from env_runners.engines.base import Engine
 from env_runners.runner import GRPOEnvRunner
 from learner import GRPO
 from learner.worker.learner import GRPOLearner
@@ -17,13 +18,12 @@ class CpuRunner(GRPOEnvRunner):
         self.calls = ["start"]
         return super().start(replace(spec, engine=replace(spec.engine, gpus=0)))
 
-    def sleep(self):
-        self.calls.append("sleep")
-        super().sleep()
-
-    def finish_weights(self, version):
-        self.calls.append(f"weights {version}")
-        super().finish_weights(version)
+    def on_engine(self, method, *args):
+        if method is Engine.sleep:
+            self.calls.append("sleep")
+        elif method is Engine.finish_weights:
+            self.calls.append(f"weights {args[0]}")
+        super().on_engine(method, *args)
 
 
 class CpuLearner(GRPOLearner):

@@ -4,6 +4,8 @@ from unittest import mock
 
 import pytest
 
+from env_runners.engines.base import Engine
+from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
 from env_runners.weights import nccl
 from learner.worker.learner import GRPOLearner
@@ -21,9 +23,12 @@ class OverTcp:
 
 
 class Receiver(GRPOEnvRunner):
-    def join(self, group, first_rank):
-        self.rank, nccl.connect = first_rank, OverTcp
-        super().join(group, first_rank)
+    def on_engine(self, method, *args):
+        if method is VllmEngine.join:
+            self.rank, nccl.connect = args[1], OverTcp
+        if method is Engine.load_weights:
+            self.got = getattr(self, "got", set()) | {type(args[0])}
+        super().on_engine(method, *args)
 
 
 class Host(GRPOLearner):
@@ -33,7 +38,10 @@ class Host(GRPOLearner):
 
 
 @pytest.mark.vllm
-def test_each_runner_gets_its_own_rank_and_the_new_weights(local_ray, model_folder, request):
+@pytest.mark.parametrize(("runners", "lora_rank"), [(2, None), (1, 4)])
+def test_each_runner_gets_its_own_rank_and_the_new_weights(
+    local_ray, model_folder, request, runners, lora_rank
+):
     from learner.plan import placement
 
     def without_the_need_for_gpus(settings, *rest):
@@ -43,7 +51,8 @@ def test_each_runner_gets_its_own_rank_and_the_new_weights(local_ray, model_fold
     keys = {
         "engine": "vllm",
         "weight_transport": "nccl",
-        "num_env_runners": 2,
+        "num_env_runners": runners,
+        "lora_rank": lora_rank,
         "num_learners": 1,
         "lr": 0.03,
     }
@@ -52,4 +61,10 @@ def test_each_runner_gets_its_own_rank_and_the_new_weights(local_ray, model_fold
         algorithm = config.env_runners(env_runner_cls=Receiver).build_algo()
     request.addfinalizer(algorithm.stop)
     assert max(algorithm.train()["sampling/sampling_logp_difference/max"] for _ in range(3)) < 1e-3
-    assert algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.rank) == [1, 2]
+    assert (
+        algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.rank)
+        == [1, 2][:runners]
+    )
+    assert algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.got)[0] == {
+        nccl.Announcement
+    }

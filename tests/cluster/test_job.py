@@ -44,7 +44,7 @@ def head():
     """The environment of a client of a new head."""
     ray.shutdown()
     dashboard = free_port()
-    environment = os.environ | {
+    environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),

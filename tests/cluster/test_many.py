@@ -11,6 +11,7 @@ from learner.cli.export import export
 from learner.core.update import Work
 from tests import tiny
 from tests.runs import assert_equal, rollouts, weights
+from tests.training.test_learner import assert_accessors_work
 
 pytestmark = pytest.mark.cluster
 
@@ -24,7 +25,7 @@ KEYS = {
 
 def gradient(algorithm, *hands):
     """With beta1 of 0, Adam's first moment is the last step's gradient."""
-    summaries = algorithm.learner_group.update([Work([hand], [0.0]) for hand in hands])
+    summaries, _ = algorithm.learner_group.update([Work([hand], [0.0]) for hand in hands])
     moments = [
         t.flatten()
         for name, t in weights(algorithm, "state").items()
@@ -53,7 +54,7 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     assert_equal(weights(two, "state"), weights(one, "state"))
     assert "lm_head.weight" not in weights(two)  # It is tied.
 
-    samples = [replace(s, weight=0.02) for s in tiny.random_samples(0, groups=4, size=1)]
+    samples = [replace(s, weights=2 * s.weights) for s in tiny.random_samples(0, groups=4, size=1)]
     expected, _ = gradient(one, samples)
     actual, summaries = gradient(two, samples[:3], samples[3:])
     assert summaries["tokens"].finite == 6  # Three passes each, two of them filler.
@@ -65,8 +66,8 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
 
     # A gradient that isn't finite on one rank skips the step on both.
     before = weights(two)
-    broken = [replace(samples[0], advantage=float("inf"))]
-    summaries = two.learner_group.update([Work([samples], [1e-2]), Work([broken], [1e-2])])
+    broken = [replace(samples[0], advantages=samples[0].advantages + float("inf"))]
+    summaries, _ = two.learner_group.update([Work([samples], [1e-2]), Work([broken], [1e-2])])
     assert summaries["grad_norm"].non_finite == 1
     assert_equal(weights(two), before)
 
@@ -77,6 +78,10 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     results = [[algorithm.train() for _ in range(2)][-1] for algorithm in (one, two)]
     for key in ("reward", "kl", "grad_norm", "sampling/importance_sampling_ratio/max"):
         assert results[1][key] == pytest.approx(results[0][key], rel=1e-3)
+
+
+def test_sharded_learners_state_can_be_read_and_set(build):
+    assert_accessors_work(build(lr=3e-2, num_learners=2, parallelism="fsdp"), build(lr=3e-2))
 
 
 def test_sharded_learners_compute_in_bf16_and_clip_by_the_whole_norm(build):

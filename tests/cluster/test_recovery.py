@@ -9,6 +9,7 @@ import ray
 import torch
 from ray.cluster_utils import Cluster
 
+from env_runners.engines.base import Engine
 from learner.worker.learner import GRPOLearner
 from tests.runs import lines, reward_function, rollouts, tiny_config, weights
 
@@ -138,8 +139,8 @@ def test_a_hung_runner_is_replaced_but_a_slow_one_is_not_and_tries_are_bounded(b
     assert not psutil.wait_procs([hung], timeout=30)[1]
 
     # A runner that answers, but whose engine has stopped, and then another.
-    algorithm.env_runner_group.each("sleep")
-    algorithm._workers.failures.record("an earlier failure")
+    algorithm.env_runner_group.on_engines([0], Engine.sleep)
+    algorithm._workers.failures.record(RuntimeError("an earlier failure"))
     with pytest.raises(RuntimeError, match=r"max_failures is 1.*made no progress for 4 s"):
         algorithm.train()
 
@@ -151,3 +152,12 @@ def test_running_out_of_memory_names_the_key_to_lower(build):
 
     with pytest.raises(MemoryError, match="Lower max_tokens_per_microbatch"):
         build(learner_class=Greedy, num_learners=1).train()
+
+
+def test_a_librarys_value_error_on_a_runner_is_survived_and_its_traceback_logged(build, caplog):
+    algorithm = build(num_env_runners=1)
+    algorithm.env_runner_group.foreach_env_runner(
+        lambda runner: setattr(runner.engine, "_step", lambda: int("bug"))
+    )
+    assert algorithm.train()["recoveries"] == 1
+    assert "in _advance" in caplog.text

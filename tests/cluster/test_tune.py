@@ -36,6 +36,7 @@ def test_asha_stops_the_trial_that_does_not_learn(config, tmp_path):
     assert {r.config["lr"]: r.metrics["training_iteration"] for r in results} == {1e-2: 12, 0.0: 8}
     for result in results:
         run = Path(result.path) / "run"
+        assert run.parent.name.startswith(f"GRPO_{result.metrics['trial_id']}")
         assert len(lines(run / "metrics.jsonl")) == result.metrics["training_iteration"]
         assert (run / "model" / "model.safetensors").exists()
 
@@ -78,8 +79,9 @@ def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
             raise OSError("The fault.")
 
     fault.touch()
-    space = config.training(iterations=4, num_env_runners=1).callbacks(
-        on_train_result=fail_at_three
+    keys = {"iterations": 4, "checkpoint_dir": tmp_path / "kept", "checkpoint_interval": 4}
+    space = (
+        config.copy().training(num_env_runners=1, **keys).callbacks(on_train_result=fail_at_three)
     )
     assert "The fault" in str(tuner(space, tmp_path, checkpoint_frequency=2).fit().errors[0])
     fault.unlink()
@@ -89,7 +91,9 @@ def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
         2,
     )
 
-    unbroken = config.training(num_env_runners=0, output_dir=tmp_path / "unbroken").build_algo()
+    assert [path.name for path in (tmp_path / "kept").iterdir()] == [Path(result.path).name]
+
+    unbroken = config.training(iterations=4, output_dir=tmp_path / "unbroken").build_algo()
     while not unbroken.train()["done"]:
         pass
     unbroken.stop()

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from learner.core import metrics
-from learner.core.division import weigh
+from learner.core.division import token_weights
 from learner.core.losses import LOSSES, Objective
 from learner.core.packing import PADDED
 from learner.core.samples import Likelihoods
-from learner.core.tally import Tally, merge
+from learner.core.tally import Tally
 from learner.core.update import FILLER
 from tests import tiny
 
@@ -56,11 +56,8 @@ def test_a_non_finite_ratio_adds_no_loss_but_stays_in_the_divisor():
 
 
 @pytest.mark.parametrize("name", RATIOS)
-@pytest.mark.parametrize(
-    "ranks", [[[0.5, NAN, 2, INF]], [[NAN, INF], [0.5, 2]], [[], [2, INF, NAN, 0.5]]]
-)
-def test_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
-    report = metrics.report(merge([tallies_for(name, ratios) for ratios in ranks]), steps=1)
+def test_ratio_metrics_cover_the_finite_ratios(name):
+    report = metrics.report(tallies_for(name, [0.5, NAN, 2, INF]), steps=1)
     figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
     assert figures == pytest.approx([0.5, 2, 1.25, 2])
 
@@ -92,6 +89,5 @@ def test_clipping_is_asymmetric_and_counted():
 
 
 def test_masked_samples_leave_the_token_divisor():
-    samples = [tiny.sample(range(3)), tiny.sample(range(4)), *[tiny.sample(range(7), first=7)] * 2]
-    assert [s.weight for s in weigh(samples, LOSSES["dapo"], 6)] == [1 / 5, 1 / 5]
-    assert weigh(samples[2:], LOSSES["dapo"], 6) == []
+    assert token_weights([2, 3, 0, 0], [6] * 4, LOSSES["dapo"]) == [1 / 5, 1 / 5, 0, 0]
+    assert token_weights([0, 0], [6] * 2, LOSSES["dapo"]) == [0, 0]

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -72,3 +74,20 @@ def test_ranks_are_balanced_by_tree_tokens():
 
 def test_one_group_is_spread_over_idle_ranks():
     assert sorted(map(len, deal(tiny.random_samples(0, groups=1, size=4), 3))) == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("prompt", "completion"), [(5, 200), (100, 100), (2000, 20)])
+@pytest.mark.parametrize(("groups", "ranks"), [(9, 8), (3, 2), (17, 8), (5, 8)])
+def test_groups_are_split_so_that_no_rank_gets_far_more_than_the_mean(
+    prompt, completion, groups, ranks
+):
+    samples = [
+        tiny.sample([group] * prompt + [50 + index] * completion, prompt, group=group)
+        for group in range(groups)
+        for index in range(8)
+    ]
+    hands = deal(samples, ranks)
+    loads = [tree.tree_size([sample.keys for sample in hand]) for hand in hands]
+    assert sorted(id(sample) for hand in hands for sample in hand) == sorted(map(id, samples))
+    assert max(loads) <= 1.25 * np.mean(loads)
+    assert max(loads) <= math.ceil(groups / ranks) * (prompt + 8 * completion)  # whole groups

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from learner.core import metrics
-from learner.core.division import weigh
 from learner.core.losses import LOSSES, Objective
 from learner.core.policy import FAST, PLAIN, Policy
-from learner.core.update import Work, make_optimizer, update
+from learner.core.update import Work, make_optimizer
 from tests import tiny
 
 UNCORRECTED = Objective(sampler_cap=None)
@@ -21,7 +19,7 @@ def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_cl
     policy = Policy(copy.deepcopy(model))
     policy.use(path)
     recorder = tiny.Recorder(policy)
-    tallies = update(
+    report = tiny.run_update(
         policy,
         recorder,
         Work([samples], [0.0]),
@@ -29,7 +27,7 @@ def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_cl
         max_tokens=max_tokens,
         grad_clip=grad_clip,
     )
-    return recorder.gradients[0], metrics.report(tallies, steps=1)
+    return recorder.gradients[0], report
 
 
 @pytest.mark.parametrize("path", [FAST, PLAIN])
@@ -40,9 +38,9 @@ def test_the_loss_is_a_token_mean_under_any_split(path, max_tokens):
         tiny.sample([5, 6, 7], 2, advantage=1.0),
         tiny.sample([5, 6, 8, 9, 2], 2, advantage=-1.0),
     ]
-    actual, report = gradient_of(model, weigh(samples, LOSSES["dapo"], 8), path, max_tokens)
+    actual, report = gradient_of(model, tiny.weighed(samples, LOSSES["dapo"], 8), path, max_tokens)
     sum(
-        -s.advantage * tiny.own_logprobs(model, s.ids, s.trained).sum() / 4 for s in samples
+        -s.advantages[0] * tiny.own_logprobs(model, s.ids, s.trained).sum() / 4 for s in samples
     ).backward()
     assert report["loss"] == pytest.approx(0.5)
     assert report["learner/microbatches"] == (2 if max_tokens == 1 else 1)
@@ -52,7 +50,7 @@ def test_the_loss_is_a_token_mean_under_any_split(path, max_tokens):
 @pytest.mark.parametrize("seed", range(5))
 def test_any_budget_gives_the_padded_twins_gradient(seed, device):
     model, loss = tiny.tiny_model(seed=seed).to(device), list(LOSSES.values())[seed]
-    samples = weigh(tiny.random_samples(seed), loss, 64)
+    samples = tiny.weighed(tiny.random_samples(seed), loss, 64)
     objective = replace(UNCORRECTED, loss=loss, sequence_ratio=seed % 2 == 1)
     expected, _ = gradient_of(model, samples, PLAIN, 10_000, objective)
     for max_tokens in (1, 90, 10_000):
@@ -73,7 +71,7 @@ def test_a_non_finite_gradient_skips_the_step_and_is_counted():
     before = copy.deepcopy(policy.state_dict())
     policy.model.lm_head.weight.register_hook(lambda grad: grad * torch.nan)
     work = Work([tiny.random_samples(0)], [0.1])
-    report = metrics.report(update(policy, make_optimizer(policy), work, max_tokens=1000), 1)
+    report = tiny.run_update(policy, make_optimizer(policy), work, max_tokens=1000)
     assert report["skipped_steps"] == 1
     assert "grad_norm" not in report
     torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
@@ -86,7 +84,7 @@ def test_a_tiny_step_survives_bf16_compute(device):
     weight = policy.model.model.layers[0].mlp.up_proj.weight
     weight.data.fill_(0.02)
     work = Work([tiny.random_samples(0)], [1e-6])
-    update(policy, make_optimizer(policy), work, UNCORRECTED, max_tokens=1000)
+    tiny.run_update(policy, make_optimizer(policy), work, UNCORRECTED, max_tokens=1000)
     assert (weight - 0.02).abs().median().item() == pytest.approx(1e-6, rel=0.02)
 
 
@@ -99,10 +97,10 @@ def test_later_steps_compare_with_the_weights_before_the_first():
         return UNCORRECTED(scores, batch, tally)
 
     work = Work([samples[:1], samples[4:5]], [1e-2] * 4)
-    tallies = update(policy, make_optimizer(policy), work, objective, max_tokens=1000)
+    report = tiny.run_update(policy, make_optimizer(policy), work, objective, max_tokens=1000)
     expected = [tiny.own_logprobs(model, s.ids, s.trained) for s in (samples[0], samples[4])]
     torch.testing.assert_close(seen, expected * 2)
-    assert abs(np.log(metrics.report(tallies, 4)["policy_ratio/max"])) > 0.01
+    assert abs(np.log(report["policy_ratio/max"])) > 0.01
 
 
 def test_an_empty_step_has_a_zero_gradient():
@@ -115,6 +113,7 @@ def test_core_imports_without_the_cluster_libraries():
     code = (
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['ray', 'vllm', 'gymnasium', 'datasets']))\n"
-        "import learner.core.update, learner.core.probe, learner.core.division, tests.tiny\n"
+        "import learner.core.update, learner.core.probe, learner.core.division\n"
+        "import benchmarks.update, tests.tiny\n"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -66,3 +67,22 @@ def test_gpu_arguments_are_ones_that_vllm_takes(model_folder):
     assert (parsed.tensor_parallel_size, parsed.distributed_executor_backend) == (2, "mp")
     assert (parsed.gpu_memory_utilization, parsed.enable_sleep_mode) == (0.4, True)
     assert (parsed.max_model_len, parsed.max_num_seqs) == (100, 7)
+
+
+@pytest.mark.vllm
+def test_a_vllm_that_cannot_use_the_gpu_is_an_error_and_not_a_slow_run(model_folder, monkeypatch):
+    choice.choose_engine(spec_of(model_folder))
+    # What is left of vLLM when its CUDA libraries don't load.
+    monkeypatch.setattr("vllm.platforms.current_platform.device_type", "")
+    with pytest.raises(RuntimeError, match=r"can't use this runner's GPU.*engine: transformers"):
+        choice.choose_engine(spec_of(model_folder, gpus=1))
+    monkeypatch.setitem(sys.modules, "vllm.platforms", None)
+    with pytest.raises(ImportError):
+        choice.choose_engine(spec_of(model_folder, gpus=1))
+
+
+@pytest.mark.vllm
+def test_a_misspelled_engine_argument_is_a_mistake(model_folder):
+    spec = spec_of(model_folder, args={"max_num_seq": 7})
+    with pytest.raises(InputError, match="Did you mean 'max_num_seqs'"):
+        choice.ENGINES[choice.choose_engine(spec)[0]](spec)

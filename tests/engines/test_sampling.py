@@ -12,7 +12,6 @@ from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
-from rewards.scorer import Scorer
 from tests.engines.driving import random_prompts
 from tests.folders import END, EOS
 
@@ -28,7 +27,7 @@ def first_tokens(rig, count=200, **sampling):
 
 def learners_samples(rig, size, max_tokens):
     """Plays a group, and returns it with what a learner would be sent."""
-    player = Player(Rules(), rig.chat, rig.engine, Scorer([], 1, 1))
+    player = Player(Rules([], 1, 1, 400), rig.chat, rig.engine)
     group = asyncio.run(
         player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )
@@ -42,7 +41,7 @@ def test_the_learner_gets_the_sampled_ids_and_not_their_text(rig):
     a, b, ab = rig.chat.tokenizer.convert_tokens_to_ids(["a", "b", "ab"])
     rig.fix_logits({a: 0, b: 0})
     group, samples = learners_samples(rig, size=16, max_tokens=2)
-    texts = [trajectory.text for trajectory in group.trajectories]
+    texts = [episode.text for episode in group.episodes]
     assert rig.chat.tokenizer.encode("ab")[1:] == [ab]
     sample = samples[texts.index("ab")]
     assert sample.ids[sample.trained].tolist() == [a, b]
@@ -54,8 +53,8 @@ def test_either_eos_finishes_and_is_trained(rig, eos):
     rig.fix_logits({X: 0, eos: 0})
     group, samples = learners_samples(rig, size=48, max_tokens=3)
     outcomes = {
-        (tuple(sample.ids[sample.trained]), trajectory.cut)
-        for sample, trajectory in zip(samples, group.trajectories, strict=True)
+        (tuple(sample.ids[sample.trained]), episode.cut)
+        for sample, episode in zip(samples, group.episodes, strict=True)
     }
     finished = {((X,) * n + (eos,), False) for n in range(3)}
     assert outcomes == finished | {((X, X, X), True)}

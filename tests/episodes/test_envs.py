@@ -206,3 +206,40 @@ def test_dict_observations_with_an_image_train_through_actors(build, vlm_folder,
         assert result["episodes/mean_turns"] > 2.5
         assert result["grad_norm"] > 0
         assert result[GAP] < 2e-3
+
+
+@pytest.mark.parametrize("slow", ["env", "reward"])
+def test_waiting_within_a_time_limit_is_no_stall(build, slow):
+    class Slow(Counting):
+        def step(self, action):
+            time.sleep(2)
+            return super().step(action)
+
+    def patient(completions):
+        time.sleep(2)
+        return list(range(len(completions)))
+
+    keys = {"env": Slow, "max_turns": 1, **NO_DATA} if slow == "env" else {"rewards": [patient]}
+    result = build(stall_timeout_s=0.5, prompts_per_iteration=1, **keys).train()
+    assert result["timing/sampling"] > 2
+    assert (result["recoveries"], result["episodes/failed"]) == (0, 0)
+
+
+def test_a_replys_length_limit_is_not_held_against_a_whole_episode(build):
+    whole = {"fn": "soft_length_penalty", "name": "whole", "args": {"max_length": 60}}
+    keys = {"env": Counting, "dataset": None, "max_completion_length": 60}
+    algorithm = build(rewards=["soft_length_penalty", whole], **keys)
+    engine = algorithm.env_runner.engine
+    engine._has_ended = lambda request: len(request.completion.ids) == 30
+    result = algorithm.train()
+    assert result["completions/mean_length"] == 90
+    assert (result["rewards/soft_length_penalty/mean"], result["rewards/whole/mean"]) == (0, -1)
+    engine._has_ended = lambda request: len(request.completion.ids) == 54
+    assert algorithm.train()["rewards/soft_length_penalty/mean"] == -0.5
+
+
+def test_dr_grpo_divides_by_what_a_whole_episode_may_sample(build):
+    keys = {"env": Counting, "max_turns": 3, "max_completion_length": 6, **NO_DATA}
+    dapo, dr_grpo = (build(loss_type=loss, **keys).train() for loss in ("dapo", "dr_grpo"))
+    share = dapo["completions/tokens"] / (8 * 3 * 6)
+    assert dr_grpo["grad_norm"] == pytest.approx(dapo["grad_norm"] * share, rel=1e-4)

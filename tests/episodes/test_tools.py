@@ -1,4 +1,8 @@
+import functools
 import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -14,6 +18,21 @@ TEMPLATE = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     "<|end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
+
+WEB_TOOL = '''
+import httpx
+
+client = httpx.AsyncClient(base_url="http://127.0.0.1:{port}", trust_env=False)
+
+async def divide(a: int, b: int) -> str:
+    """Divides.
+
+    Args:
+        a: The dividend.
+        b: The divisor.
+    """
+    return (await client.get("/")).text
+'''
 
 
 def divide(a: int, b: int = 1) -> float:
@@ -120,3 +139,40 @@ def test_a_template_without_tools_and_a_tool_without_a_description_are_refused(b
         build(tools=[divide])
     with pytest.raises(InputError, match="needs type hints, and a docstring"):
         build(tools=[bare])
+
+
+def test_an_async_tool_keeps_one_http_client_over_all_calls(build, tmp_path):
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # so that connections are kept
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "3")
+            self.end_headers()
+            self.wfile.write(b"1.5")
+
+    def answered(completions):
+        return [sum(m["content"] == "1.5" for m in messages) for messages in completions]
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        (tmp_path / "web.py").write_text(WEB_TOOL.format(port=server.server_port))
+        keys = {"model_id": save_caller(tmp_path / "model"), "num_generations": 8}
+        algorithm = build(tools=[f"{tmp_path}/web.py:divide"], rewards=[answered], **keys)
+        results = [algorithm.train() for _ in range(2)]
+        server.shutdown()
+    for result in results:
+        assert result["reward"] == result["episodes/mean_turns"] - 1 > 0
+        assert result["episodes/tool_errors"] == 0
+
+
+def test_a_tools_errors_are_counted(build, tmp_path):
+    @functools.wraps(divide)
+    async def broken(a, b=1):
+        sys.exit("A bug.")
+
+    keys = {"model_id": save_caller(tmp_path / "model"), "num_generations": 8}
+    result = build(tools=[broken], **keys).train()
+    calls = 16 * result["episodes/mean_turns"] - result["episodes/terminated"]
+    assert result["episodes/tool_errors"] == calls > 0
+    assert result["episodes/invalid_actions"] == result["episodes/failed"] == 0

@@ -1,6 +1,7 @@
 """The manual against the code."""
 
 import re
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from scripts import config_page
 from tests.runs import ROWS, lines
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = ["learner", "env_runners", "rewards"]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
@@ -42,7 +44,7 @@ def test_every_metric_is_listed(build, tmp_path):
     assert {key.removeprefix("evaluation/").replace("@1", "@k") for key in line} - listed == set()
 
 
-@pytest.mark.parametrize("package", ["learner", "env_runners", "rewards"])
+@pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_is_listed(package):
     module = import_module(package)
     for name in module.__all__:
@@ -64,3 +66,9 @@ def test_links_lead_somewhere_and_configs_parse(path):
         assert (path.parent / target).exists()
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Settings.parse(YAML(typ="safe").load(block))
+
+
+def test_no_two_classes_share_a_name():
+    sources = (p for name in PACKAGES for p in (ROOT / name).rglob("*.py"))
+    names = Counter(n for p in sources for n in re.findall(r"^class (\w+)", p.read_text(), re.M))
+    assert [name for name, times in names.items() if times > 1] == []

@@ -39,7 +39,6 @@ def test_an_installed_cohort_trains_beside_a_users_rewards_py(
     kind, model_folder, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.setenv("RAY_ADDRESS", "local")
     if kind == "wheel":
         run(UV, "build", "--wheel", "--out-dir", tmp_path, ROOT)
         (requirement,) = tmp_path.glob("*.whl")

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from rewards.records import RewardRequest
+from rewards.records import Answer, RewardRequest
 from rewards.scorer import Scorer
 from rewards.specs import prepare
 
@@ -14,9 +14,10 @@ def group(*completions, prompt_messages=CHAT, **columns):
         origin="train.jsonl line 12",
         prompt=prompt_messages[-1]["content"],
         prompt_messages=prompt_messages,
-        completions=list(completions),
-        completion_messages=[[{"role": "assistant", "content": text}] for text in completions],
-        completion_ids=[list(range(len(text))) for text in completions],
+        completions=[
+            Answer(text, [{"role": "assistant", "content": text}], [list(range(len(text)))])
+            for text in completions
+        ],
         columns=columns,
         step=7,
         max_completion_length=10,

@@ -82,7 +82,7 @@ def test_the_completion_is_data_and_the_last_score_counts(server):
 
 @pytest.mark.parametrize("reply", ["Good, 3 times over.", "Score: 11", ""])
 def test_a_reply_without_a_score_is_a_failure(server, reply):
-    with pytest.raises(InputError, match="no score from 0 to 10"):
+    with pytest.raises(ValueError, match="no score from 0 to 10"):
         ask(server, reply)
 
 

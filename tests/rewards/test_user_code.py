@@ -25,7 +25,7 @@ def python(code, data=b"", cwd="/"):
 
 
 def elsewhere(frozen, statement="print(obj())"):
-    thaw = "import sys; from rewards.user_code import thaw; obj = thaw(sys.stdin.buffer.read())"
+    thaw = "import sys; from rewards.user_code.shipping import thaw; obj = thaw(sys.stdin.buffer.read())"
     return python(f"{thaw}\n{statement}", frozen).decode().strip()
 
 
@@ -116,7 +116,7 @@ def test_code_arrives_with_current_globals_where_its_files_are_missing(tmp_path)
 def test_a_script_function_takes_along_the_module_that_it_imports(tmp_path):
     write(tmp_path, own="LIMIT = 1\ndef limit(): return LIMIT")
     script = (
-        "import sys, own; from rewards.user_code import freeze\n"
+        "import sys, own; from rewards.user_code.shipping import freeze\n"
         "own.LIMIT, offset = 5, 10\n"
         "sys.stdout.buffer.write(freeze(lambda: own.limit() + offset))"
     )

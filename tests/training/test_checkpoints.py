@@ -7,6 +7,7 @@ import pytest
 from pyarrow import fs
 
 from learner import GRPO
+from learner.driver.machine import State
 from rewards.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, rollouts, weights
@@ -132,7 +133,7 @@ def test_the_last_few_are_kept_and_a_finished_run_can_be_extended(build, tmp_pat
 def test_after_a_crash_the_iterations_since_the_checkpoint_are_recorded_once(build, tmp_path):
     first = build(output_dir=tmp_path, checkpoint_interval=2)
     train(first, 3)
-    first._updating = True  # so that stopping saves nothing
+    first._driver.state = State.LOST  # so that stopping saves nothing
     first.stop()
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"training_iter')
@@ -181,3 +182,52 @@ def test_a_wrong_or_damaged_checkpoint_is_named(build, tmp_path):
     (saved / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match="Upgrade"):
         algorithm.restore_from_path(saved)
+
+
+def test_pruning_deletes_only_checkpoints_that_the_run_wrote(build, tmp_path):
+    shared = tmp_path / "shared"
+    for name in ("2024/taxes.txt", "202401/notes.txt", "000009", "000001/tensors-old/keep.txt"):
+        (shared / name).parent.mkdir(parents=True, exist_ok=True)
+        (shared / name).write_text("mine")
+    (shared / "202402").mkdir()
+    before = snapshot(shared)
+    keys = {"checkpoint_dir": shared, "checkpoint_interval": 1, "save_total_limit": 1}
+    algorithm = build(output_dir=tmp_path / "run", **keys)
+    train(algorithm, 3)
+    algorithm.stop()
+    assert {p: data for p, data in snapshot(shared).items() if "000003" not in p.parts} == before
+    assert [(shared / name).exists() for name in ("202402", "000002", "000003")] == [1, 0, 1]
+
+
+def test_two_runs_cannot_share_a_checkpoint_dir_but_one_may_move(build, tmp_path):
+    keys = {"checkpoint_dir": tmp_path / "shared", "checkpoint_interval": 1}
+    first = build(output_dir=tmp_path / "first", **keys)
+    with pytest.raises(InputError, match="checkpoint_dir: another run is writing"):
+        build(output_dir=tmp_path / "second", **keys)
+    train(first, 2)
+    first.stop()
+    with pytest.raises(InputError, match=r"holds the checkpoints of the run in .*first"):
+        build(output_dir=tmp_path / "second", lr=0.5, **keys)
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert train(build(output_dir=tmp_path / "moved", **keys), 2)[-1]["training_iteration"] == 4
+
+
+def test_a_run_that_no_lock_kept_out_stops_before_it_overwrites_or_prunes(build, tmp_path):
+    first = build(output_dir=tmp_path / "first", checkpoint_interval=1)
+    keys = {"checkpoint_dir": tmp_path / "first" / "checkpoints", "checkpoint_interval": 1}
+    second = build(output_dir=tmp_path / "second", **keys)
+    train(first, 1)
+    before = snapshot(tmp_path / "first" / "checkpoints" / "000001")
+    for call in (second.train, second.stop):
+        with pytest.raises(InputError, match="holds the checkpoints of the run in"):
+            call()
+    assert snapshot(tmp_path / "first" / "checkpoints" / "000001") == before
+
+
+def test_a_users_files_among_the_rollouts_outlive_resuming(build, tmp_path):
+    first = build(output_dir=tmp_path)
+    train(first, 1)
+    first.stop()
+    (tmp_path / "rollouts" / "2024-notes.jsonl").write_text("mine")
+    train(build(output_dir=tmp_path), 1)
+    assert (tmp_path / "rollouts" / "2024-notes.jsonl").read_text() == "mine"

@@ -135,3 +135,18 @@ def test_a_signal_saves_and_exits(model_folder, tmp_path, number):
     (checkpoint,) = (tmp_path / "out" / "checkpoints").glob("*/checkpoint.json")
     iteration = json.loads(checkpoint.read_text())["progress"]["iteration"]
     assert iteration == len(lines(tmp_path / "out" / "metrics.jsonl")) > 0
+
+
+@pytest.mark.parametrize("name", ["train", "check"])
+def test_a_librarys_value_error_is_a_failure_with_its_traceback(model_folder, tmp_path, name):
+    code = (
+        "import sys, transformers; from learner.cli import main\n"
+        "transformers.PreTrainedTokenizerBase.apply_chat_template = lambda *a, **k: int('bug')\n"
+        "main(sys.argv[1:])"
+    )
+    arguments = [sys.executable, "-c", code, name, write_project(tmp_path, model_folder)]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "ValueError: invalid literal" in result.stderr
+    kept = next((tmp_path / "out" / "logs").iterdir()).read_text() if name == "train" else None
+    assert "in prompt_length" in (kept or result.stderr)

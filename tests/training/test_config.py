@@ -11,7 +11,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from learner import GRPO, GRPOConfig
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN
-from learner.settings.validation import KEYS, Settings
+from learner.settings.kinds import Trait
+from learner.settings.validation import KEYS, Settings, keys_with
 from rewards.errors import InputError
 
 
@@ -177,3 +178,30 @@ def test_python_objects_are_never_copied_and_are_stored_by_name():
     assert stored["rewards"] == ["<from Python: Judge>", "math_answer"]
     with pytest.raises(InputError, match="dataset, rewards came from Python"):
         GRPOConfig().update_from_dict(stored).validate()
+
+
+@pytest.mark.parametrize(
+    ("keys", "ignored"),
+    [
+        ({"loss_type": "sapo", "epsilon": 0.1, "epsilon_high": 0.3}, ["epsilon", "epsilon_high"]),
+        ({"loss_type": "cispo", "epsilon": 0.1, "epsilon_high": 3}, ["epsilon"]),
+        ({"max_turns": 3, "invalid_action_reward": -1}, ["invalid_action_reward", "max_turns"]),
+        ({"tools": [len], "max_turns": 3}, []),
+        ({"advantage_fn": len, "scale_rewards": "none"}, ["scale_rewards"]),
+        ({"sampler_correction": False, "sampler_correction_cap": 2}, ["sampler_correction_cap"]),
+        ({"top_k": 5, "max_logprob_gap": 1}, ["max_logprob_gap"]),
+        ({"dataset": "x", "num_generations_eval": 4}, ["num_generations_eval"]),
+        ({"env": "x", "num_generations_eval": 4, "reward_workers": 4}, ["reward_workers"]),
+        ({"loss_type": "sapo", "epsilon": 0.2}, []),  # as a stored config has it
+    ],
+)
+def test_a_key_that_the_others_leave_with_no_effect_is_named(keys, ignored):
+    assert [warning.split()[0] for warning in Settings(**keys).ignored()] == ignored
+
+
+def test_resuming_holds_a_run_to_exactly_the_keys_that_are_not_free():
+    stored = dict.fromkeys(KEYS, "other")
+    changed = {change.split()[0] for change in config_files.changed(stored, Settings())}
+    assert changed == set(KEYS) - set(keys_with(Trait.MAY_CHANGE))
+    assert {"model_id", "seed", "beta"} <= changed
+    assert not {"lr", "iterations", "num_learners"} & changed

@@ -1,16 +1,14 @@
 """Whole runs, in this process."""
 
+import logging
 import math
 import threading
 from statistics import fmean
 
-import numpy as np
 import pytest
 import torch
 from ray.rllib.core.learner.learner_group import LearnerGroup
-from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
-from ray.rllib.policy.sample_batch import SampleBatch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from env_runners import runner
@@ -155,20 +153,6 @@ def test_a_batch_that_is_all_truncated_warns_and_stays_finite(build, said):
     assert any("every completion was truncated" in line for line in said())
 
 
-def test_the_learners_device_check_reads_rewards_alone(build):
-    learner = build().learner_group._learner
-    obs = {"pair": (torch.ones(2, dtype=torch.bfloat16), np.arange(2)), "text": ["a", "b"]}
-    in_place = SampleBatch({"rewards": torch.zeros(2), "obs": obs}).as_multi_agent()
-    assert learner._make_batch_if_necessary(TrainingData(batch=in_place)) is in_place
-
-    from_numpy = SampleBatch({"rewards": np.zeros(2, np.float32), "obs": obs}).as_multi_agent()
-    (moved,) = learner._make_batch_if_necessary(
-        TrainingData(batch=from_numpy)
-    ).policy_batches.values()
-    assert [part.dtype for part in moved["obs"]["pair"]] == [torch.bfloat16, torch.int64]
-    assert (type(moved["rewards"]), moved["obs"]["text"]) == (torch.Tensor, ["a", "b"])
-
-
 def test_a_wrong_number_of_scores_stops_the_run(build):
     def one_score(completions):
         return [1.0]
@@ -249,3 +233,12 @@ def test_staleness_is_bounded_and_reported(build, engine_name, tmp_path):
     assert max(result[GAP] for result in results) > 0.05
     assert results[0]["sampling/fresh_logp_difference/max"] < 1e-3
     assert [group["task"] for groups in rollouts(tmp_path) for group in groups] == list(range(16))
+
+
+def test_a_run_says_which_of_its_keys_have_no_effect(build, said):
+    build(max_turns=3, checkpoint_interval=5, log_level="ERROR")
+    assert [line.split()[0] for line in said() if "no effect" in line] == [
+        "max_turns",
+        "checkpoint_interval",
+    ]
+    assert logging.getLogger("ray.rllib").level == logging.ERROR

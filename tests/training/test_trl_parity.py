@@ -9,11 +9,9 @@ import torch
 from datasets import Dataset
 
 from env_runners.prompts.row import Row
-from env_runners.records import Group, Sampling, Task, Trajectory
-from learner.core import metrics
+from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.losses import LOSSES
 from learner.core.policy import FAST, Policy
-from learner.core.update import update
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
@@ -64,17 +62,17 @@ def trl_trainer(folder, model_folder, **keys):
 
 
 def as_groups(batch, sampler_logprobs):
-    trajectories = []
+    episodes = []
     for row in range(GROUPS * SIZE):
         prompt = batch["prompt_ids"][row][batch["prompt_mask"][row].bool()]
         kept = batch["completion_mask"][row].bool()
         ids = torch.cat([prompt, batch["completion_ids"][row][kept]]).numpy()
         sampled = np.arange(len(prompt), len(ids))
         logprobs, versions = sampler_logprobs[row][kept].numpy(), np.zeros(len(sampled))
-        trajectories.append(Trajectory(ids, sampled, logprobs, versions, [], "terminated"))
+        episodes.append(Episode([TokenPath(ids, sampled, logprobs, versions)], [], "terminated"))
     task = Task(0, 0, Row("", {}, ""), SIZE, Sampling(LONGEST))
     return [
-        Group(task, "", trajectories[index * SIZE :][:SIZE], Scores(rewards, {}, {}))
+        Group(task, "", episodes[index * SIZE :][:SIZE], Scores(rewards, {}, {}), LONGEST)
         for index, rewards in enumerate(REWARDS)
     ]
 
@@ -144,7 +142,7 @@ def test_loss_and_gradients_are_trls(folder, tmp_path, loss_type, level, scale, 
     frozen.use(FAST)
     optimizer = Drift(policy, later)
     options = {"max_tokens": 30, "grad_clip": None, "reference": frozen if beta else None}
-    report = metrics.report(update(policy, optimizer, work, recipe.objective, **options), steps=2)
+    report = tiny.run_update(policy, optimizer, work, recipe.objective, **options)
 
     assert report["loss"] == pytest.approx(sum(expected_losses).item() / 2, abs=1e-5)
     for actual, expected in zip(optimizer.gradients, expected_gradients, strict=True):

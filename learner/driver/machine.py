@@ -1,0 +1,146 @@
+"""The driver's state machine: what learners and engines hold, and the one place that recovers.
+
+    LOST ─ start ─▶ UNLOADED ─ load ─▶ UNSYNCED ─ send weights ─▶ READY ─ update ─▶ UPDATING
+
+An update that finishes leads to UNSYNCED, and so does any error in READY. One that breaks off
+leads there too if it changed no weight, and else to LOST, as a learner's death does from anywhere.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import TypeVar
+
+from learner.core import metrics as update_metrics
+from learner.driver.batches import Batches
+from learner.driver.faults import LearnerLost, holding_ctrl_c
+from learner.driver.keeper import Keeper
+from learner.driver.workers import Workers
+from learner.monitoring.diagnoses import Diagnoses, check_gap
+from learner.monitoring.figures import Figures
+from learner.monitoring.group_metrics import batch_metrics, logged_metrics
+from learner.monitoring.logs import logger
+from learner.plan.plan import Plan
+from learner.records import Progress, Snapshot, TrainBatch
+
+T = TypeVar("T")
+
+
+class State(Enum):
+    LOST = auto()  # There are no learners, or none whose weights can be trusted.
+    UNLOADED = auto()  # The learners are up, and have yet to load `keeper.last`.
+    UNSYNCED = auto()  # They hold `progress`. The engines and the issued tasks may not agree.
+    READY = auto()  # All agree.
+    UPDATING = auto()  # Only the learners know whether their weights have changed.
+    STOPPED = auto()
+
+
+class Driver:
+    """`iteration` is what the user has been told, and moves only by an update or a restore.
+
+    `progress` is what the learners hold. It falls behind when they go back to a checkpoint, and
+    until the next update nothing but training may use their weights.
+    """
+
+    def __init__(self, plan: Plan, workers: Workers, keeper: Keeper, figures: Figures) -> None:
+        self._plan, self.workers, self._keeper, self._figures = plan, workers, keeper, figures
+        self.state = State.LOST
+        self.progress = keeper.last.progress if keeper.last else Progress()
+        self.iteration = self.progress.iteration
+        self.diagnoses = Diagnoses()
+        self._unrecorded: TrainBatch | None = None
+
+    def run(self, action: Callable[[], T], needs: State = State.READY, trains: bool = False) -> T:
+        """Recovers, then acts. If a learner is lost on the way, both start again."""
+        while True:
+            try:
+                self._recover(needs, trains)
+                return action()
+            except LearnerLost as error:
+                self.state = State.LOST
+                self.workers.failures.record(error)
+            except BaseException:
+                if self.state is needs is State.READY:
+                    self.state = State.UNSYNCED
+                raise
+
+    def _recover(self, needs: State, trains: bool) -> None:
+        if self.state is State.STOPPED:
+            raise RuntimeError("This algorithm has been stopped. Build another to go on.")
+        self._settle()
+        if self.state is State.LOST:
+            self.workers.start_learners()
+            self.state = State.UNLOADED
+        if self.state is State.UNLOADED:
+            self.progress = self._keeper.load(self.workers.learners)
+            self.state = State.UNSYNCED
+        if self.progress.iteration != self.iteration:
+            lost = (
+                f"The weights of iteration {self.iteration} were lost with the learners. train() "
+                f"goes on from iteration {self.progress.iteration}, the last that was stored."
+            )
+            if not trains:
+                raise RuntimeError(lost)
+            logger.warning(lost)
+        if self.state is State.UNSYNCED and needs is State.READY:
+            self.workers.sampler.clear()
+            self._batches = Batches(self._plan, self.workers.sampler, self.progress)
+            self.send_weights()
+
+    def _settle(self) -> None:
+        if self.state is State.UPDATING:
+            untouched = self.workers.learners.holds(self.progress.iteration)
+            self.state = State.UNSYNCED if untouched else State.LOST
+
+    def sample(self) -> TrainBatch:
+        self.workers.sampler.busy_s = self.workers.sampler.engine_s = 0.0
+        return self._batches.take(self.progress)
+
+    def update(self, batch: TrainBatch) -> None:
+        recipe, workers, version = self._plan.recipe, self.workers, self.progress.iteration
+        work = recipe.work(batch.groups, batch.advantages, version, workers.ranks)
+        workers.yield_gpus()
+        with holding_ctrl_c():
+            self.state = State.UPDATING
+            tallies, logged = workers.learners.update(work)
+            metrics = update_metrics.report(tallies, recipe.steps_per_iteration)
+            check_gap(metrics, recipe.settings, workers.precision)
+            self.progress, self.iteration = batch.after, batch.after.iteration
+            self.state, self._unrecorded = State.UNSYNCED, batch
+            self._figures.log(metrics | {"learning_rate": work[0].learning_rates[-1]})
+            self._figures.logger.aggregate(logged, key="learners")
+            self._keeper.forget_after(version)
+
+    def send_weights(self) -> None:
+        self.workers.send_weights(self.progress.iteration)
+        self.state = State.READY
+
+    def record(self) -> None:
+        """Stores the latest update's rollouts and metrics, whatever went wrong after it."""
+        batch, self._unrecorded = self._unrecorded, None
+        if batch is None:
+            return
+        figures, failures = self._figures, self.workers.failures
+        figures.log(batch_metrics(batch, figures.latest()["step_time"]))
+        figures.log(self.workers.utilisation(figures.latest()) | {"recoveries": failures.total})
+        figures.log(logged_metrics(batch.groups + batch.replaced, figures.latest()))
+        self._keeper.add_iteration(batch, figures.latest())
+        self.diagnoses.observe(batch, figures.latest(), self._plan.settings)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """All that can refuse it comes before anything changes."""
+        snapshot.check_shapes(self.workers.learners.info.shapes)
+        self._keeper.go_on_from(snapshot)
+        self.iteration = snapshot.progress.iteration
+        if self.state not in (State.LOST, State.STOPPED):
+            self.state = State.UNLOADED
+        self.run(lambda: None)
+
+    def stop(self) -> None:
+        """Saves, unless the weights are lost. After an error, a checkpoint is enough."""
+        try:
+            self._settle()
+            whole = self.state in (State.UNSYNCED, State.READY)
+            if whole and self.progress.iteration == self.iteration:
+                self._keeper.finish(self.workers.learners, self.progress, self.state is State.READY)
+        finally:
+            self.state = State.STOPPED

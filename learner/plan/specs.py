@@ -1,0 +1,38 @@
+"""What each runner and each learner is told when it starts."""
+
+from env_runners.engines.base import EngineSpec
+from env_runners.records import MAIN
+from env_runners.runner import RunnerSpec
+from learner.plan.memory import Budget
+from learner.plan.placement import Placement
+from learner.plan.plan import Plan
+from learner.records import LearnerSpec
+from learner.settings.validation import USER_OBJECTS
+
+
+def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
+    engine = EngineSpec(
+        plan.model.spec,
+        plan.model.chat,
+        plan.context,
+        name="vllm" if plan.settings.weight_transport == "nccl" else plan.settings.engine,
+        gpus=placement.runners.gpus,
+        shares_gpu=placement.shared,
+        memory_share=budget.engine_share,
+        args=plan.settings.engine_args,
+        images=plan.has_images,
+    )
+    return RunnerSpec(engine, {MAIN: plan.rules}, placement.runners.threads)
+
+
+def learner_spec(plan: Plan, placement: Placement, budget: Budget) -> LearnerSpec:
+    return LearnerSpec(
+        plan.settings.model_copy(update=dict.fromkeys(USER_OBJECTS)),
+        plan.model.spec,
+        plan.recipe.objective,
+        pictured=plan.model.pictured_prompts() if plan.has_images else (),
+        sharded=budget.sharded,
+        max_tokens=budget.max_tokens,
+        shares_gpu=placement.shared,
+        threads=placement.learners.threads,
+    )

@@ -1,0 +1,72 @@
+"""What crosses between the driver, the learners and storage."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from env_runners.prompts.chat import Context
+from env_runners.records import Dropped, Group
+from env_runners.weights.chunks import Chunk
+from env_runners.weights.models import ModelSpec
+from learner.core.losses import Objective
+from learner.settings.validation import Settings
+from rewards.errors import InputError
+
+Shapes = dict[str, list[int]]  # of the trained parameters, by name
+
+
+class Progress(NamedTuple):
+    """Where a run stands. Seeds and the learning rate follow from this and the settings."""
+
+    iteration: int = 0  # how many are finished, which is also the weights' version
+    cursor: int = 0  # the first task that hasn't been trained on
+    num_tokens: int = 0
+
+
+class TrainBatch(NamedTuple):
+    groups: list[Group]
+    advantages: list[list[float]]  # for each group's episodes
+    after: Progress  # once it has been trained on
+    too_long: int  # rows passed over
+    replaced: list[Group]  # by dynamic sampling
+    failed: list[Dropped]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A whole state that learners can be brought to: weights, Adam's state and progress."""
+
+    origin: str
+    progress: Progress
+    shapes: Shapes
+    chunks: Callable[[], Iterable[Chunk]]
+
+    def check_shapes(self, ours: Shapes) -> None:
+        theirs = self.shapes
+        if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise InputError(
+                f"The state in {self.origin} is of another model: {odd[0]} is "
+                f"{theirs.get(odd[0], 'absent')} there and {ours.get(odd[0], 'absent')} here. Use "
+                "its model_id and its LoRA keys."
+            )
+
+
+class LearnerSpec(NamedTuple):
+    """The keys, and what the plan has worked out from them."""
+
+    settings: Settings  # without the user's objects
+    model: ModelSpec
+    objective: Objective
+    pictured: Sequence[Context]  # prompts for the start-up probe, if the run has images
+    sharded: bool
+    max_tokens: int
+    shares_gpu: bool
+    threads: int
+
+
+class LearnerInfo(NamedTuple):
+    note: str | None  # why the model isn't on the fastest path, if it isn't
+    dtype: torch.dtype
+    shapes: Shapes

@@ -1,0 +1,280 @@
+"""Any order of calls and mishaps, against a plain model of which weights the user must get.
+
+A seed gives one course of training, so iteration `n` has the same state however it was reached.
+"""
+
+import os
+import random
+import shutil
+import signal
+from itertools import count
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file
+
+from learner.driver.faults import Interrupted, LearnerLost
+from learner.storage.checkpoints import Checkpoint
+from learner.storage.folder import Folder
+from learner.worker.learner import GRPOLearner
+from rewards.errors import InputError
+from tests.runs import ROWS, assert_equal, lines, weights
+
+KEYS = {
+    "lr": 1e-2,
+    "num_epochs": 2,  # so that an update can break off between its steps
+    "max_completion_length": 3,
+    "eval_dataset": ROWS[:2],
+    "eval_temperature": 1.0,
+    "max_failures": 100,
+}
+
+
+def fragile(trap, driver=os.getpid()):  # noqa: B008
+    """A learner that does what the file `trap` says, in its next update."""
+
+    class Fragile(GRPOLearner):
+        def compute_loss_for_module(self, *, batch, **others):
+            mishap = trap.read_text() if trap.exists() else None
+            if mishap and (mishap != "between steps" or "old_logprobs" in batch):
+                trap.unlink()
+                if mishap != "signal":
+                    raise KeyboardInterrupt
+                os.kill(driver, signal.SIGINT)
+            return super().compute_loss_for_module(batch=batch, **others)
+
+    return Fragile
+
+
+def kill_learner(algorithm):
+    """In this process a death is a learner that never answers again."""
+    group = algorithm.learner_group
+    if group.is_local:
+        group._call = mock.Mock(side_effect=LearnerLost("it died"))
+    else:
+        ray.kill(group._workers[-1])
+
+
+class Course:
+    """The unbroken run, as far as anyone has asked."""
+
+    def __init__(self, algorithm):
+        self.algorithm, self.seen = algorithm, []
+
+    def __getitem__(self, iteration):
+        while len(self.seen) <= iteration:
+            if self.seen:
+                self.algorithm.train()
+            state, model = weights(self.algorithm, "state"), weights(self.algorithm)
+            self.seen.append({"state": state, "model": model, "scores": self.algorithm.evaluate()})
+        return self.seen[iteration]
+
+
+class Scenario:
+    """Each public method does one thing to the algorithm and to the model, and compares them."""
+
+    def __init__(self, build, folder, rng, stores, **keys):
+        self.rng, self.paths = rng, (folder / str(number) for number in count())
+        self.trap, self.run = folder / "trap", folder / "run" if stores else None
+        storing = {"output_dir": self.run, "checkpoint_interval": 3} if stores else {}
+        self.algorithm = build(learner_class=fragile(self.trap), **KEYS | storing | keys)
+        self.course, self.saved = Course(build(**KEYS)), []
+        self.told = 0  # the iteration that the user believes in
+        self.stored = 0  # where lost learners start again
+        self.in_folder = 0  # the latest checkpoint that output_dir won't have overwritten
+        self.lost = False
+
+    @property
+    def next_iteration(self):
+        return (self.stored if self.lost else self.told) + 1
+
+    def _updated(self):
+        self.told, self.lost = self.next_iteration, False
+        assert_equal(weights(self.algorithm, "state"), self.course[self.told]["state"])
+        if self.run:
+            recorded = [line["training_iteration"] for line in lines(self.run / "metrics.jsonl")]
+            assert (recorded[-1], recorded) == (self.told, sorted(set(recorded)))
+
+    def _read(self, action):
+        """It may only raise if the weights are really gone."""
+        try:
+            return action()
+        except RuntimeError as error:
+            assert self.lost and self.stored != self.told, error
+            assert f"weights of iteration {self.told} were lost" in str(error)
+            return None
+
+    def train(self):
+        assert self.algorithm.train()["training_iteration"] == self.next_iteration
+        self._updated()
+        if self.run and self.told % 3 == 0 and self.told != self.in_folder:
+            self.stored = self.in_folder = self.told
+
+    def evaluate(self):
+        if scores := self._read(self.algorithm.evaluate):
+            assert scores == self.course[self.told]["scores"]
+
+    def save_model(self):
+        path = next(self.paths)
+        if self._read(lambda: self.algorithm.save_model(path) or path):
+            assert_equal(load_file(path / "model.safetensors"), self.course[self.told]["model"])
+        else:
+            assert not path.exists()
+
+    def save_to_path(self):
+        if path := self._read(lambda: self.algorithm.save_to_path(next(self.paths))):
+            checkpoint = Checkpoint.open(Folder.at(path))
+            state = {name: t for chunk in checkpoint.chunks() for name, t in chunk.items()}
+            assert checkpoint.progress.iteration == self.told
+            assert_equal(state, self.course[self.told]["state"])
+            self.saved.append((path, self.told))
+            self.stored = self.told
+
+    def restore_from_path(self):
+        if not self.saved:
+            return
+        path, iteration = self.rng.choice(self.saved)
+        if iteration < self.in_folder:
+            with pytest.raises(InputError, match="would overwrite"):
+                self.algorithm.restore_from_path(path)
+        else:
+            self.algorithm.restore_from_path(path)
+            self.told, self.stored, self.in_folder, self.lost = iteration, iteration, 0, False
+
+    def restore_a_damaged_checkpoint(self):
+        if self.saved:
+            copy = Path(shutil.copytree(self.saved[-1][0], next(self.paths)))
+            next(copy.rglob("*.safetensors")).write_bytes(b"cut short")
+            with pytest.raises(InputError, match=r"damaged|would overwrite"):
+                self.algorithm.restore_from_path(copy)
+
+    def death(self):
+        kill_learner(self.algorithm)
+        self.lost = True
+
+    def engine_error_while_decoding(self):
+        model, calls = self.algorithm.env_runner.engine.model, count(self.rng.choice([-1, -2]))
+
+        def fail(*_):
+            if next(calls) == 0:
+                raise OSError("The engine broke.")
+
+        layer = model.model.layers[-1]  # so that the cache is left half written
+        with layer.register_forward_pre_hook(fail), pytest.raises(OSError, match="broke"):
+            self.algorithm.train()
+
+    def engine_error_while_loading(self):
+        engine, doomed = self.algorithm.env_runner.engine, self.next_iteration
+        finish = engine.finish_weights
+
+        def fail(version):
+            if version == doomed:
+                raise OSError("The engine broke.")
+            finish(version)
+
+        with mock.patch.object(engine, "finish_weights", fail), pytest.raises(OSError):
+            self.algorithm.train()
+        self._updated()
+
+    def interrupt_while_sampling(self):
+        self.algorithm.interrupt()
+        with pytest.raises(Interrupted):
+            self.algorithm.train()
+
+    def _break_update(self, how):
+        self.trap.write_text(how)
+        with pytest.raises(KeyboardInterrupt):
+            self.algorithm.train()
+
+    def ctrl_c_in_an_update(self):
+        self._break_update("signal")
+        self._updated()
+
+    def second_ctrl_c_before_a_step(self):
+        self._break_update("before a step")
+
+    def second_ctrl_c_between_steps(self):
+        self._break_update("between steps")
+        self.lost = True
+
+    def play(self, moves):
+        for move in moves:
+            print(move)
+            getattr(self, move)()
+            assert self.algorithm.iteration == self.told
+        self.train()
+
+
+MOVES = [name for name, member in vars(Scenario).items() if callable(member) and name[0] != "_"]
+MOVES.remove("play")
+
+
+@pytest.fixture
+def scenario(build, tmp_path):
+    def make(seed=0, stores=False, **keys):
+        return Scenario(build, tmp_path, random.Random(seed), stores, **keys)
+
+    # A program that a shell started in the background ignores Ctrl-C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield make
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("COHORT_SEEDS", "6"))))
+def test_any_order_of_calls_and_mishaps_gives_the_right_weights(scenario, seed):
+    moves = MOVES * 3 + ["train"] * 9
+    random.Random(seed).shuffle(moves)
+    scenario(seed, stores=seed % 2).play(moves)
+
+
+@pytest.mark.cluster
+def test_a_dead_learner_actors_weights_are_never_replaced_by_older_ones(scenario):
+    played = scenario(num_learners=1)
+    reads = ["evaluate", "save_model", "save_to_path"]
+    played.play(["train", "ctrl_c_in_an_update", "train", "death", *reads, *reads])
+    assert (played.told, played.saved) == (1, [])
+    played.play(["save_to_path", "death", *reads])
+    assert (played.told, len(played.saved)) == (2, 2)
+
+
+def test_stopping_stores_no_weights_older_than_the_run(build, tmp_path):
+    algorithm = build(output_dir=tmp_path)
+    algorithm.train()
+    kill_learner(algorithm)
+    with pytest.raises(RuntimeError, match="were lost"):
+        algorithm.save_to_path()
+    algorithm.stop()
+    assert not any((tmp_path / name).exists() for name in ("model", "checkpoints"))
+    with pytest.raises(RuntimeError, match="has been stopped"):
+        algorithm.train()
+
+
+def test_stopping_after_an_update_that_changed_nothing_saves_the_run(build, tmp_path):
+    algorithm = build(learner_class=fragile(tmp_path / "trap"), output_dir=tmp_path / "run")
+    algorithm.train()
+    (tmp_path / "trap").write_text("before a step")
+    with pytest.raises(KeyboardInterrupt):
+        algorithm.train()
+    algorithm.stop()
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["000001"]
+
+
+def test_the_next_iteration_works_after_an_engine_raised_once(build, engine_name):
+    algorithm, unbroken = build(engine=engine_name), build(engine=engine_name)
+    engine, calls = algorithm.env_runner.engine, count()
+    step = engine._step
+
+    def breaks_once():
+        tokens = list(step())
+        if next(calls) == 2:
+            raise OSError("The engine broke.")
+        return tokens
+
+    engine._step = breaks_once
+    with pytest.raises(OSError, match="broke"):
+        algorithm.train()
+    assert algorithm.train()["reward"] == unbroken.train()["reward"]
+    torch.testing.assert_close(weights(algorithm), weights(unbroken))
