@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -23,22 +23,26 @@ from rewards.errors import InputError
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (
-    "_learner_class",
-    "env_runner_cls",
-    "callbacks_class",
-    "callbacks_on_algorithm_init",
-    "callbacks_on_checkpoint_loaded",
-    "callbacks_on_env_runners_recreated",
-    "callbacks_on_evaluate_start",
-    "callbacks_on_evaluate_end",
-    "callbacks_on_train_result",
-    "custom_resources_per_env_runner",
-    "custom_resources_per_learner",
-    "num_cpus_for_main_process",
-    "placement_strategy",
-    "log_level",
-    "log_sys_usage",
+    *("_learner_class", "env_runner_cls", "log_level", "log_sys_usage", "placement_strategy"),
+    *("custom_resources_per_env_runner", "custom_resources_per_learner"),
+    *("num_cpus_for_main_process", "callbacks_class", "callbacks_on_algorithm_init"),
+    *("callbacks_on_checkpoint_loaded", "callbacks_on_env_runners_recreated"),
+    *("callbacks_on_evaluate_start", "callbacks_on_evaluate_end", "callbacks_on_train_result"),
 )
+
+
+def _builder(stock: Callable[..., Any]) -> Callable[..., "GRPOConfig"]:
+    """One of RLlib's builder methods, made to take any of Cohort's keys too."""
+    theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *FOREIGN, "self", "kwargs"}
+
+    def build(config: "GRPOConfig", **keys: Any) -> "GRPOConfig":
+        # Values aren't checked yet, since they may be Tune's search spaces.
+        refuse_unknown(keys, {*KEYS, *theirs})
+        if given := {key: value for key, value in keys.items() if key in theirs}:
+            stock(config, **given)
+        return config.update_from_dict({key: keys[key] for key in keys if key in KEYS})
+
+    return build
 
 
 class GRPOConfig(AlgorithmConfig):
@@ -62,38 +66,17 @@ class GRPOConfig(AlgorithmConfig):
         """Paths in the file are relative to it."""
         return cls().update_from_dict(config_files.read_file(path))
 
-    def training(self, **keys: Any) -> Self:
-        return self._build("training", keys)
+    training = _builder(AlgorithmConfig.training)
+    env_runners = _builder(AlgorithmConfig.env_runners)
+    learners = _builder(AlgorithmConfig.learners)
+    evaluation = _builder(AlgorithmConfig.evaluation)
+    checkpointing = _builder(AlgorithmConfig.checkpointing)
+    fault_tolerance = _builder(AlgorithmConfig.fault_tolerance)
+    debugging = _builder(AlgorithmConfig.debugging)
 
-    def environment(self, env: Any = None, **keys: Any) -> Self:
-        return self._build("environment", keys if env is None else {"env": env, **keys})
-
-    def env_runners(self, **keys: Any) -> Self:
-        return self._build("env_runners", keys)
-
-    def learners(self, **keys: Any) -> Self:
-        return self._build("learners", keys)
-
-    def evaluation(self, **keys: Any) -> Self:
-        return self._build("evaluation", keys)
-
-    def checkpointing(self, **keys: Any) -> Self:
-        return self._build("checkpointing", keys)
-
-    def fault_tolerance(self, **keys: Any) -> Self:
-        return self._build("fault_tolerance", keys)
-
-    def debugging(self, **keys: Any) -> Self:
-        return self._build("debugging", keys)
-
-    def _build(self, method: str, keys: dict[str, Any]) -> Self:
-        # Values aren't checked yet, since they may be Tune's search spaces.
-        stock = getattr(super(), method)
-        theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *FOREIGN, "kwargs"}
-        refuse_unknown(keys, {*KEYS, *theirs})
-        if given := {key: value for key, value in keys.items() if key in theirs}:
-            stock(**given)
-        return self.update_from_dict({key: keys[key] for key in keys if key in KEYS})
+    def environment(self, env: Any = None, **keys: Any) -> "GRPOConfig":
+        keys |= {} if env is None else {"env": env}
+        return _builder(AlgorithmConfig.environment)(self, **keys)
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         """Unlike RLlib's, refuses a key that it doesn't know."""

@@ -14,15 +14,7 @@ _MODULES = {
     "think_format": "rules",
 }
 
-__all__ = [
-    "exact_match",
-    "judge",
-    "math_answer",
-    "regex_match",
-    "reward_model",
-    "soft_length_penalty",
-    "think_format",
-]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

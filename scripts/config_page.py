@@ -1,14 +1,15 @@
 """Prints docs/config.md from the keys' declarations. `make docs` runs this."""
 
+import inspect
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from learner.settings.keys import Keys
-from learner.settings.kinds import Trait
+from learner.settings.keys import Keys, Trait
 from learner.settings.validation import marks
 
 INTRODUCTION = """\
@@ -67,9 +68,11 @@ def row(key: str, field: FieldInfo) -> str:
 
 def page() -> str:
     lines = [INTRODUCTION.rstrip()]
-    for section in reversed(Keys.__bases__):
-        lines += ["", f"## {section.__doc__}", "", HEADER]
-        lines += [row(key, field) for key, field in section.model_fields.items()]
+    # A comment above a key is the heading of a section.
+    headings = {key: text for text, key in re.findall(r"# (.*)\n +(\w+):", inspect.getsource(Keys))}
+    for key, field in Keys.model_fields.items():
+        lines += ["", f"## {headings[key]}", "", HEADER] if key in headings else []
+        lines.append(row(key, field))
     return "\n".join(lines) + "\n"
 
 

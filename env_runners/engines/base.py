@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -120,14 +120,14 @@ class Engine(ABC):
         self.pause()
         self.version = None
         if self._asleep:
-            self._wake_weights()
+            self._wake("weights")
         self._begin_weights()
 
     def finish_weights(self, version: int) -> None:
         if missing := sorted(self._finish_weights()):
             raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")
         if self._asleep:
-            self._wake_cache()
+            self._wake("kv_cache")
         self._asleep, self.version = False, version
         self.resume()
 
@@ -207,10 +207,7 @@ class Engine(ABC):
     def _sleep(self) -> None: ...
 
     @abstractmethod
-    def _wake_weights(self) -> None: ...
-
-    @abstractmethod
-    def _wake_cache(self) -> None: ...
+    def _wake(self, part: Literal["weights", "kv_cache"]) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...

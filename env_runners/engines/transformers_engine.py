@@ -77,11 +77,8 @@ class TransformersEngine(Engine):
         self.model.to("cpu")
         torch.cuda.empty_cache()
 
-    def _wake_weights(self) -> None:
-        self.model.to(self.spec.device)
-
-    def _wake_cache(self) -> None:
-        """Each batch makes its own."""
+    def _wake(self, part: str) -> None:
+        self.model.to(self.spec.device)  # Each batch makes its own cache.
 
     def close(self) -> None:
         del self.model

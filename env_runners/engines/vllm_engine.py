@@ -211,11 +211,8 @@ class VllmEngine(Engine):
         # Level 2 discards the weights, which is right only if all of them will be sent again.
         self.llm.sleep(level=1 if self.spec.model.lora else 2)
 
-    def _wake_weights(self) -> None:
-        self.llm.wake_up(["weights"])
-
-    def _wake_cache(self) -> None:
-        self.llm.wake_up(["kv_cache"])
+    def _wake(self, part: str) -> None:
+        self.llm.wake_up([part])
 
     def close(self) -> None:
         if self._adapter is not None:

@@ -31,7 +31,7 @@ from rewards.errors import InputError
 
 def placement_of(config: GRPOConfig, nodes: list[Resources]) -> Placement:
     extras = config.custom_resources_per_env_runner, config.custom_resources_per_learner
-    return place(config.settings(), nodes, *extras)
+    return place(config.settings(), nodes, extras)
 
 
 class Workers:

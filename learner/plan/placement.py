@@ -51,10 +51,9 @@ class Placement:
 def place(
     settings: Settings,
     nodes: Sequence[Resources],
-    runner_extras: Resources | None = None,
-    learner_extras: Resources | None = None,
+    extras: tuple[Resources | None, Resources | None] = (None, None),
 ) -> Placement:
-    """`nodes` are all that the cluster has or may add. Raises if the run could never start."""
+    """`nodes` are all that the cluster has or may add. `extras` are a runner's and a learner's."""
     total = int(sum(node.get("GPU", 0) for node in nodes))
     runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
     learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
@@ -63,19 +62,19 @@ def place(
 
     can_share = runner_gpus == learner_gpus == 1 and runners == learners
     shared = _unless_auto(settings.share_gpus, can_share and (wanted > total or not runners))
-    _check(settings, (runners, runner_gpus), (learners, learner_gpus), shared, can_share)
 
     # In turns, each side can have all the cores. At the same time, they split them.
     cores = int(max(node.get("CPU", 1) for node in nodes))
 
-    def role(actors: int, gpus: int, cpus: Any, extras: Resources | None) -> Role:
+    def role(actors: int, gpus: int, cpus: Any, extra: Resources | None) -> Role:
         busy = max(runners, 1) + max(learners, 1) if settings.max_staleness else max(actors, 1)
         threads = max(1, int(_unless_auto(cpus, cores // busy)))
         request = {"CPU": _unless_auto(cpus, ACTOR_CPUS), "GPU": gpus / 2 if shared else gpus}
-        return Role(actors, gpus, _total(request, extras or {}), threads)
+        return Role(actors, gpus, _total(request, extra or {}), threads)
 
-    runner = role(runners, runner_gpus, settings.num_cpus_per_env_runner, runner_extras)
-    learner = role(learners, learner_gpus, settings.num_cpus_per_learner, learner_extras)
+    runner = role(runners, runner_gpus, settings.num_cpus_per_env_runner, extras[0])
+    learner = role(learners, learner_gpus, settings.num_cpus_per_learner, extras[1])
+    _check(settings, runner, learner, shared)
     # Two halves in one bundle are the only way to tell Ray who shares a card.
     pairs = [_total(runner.request, learner.request)] * runners
     bundles = pairs if shared else [runner.request] * runners + [learner.request] * learners
@@ -115,15 +114,9 @@ def _actor_counts(
     )
 
 
-def _check(
-    settings: Settings,
-    runner: tuple[int, int],
-    learner: tuple[int, int],
-    shared: bool,
-    can_share: bool,
-) -> None:
-    (runners, runner_gpus), (learners, learner_gpus) = runner, learner
-    if shared and not can_share:
+def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> None:
+    (runners, runner_gpus), (learners, learner_gpus) = runner[:2], learner[:2]
+    if shared and not (runner_gpus == learner_gpus == 1 and runners == learners):
         raise InputError(
             "share_gpus needs one GPU for each runner and each learner, and as many runners as "
             f"learners. This run has {runners} runners of {runner_gpus} GPUs and {learners} "

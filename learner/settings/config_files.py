@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from learner.settings.foreign import refuse_unknown
-from learner.settings.kinds import Trait
+from learner.settings.keys import Trait
 from learner.settings.validation import KEYS, Settings, keys_with, marks
 from rewards.errors import InputError, blaming
 from rewards.user_code.loading import is_reference

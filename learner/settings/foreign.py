@@ -15,38 +15,25 @@ _STEPS = (
 )
 
 # Other trainers' names, and what to do here.
-FOREIGN = {
-    **dict.fromkeys(["model", "model_name", "model_name_or_path"], "use model_id"),
-    **dict.fromkeys(["train_dataset", "dataset_name"], "use dataset"),
-    **dict.fromkeys(["per_device_train_batch_size", "gradient_accumulation_steps"], _BATCH),
-    **dict.fromkeys(["generation_batch_size", "train_batch_size"], _BATCH),
-    **dict.fromkeys(["bf16", "fp16", "dtype", "torch_dtype"], "use precision: bf16 or fp32"),
-    **dict.fromkeys(["use_vllm", "fast_inference"], "use engine: vllm"),
-    **dict.fromkeys(["lora_r", "use_peft", "peft_config"], "use lora_rank"),
-    **dict.fromkeys(["save_steps", "save_strategy"], "use checkpoint_interval, in iterations"),
-    **dict.fromkeys(["eval_steps", "eval_strategy"], "use evaluation_interval, in iterations"),
-    **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed"], "use parallelism: fsdp"),
-    **dict.fromkeys(["vllm_mode", "vllm_enable_sleep_mode"], "use share_gpus"),
-    **dict.fromkeys(
-        ["vllm_importance_sampling_correction", "vllm_importance_sampling_mode"],
-        "use sampler_correction, which truncates per token",
-    ),
-    **dict.fromkeys(
-        ["vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max"],
-        "use sampler_correction_cap",
-    ),
-    **dict.fromkeys(
-        ["vllm_max_model_length", "max_seq_length"],
-        "set max_prompt_length and max_completion_length",
-    ),
-    **dict.fromkeys(
-        ["load_in_4bit", "load_in_8bit", "quantization_config"],
-        "remove it: quantised base models aren't supported",
-    ),
-    **dict.fromkeys(
-        ["logging_steps", "log_completions"], "remove it: every iteration is logged in full"
-    ),
-    **dict.fromkeys(["lora_dropout", "disable_dropout"], "remove it: dropout is always off"),
+_ADVICE = {
+    "model model_name model_name_or_path": "use model_id",
+    "train_dataset dataset_name": "use dataset",
+    "per_device_train_batch_size gradient_accumulation_steps": _BATCH,
+    "generation_batch_size train_batch_size": _BATCH,
+    "bf16 fp16 dtype torch_dtype": "use precision: bf16 or fp32",
+    "use_vllm fast_inference": "use engine: vllm",
+    "lora_r use_peft peft_config": "use lora_rank",
+    "save_steps save_strategy": "use checkpoint_interval, in iterations",
+    "eval_steps eval_strategy": "use evaluation_interval, in iterations",
+    "fsdp fsdp_config deepspeed": "use parallelism: fsdp",
+    "vllm_mode vllm_enable_sleep_mode": "use share_gpus",
+    "vllm_importance_sampling_correction": "use sampler_correction, which truncates per token",
+    "vllm_importance_sampling_mode": "use sampler_correction, which truncates per token",
+    "vllm_importance_sampling_cap vllm_importance_sampling_clip_max": "use sampler_correction_cap",
+    "vllm_max_model_length max_seq_length": "set max_prompt_length and max_completion_length",
+    "load_in_4bit load_in_8bit quantization_config": "remove it: quantised bases aren't supported",
+    "logging_steps log_completions": "remove it: every iteration is logged in full",
+    "lora_dropout disable_dropout": "remove it: dropout is always off",
     "steps_per_generation": _STEPS,
     "num_iterations": "use num_epochs for passes over one batch; `iterations` is the run's length",
     "max_steps": "use iterations: max_steps / the optimizer steps in an iteration, by default 1",
@@ -70,6 +57,7 @@ FOREIGN = {
     "remove_unused_columns": "remove it: every column reaches the reward functions",
     "use_liger_kernel": "remove it: logits are never held whole",
 }
+FOREIGN = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
 
 
 def refuse_unknown(keys: Iterable[object], known: Collection[str]) -> None:

@@ -3,29 +3,68 @@
 A key must stay as it was when a run resumes, unless it is `Free`. After a change, run `make docs`.
 """
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from learner.settings import kinds
-from learner.settings.kinds import (
-    Auto,
-    Code,
-    Count,
-    Exported,
-    Float,
-    Fraction,
-    Free,
-    Ignored,
-    Limits,
-    Natural,
-    NonNegative,
-    Positive,
-    Several,
-    Temperature,
-    Text,
-    Trait,
-)
+
+class Trait(Enum):
+    MAY_CHANGE = auto()  # between a run and its resumption
+    EXPORTED = auto()  # `cohort export` takes it
+    VERBATIM = auto()  # on the command line, where YAML would make a mapping of "Note: be brief"
+    PATH = auto()  # if it looks like one, or else a Hub id or text
+    FOLDER = auto()  # always a path
+    DATA = auto()  # a source of rows, or several by name
+    CODE = auto()  # a function or `file.py:name`, or a list of those
+    OBJECTS = auto()  # may hold anything from Python, as data and code may
+
+
+class Limits(NamedTuple):
+    """Words for the values allowed, where pydantic's own wouldn't help."""
+
+    text: str
+
+
+class Ignored(NamedTuple):
+    """When the other keys leave this one with no effect, which is then warned about."""
+
+    when: Callable[[Any], object]
+    since: str
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+T = TypeVar("T")
+Free = Annotated[T, Trait.MAY_CHANGE]
+Exported = Annotated[T, Trait.EXPORTED]
+Several = Annotated[list[T], BeforeValidator(_listed)]
+
+Int = Annotated[int, BeforeValidator(_no_bool)]
+Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
+Count = Annotated[Int, Field(ge=1)]
+Natural = Annotated[Int, Field(ge=0)]
+Positive = Annotated[Float, Field(gt=0)]
+NonNegative = Annotated[Float, Field(ge=0)]
+Fraction = Annotated[Float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Code = Text | Callable[..., Any]
+Auto = Literal["auto"]
+
+
+# vLLM raises lower temperatures to 0.01 without saying so to the learner.
+TEMPERATURES = "from 0.01 up to, but not including, 10"
+Temperature = Annotated[Float, Field(ge=0.01, lt=10)]
+
 
 _NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
 _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
@@ -38,21 +77,18 @@ _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction i
 _FILTERED = Ignored(lambda s: s.filters, "top_p, top_k or min_p is set")
 
 _SCALE = BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v)
-_TRACKERS = BeforeValidator(lambda value: [] if value in ("none", None) else kinds.listed(value))
-_GREEDY_TOO = Limits(f"0, which is greedy, or {kinds.TEMPERATURES}")
+_TRACKERS = BeforeValidator(lambda value: [] if value in ("none", None) else _listed(value))
+_GREEDY_TOO = Limits(f"0, which is greedy, or {TEMPERATURES}")
 _RUNNER_GPUS = Limits("a whole number or auto; to share a GPU, set share_gpus")
 _LEARNER_GPUS = Limits("0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus")
 
 
-class Section(BaseModel):
+class Keys(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True
     )
 
-
-class ModelKeys(Section):
-    """Model"""
-
+    # Model
     model_id: Exported[Annotated[Text | None, Trait.PATH]] = None
     """A Hub id or a folder. A LoRA adapter's is trained further. Quantised models are refused."""
     precision: Free[Literal["auto", "bf16", "fp32"]] = "auto"
@@ -72,10 +108,7 @@ class ModelKeys(Section):
     processor_kwargs: Exported[dict[str, Any]] = {}
     """Options of the image processor, for engine and learner alike."""
 
-
-class PromptKeys(Section):
-    """Prompts and rewards"""
-
+    # Prompts and rewards
     dataset: Free[Annotated[Any, Trait.DATA]] = None
     """The [rows to train on](data.md). On resuming they may lie elsewhere, but must be the same."""
     eval_dataset: Free[Annotated[Any, Trait.DATA]] = None
@@ -93,10 +126,7 @@ class PromptKeys(Section):
     reward_workers: Free[Annotated[Count, _NO_REWARDS]] = 2
     """Processes on each runner."""
 
-
-class EpisodeKeys(Section):
-    """Episodes of several turns"""
-
+    # Episodes of several turns
     env: Annotated[Code | None, Trait.CODE] = None
     """An [environment](environments.md): a gymnasium id, `file.py:Class` or a callable."""
     env_config: Annotated[dict[str, Any], Trait.OBJECTS] = {}
@@ -112,24 +142,21 @@ class EpisodeKeys(Section):
     env_timeout_s: Free[Annotated[Positive, _ONE_TURN]] = 60.0
     """For one `reset`, `step` or round of tool calls."""
 
-
-class SamplingKeys(Section):
-    """Sampling"""
-
+    # Sampling
     engine: Free[Literal["auto", "vllm", "transformers"]] = "auto"
     """`auto` is vLLM where it can run, and says why not. On a GPU, a broken vLLM is an error."""
     engine_args: Free[dict[str, Any]] = {}
     """For vLLM's `EngineArgs`. Those that another key sets are refused."""
     prompts_per_iteration: Count = 8
     """Groups in an iteration, over all runners and learners."""
-    num_generations: Annotated[kinds.Int, Field(ge=2)] = 8
+    num_generations: Annotated[Int, Field(ge=2)] = 8
     """Completions in a group."""
     max_prompt_length: Count | None = None
     """By default what the context leaves. Longer prompts are counted and passed over, never cut.
     Setting it saves engine memory."""
     max_completion_length: Count = 256
     """Tokens in one reply."""
-    temperature: Annotated[Temperature, Limits(kinds.TEMPERATURES)] = 1.0
+    temperature: Annotated[Temperature, Limits(TEMPERATURES)] = 1.0
     """The learner's log-probs use it too."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
     """Any of the three filters biases the sampler ratio, and turns off `max_logprob_gap`."""
@@ -142,10 +169,7 @@ class SamplingKeys(Section):
     dynamic_sampling_rounds: Natural = 0
     """How many times an iteration replaces groups whose rewards are all equal."""
 
-
-class UpdateKeys(Section):
-    """Update"""
-
+    # Update
     lr: Free[NonNegative] = 1e-6
     """AdamW's learning rate. LoRA usually wants ten times as much."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
@@ -195,10 +219,7 @@ class UpdateKeys(Section):
     share_prefixes: Free[bool] = True
     """`false` trains on padded batches."""
 
-
-class EvaluationKeys(Section):
-    """Evaluation"""
-
+    # Evaluation
     evaluation_interval: Free[Natural | None] = None
     """In iterations. Each uses the same prompts and seeds, and leaves training as it was."""
     num_generations_eval: Free[Annotated[Count, _NO_EVALUATION]] = 1
@@ -214,10 +235,7 @@ class EvaluationKeys(Section):
     pass_threshold: Free[Annotated[Float, _NO_EVALUATION]] = 1.0
     """The score that passes."""
 
-
-class ScaleKeys(Section):
-    """Scale"""
-
+    # Scale
     num_env_runners: Free[Natural | Auto] = "auto"
     """[Actors](clusters.md) that sample. 0 is in this process; `auto` is 0 without GPUs."""
     num_learners: Free[Natural | Auto] = "auto"
@@ -253,10 +271,7 @@ class ScaleKeys(Section):
     max_failures: Free[Natural] = 3
     """Recoveries in a row, with no new iteration between them."""
 
-
-class RunKeys(Section):
-    """Run"""
-
+    # Run
     iterations: Free[Count | None] = None
     """By default one pass over `dataset`."""
     seed: Annotated[Natural, Field(lt=2**32)] = 0
@@ -272,10 +287,3 @@ class RunKeys(Section):
     """Checkpoints kept, or `null` for all."""
     report_to: Free[Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], _TRACKERS]] = []
     """The [trackers](metrics.md#trackers) that also get the metrics."""
-
-
-# pydantic orders the keys from the last base to the first.
-class Keys(
-    RunKeys, ScaleKeys, EvaluationKeys, UpdateKeys, SamplingKeys, EpisodeKeys, PromptKeys, ModelKeys
-):
-    pass

@@ -6,8 +6,7 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from learner.settings.foreign import refuse_unknown
-from learner.settings.keys import Keys
-from learner.settings.kinds import Ignored, Limits, Trait
+from learner.settings.keys import Ignored, Keys, Limits, Trait
 from rewards.errors import InputError
 
 KEYS = tuple(Keys.model_fields)

@@ -25,9 +25,7 @@ PROMPTS = random_prompts(3, 20, 300) * 2
         ("gpt2", {"num_attention_heads": 2, "head_dim": 32}),
     ],
 )
-def test_cases_11_and_12_large_updates_reach_the_engine(
-    engine_name, architecture, overrides, tmp_path
-):
+def test_large_updates_reach_the_engine(engine_name, architecture, overrides, tmp_path):
     rig = Rig(engine_name, save_tiny_model(tmp_path, architecture, **overrides))
     try:
         rig.send()

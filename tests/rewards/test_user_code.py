@@ -25,7 +25,8 @@ def python(code, data=b"", cwd="/"):
 
 
 def elsewhere(frozen, statement="print(obj())"):
-    thaw = "import sys; from rewards.user_code.shipping import thaw; obj = thaw(sys.stdin.buffer.read())"
+    thaw = "import sys; from rewards.user_code.shipping import thaw\n"
+    thaw += "obj = thaw(sys.stdin.buffer.read())"
     return python(f"{thaw}\n{statement}", frozen).decode().strip()
 
 

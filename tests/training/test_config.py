@@ -11,7 +11,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from learner import GRPO, GRPOConfig
 from learner.settings import config_files
 from learner.settings.foreign import FOREIGN
-from learner.settings.kinds import Trait
+from learner.settings.keys import Trait
 from learner.settings.validation import KEYS, Settings, keys_with
 from rewards.errors import InputError
 
