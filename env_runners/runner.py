@@ -13,6 +13,7 @@ from ray.rllib.env import INPUT_ENV_SPACES
 from ray.rllib.env.env_runner import EnvRunner
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
+from env_runners.chatter import hushed
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.threads import dismiss_workers
@@ -61,9 +62,10 @@ class GRPOEnvRunner(EnvRunner):
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
     def start(self, spec: RunnerSpec) -> EngineInfo:
-        name, reason = choose_engine(spec.engine)
-        self._on_loop(set_num_threads, spec.threads)
-        self.engine = self._on_loop(ENGINES[name], spec.engine)
+        with hushed(self.config.log_level):
+            name, reason = choose_engine(spec.engine)
+            self._on_loop(set_num_threads, spec.threads)
+            self.engine = self._on_loop(ENGINES[name], spec.engine)
         for part, rules in spec.parts.items():
             self._players[part] = Player(rules, spec.engine.chat, self.engine)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)

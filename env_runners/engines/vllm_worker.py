@@ -8,9 +8,11 @@ import torch
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk
 
-# Logged at every update, about vectors sent in fp32 and layers with no weights of their own.
-# `finish` finds what is really missing.
+# Logged in every run, about vectors sent in fp32 and layers with no weights of their own.
+# `finish` finds what is really missing. The first two are about prompts given as ids.
 FALSE_ALARMS = {
+    "vllm.v1.engine.input_processor": "Passing raw prompts",
+    "vllm.renderers.base": "Using None for EOS",
     "vllm.model_executor.models.utils": "Attempted to load weight %s with dtype",
     "vllm.model_executor.model_loader.reload.layerwise": "%s: Failed to load weights",
 }
@@ -20,12 +22,14 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(FALSE_ALARMS[record.name])
 
 
+for _name in FALSE_ALARMS:
+    logging.getLogger(_name).addFilter(_is_news)
+
+
 def begin(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 
-    for name in FALSE_ALARMS:
-        logging.getLogger(name).addFilter(_is_news)
     if getattr(worker, "cohort_awaited", None) is not None:
         finish(worker)  # An update that broke off would otherwise count towards this one.
     model = worker.get_model()

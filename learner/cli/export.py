@@ -12,7 +12,7 @@ from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
 from learner.settings import config_files
-from learner.settings.kinds import Trait
+from learner.settings.keys import Trait
 from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, Series

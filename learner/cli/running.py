@@ -20,11 +20,13 @@ from learner.monitoring.diagnoses import Diagnoses
 from learner.plan.plan import Plan
 from rewards.errors import InputError
 
+CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
+
 
 def train(terminal: Terminal, values: dict[str, Any]) -> None:
     try:
         with terminal.bar():
-            algorithm: GRPO = GRPOConfig().update_from_dict(values).build_algo()
+            algorithm: GRPO = GRPOConfig().update_from_dict(values | CHATTY).build_algo()
     except InputError:
         terminal.discard_log()  # A run that was refused leaves nothing behind.
         raise
@@ -75,7 +77,7 @@ def evaluate(terminal: Terminal, values: dict[str, Any]) -> None:
     """Starts runners only, so a model too large to train here can still be measured."""
     no_learners = {"num_learners": 0, "num_gpus_per_learner": 0, "parallelism": "auto"}
     no_updates = {"weight_transport": "object_store", "share_gpus": False, "max_staleness": 0}
-    config = GRPOConfig().update_from_dict(values | no_learners | no_updates)
+    config = GRPOConfig().update_from_dict(values | CHATTY | no_learners | no_updates)
     plan = Plan.of(config.settings(), training=False)
     with terminal.bar(), closing(Workers(config, plan)) as workers:
         workers.start_runners()

@@ -16,6 +16,7 @@ from ray.train._internal.utils import get_address_and_port
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 from torch.distributed.tensor import DTensor
 
+from env_runners.chatter import hushed
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk, chunked
 from learner.core.device import to_device
@@ -40,7 +41,8 @@ class GRPOLearner(TorchLearner):
         self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self._chunks: Iterator[Chunk] = iter(())
         self.config.torch_ddp_kwargs = DDP
-        super().build()
+        with hushed(self.config.log_level):
+            super().build()
         self.metrics.reset()  # What RLlib logs only here would read NaN ever after.
         self._make_room()
 

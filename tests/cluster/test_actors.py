@@ -1,5 +1,6 @@
 """One runner and one learner as actors."""
 
+import re
 import subprocess
 import sys
 import time
@@ -73,6 +74,7 @@ def test_a_script_with_no_main_guard_runs_once_on_vllm_actors(model_folder, tmp_
     assert run.returncode == 0, run.stderr
     assert (run.stdout.count("started\n"), run.stdout.count("finished\n")) == (1, 1)
     assert "Engine: vllm, it is installed and can run here." in run.stderr
+    assert not re.findall(".*(?:WARNING|Deprecat|Future).*", run.stdout + run.stderr)
 
 
 @pytest.mark.cluster
