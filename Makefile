@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Without compiled bytecode, vLLM takes a minute to start.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraints deploy/constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo docs check test test-cluster test-browser test-vllm test-gpu bench bench-update
 
@@ -19,16 +20,16 @@ check: .venv/installed
 	$(BIN)/lint-imports
 
 test: .venv/installed
-	$(BIN)/pytest -m "not vllm and not gpu and not cluster and not browser" $(ARGS)
+	$(PYTEST) -m "not vllm and not gpu and not cluster and not browser" $(ARGS)
 
 test-cluster: .venv/installed
-	$(BIN)/pytest -m "cluster and not vllm and not gpu" $(ARGS)
+	$(PYTEST) -m "cluster and not vllm and not gpu" $(ARGS)
 
 test-browser: .venv/installed
 	$(BIN)/pytest -m browser $(ARGS)
 
 test-vllm: .venv/vllm-installed
-	$(BIN)/pytest -m "vllm and not gpu" $(ARGS)
+	$(PYTEST) -m "vllm and not gpu" $(ARGS)
 
 test-gpu: .venv/vllm-installed
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -7,11 +7,14 @@ import re
 import shutil
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 # No test may join a cluster that it didn't start.
 os.environ["RAY_ADDRESS"] = "local"
+_paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other worker.
 

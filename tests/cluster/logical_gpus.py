@@ -16,7 +16,7 @@ from learner.worker.learner import GRPOLearner
 class CpuRunner(GRPOEnvRunner):
     def start(self, spec):
         self.calls = ["start"]
-        return super().start(replace(spec, engine=replace(spec.engine, gpus=0)))
+        return super().start(spec._replace(engine=replace(spec.engine, gpus=0)))
 
     def on_engine(self, method, *args):
         if method is Engine.sleep:

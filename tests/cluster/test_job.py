@@ -52,6 +52,7 @@ def head():
     # Its own folder, so that no later `ray.init()` finds its address. Sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         options = f"--port {free_port()} --dashboard-port {dashboard} --temp-dir {folder}"
+        options += f" --dashboard-agent-listen-port {free_port()}"
         start = (
             f"ray start --head --block --num-cpus 2 --num-gpus 0 --disable-usage-stats {options}"
         )
