@@ -119,12 +119,13 @@ class Driver:
         batch, self._unrecorded = self._unrecorded, None
         if batch is None:
             return
-        figures, failures = self._figures, self.workers.failures
-        figures.log(batch_metrics(batch, figures.latest()["step_time"]))
-        figures.log(self.workers.utilisation(figures.latest()) | {"recoveries": failures.total})
-        figures.log(logged_metrics(batch.groups + batch.replaced, figures.latest()))
-        self._keeper.add_iteration(batch, figures.latest())
-        self.diagnoses.observe(batch, figures.latest(), self._plan.settings)
+        figures = self._figures.latest()
+        added = batch_metrics(batch, figures["step_time"]) | self.workers.utilisation(figures)
+        added["recoveries"] = self.workers.failures.total
+        self._figures.log(added | logged_metrics(batch.groups + batch.replaced, figures | added))
+        figures = self._figures.latest()
+        self._keeper.add_iteration(batch, figures)
+        self.diagnoses.observe(batch, figures, self._plan.settings)
 
     def restore(self, snapshot: Snapshot) -> None:
         """All that can refuse it comes before anything changes."""

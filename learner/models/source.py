@@ -57,7 +57,9 @@ def inspect_model(settings: Settings) -> ModelSource:
         config = base.config()
         _refuse_quantised(config)
         skeleton = base.skeleton()
-        _check_weights_exist(base_id)
+        for folder in map(Path, (base_id, model_id)):
+            if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+                raise InputError(f"{folder} holds no weights (*.safetensors)")
         own_tokenizer = _find(model_id, "tokenizer_config.json")
         vision = _vision(settings, base) if sees_images(config) else None
         tokenizer = (
@@ -102,8 +104,11 @@ def inspect_model(settings: Settings) -> ModelSource:
         lora=lora.arguments(settings, skeleton, adapter),
         adapter_id=model_id if adapter else None,
     )
-    if spec.lora:
-        spec.with_adapter(skeleton)
+    try:
+        if spec.lora:
+            spec.with_adapter(skeleton)
+    except ValueError as error:  # peft's, for an adapter of layers that this model lacks
+        raise InputError(f"model_id: the adapter doesn't fit {base_id}: {error}") from error
     trained = skeleton.num_parameters(only_trainable=True)
     return ModelSource(spec, chat, config, generation_config, skeleton.num_parameters(), trained)
 
@@ -129,12 +134,6 @@ def _find(model_id: str, name: str) -> str | None:
 def _read_json(model_id: str, name: str) -> dict[str, Any] | None:
     path = _find(model_id, name)
     return None if path is None else dict(json.loads(Path(path).read_bytes()))
-
-
-def _check_weights_exist(model_id: str) -> None:
-    folder = Path(model_id)
-    if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-        raise InputError("the folder holds no weights (*.safetensors)")
 
 
 def _refuse_quantised(config: Any) -> None:

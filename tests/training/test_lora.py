@@ -76,6 +76,11 @@ def test_an_adapter_that_cannot_be_continued_is_refused(build, tmp_path):
     with pytest.raises(InputError, match=r"lora_rank is 8, but the adapter .* has 4"):
         build(model_id=tmp_path / "adapter", lora_rank=8)
     config = tmp_path / "adapter" / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_dora": True}))
-    with pytest.raises(InputError, match="use_dora"):
+    stored = json.loads(config.read_text())
+    for change, message in [({"use_dora": True}, "use_dora"), ({"target_modules": ["x"]}, "fit")]:
+        config.write_text(json.dumps(stored | change))
+        with pytest.raises(InputError, match=message):
+            build(model_id=tmp_path / "adapter")
+    (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
+    with pytest.raises(InputError, match="adapter holds no weights"):
         build(model_id=tmp_path / "adapter")
