@@ -178,9 +178,8 @@ class GRPO(Algorithm):
         if self._check_component(COMPONENT_LEARNER_GROUP, components, not_components):
             own = self._get_subcomponents(COMPONENT_LEARNER_GROUP, components)
             others = self._get_subcomponents(COMPONENT_LEARNER_GROUP, not_components)
-            state[COMPONENT_LEARNER_GROUP] = self._reading(
-                lambda: self.learner_group.get_state(own, not_components=others)
-            )
+            read = self._reading(lambda: self.learner_group.get_state(own, not_components=others))
+            state[COMPONENT_LEARNER_GROUP] = read
         progress = self._driver.progress._asdict()
         return state | {"training_iteration": self.iteration, "progress": progress}
 
@@ -207,9 +206,7 @@ class GRPO(Algorithm):
     compute_single_action = compute_actions = refusal("serve what save_model writes")
     evaluate_offline = restore_offline_eval_runners = refusal("GRPO samples all that it scores")
     restore_env_runners = refusal("lost runners are replaced as soon as they are needed")
-    get_checkpointable_components = from_state = refusal(
-        "a checkpoint is stored whole, by save_to_path"
-    )
+    get_checkpointable_components = from_state = refusal("use save_to_path and from_checkpoint")
 
     @classmethod
     def get_default_config(cls) -> GRPOConfig:

@@ -37,11 +37,11 @@ def reward_function():
 
 
 def tiny_config(**keys):
-    from learner import GRPOConfig
+    from learner.config import RLLIB_KEYS, GRPOConfig
 
-    callbacks = {key: keys.pop(key) for key in list(keys) if key.startswith("callbacks_")}
+    rllibs = {key: keys.pop(key) for key in list(keys) if key in RLLIB_KEYS}
     own = {"dataset": ROWS, "rewards": [reward_function()]}
-    return GRPOConfig().training(**KEYS | own | keys).update_from_dict(callbacks)
+    return GRPOConfig().training(**KEYS | own | keys).update_from_dict(rllibs)
 
 
 def write_project(folder, model_id, **keys):

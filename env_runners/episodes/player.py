@@ -197,9 +197,7 @@ def reward_request(task: Task, first: Turn, episodes: list[Episode], shown: Turn
         origin=task.row.origin,
         prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
         prompt_messages=messages,
-        completions=[
-            Answer(episode.text, episode.messages, episode.replies) for episode in episodes
-        ],
+        completions=[Answer(e.text, e.messages, e.replies) for e in episodes],
         columns=_columns(task.row, shown),
         step=task.step,
         max_steps=task.max_steps,

@@ -64,9 +64,7 @@ def holding_ctrl_c() -> Iterator[None]:
 
     def hold(*_: object) -> None:
         signal.signal(signal.SIGINT, usual)
-        logger.warning(
-            "Finishing the update. Another Ctrl-C may lose all since the last checkpoint."
-        )
+        logger.warning("Finishing the update. Another Ctrl-C may lose what hasn't been saved.")
 
     signal.signal(signal.SIGINT, hold)
     try:

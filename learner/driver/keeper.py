@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +80,9 @@ class Keeper:
 
     def add_evaluation(self, iteration: int, sets: dict[str, list[Group]]) -> None:
         if self._folder:
-            extras = [{"set": name} for name, groups in sets.items() for _ in groups]
-            self._folder.write_rollouts(
-                f"{iteration:06}-evaluation", [*chain(*sets.values())], extras
-            )
+            extras = [{"set": name} for name in sets for _ in sets[name]]
+            groups = [group for name in sets for group in sets[name]]
+            self._folder.write_rollouts(f"{iteration:06}-evaluation", groups, extras)
 
     def after_iteration(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
         every = self._plan.settings.checkpoint_interval
@@ -99,9 +97,8 @@ class Keeper:
         if self._folder and with_model and progress.iteration != self._modelled:
             path, model = self._folder.path, self._plan.model
             if model.spec.lora:
-                model_folder.write_adapter(
-                    path / ADAPTER, model, learners.fetch(learners.adapter())
-                )
+                adapter = learners.fetch(learners.adapter())
+                model_folder.write_adapter(path / ADAPTER, model, adapter)
             self.save_model(path / MODEL, learners)
             stamp = {"format_version": FORMAT_VERSION, "iteration": progress.iteration}
             Folder.at(path / MODEL).write(STAMP, json.dumps(stamp).encode())
@@ -135,14 +132,12 @@ class Keeper:
     def load(self, learners: GRPOLearnerGroup) -> Progress:
         """Brings learners to `last`. Without one, they must have just started."""
         self._rewound = False
-        if self.last is None:
+        if (last := self.last) is None:
             return Progress()
-        logger.info(
-            f"Going on from iteration {self.last.progress.iteration}, in {self.last.origin}."
-        )
-        self.last.check_shapes(learners.info.shapes)
-        learners.load_state(self.last.chunks())
-        return self.last.progress
+        logger.info(f"Going on from iteration {last.progress.iteration}, in {last.origin}.")
+        last.check_shapes(learners.info.shapes)
+        learners.load_state(last.chunks())
+        return last.progress
 
     def go_on_from(self, snapshot: Snapshot) -> None:
         if not self._trial and self._checkpointed > snapshot.progress.iteration:

@@ -124,20 +124,16 @@ class GRPOLearnerGroup(LearnerGroup):
         """RLlib's own asks one rank, which would wait for ever for the others' shards."""
         if not self._check_component(COMPONENT_LEARNER, components, not_components):
             return {}
-        own, others = (
-            self._get_subcomponents(COMPONENT_LEARNER, c) for c in (components, not_components)
-        )
+        own = self._get_subcomponents(COMPONENT_LEARNER, components)
+        others = self._get_subcomponents(COMPONENT_LEARNER, not_components)
         return {COMPONENT_LEARNER: self.call(GRPOLearner.get_state, own, not_components=others)[0]}
 
     def module(self) -> Any:
         """The live module if it is in this process, and else a copy on the CPU."""
         if self.is_local:
             return self._learner.own_module
-        spec = self.config.get_default_rl_module_spec()
-        spec.model_config = {
-            "spec": self._spec._replace(sharded=False),
-            "device": torch.device("cpu"),
-        }
+        spec, whole = self.config.get_default_rl_module_spec(), self._spec._replace(sharded=False)
+        spec.model_config = {"spec": whole, "device": torch.device("cpu")}
         copy = spec.build()
         copy.set_state(self.get_weights()[DEFAULT_MODULE_ID])
         return copy

@@ -38,7 +38,7 @@ class Sampler:
         return list(new)
 
     def collect(self, tickets: list[int]) -> list[Group | Dropped]:
-        advanced_at: dict[int, float] = {}
+        since: dict[int, float] = {}  # when each busy runner last advanced
         waiting = True
         while waiting:
             self._attend()
@@ -47,12 +47,10 @@ class Sampler:
             waiting = finished < len(tickets)
             # Polls even if there is nothing to wait for, to send the runners their next tasks.
             reports, now = self._poll(POLL_S if waiting else 0), time.monotonic()
-            advanced_at = {
-                s: now if r.advanced else advanced_at.get(s, now) for s, r in reports.items()
-            }
-            for slot in [s for s, at in advanced_at.items() if now - at > self._stall_timeout_s]:
+            since = {s: now if r.advanced else since.get(s, now) for s, r in reports.items()}
+            for slot in [s for s, at in since.items() if now - at > self._stall_timeout_s]:
                 self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
-                del advanced_at[slot]
+                del since[slot]
         return [self._finished.pop(ticket) for ticket in tickets]
 
     def _poll(self, wait_s: float) -> dict[int, Report]:

@@ -130,9 +130,8 @@ class Workers:
     def _stream(self, broadcast: bool) -> Iterator[Any]:
         if self._plan.model.spec.lora:
             return self.learners.adapter(broadcast)
-        return self.learners.weights(
-            self.engine.dtype, self.engine.takes_checkpoint_names, broadcast
-        )
+        dtype, disk_names = self.engine.dtype, self.engine.takes_checkpoint_names
+        return self.learners.weights(dtype, disk_names, broadcast)
 
     def _broadcast(self) -> None:
         """A group's members are fixed, so any recovery makes a new one, and all runners receive."""

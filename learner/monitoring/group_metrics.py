@@ -33,9 +33,8 @@ def logged_metrics(groups: list[Group], built_in: Collection[str]) -> dict[str, 
     metrics = {}
     for name in dict.fromkeys(name for group in groups for name in group.scores.metrics):
         values = (value for group in groups for value in group.scores.metrics.get(name, []))
-        metrics[f"logged/{name}" if name in taken or RESERVED.fullmatch(name) else name] = fmean(
-            values
-        )
+        clashes = name in taken or RESERVED.fullmatch(name)
+        metrics[f"logged/{name}" if clashes else name] = fmean(values)
     return metrics
 
 
@@ -68,19 +67,17 @@ def batch_metrics(batch: TrainBatch, seconds: float) -> dict[str, Any]:
     tokens = sum(len(episode.versions) for group in groups for episode in group.episodes)
     trained = [episode.versions for group in batch.groups for episode in group.episodes]
     staleness = batch.after.iteration - 1 - np.concatenate(trained)
-    return (
-        group_metrics(groups)
-        | rewards
-        | {
-            "env_runners": {"episode_return_mean": rewards["reward"]} if rewards else {},
-            "frac_reward_zero_std": fmean(not group.is_informative for group in groups),
-            "completions/tokens": tokens,
-            "tokens_per_second": tokens / seconds,
-            "num_tokens": batch.after.num_tokens,
-            "prompts/too_long": batch.too_long,
-            "prompts/failed": len(batch.failed),
-            "prompts/replaced": len(batch.replaced),
-            "staleness/mean": float(staleness.mean()),
-            "staleness/max": int(staleness.max()),
-        }
-    )
+    return {
+        **group_metrics(groups),
+        **rewards,
+        "env_runners": {"episode_return_mean": rewards["reward"]} if rewards else {},
+        "frac_reward_zero_std": fmean(not group.is_informative for group in groups),
+        "completions/tokens": tokens,
+        "tokens_per_second": tokens / seconds,
+        "num_tokens": batch.after.num_tokens,
+        "prompts/too_long": batch.too_long,
+        "prompts/failed": len(batch.failed),
+        "prompts/replaced": len(batch.replaced),
+        "staleness/mean": float(staleness.mean()),
+        "staleness/max": int(staleness.max()),
+    }

@@ -53,18 +53,16 @@ Int = Annotated[int, BeforeValidator(_no_bool)]
 Float = Annotated[float, BeforeValidator(_no_bool), Field(allow_inf_nan=False)]
 Count = Annotated[Int, Field(ge=1)]
 Natural = Annotated[Int, Field(ge=0)]
+ZeroOrOne = Annotated[Natural, Field(le=1)]
 Positive = Annotated[Float, Field(gt=0)]
 NonNegative = Annotated[Float, Field(ge=0)]
 Fraction = Annotated[Float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Code = Text | Callable[..., Any]
 Auto = Literal["auto"]
-
-
 # vLLM raises lower temperatures to 0.01 without saying so to the learner.
 TEMPERATURES = "from 0.01 up to, but not including, 10"
 Temperature = Annotated[Float, Field(ge=0.01, lt=10)]
-
 
 _NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
 _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
@@ -242,9 +240,7 @@ class Keys(BaseModel):
     """Actors that train, likewise."""
     num_gpus_per_env_runner: Free[Annotated[Natural | Auto, _RUNNER_GPUS]] = "auto"
     """`auto` is 1 if the cluster has any. More is tensor parallelism, on one node."""
-    num_gpus_per_learner: Free[Annotated[Annotated[Natural, Field(le=1)] | Auto, _LEARNER_GPUS]] = (
-        "auto"
-    )
+    num_gpus_per_learner: Free[Annotated[ZeroOrOne | Auto, _LEARNER_GPUS]] = "auto"
     """`auto` is 1 if the cluster has any."""
     num_cpus_per_env_runner: Free[Positive | Auto] = "auto"
     """Cores reserved, and threads used. `auto` reserves a quarter of one, and uses a fair share.

@@ -102,9 +102,8 @@ class Series:
     def refuse_strangers(self) -> None:
         """An object store has no locks, so a second run shows only by what it writes."""
         for number in set(self._finished()) - self._own:
-            if (
-                other := Checkpoint.open(self.at(number)).settings["output_dir"]
-            ) != self._output_dir:
+            other = Checkpoint.open(self.at(number)).settings["output_dir"]
+            if other != self._output_dir:
                 raise InputError(SHARED.format(self.folder, other))
             self._own.add(number)
 

@@ -14,10 +14,19 @@ from env_runners.prompts.row import Message
 from env_runners.records import Episode, Group
 from learner.settings import config_files
 from learner.settings.validation import Settings
-from learner.storage import run_files
 from learner.storage.checkpoints import SHARED, Checkpoint, Series
 from learner.storage.folder import Folder
-from learner.storage.run_files import CHECKPOINTS, CONFIG, IMAGES, METRICS, ROLLOUTS
+from learner.storage.run_files import (
+    ADAPTER,
+    CHECKPOINTS,
+    CONFIG,
+    IMAGES,
+    METRICS,
+    MODEL,
+    ROLLOUTS,
+    is_run,
+    read_metrics,
+)
 from rewards.errors import InputError
 
 CHECKPOINTS_LOCK = ".checkpoints.lock"
@@ -54,15 +63,13 @@ class RunFolder:
         latest = self.checkpoints.latest()
         owner = latest and self._elsewhere and latest.settings["output_dir"]
         # If its folder is gone, the run was moved here, or lived on a machine that is gone too.
-        if owner and run_files.is_run(Path(owner)) and not self.path.samefile(owner):
+        if owner and is_run(Path(owner)) and not self.path.samefile(owner):
             raise InputError(SHARED.format(self.checkpoints.folder, owner))
-        models = [run_files.MODEL, run_files.ADAPTER]
-        found = [
-            name for name in (CONFIG, METRICS, ROLLOUTS, *models) if (self.path / name).exists()
-        ]
+        names = CONFIG, METRICS, ROLLOUTS, MODEL, ADAPTER
+        found = [name for name in names if (self.path / name).exists()]
         if latest is None and not found:
             return None
-        if latest is None and ({*models} & {*found} or not run_files.is_run(self.path)):
+        if latest is None and (MODEL in found or ADAPTER in found or not is_run(self.path)):
             raise InputError(
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
                 "from. Choose another folder, so that nothing is overwritten."
@@ -85,14 +92,11 @@ class RunFolder:
     def rewind(self, iteration: int) -> None:
         """Forgets later iterations, which are about to be run again."""
         if (self.path / METRICS).exists():
-            kept = (
-                m for m in run_files.read_metrics(self.path) if m["training_iteration"] <= iteration
-            )
+            kept = (m for m in read_metrics(self.path) if m["training_iteration"] <= iteration)
             Folder.at(self.path).write(METRICS, _lines(kept))
         for file in (self.path / ROLLOUTS).glob("*.jsonl"):
-            if (match := re.fullmatch(r"(\d{6,})(-evaluation)?", file.stem)) and int(
-                match[1]
-            ) > iteration:
+            match = re.fullmatch(r"(\d{6,})(-evaluation)?", file.stem)
+            if match and int(match[1]) > iteration:
                 file.unlink()
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:

@@ -157,9 +157,8 @@ class GRPOLearner(TorchLearner):
         self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=True)
 
     def open_stream(self, select: Callable[["GRPOLearner"], tensor_streams.Named]) -> None:
-        self._chunks = chunked(
-            select(self) if self._learner_index == 0 or self.spec.sharded else ()
-        )
+        needed = self._learner_index == 0 or self.spec.sharded
+        self._chunks = chunked(select(self) if needed else ())
 
     def next_chunk(self, broadcast: bool) -> list[Any]:
         """Empty at the end. An actor answers without the bytes, so they never reach the driver."""

@@ -48,9 +48,8 @@ class GRPOModule(TorchRLModule):
     @torch.no_grad()
     def set_state(self, state: dict[str, Any]) -> None:
         for name, parameter in tensor_streams.trained(self.model).items():
-            parameter.copy_(
-                tensor_streams.own_part(torch.asarray(state[name], copy=True), parameter)
-            )
+            whole = torch.asarray(state[name], copy=True)
+            parameter.copy_(tensor_streams.own_part(whole, parameter))
 
     def _forward(self, batch: MicroBatch, **kwargs: Any) -> Likelihoods:
         return self.policy(batch)
