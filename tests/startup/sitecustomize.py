@@ -1,4 +1,4 @@
-"""Runs in each process that a test starts, a third of whose life would go to the collector."""
+"""Runs in each process that a test starts, to spare its imports and exit the garbage collector."""
 
 import atexit
 import gc
