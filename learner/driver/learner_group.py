@@ -126,7 +126,7 @@ class GRPOLearnerGroup(LearnerGroup):
             return {}
         own = self._get_subcomponents(COMPONENT_LEARNER, components)
         others = self._get_subcomponents(COMPONENT_LEARNER, not_components)
-        return {COMPONENT_LEARNER: self.call(GRPOLearner.get_state, own, not_components=others)[0]}
+        return {COMPONENT_LEARNER: self.call(GRPOLearner.whole_state, own, others)[0]}
 
     def module(self) -> Any:
         """The live module if it is in this process, and else a copy on the CPU."""

@@ -40,6 +40,8 @@ class GRPOLearner(TorchLearner):
         # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
         self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self._chunks: Iterator[Chunk] = iter(())
+        # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
+        self._version: int | None = None
         self.config.torch_ddp_kwargs = DDP
         with hushed(self.config.log_level):
             super().build()
@@ -72,9 +74,9 @@ class GRPOLearner(TorchLearner):
         """RLlib's own would step once for each slice of rows, and can't accumulate gradients."""
 
         def advance(*_: object) -> None:
-            self._weights_seq_no = work.version + 1
+            self._version = work.version + 1
 
-        self._weights_seq_no, self._tally = work.version, Tally()
+        self._version, self._tally = work.version, Tally()
         self.before_gradient_based_update(timesteps={})
         self._move_optimizer(self._device)
         module, keys = self.own_module, self.spec.settings
@@ -92,21 +94,21 @@ class GRPOLearner(TorchLearner):
                 self.metrics.log_value((TALLIES, name, field), value, reduce=REDUCERS[field])
         return self.metrics.reduce()
 
-    def version(self) -> int:
+    def version(self) -> int | None:
         """After an update that broke off, this is still its own only if no weight has changed."""
-        return self._weights_seq_no
+        return self._version
 
     def _place(self, batch: MicroBatch) -> MicroBatch:
-        whole = SampleBatch(batch).as_multi_agent(DEFAULT_MODULE_ID)
-        return self._make_batch_if_necessary(TrainingData(batch=whole))[DEFAULT_MODULE_ID]
+        data = TrainingData(batch=SampleBatch(batch))
+        return self._make_batch_if_necessary(data)[DEFAULT_MODULE_ID]
 
     def _make_batch_if_necessary(self, training_data: TrainingData) -> MultiAgentBatch:
         """RLlib's device check, by `rewards` alone: the stock one walks every observation."""
-        batch = training_data.batch
+        batch = training_data.batch.as_multi_agent()
         if (moved := to_device(batch[DEFAULT_MODULE_ID], self._device)) is batch[DEFAULT_MODULE_ID]:
             return batch
         # A SampleBatch takes its length from its first column.
-        return SampleBatch({"rewards": moved["rewards"], **moved}).as_multi_agent(DEFAULT_MODULE_ID)
+        return SampleBatch({"rewards": moved["rewards"], **moved}).as_multi_agent()
 
     def _train(self, micro_batch: MicroBatch) -> tuple[Likelihoods, torch.Tensor]:
         batch = {DEFAULT_MODULE_ID: micro_batch}
@@ -138,11 +140,20 @@ class GRPOLearner(TorchLearner):
         module = self.own_module
         return LearnerInfo(module.note, module.policy.dtype, tensor_streams.shapes(module.model))
 
+    @property
+    def _reads(self) -> bool:
+        """Whether this rank takes part in reading tensors: all must, to gather shards."""
+        return self._learner_index == 0 or self.spec.sharded
+
     def state(self) -> tensor_streams.Named:
         if self.spec.sharded:
             self._move_optimizer(self._device)  # Shards are gathered there.
-        yield from tensor_streams.state(self.own_module.model, self.optimizer)
-        self._make_room()
+        return tensor_streams.state(self.own_module.model, self.optimizer)
+
+    def whole_state(self, components: Any, not_components: Any) -> dict[str, Any]:
+        """From the first rank alone, or the driver would get a copy from each."""
+        state = self.get_state(components, not_components=not_components) if self._reads else {}
+        return state if self._learner_index == 0 else {}
 
     def load_state(self, chunk: Chunk, first: bool) -> None:
         if first:
@@ -151,14 +162,16 @@ class GRPOLearner(TorchLearner):
         self._make_room()
 
     def _get_optimizer_state(self) -> dict[str, Any]:
-        return tensor_streams.as_arrays(p for p in self.state() if not p[0].startswith("weights/"))
+        own = (pair for pair in self.state() if not pair[0].startswith("weights/"))
+        arrays = tensor_streams.as_arrays(own)
+        self._make_room()
+        return arrays
 
     def _set_optimizer_state(self, state: dict[str, Any]) -> None:
         self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=True)
 
     def open_stream(self, select: Callable[["GRPOLearner"], tensor_streams.Named]) -> None:
-        needed = self._learner_index == 0 or self.spec.sharded
-        self._chunks = chunked(select(self) if needed else ())
+        self._chunks = chunked(select(self) if self._reads else ())
 
     def next_chunk(self, broadcast: bool) -> list[Any]:
         """Empty at the end. An actor answers without the bytes, so they never reach the driver."""

@@ -198,9 +198,10 @@ def test_a_learners_own_state_goes_back_into_it(build):
     algorithm = build()
     algorithm.train()
     state, expected = algorithm.learner_group.get_state(), weights(algorithm, "state")
-    other = build()
-    other.learner_group.set_state(state)
-    assert_equal(weights(other, "state"), expected)
+    algorithm.train()
+    for other in (build(), algorithm):  # one that is behind the state, and one that is ahead
+        other.learner_group.set_state(state)
+        assert_equal(weights(other, "state"), expected)
     with pytest.raises(InputError, match="of another model"):
         build(lora_rank=2).set_state(algorithm.get_state())
 
