@@ -15,8 +15,12 @@ def padded_update(
     samples: Sequence[Sample],
     max_tokens: int,
     dtype: torch.dtype,
+    whole_logits: bool = False,
 ) -> None:
-    """Pads on the right, so that attention needs no mask, and projects only completions."""
+    """Pads on the right, so that attention needs no mask.
+
+    It projects only completions. With `whole_logits` it projects every position, as TRL does.
+    """
     rows, device = max(1, max_tokens // max(len(s.inputs) for s in samples)), model.device
     for start in range(0, len(samples), rows):
         part = samples[start : start + rows]
@@ -30,7 +34,10 @@ def padded_update(
         ids, factors = ids.to(device), factors.to(device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             hidden = model.base_model(input_ids=ids[:, :-1], use_cache=False).last_hidden_state
-            logits = model.lm_head(hidden[row, column - 1])
+            chosen = row, column - 1
+            logits = (
+                model.lm_head(hidden)[chosen] if whole_logits else model.lm_head(hidden[chosen])
+            )
             logprobs = -torch.nn.functional.cross_entropy(
                 logits, ids[row, column], reduction="none"
             )

@@ -24,6 +24,7 @@ TRAINERS = {
     "TRL": trl,
     "Cohort, vLLM": partial(cohort, engine="vllm", **ACTORS),
     "Cohort, transformers": partial(cohort, engine="transformers"),
+    "Cohort, transformers, 8-bit Adam": partial(cohort, engine="transformers", optim="adamw_8bit"),
 }
 PADDED_TOKENS = 2048  # the padded loop's fastest micro-batch
 
@@ -64,7 +65,7 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from benchmarks.update import compare, groups_for
-    from learner.plan.memory import DEFAULT_TOKENS
+    from learner.plan.budget import DEFAULT_TOKENS
 
     for name in [name for name in loads if name != "vision"]:
         workload = loads[name]
@@ -76,9 +77,9 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
         samples = groups_for(prompts, workload.length, model.config.vocab_size)
         budgets = DEFAULT_TOKENS["cpu"], PADDED_TOKENS
-        yield {"Workload": name} | compare(
-            model, samples, _dtype(workload.precision), budgets, rounds
-        )
+        dtype, ways = _dtype(workload.precision), ("Padded", "Cohort")
+        for row in compare(model, samples, dtype, budgets, rounds, ways):
+            yield {"Workload": name} | row
 
 
 def prompts(loads: dict[str, Workload], rounds: int) -> Rows:
@@ -100,9 +101,8 @@ def _peak_for(length: int, precision: str) -> int:
     from benchmarks.update import TINY, random_groups, random_model, tree_update
 
     sizes = TINY | {"vocab_size": 152_000, "num_hidden_layers": 4}
-    step = tree_update(
-        random_model(sizes, torch.device("cpu")), _dtype(precision), max_tokens=2**20
-    )
+    model = random_model("1.5B", torch.device("cpu"), **sizes, head_dim=16)
+    step = tree_update(model, _dtype(precision), max_tokens=2**20)
     for own in (1, length):  # The first makes Adam's state.
         step(random_groups(1, 64, own, sizes["vocab_size"]))
     # Not `getrusage`, whose peak a new process inherits from its parent.

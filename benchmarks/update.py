@@ -1,50 +1,67 @@
-"""Checks the update against a padded loop, then times both. Needs only torch and transformers.
+"""Checks the update against a padded loop, then times it beside the ways of other trainers.
 
-With a GPU the model has the shape of Qwen2.5-1.5B. Without one it is tiny, to show that this runs.
+Needs only torch and transformers. Without a GPU the models are tiny, to show that this runs.
 """
 
 import argparse
 import copy
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoModelForCausalLM
 
-from benchmarks.figures import in_turns, print_table, seconds, spread
+from benchmarks.figures import GIB, in_turns, print_table, seconds, spread
 from benchmarks.padded import padded_update
-from learner.core import tree
+from benchmarks.shapes import config_of
+from learner.core import attention, tree
+from learner.core.adam import Adam
 from learner.core.device import to_device
 from learner.core.losses import Objective
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
+from learner.core.room import Room
 from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.tally import Tally
-from learner.core.update import Passes, Work, make_optimizer, update
+from learner.core.update import Passes, Update, Work
 
 GROUP_SIZE, LR = 8, 1e-6
-QWEN = {
-    "vocab_size": 151_936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
-TINY = QWEN | {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256}
-SHAPES = ((128, 512), (2048, 256), (512, 4096))  # prompt and completion
+TINY = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
 MAX_ERRORS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+WAYS = ("Padded", "Padded, whole logits", "Packed, nothing shared", "Cohort")
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def random_model(sizes: dict[str, Any], device: torch.device) -> Any:
+class Case(NamedTuple):
+    size: str
+    prompt: int
+    completion: int
+    samples: int = 4 * GROUP_SIZE
+    max_tokens: int = 9216
+    recomputes: bool = False
+
+
+CASES = (
+    Case("1.5B", 128, 512),
+    Case("1.5B", 2048, 256),
+    Case("1.5B", 512, 4096, samples=2 * GROUP_SIZE),
+    # As prime-rl measures it: one sequence to a micro-batch, and so nothing to share.
+    Case("0.6B", 1, 16_384, samples=2, max_tokens=16_384, recomputes=True),
+)
+
+
+def random_model(size: str, device: torch.device, **changes: Any) -> Any:
     torch.manual_seed(0)
     with device:
-        return AutoModelForCausalLM.from_config(Qwen2Config(**sizes), dtype=torch.float32).eval()
+        return AutoModelForCausalLM.from_config(
+            config_of(size, **changes), dtype=torch.float32
+        ).eval()
 
 
 def groups_for(prompts: Sequence[Sequence[int]], length: int, vocabulary: int) -> list[Sample]:
@@ -80,17 +97,22 @@ def plain_passes(policy: Policy, objective: Callable[..., torch.Tensor], tally: 
 
 
 def tree_update(
-    model: Any, dtype: torch.dtype, max_tokens: int, optimizer: torch.optim.Optimizer | None = None
+    model: Any,
+    dtype: torch.dtype,
+    max_tokens: int,
+    optimizer: torch.optim.Optimizer | None = None,
+    recomputes: bool = False,
 ) -> Callable[[Sequence[Sample]], object]:
     policy = Policy(model, dtype=dtype)
+    policy.recomputes = recomputes
     if note := choose_path(policy):
         raise RuntimeError(note)
-    optimizer = optimizer or make_optimizer(policy)
+    optimizer = optimizer or Adam(policy)
 
     def step(samples: Sequence[Sample]) -> None:
         tally = Tally()
         passes = plain_passes(policy, Objective(sampler_cap=None), tally)
-        update(policy, optimizer, Work([samples], [LR]), passes, tally, max_tokens)
+        Update(policy, optimizer, passes, tally, Room(max_tokens)).run(Work([samples], [LR]))
 
     return step
 
@@ -114,8 +136,9 @@ def useful_flops(model: Any, samples: Sequence[Sample]) -> float:
     config, depths = model.config, tree.lay_out([s.keys for s in samples]).positions + 1
     layers = sum(p.numel() for p in model.base_model.layers.parameters() if p.ndim > 1)
     head = model.lm_head.weight.numel() * sum(len(sample.trained) for sample in samples)
-    attention = 2 * config.num_hidden_layers * config.hidden_size * int(depths.sum())
-    return 6.0 * (layers * len(depths) + head + attention)
+    queries = config.num_attention_heads * config.head_dim
+    scores = 2 * config.num_hidden_layers * queries * int(depths.sum())
+    return 6.0 * (layers * len(depths) + head + scores)
 
 
 def _timed(device: torch.device, function: Callable[[], object]) -> float:
@@ -129,63 +152,95 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(_timed(device, lambda: a @ b) for _ in range(10))
 
 
+def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    listed = next((1e12 * rate for part, rate in PEAKS.items() if part in name), None)
+    return listed or matmul_rate(device, dtype)
+
+
+def unshared(samples: Sequence[Sample]) -> list[Sample]:
+    """With first tokens that differ, a tree is just sequences laid end to end."""
+    return [replace(s, ids=np.array([n, *s.ids[1:]]), group=n) for n, s in enumerate(samples)]
+
+
 def compare(
-    model: Any, samples: Sequence[Sample], dtype: torch.dtype, budgets: tuple[int, int], rounds: int
-) -> dict[str, str]:
-    """Both train the same weights, or a large model wouldn't fit twice. `budgets`: ours, theirs."""
+    model: Any,
+    samples: Sequence[Sample],
+    dtype: torch.dtype,
+    budgets: tuple[int, int],  # of tokens: for trees, and for padded batches
+    rounds: int,
+    ways: Sequence[str] = WAYS,
+    recomputes: bool = False,
+) -> Iterator[dict[str, str]]:
+    """All train the same weights, or a large model wouldn't fit."""
     device, own = model.device, model.config._attn_implementation
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
-    ours = partial(tree_update(model, dtype, budgets[0], optimizer), samples)
-    theirs = partial(padded_update, model, optimizer, samples, budgets[1], dtype)
+    ours = tree_update(model, dtype, budgets[0], optimizer, recomputes)
+    padded = partial(padded_update, model, optimizer, samples, dtype=dtype)
+    steps = (
+        (own, partial(padded, budgets[1])),
+        (own, partial(padded, budgets[1] // 2, whole_logits=True)),
+        (attention.NAME, partial(ours, unshared(samples))),
+        (attention.NAME, partial(ours, samples)),
+    )
+    memory: dict[str, str] = {}
 
-    def turn(attention: str, function: Callable[[], object]) -> float:
-        model.set_attn_implementation(attention)
-        return _timed(device, function)
+    def turn(way: str) -> float:
+        implementation, step = steps[WAYS.index(way)]
+        model.set_attn_implementation(implementation)
+        if device.type == "cpu":
+            return seconds(step)
+        torch.cuda.reset_peak_memory_stats()
+        taken = _timed(device, step)
+        memory[way] = f"{torch.cuda.max_memory_allocated() / GIB:.1f}"
+        return taken
 
-    contestants = {
-        "padded": partial(turn, own, theirs),
-        "tree": partial(turn, model.config._attn_implementation, ours),
-        "rate": partial(matmul_rate, device, dtype),
-    }
-    taken = in_turns(contestants, rounds)
-    model.set_attn_implementation(own)
-    rate, peak = useful_flops(model, samples) / median(taken["tree"]), median(taken["rate"])
-    return {
-        "Tree tokens": f"{tree.tree_size([sample.keys for sample in samples]):,}",
-        "Padded, s": spread(taken["padded"]),
-        "Cohort, s": spread(taken["tree"]),
-        "Speed-up": f"{median(taken['padded']) / median(taken['tree']):.2f}",
-        "Useful TFLOP/s": f"{rate / 1e12:.3g}",
-        "Of the matrix-multiply rate": f"{rate / peak:.0%} of {peak / 1e12:.3g}",
-    }
+    contestants = {way: partial(turn, way) for way in ways}
+    taken = in_turns(contestants | {"peak": partial(peak_rate, device, dtype)}, rounds)
+    flops, peak = useful_flops(model, samples), median(taken["peak"])
+    for way in ways:
+        time = median(taken[way])
+        yield {
+            "Way": way,
+            "Seconds": spread(taken[way]),
+            "Speed-up": f"{median(taken['Padded']) / time:.2f}",
+            "Tokens a second": f"{sum(len(sample.inputs) for sample in samples) / time:,.0f}",
+            "Useful share of the peak": f"{flops / time / peak:.0%} of {peak / 1e12:.3g} TFLOP/s",
+            "GiB": memory.get(way, ""),
+        }
+
+
+def rows(device: torch.device, rounds: int) -> Iterator[dict[str, str]]:
+    # On a CPU without AVX-512, timing in bf16 would take a quarter of an hour.
+    gpu = device.type == "cuda"
+    changes, shrink, dtype = ({}, 1, torch.bfloat16) if gpu else (TINY, 64, torch.float32)
+    for case in CASES:
+        gc.collect()  # the model before this one
+        model = random_model(case.size, device, **changes)
+        prompt, length = -(-case.prompt // shrink), case.completion // shrink
+        samples = random_groups(4, prompt, length, model.config.vocab_size)[: case.samples]
+        name = {"Model": case.size if gpu else "tiny", "Prompt/completion": f"{prompt}/{length}"}
+        budgets = case.max_tokens, case.max_tokens
+        for row in compare(model, samples, dtype, budgets, rounds, recomputes=case.recomputes):
+            yield name | row
+        del model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     rounds, gpu = parser.parse_args().rounds, torch.cuda.is_available()
     device = torch.device("cuda:0" if gpu else "cpu")
-    sizes, shrink = (QWEN, 1) if gpu else (TINY | {"num_hidden_layers": 2}, 32)
     print(torch.cuda.get_device_name() if gpu else "CPU, with a tiny model and short sequences")
 
-    shallow = random_model(sizes | {"num_hidden_layers": 2}, device)
+    shallow = random_model("1.5B", device, **{"num_hidden_layers": 2} if gpu else TINY)
     for dtype, limit in MAX_ERRORS.items():
-        error = gradient_error(shallow, random_groups(2, 200, 70, sizes["vocab_size"]), dtype)
-        torch.compiler.reset()
+        error = gradient_error(shallow, random_groups(2, 200, 70, shallow.config.vocab_size), dtype)
         print(f"Relative error of the gradient in {dtype}: {error:.2g}")
         if not error < limit:
             raise SystemExit(f"That is over {limit}.")
-
-    model = random_model(sizes, device)
-    # On a CPU without AVX-512, timing in bf16 would take a quarter of an hour.
-    precision = torch.bfloat16 if gpu else torch.float32
-
-    def row(prompt: int, length: int) -> dict[str, str]:
-        samples = random_groups(4, prompt // shrink, length // shrink, sizes["vocab_size"])
-        shape = {"Prompt/completion": f"{prompt // shrink}/{length // shrink}"}
-        return shape | compare(model, samples, precision, (9216, 9216), rounds)
-
-    print_table(row(*shape) for shape in SHAPES)
+    del shallow
+    print_table(rows(device, rounds))
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ from ray.rllib.utils import force_list
 
 from env_runners.weights.chunks import chunked
 from learner.config import GRPOConfig
-from learner.driver import cluster, evaluation
+from learner.driver import evaluation, placing
 from learner.driver.faults import refusal
 from learner.driver.keeper import Keeper
 from learner.driver.machine import Driver, State
-from learner.driver.workers import Workers, placement_of
+from learner.driver.workers import Workers
 from learner.monitoring import logs
 from learner.monitoring.figures import Figures
 from learner.plan.plan import Plan
@@ -216,8 +216,7 @@ class GRPO(Algorithm):
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
         config = cls.get_default_config().update_from_dict(dict(config.items()))
         config.validate()
-        cluster.connect()
-        placement = placement_of(config, cluster.nodes())
+        placement = placing.of_trials(config)
         cpus = max(placement.driver["CPU"], config.num_cpus_for_main_process)
         driver = {**placement.driver, "CPU": cpus}
         return tune.PlacementGroupFactory([driver, *placement.bundles], config.placement_strategy)

@@ -62,6 +62,9 @@ class LearnerSpec(NamedTuple):
     pictured: Sequence[Context]  # prompts for the start-up probe, if the run has images
     sharded: bool
     max_tokens: int
+    recomputes: bool
+    offloads: bool  # Adam's state, between updates
+    parks: bool  # the frozen weights, likewise
     shares_gpu: bool
     threads: int
 

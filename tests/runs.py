@@ -74,10 +74,9 @@ def rollouts(run):
     return [lines(path) for path in sorted(Path(run, "rollouts").glob("??????.jsonl"))]
 
 
-def weights(algorithm, kind="weights"):
+def weights(algorithm, kind="merged"):
     """The learners' weights as they would be exported, or another of their streams."""
-    learners, options = algorithm.learner_group, (torch.float32, True) if kind == "weights" else ()
-    chunks = learners.fetch(getattr(learners, kind)(*options))
+    chunks = algorithm.learner_group.fetch(getattr(algorithm.learner_group, kind)())
     return {name: tensor.clone() for chunk in chunks for name, tensor in chunk.items()}
 
 

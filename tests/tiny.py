@@ -10,9 +10,10 @@ from benchmarks.update import plain_passes
 from learner.core import metrics
 from learner.core.division import token_weights
 from learner.core.losses import Objective
+from learner.core.room import Room
 from learner.core.samples import Sample
 from learner.core.tally import Tally
-from learner.core.update import update
+from learner.core.update import Update
 
 VOCABULARY = 600
 WINDOW = 8
@@ -80,11 +81,11 @@ def weighed(samples, loss, limit):
     ]
 
 
-def run_update(policy, optimizer, work, objective=Objective(), reference=None, **limits):  # noqa: B008
+def run_update(policy, optimizer, work, objective=None, reference=None, *, max_tokens, **others):
     """The update without RLlib, and its metrics."""
-    tally = Tally()
+    tally, objective = Tally(), objective or Objective()
     passes = plain_passes(policy, objective, tally)._replace(reference=reference)
-    update(policy, optimizer, work, passes, tally, **limits)
+    Update(policy, optimizer, passes, tally, Room(max_tokens), **others).run(work)
     return metrics.report(tally.summaries(), len(work.learning_rates))
 
 

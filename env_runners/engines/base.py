@@ -26,6 +26,7 @@ class EngineSpec:
     gpus: int = 0
     shares_gpu: bool = False  # with a learner, so it must be able to sleep
     memory_share: float = 0.9  # of each GPU
+    cache_tokens: int | None = None  # that this share leaves room for
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
     images: bool = False  # whether any prompt may have one
 

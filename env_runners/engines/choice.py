@@ -55,6 +55,10 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         return f"vLLM doesn't implement {config.model_type} models"
     if spec.gpus and spec.model.lora and spec.model.dtype(spec.device) == torch.float32:
         return "vLLM's LoRA kernels need bf16"
+    if spec.model.four_bit and find_spec("vllm_bnb_plugin") is None:
+        return "a 4-bit base needs vLLM's plugin (it is Cohort's `vllm-bitsandbytes` extra)"
+    if spec.model.four_bit and spec.model.dtype(spec.device) == torch.float32:
+        return "vLLM computes a 4-bit base in bf16 only"
     if not spec.gpus:
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 

@@ -1,5 +1,6 @@
 """An engine made of a transformers model and a decoding loop."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -7,8 +8,11 @@ import torch
 from env_runners.engines import attention
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
+from env_runners.weights import quantised
 from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
+from env_runners.weights.models import cast_parameters
+from env_runners.weights.staging import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
@@ -21,10 +25,14 @@ class TransformersEngine(Engine):
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
-        self.model = spec.model.load(self.dtype)
+        # To be quantised, the weights must be the stored ones, not rounded first.
+        self.model = spec.model.load("auto" if spec.model.four_bit else self.dtype)
         attention.use_in(self.model)
         if spec.model.lora:
             spec.model.with_adapter(self.model)
+        if spec.model.four_bit:
+            quantised.quantise(self.model, spec.device)
+            cast_parameters(self.model, self.dtype)
         self.model.to(spec.device)
         self._plain_cache = has_plain_cache(self.model)
         self._queue: dict[str, Request] = {}
@@ -43,11 +51,12 @@ class TransformersEngine(Engine):
     def _admit(self) -> dict[str, Request]:
         first = next(iter(self._queue.values()))
         keys: list[str] = []
-        longest = 0
+        # Half, since the cache is copied when rows leave it.
+        longest, room = 0, min(MAX_BATCH_TOKENS, (self.spec.cache_tokens or math.inf) / 2)
         for key, request in self._queue.items():
             if request.sampling == first.sampling:
                 longest = max(longest, len(request.prompt) + request.sampling.max_tokens)
-                if keys and (len(keys) + 1) * longest > MAX_BATCH_TOKENS:
+                if keys and (len(keys) + 1) * longest > room:
                     break
                 keys.append(key)
         return {key: self._queue.pop(key) for key in keys}
@@ -68,7 +77,7 @@ class TransformersEngine(Engine):
         for name, tensor in chunk.items():
             if name not in self._awaited or self._awaited[name].shape != tensor.shape:
                 raise RuntimeError(f"The engine has no place for {name} {list(tensor.shape)}.")
-            self._awaited.pop(name).copy_(tensor)
+            self._awaited.pop(name).copy_(sent_to(tensor, self.spec.device))
 
     def _finish_weights(self) -> set[str]:
         return set(self._awaited)

@@ -20,8 +20,8 @@ from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU rep
 
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, EngineSpec, Request
-from env_runners.weights import nccl
-from env_runners.weights.anatomy import kv_bytes_per_token
+from env_runners.weights import nccl, quantised
+from env_runners.weights.anatomy import kv_bytes_per_token, parts_beside_text
 from env_runners.weights.chunks import Chunk
 from rewards.errors import InputError, suggestion
 
@@ -65,6 +65,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.model.lora:
         rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora["r"])
         arguments |= {"enable_lora": True, "max_lora_rank": rank}
+    if spec.model.four_bit:
+        arguments["quantization"] = "bitsandbytes"
     if not spec.gpus:
         one_sequence = kv_bytes_per_token(spec.model.config(), dtype.itemsize) * spec.context
         arguments |= {
@@ -86,24 +88,45 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     return arguments | spec.args
 
 
+def engine_config(spec: EngineSpec) -> Any:
+    from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    known = [field.name for field in fields(EngineArgs)]
+    for key in spec.args.keys() - known:
+        raise InputError(f"engine_args: vLLM has no {key!r}.{suggestion(key, known)}")
+    # Without a context, every card gets 128 sequences and 2,048 tokens a step.
+    config = EngineArgs(**engine_arguments(spec)).create_engine_config(UsageContext.LLM_CLASS)
+    if spec.model.four_bit:  # The plugin would quantise a vision tower too.
+        config.quant_config.llm_int8_skip_modules = parts_beside_text(spec.model.skeleton())
+    return config
+
+
 class VllmEngine(Engine):
     takes_checkpoint_names = True
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
-        from vllm import EngineArgs, LLMEngine
+        from vllm import LLMEngine
 
         if not spec.gpus:
             set_num_threads(_first_engines_threads())
-        known = [field.name for field in fields(EngineArgs)]
-        for key in spec.args.keys() - known:
-            raise InputError(f"engine_args: vLLM has no {key!r}.{suggestion(key, known)}")
-        self.llm = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(spec)))
+        self.llm = LLMEngine.from_vllm_config(engine_config(spec))
         _open.append(self.llm)
+        if spec.model.four_bit:
+            self._check_quantised()
         self._expected: dict[str, list[int]] = {}  # the ids that prompts with images should become
         self._adapter: Any = None
         self._adapter_tensors = Chunk()
         self._adapter_ids = count(1)
+
+    def _check_quantised(self) -> None:
+        (theirs,) = self.llm.collective_rpc(vllm_worker.count_quantised)
+        if theirs != (ours := quantised.count(self.spec.model.skeleton())):
+            raise InputError(
+                f"load_in_4bit: vLLM quantises {theirs:,} of this model's weights and the learner "
+                f"{ours:,}, so they would disagree. Set engine: transformers."
+            )
 
     def _add(self, key: str, request: Request) -> None:
         from vllm import SamplingParams

@@ -7,6 +7,7 @@ import torch
 
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk
+from env_runners.weights.staging import sent_to
 
 # Logged in every run, about vectors sent in fp32 and layers with no weights of their own.
 # `finish` finds what is really missing. The first two are about prompts given as ids.
@@ -24,6 +25,10 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 for _name in FALSE_ALARMS:
     logging.getLogger(_name).addFilter(_is_news)
+
+
+def count_quantised(worker: Any) -> int:
+    return sum(2 * p.numel() for p in worker.get_model().parameters() if p.dtype == torch.uint8)
 
 
 def begin(worker: Any) -> None:
@@ -52,8 +57,10 @@ def load(worker: Any, chunk: Chunk | nccl.Announcement) -> None:
 
     if isinstance(chunk, nccl.Announcement):
         chunk = receive(worker, chunk)
+    # The GPU takes each tensor while the host stages the next, and then the next chunk.
+    tensors = ((name, sent_to(tensor, worker.device)) for name, tensor in chunk.items())
     with set_current_vllm_config(worker.vllm_config):
-        worker.cohort_awaited -= worker.get_model().load_weights(iter(chunk.items()))
+        worker.cohort_awaited -= worker.get_model().load_weights(tensors)
 
 
 @torch.no_grad()

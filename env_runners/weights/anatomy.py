@@ -3,12 +3,25 @@
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def set_text_attention(model: Any, name: str) -> None:
     """A vision tower keeps its own."""
     composite = model.config.get_text_config() is not model.config
     model.set_attn_implementation({"text_config": name} if composite else name)
+
+
+def text_layers(model: Any, vision_too: bool = False) -> list[torch.nn.Module]:
+    within = model if vision_too else model.get_decoder()
+    return [m for m in within.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+def parts_beside_text(model: Any) -> list[str]:
+    """The names of a vision tower, its projector and the like."""
+    if (decoder := model.get_decoder()) is model.base_model:
+        return []
+    return [name for name, part in model.base_model.named_children() if part is not decoder]
 
 
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:

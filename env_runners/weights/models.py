@@ -11,7 +11,10 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from env_runners.weights.quantised import SCALES
 from rewards.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class ModelSpec:
     trust_remote_code: bool = False
     lora: dict[str, Any] | None = None  # arguments of peft's LoraConfig
     adapter_id: str | None = None  # an existing adapter to start from
+    four_bit: bool = False  # whether the base is to be `quantised`
 
     def config(self) -> Any:
         return AutoConfig.from_pretrained(self.model_id, trust_remote_code=self.trust_remote_code)
@@ -28,7 +32,7 @@ class ModelSpec:
     def dtype(self, device: torch.device) -> torch.dtype:
         """What to compute in. `auto` takes bf16 only where that is the faster."""
         if self.precision != "auto":
-            return torch.bfloat16 if self.precision == "bf16" else torch.float32
+            return DTYPES[self.precision]
         if device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
@@ -68,6 +72,15 @@ class ModelSpec:
 
         assert self.lora is not None
         return peft.get_peft_model(model, peft.LoraConfig(**self.lora)).eval()
+
+
+def cast_parameters(part: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Frozen ones to `dtype`. Trained ones and adapters are kept in fp32."""
+    for name, parameter in part.named_parameters():
+        exact = parameter.requires_grad or "lora_" in name or name.endswith(SCALES)
+        wanted = torch.float32 if exact else dtype
+        if parameter.is_floating_point() and parameter.dtype != wanted:
+            parameter.data = parameter.data.to(wanted)
 
 
 def sees_images(config: Any) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 from env_runners.episodes.player import reward_request, row_turn
 from env_runners.records import Episode, Task, TokenPath
 from learner.data.tasks import TaskSource
-from learner.driver import cluster
-from learner.plan import memory
-from learner.plan.placement import Resources, TooSmall, place
+from learner.driver import cluster, placing
+from learner.plan.budget import budget
+from learner.plan.placement import Resources, TooSmall
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
 from learner.shadowing import refuse_shadowing
@@ -27,11 +27,9 @@ STAND_INS = ("I don't know.", "The answer is 42.")
 
 def findings(values: dict[str, Any]) -> Iterator[str]:
     plan = Plan.of(Settings.parse(values))
-    model = plan.model
-    yield (
-        f"Model: {model.spec.model_id}, {model.parameters:,} parameters, of which "
-        f"{model.trained_parameters:,} are trained."
-    )
+    model, (total, trained) = plan.model, plan.model.shape.whole
+    base = total - trained if model.spec.lora else total
+    yield (f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained.")
     yield f"Run: {plan.recipe.iterations} iterations."
     for source in (plan.training, *plan.evaluation.values()):
         yield from _lengths(source)
@@ -97,17 +95,22 @@ def _example(plan: Plan, task: Task) -> Iterator[str]:
 
 def _placement(plan: Plan) -> Iterator[str]:
     nodes: list[Resources] = [cluster.this_machine()]
-    where, gpu = "this machine", cluster.gpu_memory()
+    where, own, card = "this machine", True, cluster.own_card()
     if address := cluster.running_address():
         cluster.connect()
-        nodes, where, gpu = cluster.nodes(), f"the cluster at {address}", None
+        where, own, card = f"the cluster at {address}", False, cluster.some_card()
+        nodes = cluster.nodes()
+    work = plan.workload
     try:
-        placement = place(plan.settings, nodes)
+        placement = placing.on(work, nodes, own, lambda: card)
     except TooSmall as error:
         # A config is often checked on a laptop and run elsewhere.
         yield f"\nWarning: it can't run on {where}. {error}"
-        placement, where, gpu = place(plan.settings, ROOMY_CLUSTER), "a larger cluster", None
+        where, card, nodes = "a larger cluster", None, []
+        placement = placing.on(work, ROOMY_CLUSTER, False, lambda: None)
     refuse_shadowing(InputError, actors=bool(placement.bundles))
     yield f"\nPlacement on {where}: {placement}."
-    sizes = (gpu if role.gpus else None for role in (placement.runners, placement.learners))
-    yield f"Memory: {memory.budget(plan, placement, *sizes)}."
+    if note := placing.idle_note(plan.settings, placement, nodes, own):
+        yield note
+    cards = (card if role.gpus else None for role in (placement.runners, placement.learners))
+    yield f"Memory: {budget(work, placement, *cards)}."

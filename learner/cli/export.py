@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from env_runners.weights import quantised
 from env_runners.weights.anatomy import stored_tensors
 from env_runners.weights.chunks import chunked
+from learner.core.ranks import Ranks
 from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
@@ -29,8 +31,8 @@ def export(run: str, destination: Path, as_adapter: bool, keys: Mapping[str, Any
         raise InputError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
     model_folder.refuse_occupied(destination)
     checkpoint = _find(run)
-    stored = {key: checkpoint.settings[key] for key in MODEL_KEYS}
-    source = inspect_model(Settings.parse(stored | dict(keys)))
+    stored = {key: value for key, value in checkpoint.settings.items() if key in MODEL_KEYS}
+    source = inspect_model(settings := Settings.parse(stored | dict(keys)))
     if as_adapter and not source.spec.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
 
@@ -45,11 +47,13 @@ def export(run: str, destination: Path, as_adapter: bool, keys: Mapping[str, Any
     else:
         for name, tensor in _weights(checkpoint):
             model.get_parameter(name).data = tensor
-        tensors = tensor_streams.weights(model, torch.float32, checkpoint_names=True)
+        if source.spec.four_bit and not as_adapter:  # The adapter was trained on these numbers.
+            quantised.quantise(model, torch.device("cpu"))
+        tensors = tensor_streams.merged(model, Ranks())
     if as_adapter:
         model_folder.write_adapter(destination, source, chunked(tensor_streams.adapter(model)))
     else:
-        model_folder.write_model(destination, source, chunked(tensors))
+        model_folder.write_model(destination, source, chunked(tensors), settings.save_precision)
     return checkpoint
 
 

@@ -34,7 +34,12 @@ class PrefixTree(NamedTuple):
     positions: Tensor  # [T]
     ends: Tensor  # [T]
     blocks: list[Block]  # for this module
-    masks: fused_attention.Masks  # or for that one
+    masks: fused_attention.Masks | None = None  # or for that one
+
+    def with_masks(self, config: Any) -> "PrefixTree":
+        """Once it is on its GPU. Inside a compiled layer, every layer would make them again."""
+        windows = {None, getattr(config, "sliding_window", None)}
+        return self._replace(masks=fused_attention.Masks(self.positions, self.ends, windows))
 
 
 class Options(NamedTuple):
@@ -50,7 +55,7 @@ def plan(layout: Tree, device: torch.device) -> PrefixTree:
         keys = torch.from_numpy(np.flatnonzero(layout.ends[:stop] > start))
         blocks.append(Block(start, stop, keys, int(layout.positions[start:stop].min())))
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
-    return PrefixTree(positions, ends, blocks, fused_attention.Masks())
+    return PrefixTree(positions, ends, blocks)
 
 
 def _masked_blocks(tree: PrefixTree, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -137,21 +142,19 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or kwargs.get("s_aux") is not None:
         raise NotImplementedError("it has attention sinks or biases")
-    if sliding_window is None and _declares_window(module):
-        # A probe shorter than the window wouldn't notice.
+    # A probe shorter than the window wouldn't notice. Compiled, this would tell the layers apart.
+    if not torch.compiler.is_compiling() and sliding_window is None and _declares_window(module):
         raise NotImplementedError("it applies its sliding window through the mask")
     options = Options(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     # Under autocast, rotary positions leave queries and keys in fp32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    attend = _fused if compiling.compiles_on(query.device) else _in_blocks
-    return attend(query, key, value, prefix_tree, options).transpose(1, 2).contiguous(), None
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree, options: Options) -> Tensor:
-    masks, window = tree.masks.by_window, options.window
-    if window not in masks:
-        masks[window] = fused_attention.block_mask(tree.positions, tree.ends, window)
-    return fused_attention.attend(query, key, value, masks[window], options.scale, options.softcap)
+    if prefix_tree.masks is None:
+        output = _in_blocks(query, key, value, prefix_tree, options)
+    else:
+        attend = fused_attention.attend
+        attend = attend if torch.compiler.is_compiling() else compiling.compiled(attend)
+        output = attend(query, key, value, prefix_tree.masks, *options)
+    return output.transpose(1, 2).contiguous(), None  # The kernels write it in this order already.
 
 
 def _in_blocks(

@@ -1,12 +1,26 @@
 """Kernels that are compiled for a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar, cast
 
 import torch
 
 Function = TypeVar("Function", bound=Callable)
+
+# A layer has a graph for each kind of attention, with gradients, without, and as the reference.
+MAX_GRAPHS = 24
+# Inductor can't put a symbolic float, such as a cap on the scores, into attention's kernel.
+DYNAMO_OPTIONS = {"specialize_float": True, "recompile_limit": MAX_GRAPHS}
+
+
+class KernelError(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            f"A compiled kernel failed on this GPU: {self.args[0]}\nSet share_prefixes: false to "
+            "train on padded batches, which compiles nothing and is slower."
+        )
 
 
 def compiles_on(device: torch.device) -> bool:
@@ -28,4 +42,18 @@ def _compile(function: Callable) -> Callable:
 
     # By default, sizes that happen to be equal in the first call are taken to be so always.
     separate_sizes = _config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    return separate_sizes(torch.compile(function, dynamic=True, fullgraph=True))
+    constants = torch._dynamo.config.patch(DYNAMO_OPTIONS)
+    return separate_sizes(constants(torch.compile(function, dynamic=True, fullgraph=True)))
+
+
+@contextmanager
+def naming_the_remedy() -> Iterator[None]:
+    """Around whole passes, since a gradient's kernels are compiled when it is first needed."""
+    try:
+        yield
+    except Exception as error:
+        compilers = "torch._dynamo", "torch._inductor", "triton"
+        if not type(error).__module__.startswith(compilers):
+            raise
+        cause = getattr(error, "inner_exception", error)
+        raise KernelError(f"{type(cause).__name__}: {cause}".partition("\n")[0]) from error

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from env_runners.weights.staging import sent_to
+
 Columns = TypeVar("Columns", bound=Mapping[str, Any])
 
 
@@ -24,7 +26,6 @@ def to_device(batch: Columns, device: torch.device) -> Columns:
             leaf = torch.tensor(leaf)
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        # A copy to the host must have finished before it is read.
-        return leaf.to(device, non_blocking=leaf.device.type == "cpu")
+        return sent_to(leaf, device)
 
     return cast(Columns, tree_map(move, dict(batch)))

@@ -1,24 +1,36 @@
 """Tree attention on FlexAttention, which skips the blocks of keys that no query's path touches."""
 
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad
 
-from learner.core.compiling import compiled
+from learner.core.tree import Tree
 
 BLOCK = 128
 MIN_BLOCKS = 2  # A dimension of size 1 would be compiled for on its own.
 NO_WINDOW = 2**30
+ROWS_FOR_STOCK_TILES = 390  # of keys, that shared memory must hold
+MIN_TILE = 16
+
+
+def padded_length(tokens: int) -> int:
+    return max(MIN_BLOCKS, -(-tokens // BLOCK)) * BLOCK
+
+
+def in_whole_blocks(layout: Tree) -> Tree:
+    """Pads the tree once, so that no layer has to. Padding sees only itself."""
+    padding = np.arange(len(layout.ends), padded_length(len(layout.ends)))
+    positions = np.concatenate([layout.positions, np.zeros_like(padding)])
+    return Tree(positions, np.concatenate([layout.ends, padding + 1]), layout.paths)
 
 
 def block_mask(positions: Tensor, ends: Tensor, window: int | None) -> BlockMask:
     """From each block's extremes, so that no [T, T] tensor is made and the host never waits."""
-    length = len(ends)
-    size = max(MIN_BLOCKS, -(-length // BLOCK)) * BLOCK
-    # Padding sees only itself.
-    ends = torch.cat([ends, torch.arange(length, size, device=ends.device) + 1]).int()
-    positions = pad(positions, (0, size - length)).int()
+    size, positions, ends = len(ends), positions.int(), ends.int()
     reach = positions + (window or NO_WINDOW)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -40,30 +52,50 @@ def block_mask(positions: Tensor, ends: Tensor, window: int | None) -> BlockMask
 
 
 class Masks:
-    """A micro-batch's masks, made by the first layer that needs each.
+    """A micro-batch's masks. Not a dict, which FSDP would copy on the way to each layer."""
 
-    Not a dict, which DDP and FSDP would copy on the way to each layer.
-    """
-
-    def __init__(self) -> None:
-        self.by_window: dict[int | None, BlockMask] = {}
+    def __init__(self, positions: Tensor, ends: Tensor, windows: Iterable[int | None]) -> None:
+        self.by_window = {window: block_mask(positions, ends, window) for window in windows}
+        self.shared_memory = _shared_memory(ends.device)
 
 
-def _kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
-) -> Tensor:
-    def capped(score: Tensor, *indices: Tensor) -> Tensor:
-        return softcap * torch.tanh(score / softcap) if softcap else score
+def _shared_memory(device: torch.device) -> int:
+    """The bytes that one of a kernel's blocks may use."""
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block_optin
 
-    return flex_attention(query, key, value, capped, mask, scale, enable_gqa=True)
+
+def _tiling(query: Tensor, shared_memory: int) -> dict[str, int]:
+    """torch's own tiles are tuned for large cards, and may not fit a small one."""
+    rows = shared_memory // (query.dtype.itemsize << (int(query.shape[-1]) - 1).bit_length())
+    if rows >= ROWS_FOR_STOCK_TILES:
+        return {}
+    forward = next((size for size in (64, 32) if 4 * size <= rows), MIN_TILE)
+    backward = max(MIN_TILE, forward // 2)
+    return {
+        **{f"fwd_BLOCK_{name}": forward for name in ("M", "N")},
+        **{f"bwd_BLOCK_{name}": backward for name in ("M1", "N1", "M2", "N2")},
+        "num_stages": 1,
+        "num_warps": 4,
+    }
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> Tensor:
-    """Takes and returns [1, heads, T, D]."""
-    length = query.shape[2]
-    # Contiguous, since other strides would be compiled for again.
-    padding = 0, 0, 0, mask.shape[-1] - length
-    query, key, value = (pad(part, padding).contiguous() for part in (query, key, value))
-    return compiled(_kernel)(query, key, value, mask, scale, softcap)[:, :, :length]
+    """Takes and returns [1, heads, T, D], with the tokens first in memory."""
+
+    def capped(score: Tensor, *indices: Tensor) -> Tensor:
+        return softcap * torch.tanh(score / softcap) if softcap else score
+
+    options: Any = {"IS_DIVISIBLE": True, **_tiling(query, masks.shared_memory)}
+    mask = masks.by_window[window]
+    return flex_attention(
+        query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=options
+    )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, nll_loss
 
 from learner.core import compiling
 from learner.core.samples import Likelihoods
@@ -95,9 +95,7 @@ def _logit_gradient(
     return grad.mul_(-factor).to(hidden.dtype)
 
 
-def _kernel(function: Callable[..., Tensor], hidden: Tensor) -> Callable[..., Tensor]:
-    # Lengths 0 and 1 would each be compiled for on their own.
-    fused = compiling.compiles_on(hidden.device) and len(hidden) > 1
+def _kernel(function: Callable[..., Tensor], fused: bool) -> Callable[..., Tensor]:
     return compiling.compiled(function) if fused else function
 
 
@@ -110,23 +108,24 @@ class _TiledHead(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
+        fused: bool,
     ) -> tuple[Tensor, Tensor]:
-        sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, hidden)
+        sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, fused)
         sums[0].fill_(-torch.inf)
         for _, tile in _tiles(hidden, weight, bias, targets):
             sums = fold(sums, hidden.detach(), tile, transform)
-        top, total, weighted, chosen = sums
+        top, total, weighted, chosen = sums[..., 0]
         normaliser = top + total.log()
-        entropy = (normaliser - weighted / total)[:, 0]
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
-        ctx.transform = transform
+        entropy = normaliser - weighted / total
+        ctx.save_for_backward(hidden, weight, bias, targets, normaliser[:, None])
+        ctx.transform, ctx.fused = transform, fused
         ctx.mark_non_differentiable(entropy)
-        return (chosen - normaliser)[:, 0], entropy
+        return chosen - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser = ctx.saved_tensors
-        transform, gradient = ctx.transform, _kernel(_logit_gradient, hidden)
+        transform, gradient = ctx.transform, _kernel(_logit_gradient, ctx.fused)
         upstream = gradients[0][:, None] * (transform.scale / transform.temperature)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -138,18 +137,23 @@ class _TiledHead(torch.autograd.Function):
                 weight_grad[words] = grad.T @ hidden
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0, dtype=torch.float32)
-        return hidden_grad, weight_grad, bias_grad, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None
 
 
 def tiled_scores(
-    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, transform: LogitTransform
+    hidden: Tensor,
+    head: torch.nn.Linear,
+    targets: Tensor,
+    transform: LogitTransform,
+    fused: bool = False,
 ) -> Likelihoods:
     """Scores targets [N] from hidden states [N, H], multiplying in the states' dtype."""
-    return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform))
+    fused = fused and len(hidden) > 1  # Lengths 0 and 1 would each be compiled for on their own.
+    return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform, fused))
 
 
 def plain_scores(logits: Tensor, targets: Tensor, temperature: float) -> Likelihoods:
     """The same from whole logits [N, V]."""
     logprobs = (logits.float() / temperature).log_softmax(-1)
     entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-    return Likelihoods(logprobs.gather(1, targets[:, None])[:, 0], entropy)
+    return Likelihoods(-nll_loss(logprobs, targets, reduction="none"), entropy)

@@ -36,6 +36,20 @@ def report(summaries: dict[str, Summary], steps: int) -> dict[str, float]:
     if "tokens" in summaries:
         metrics["learner/computed_tokens"] = int(summaries["tokens"].total)
         metrics["learner/microbatches"] = int(summaries["tokens"].finite)
+        retries = summaries.get("retry_tokens")
+        metrics["learner/out_of_memory"] = int(retries.finite) if retries else 0
     if "seconds" in summaries:
         metrics["compute/learner_s"] = summaries["seconds"].high
     return metrics
+
+
+def retry_note(summaries: dict[str, Summary]) -> str | None:
+    """What to tell the user, if the update ran out of memory on its way."""
+    if "retry_tokens" not in summaries:
+        return None
+    recomputing = " and recomputed layers" if summaries["retry_recomputes"].high else ""
+    return (
+        "A learner ran out of memory, so the step was done again with micro-batches of down to "
+        f"{summaries['retry_tokens'].low:.0f} tokens{recomputing}. The update is the same, and "
+        "later ones start from these limits."
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from env_runners.prompts.pictures import model_inputs
-from learner.core import attention, tree
+from learner.core import attention, compiling, fused_attention, tree
 from learner.core.samples import MicroBatch, Sample
 
 # Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
@@ -55,6 +55,8 @@ def _split_trees(
 
 def _pack_tree(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
     layout = tree.lay_out([sample.keys for sample in samples])
+    if compiling.compiles_on(device):
+        layout = fused_attention.in_whole_blocks(layout)
     obs = {
         "position_ids": torch.from_numpy(layout.positions)[None],
         "prefix_tree": attention.plan(layout, device),

@@ -1,16 +1,15 @@
 """A causal language model as a function from a micro-batch to log-probs and entropy."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from env_runners.weights.anatomy import set_text_attention
-from learner.core import attention, packing, recomputing
+from env_runners.weights.anatomy import set_text_attention, text_layers
+from learner.core import attention, casting, compiling, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
 from learner.core.samples import Likelihoods, MicroBatch
 
@@ -20,6 +19,7 @@ class ComputePath(NamedTuple):
 
     tree: bool
     tiled_head: bool
+    whole_layers: bool = True  # Where the tree is compiled: they are, or only their attention.
 
 
 FAST = ComputePath(tree=True, tiled_head=True)
@@ -38,7 +38,7 @@ class Policy(nn.Module):
         self.dtype = dtype
         self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
         self.path = PLAIN
-        self._checkpointed = False
+        self.recomputes = False  # each layer, in the backward pass
         self._own_attention = model.config.get_text_config()._attn_implementation
         language = {*model.get_decoder().modules(), model.get_output_embeddings()}
         # By module and name, since FSDP swaps the parameters themselves.
@@ -48,6 +48,8 @@ class Policy(nn.Module):
             if module not in language
             for name, _ in module.named_parameters(recurse=False)
         ]
+        for layer in self.layers(vision_too=True):
+            layer.forward = partial(self._run_layer, layer, layer in language)
 
     def train(self, mode: bool = True) -> "Policy":
         return self
@@ -60,19 +62,28 @@ class Policy(nn.Module):
     def packer(self) -> packing.Packer:
         return packing.TREE if self.path.tree else packing.PADDED
 
+    @property
+    def compiles(self) -> bool:
+        return self.path.tree and compiling.compiles_on(self.device)
+
     def use(self, path: ComputePath) -> None:
         set_text_attention(self.model, attention.NAME if path.tree else self._own_attention)
         self.path = path
 
     def layers(self, vision_too: bool = False) -> list[nn.Module]:
-        within = self.model if vision_too else self.model.get_decoder()
-        return [m for m in within.modules() if isinstance(m, GradientCheckpointingLayer)]
+        return text_layers(self.model, vision_too)
 
-    def checkpoint_layers(self) -> None:
-        """Recomputes each layer in the backward pass. The model's own switch needs train mode."""
-        for layer in self.layers(vision_too=True):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self._checkpointed = True
+    def cast_once(self) -> AbstractContextManager[None]:
+        return casting.cast_once(self.model, self.dtype)
+
+    def _run_layer(self, layer: nn.Module, of_text: bool, *args: Any, **kwargs: Any) -> Any:
+        """Layers of one class share their compiled graphs."""
+        forward = type(layer).forward
+        if of_text and "prefix_tree" in kwargs and self.compiles and self.path.whole_layers:
+            forward = compiling.compiled(forward)
+        if self.recomputes:  # The model's own switch needs train mode.
+            return checkpoint(forward, layer, *args, use_reentrant=False, **kwargs)
+        return forward(layer, *args, **kwargs)
 
     def forward(self, batch: MicroBatch) -> Likelihoods:
         logprobs, entropy = self._score(batch)
@@ -85,17 +96,21 @@ class Policy(nn.Module):
         return Likelihoods(logprobs, entropy)
 
     def _score(self, batch: MicroBatch) -> Likelihoods:
-        rows, targets = batch["rows"], batch["targets"]
+        rows, targets, obs = batch["rows"], batch["targets"], batch["obs"]
+        if self.compiles:
+            masked = obs["prefix_tree"].with_masks(self.model.config.get_text_config())
+            obs = obs | {"prefix_tree": masked}
         network = self.model.base_model if self.path.tiled_head else self.model
         # On a CPU, fresh pages cost as much time as recomputing does.
-        lean = rows.is_cpu and not self._checkpointed
+        lean = rows.is_cpu and not self.recomputes
         with (
             torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32),
             recomputing.cheap_results() if lean else nullcontext(),
         ):
-            output = network(**batch["obs"], use_cache=False)
+            output = network(**obs, use_cache=False)
         if not self.path.tiled_head:
             logits = output.logits.flatten(0, 1)[rows]
             return plain_scores(logits, targets, self.transform.temperature)
         hidden = output.last_hidden_state.flatten(0, 1)[rows].to(self.dtype)
-        return tiled_scores(hidden, self.model.get_output_embeddings(), targets, self.transform)
+        head = self.model.get_output_embeddings()
+        return tiled_scores(hidden, head, targets, self.transform, fused=self.compiles)

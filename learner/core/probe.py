@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch._dynamo.exc import Unsupported
 
 from env_runners.prompts.pictures import Visual
+from learner.core.compiling import KernelError, naming_the_remedy
 from learner.core.device import to_device
 from learner.core.policy import FAST, PLAIN, ComputePath, Policy
+from learner.core.room import out_of_memory
 from learner.core.samples import Sample
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -17,28 +21,46 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
 
-def choose_path(policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = ()) -> str | None:
+def choose_path(
+    policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = (), share: bool = True
+) -> str | None:
     """Puts `policy` on its fastest correct path. Unless that is the best, returns a line on why.
 
     A run with images gives some prompts that have them, as `pictured`.
     """
     samples = _branching_samples(policy.model, pictured)
-    expected = _logprobs(policy, PLAIN, samples)
+    with policy.cast_once():
+        # Uncompiled first, so that a kernel's fault can't pass for the model's.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            expected = _logprobs(policy, PLAIN, samples)
+            note = _choose(policy, pictured, share, samples, expected)
+        if policy.compiles:
+            note = _compile(policy, samples, expected)
+    policy.zero_grad()
+    return note
 
+
+def _choose(
+    policy: Policy,
+    pictured: Sequence[tuple[list[int], Visual]],
+    share: bool,
+    samples: list[Sample],
+    expected: Tensor,
+) -> str | None:
     def fault(path: ComputePath) -> str | None:
         try:
-            error = (_logprobs(policy, path, samples) - expected).abs().mean()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as exception:  # Any model's code runs here, and may raise anything.
-            return str(exception).partition("\n")[0] or type(exception).__name__
-        if error <= TOLERANCES[policy.dtype] * expected.std():
-            return None
-        return f"its log-probs came out {error:.2g} off"
+            return _mismatch(_logprobs(policy, path, samples), expected, policy.dtype)
+        except Exception as error:  # Any model's code runs here, and may raise anything.
+            if out_of_memory(error):
+                raise
+            return _first_line(error)
 
     config = policy.model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
-        tree_fault: str | None = f"it has {', '.join(sorted(others))} layers"
+    tree_fault = None
+    if not share:
+        pass
+    elif others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
+        tree_fault = f"it has {', '.join(sorted(others))} layers"
     elif pictured and (
         "token_type_ids" in pictured[0][1].columns
         or getattr(config, "use_bidirectional_attention", None)
@@ -49,12 +71,42 @@ def choose_path(policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = (
         return None
     name = type(policy.model).__name__
     if (head_fault := fault(ComputePath(tree=False, tiled_head=True))) is None:
-        return f"{name} can't share prefixes ({tree_fault}), so it trains on padded batches."
+        note = f"{name} can't share prefixes ({tree_fault}), so it trains on padded batches."
+        return note if share else None
     policy.use(PLAIN)
     return (
         f"{name} has an output head of its own kind ({head_fault}), so it trains on padded "
         "batches with whole logits, which takes more memory."
     )
+
+
+@naming_the_remedy()
+def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | None:
+    """Forward and backward, which leaves the kernels ready for the first update."""
+    note = None
+    try:
+        actual = _logprobs(policy, FAST, samples)
+    except Unsupported as error:  # Python that can't be traced, such as a loop over experts
+        note = (
+            f"{type(policy.model).__name__}'s layers can't be compiled whole "
+            f"({_first_line(error)}), so only their attention is, which is slower."
+        )
+        actual = _logprobs(policy, FAST._replace(whole_layers=False), samples)
+    if actual.requires_grad:
+        actual.sum().backward()
+    if fault := _mismatch(actual.detach(), expected, policy.dtype):
+        raise KernelError(fault)
+    return note
+
+
+def _mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:
+    error = (actual - expected).abs().mean()
+    close = error <= TOLERANCES[dtype] * expected.std()
+    return None if close else f"its log-probs came out {error:.2g} off"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]]) -> list[Sample]:
@@ -71,7 +123,6 @@ def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]])
     return samples
 
 
-@torch.no_grad()
-def _logprobs(policy: Policy, path: ComputePath, samples: list[Sample]) -> torch.Tensor:
+def _logprobs(policy: Policy, path: ComputePath, samples: list[Sample]) -> Tensor:
     policy.use(path)
     return policy(to_device(policy.packer.pack(samples, policy.device), policy.device)).logprobs

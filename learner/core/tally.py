@@ -1,6 +1,9 @@
 """Statistics that add up over micro-batches and ranks, and that NaNs can't spoil."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf, isfinite
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,29 +28,61 @@ REDUCERS = {"total": "sum", "finite": "sum", "non_finite": "sum", "low": "min", 
 
 
 class Tally:
-    """Keeps its figures on the device, so that adding never waits for it."""
+    """Keeps its figures on the device until they are read, so that adding never waits for it."""
 
     def __init__(self) -> None:
-        self._parts: dict[str, list[Tensor]] = {}
+        self._rows: list[tuple[str, Tensor | Summary]] = []
 
     def add(self, name: str, values: Tensor, where: Tensor | None = None) -> None:
-        values = values.detach().double().flatten()
-        if not len(values):
-            return
-        where = torch.ones_like(values, dtype=torch.bool) if where is None else where
-        finite = values.isfinite() & where
-        figures = [
-            values.where(finite, 0.0).sum(),
-            finite.sum(),
-            (where & ~finite).sum(),
-            values.where(finite, torch.inf).min(),
-            values.where(finite, -torch.inf).max(),
-        ]
-        self._parts.setdefault(name, []).append(torch.stack(figures))
+        if values.numel():
+            self._rows.append((name, _figures(values, where)))
+
+    def note(self, name: str, value: float) -> None:
+        """Adds a number that the host has already."""
+        finite = Summary(value, 1, 0, value, value)
+        self._rows.append((name, finite if isfinite(value) else Summary(0, 0, 1, inf, -inf)))
+
+    def read(self, values: Tensor) -> Summary:
+        """Of `values`, which aren't added. All that has been comes to the host in the same wait."""
+        self._rows.append(("", _figures(values, None)))
+        self._fetch()
+        return cast(Summary, self._rows.pop()[1])
+
+    @contextmanager
+    def unless_it_fails(self) -> Iterator[None]:
+        before = len(self._rows)
+        try:
+            yield
+        except BaseException:
+            del self._rows[before:]
+            raise
+
+    def _fetch(self) -> None:
+        if pending := [row for _, row in self._rows if isinstance(row, Tensor)]:
+            fetched = (Summary(*figures) for figures in torch.stack(pending).tolist())
+            self._rows = [(n, next(fetched) if isinstance(r, Tensor) else r) for n, r in self._rows]
 
     def summaries(self) -> dict[str, Summary]:
+        self._fetch()
+        by_name: dict[str, list[Any]] = {}
+        for name, row in self._rows:
+            by_name.setdefault(name, []).append(row)
         summaries = {}
-        for name, parts in self._parts.items():
-            total, finite, non_finite, low, high = torch.stack(parts).T.tolist()
+        for name, rows in by_name.items():
+            total, finite, non_finite, low, high = zip(*rows, strict=True)
             summaries[name] = Summary(sum(total), sum(finite), sum(non_finite), min(low), max(high))
         return summaries
+
+
+def _figures(values: Tensor, where: Tensor | None) -> Tensor:
+    values = values.detach().double().flatten()
+    where = torch.ones_like(values, dtype=torch.bool) if where is None else where
+    finite = values.isfinite() & where
+    figures = [
+        values.where(finite, 0.0).sum(),
+        finite.sum(),
+        (where & ~finite).sum(),
+        values.where(finite, inf).min(),
+        values.where(finite, -inf).max(),
+    ]
+    return torch.stack(figures)

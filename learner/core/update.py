@@ -1,22 +1,26 @@
 """The whole update: micro-batches, gradients and optimizer steps, on one rank of one or many."""
 
+import gc
+import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from learner.core import compiling
 from learner.core.policy import Policy
+from learner.core.ranks import FILLER, Pass, Ranks, local
+from learner.core.room import Room, out_of_memory
 from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.tally import Tally
 
-# A rank with less to do must still take part in the others' collectives. This trains nothing.
-FILLER = Sample.untrained(np.zeros(2, np.int64), first=2)
+T = TypeVar("T")
+Column = dict[int, Tensor]  # log-probs by the sample's id, so that they outlast any split
 
 
 class Work(NamedTuple):
@@ -34,96 +38,143 @@ class Passes(NamedTuple):
     place: Callable[[MicroBatch], MicroBatch]  # the device check
     train: Callable[[MicroBatch], tuple[Likelihoods, Tensor]]  # the forward pass and its loss
     reference: Callable[[MicroBatch], Likelihoods] | None = None
-    no_sync: Callable[[], AbstractContextManager] = nullcontext  # keeps a gradient on this rank
 
 
-class _Part(NamedTuple):
-    samples: list[Sample]  # of one micro-batch
-    fixed: dict[str, Tensor]  # the columns of log-probs that stay the same between passes
+class _RanOut(Exception):
+    """Of memory, on some rank. All ranks raise it at the same point."""
 
 
-def update(
-    policy: Policy,
-    optimizer: torch.optim.Optimizer,
-    work: Work,
-    passes: Passes,
-    tally: Tally,
-    max_tokens: int,
-    grad_clip: float | None = 1.0,
-    ranks: dist.ProcessGroup | None = None,
-) -> None:
-    """Where gradients are averaged over several `ranks`, that is a group for CPU tensors."""
-    packing_s = 0.0
+@dataclass
+class Update:
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+    passes: Passes
+    tally: Tally
+    room: Room
+    grad_clip: float | None = 1.0
+    ranks: Ranks = field(default_factory=Ranks)
 
-    def load(part: _Part) -> MicroBatch:
-        nonlocal packing_s
+    @compiling.naming_the_remedy()
+    def run(self, work: Work) -> None:
+        start, self._packing_s = time.perf_counter(), 0.0
+        columns: list[dict[str, Column]] = [{} for _ in work.minibatches]
+        for index, (samples, fixed) in enumerate(zip(work.minibatches, columns, strict=True)):
+            if self.passes.reference is not None:
+                fixed["reference_logprobs"] = self._fitting(
+                    samples, self._score, self.passes.reference
+                )
+            if index > 0:  # The first one's come with its training pass.
+                fixed["old_logprobs"] = self._fitting(samples, self._score, self.policy)
+
+        steps = cycle(zip(work.minibatches, columns, strict=True))
+        for learning_rate, (samples, fixed) in zip(work.learning_rates, steps, strict=False):
+            logprobs, norm = self._fitting(samples, self._gradient, fixed)
+            fixed.setdefault("old_logprobs", logprobs)
+            self._step(learning_rate, norm)
+        self.tally.note("seconds", time.perf_counter() - start - self._packing_s)
+
+    @torch.no_grad()
+    def _score(self, samples: Sequence[Sample], model: Callable[..., Likelihoods]) -> Column:
+        logprobs: Column = {}
+
+        def score(part: list[Sample]) -> None:
+            logprobs.update(_by_sample(part, model(self._load(part, {})).logprobs))
+
+        self._each(samples, score)
+        return logprobs
+
+    def _gradient(
+        self, samples: Sequence[Sample], fixed: dict[str, Column]
+    ) -> tuple[Column, float]:
+        """Leaves it in the parameters. Returns the samples' log-probs and its norm."""
+        logprobs: Column = {}
+
+        def train(part: list[Sample]) -> None:
+            batch = self._load(part, fixed)
+            likelihoods, loss = self.passes.train(batch)
+            (loss * self.ranks.loss_scale).backward()
+            logprobs.update(_by_sample(part, likelihoods.logprobs.detach()))
+            self.tally.add("loss", loss)
+            self.tally.note("tokens", batch["obs"]["input_ids"].numel())
+
+        def squares() -> float:
+            # The one wait for the device in a step.
+            read = self.tally.read(
+                torch.stack(torch._foreach_norm(self._gradients())).double() ** 2
+            )
+            return math.inf if read.non_finite else read.total
+
+        self._each(samples, train)
+        self._together(partial(self.ranks.align, list(self.policy.parameters())))
+        self.ranks.add_up(self._gradients())
+        return logprobs, self.ranks.norm(self._together(squares))
+
+    def _step(self, learning_rate: float, norm: float) -> None:
+        """Allocates nothing, since it can't be taken back. All ranks skip it together."""
+        if math.isfinite(norm):
+            if self.grad_clip is not None and norm > self.grad_clip:
+                torch._foreach_mul_(self._gradients(), self.grad_clip / norm)
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.ranks.first:
+            self.tally.note("grad_norm", norm)
+
+    def _gradients(self) -> list[Tensor]:
+        return [local(p.grad) for p in self.policy.parameters() if p.grad is not None]
+
+    def _each(self, samples: Sequence[Sample], run: Pass) -> None:
+        parts = self.policy.packer.split(samples, self.room.max_tokens, self.policy.device)
+
+        def all_parts() -> None:
+            with self.policy.cast_once():
+                self.ranks.each(parts, run)
+
+        self._together(all_parts)
+
+    def _load(self, part: list[Sample], fixed: dict[str, Column]) -> MicroBatch:
         began = time.perf_counter()
-        batch = passes.place(policy.packer.pack(part.samples, policy.device))
-        cast(dict, batch).update(part.fixed)
-        packing_s += time.perf_counter() - began
+        batch = self.passes.place(self.policy.packer.pack(part, self.policy.device))
+        for name, column in fixed.items():
+            own = [batch["weights"]] if part is FILLER else [column[id(sample)] for sample in part]
+            cast(dict, batch)[name] = torch.cat(own)
+        self._packing_s += time.perf_counter() - began
         return batch
 
-    optimizer.zero_grad()  # An update that broke off leaves some behind.
-    minibatches = [_split(policy, samples, max_tokens, ranks) for samples in work.minibatches]
-    start = time.perf_counter()
-    with torch.no_grad():
-        for index, parts in enumerate(minibatches):
-            for part in parts:
-                if passes.reference is not None:
-                    part.fixed["reference_logprobs"] = passes.reference(load(part)).logprobs
-                if index > 0:  # The first one's come with its training pass.
-                    part.fixed["old_logprobs"] = policy(load(part)).logprobs
+    def _together(self, action: Callable[[], T]) -> T:
+        """Goes on only if no rank ran out of memory in `action`."""
+        message = None
+        try:
+            result = action()
+        except RuntimeError as error:
+            if not out_of_memory(error):
+                raise
+            message = str(error)  # The error itself holds on to the pass's tensors.
+        if any(self.ranks.most(message is not None)):
+            raise _RanOut(message or "Another learner ran out of memory.")
+        return result
 
-    for learning_rate, parts in zip(work.learning_rates, cycle(minibatches)):
-        for part in parts:
-            batch = load(part)
-            with nullcontext() if part is parts[-1] else passes.no_sync():
-                likelihoods, loss = passes.train(batch)
-                # Weights already divide by the count over all ranks, so undo their averaging.
-                (loss * (ranks.size() if ranks else 1)).backward()
-            part.fixed.setdefault("old_logprobs", likelihoods.logprobs.detach())
-            tally.add("loss", loss)
-            tally.add("tokens", torch.tensor(batch["obs"]["input_ids"].numel()))
-        norm = _step(policy, optimizer, learning_rate, grad_clip)
-        if ranks is None or ranks.rank() == 0:
-            tally.add("grad_norm", norm)
-    tally.add("seconds", torch.tensor(time.perf_counter() - start - packing_s))
-
-
-def _split(
-    policy: Policy, samples: Sequence[Sample], max_tokens: int, ranks: dist.ProcessGroup | None
-) -> list[_Part]:
-    parts = policy.packer.split(samples, max_tokens, policy.device)
-    passes = torch.tensor(max(1, len(parts)))
-    if ranks is not None:
-        dist.all_reduce(passes, dist.ReduceOp.MAX, group=ranks)
-    return [_Part(part, {}) for part in parts + [[FILLER]] * (int(passes) - len(parts))]
+    def _fitting(self, samples: Sequence[Sample], attempt: Callable[..., T], argument: object) -> T:
+        """Tries until it fits. No weight changes in an attempt, so each gives the same."""
+        lengths = [len(sample.inputs) for sample in samples]
+        while True:
+            self.optimizer.zero_grad()
+            try:
+                with self.tally.unless_it_fails():
+                    return attempt(samples, argument)
+            except _RanOut as error:
+                longest, total = self.ranks.most(max(lengths, default=0), sum(lengths))
+                if not self.room.shrink(self.policy, longest, total):
+                    raise MemoryError(
+                        f"A sample of {longest} tokens doesn't fit. {error}"
+                    ) from None
+            gc.collect()
+            if self.ranks.first:
+                self.tally.note("retry_tokens", self.room.max_tokens)
+                self.tally.note("retry_recomputes", self.policy.recomputes)
 
 
-def _step(
-    policy: Policy, optimizer: torch.optim.Optimizer, learning_rate: float, grad_clip: float | None
-) -> Tensor:
-    """Returns the gradient's norm, on which all ranks agree: so they skip a step together."""
-    parameters = [p for p in policy.parameters() if p.grad is not None]
-    norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-    whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-    if whole.isfinite():
-        if grad_clip is not None and whole > grad_clip:
-            torch.nn.utils.clip_grads_with_norm_(parameters, grad_clip, whole)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate
-        optimizer.step()
-    optimizer.zero_grad()
-    return whole
-
-
-def make_optimizer(
-    policy: Policy, betas: tuple[float, float] = (0.9, 0.999), weight_decay: float = 0.0
-) -> torch.optim.AdamW:
-    """AdamW, with no decay on biases and norms. Each step brings its own learning rate."""
-    trained = [p for p in policy.parameters() if p.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW([g for g in groups if g["params"]], lr=0.0, betas=betas, fused=True)
+def _by_sample(part: list[Sample], values: Tensor) -> Column:
+    pieces = values.split([len(sample.trained) for sample in part])
+    return {id(sample): piece for sample, piece in zip(part, pieces, strict=True)}

@@ -3,18 +3,26 @@
 import logging
 import os
 from collections.abc import Callable
+from typing import Any
 
 import ray
 import torch
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from learner.monitoring.logs import logger
+from learner.plan.budget import Card
 from learner.plan.placement import Placement, Resources, Role
 from rewards.errors import InputError
 
 # How many nodes an autoscaler's group with no limit counts as.
 UNLIMITED_NODES = 1024
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_started: set[str] = set()  # the first node of each Ray that `connect` started
 
 
 def running_address() -> str | None:
@@ -26,12 +34,19 @@ def connect() -> None:
     """Joins the running cluster, or starts one that only this machine can reach."""
     if ray.is_initialized():
         return
-    if running_address() is None:
+    if starts := running_address() is None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         constants = ray._private.ray_constants
         os.environ[constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
         constants.ENABLE_RAY_CLUSTER = False  # Ray read the variable when it was imported.
     ray.init(include_dashboard=False, logging_level=logging.WARNING)
+    if starts:
+        _started.add(ray.get_runtime_context().get_node_id())
+
+
+def is_own() -> bool:
+    """Whether Cohort started this Ray, so that nobody else is counting on its GPUs."""
+    return ray.get_runtime_context().get_node_id() in _started
 
 
 def nodes() -> list[Resources]:
@@ -53,9 +68,22 @@ def this_machine() -> Resources:
     return {"CPU": ray._private.utils.get_num_cpus(), "GPU": torch.cuda.device_count()}
 
 
-def gpu_memory() -> int | None:
-    """Bytes on the first GPU that this process sees."""
-    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None
+def own_card() -> Card | None:
+    """The first GPU that this process sees."""
+    if not torch.cuda.is_available():
+        return None
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return Card(torch.cuda.get_device_properties(0).total_memory, native)
+
+
+def some_card() -> Card | None:
+    """Of the cluster's. A task that reserves no GPU still sees them, so it never has to wait."""
+    for node in ray.nodes():
+        if node["Alive"] and node["Resources"].get("GPU"):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            ask = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(own_card)
+            return ray.get(ask.remote())
+    return None
 
 
 class Reservation:
@@ -68,6 +96,7 @@ class Reservation:
         self._own = trial is None and bool(placement.bundles)
         self.group = ray.util.placement_group(placement.bundles, strategy) if self._own else trial
         self._first = 0 if trial is None else 1  # A trial's own bundle comes first.
+        self._visible: dict[tuple[int, str], str] = {}  # by bundle and node
 
     def wait(self) -> None:
         """Until all bundles are placed: at the start, and after a node is lost."""
@@ -83,26 +112,43 @@ class Reservation:
     def bundle(self, index: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self.group, self._first + index)
 
-    def gpu_sizes(self) -> tuple[int | None, int | None]:
-        """The memory of a runner's GPU and of a learner's, asked before any actor holds them."""
+    def _ask(self, index: int, gpus: float, question: Callable[[], Any]) -> Any:
+        task = ray.remote(num_cpus=0, num_gpus=gpus)(question)
+        return ray.get(task.options(scheduling_strategy=self.bundle(index)).remote())
 
-        def ask(role: Role, index: int, keys: str) -> Callable[[], int | None]:
+    def runner_environment(self, index: int) -> dict[str, str]:
+        """Shows a runner its bundle's GPUs, if it is the learners there that reserve them."""
+        role = self.placement.runners
+        if not role.gpus or role.request.get("GPU"):
+            return {}
+        # Kept, since it can be asked only while no learner is there.
+        where = (
+            index,
+            ray.util.placement_group_table(self.group)["bundles_to_node_id"][self._first + index],
+        )
+        if where not in self._visible:
+            self._visible[where] = self._ask(index, role.gpus, lambda: os.environ[VISIBLE])
+        return {VISIBLE: self._visible[where]}
+
+    def cards(self) -> tuple[Card | None, Card | None]:
+        """A runner's GPU and a learner's, asked before any actor holds them."""
+
+        def ask(role: Role, index: int, keys: str) -> Card | None:
             if not role.gpus:
-                return lambda: None
+                return None
             if role.actors:
-                task = ray.remote(num_cpus=0, num_gpus=role.request["GPU"])(gpu_memory)
-                answer = task.options(scheduling_strategy=self.bundle(index)).remote()
-                return lambda: ray.get(answer)
+                return self._ask(index, role.gpus, own_card)
             if not torch.cuda.is_available():
                 raise InputError(
                     f"num_{keys}s is 0, which means in this process, but the cluster's GPUs are "
                     f"elsewhere. Set it to 1, or num_gpus_per_{keys} to 0."
                 )
-            return gpu_memory
+            return own_card()
 
         runner = ask(self.placement.runners, 0, "env_runner")
-        learner = ask(self.placement.learners, len(self.placement.bundles) - 1, "learner")
-        return runner(), learner()
+        if self.placement.shared:
+            return runner, runner
+        return runner, ask(self.placement.learners, len(self.placement.bundles) - 1, "learner")
 
     def release(self) -> None:
         if self._own:

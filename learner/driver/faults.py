@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from threading import current_thread, main_thread
 from typing import NoReturn
 
-import torch
 from ray.exceptions import RayTaskError
 
+from learner.core.compiling import KernelError
+from learner.core.room import out_of_memory
 from learner.monitoring.logs import logger
 from rewards.errors import InputError
 
 OUT_OF_MEMORY = {
-    "learner": "Lower max_tokens_per_microbatch, or set gradient_checkpointing.",
+    "learner": (
+        "Lower max_prompt_length or max_completion_length, or make room with optim: adamw_8bit, "
+        "lora_rank, load_in_4bit or more learners."
+    ),
     "runner": (
         "Lower max_groups_per_env_runner, max_prompt_length, or gpu_memory_utilization under "
         "engine_args."
@@ -34,14 +38,12 @@ def unwrap(error: BaseException) -> BaseException:
 
 
 def raise_if_final(error: BaseException, role: str) -> None:
-    """Bad input and too little memory would only come back."""
+    """Bad input, a failing kernel and too little memory would only come back."""
     cause = unwrap(error)
-    text = str(cause).lower()
-    if isinstance(cause, torch.OutOfMemoryError | MemoryError) or any(
-        words in text for words in ("out of memory", "can't allocate memory", "low on memory")
-    ):
+    # The last is how Ray says that it killed an actor.
+    if isinstance(cause, MemoryError) or out_of_memory(cause) or "low on memory" in str(cause):
         raise MemoryError(f"A {role} ran out of memory. {OUT_OF_MEMORY[role]}") from cause
-    if isinstance(cause, InputError):
+    if isinstance(cause, InputError | KernelError):
         raise cause
 
 

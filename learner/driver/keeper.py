@@ -6,8 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from env_runners.records import Group
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.monitoring.logs import activity, logger
@@ -126,8 +124,8 @@ class Keeper:
 
     def save_model(self, path: Path, learners: GRPOLearnerGroup) -> None:
         activity.info("writing the model")
-        chunks = learners.fetch(learners.weights(torch.float32, disk_names=True))
-        model_folder.write_model(path, self._plan.model, chunks)
+        chunks, plan = learners.fetch(learners.merged()), self._plan
+        model_folder.write_model(path, plan.model, chunks, plan.settings.save_precision)
 
     def load(self, learners: GRPOLearnerGroup) -> Progress:
         """Brings learners to `last`. Without one, they must have just started."""

@@ -1,6 +1,7 @@
 """The driver's side of the learners."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import ray
@@ -64,27 +65,35 @@ class GRPOLearnerGroup(LearnerGroup):
         self, method: Callable[Concatenate[GRPOLearner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
         """Calls every rank alike, and returns their answers."""
-        return self._call(method, [args] * max(1, len(self)), kwargs)
+        return self._begin(method, [args] * max(1, len(self)), kwargs)()
 
-    def _call(self, method: Callable[..., T], each: list[Any], kwargs: dict[str, Any]) -> list[T]:
-        try:
-            if self.is_local:
-                return [getattr(self._learner, method.__name__)(*each[0], **kwargs)]
-            methods = [getattr(rank, method.__name__) for rank in self._workers]
-            pending = answers = [m.remote(*a, **kwargs) for m, a in zip(methods, each, strict=True)]
-            while pending:
-                ready, pending = ray.wait(pending)
-                ray.get(ready)
-            return ray.get(answers)
-        except Exception as error:
-            if len(self) > 1:
-                self.shutdown()  # The other ranks are stuck in a collective.
-            self._fail(error)
+    def _begin(
+        self, method: Callable[..., T], each: list[Any], kwargs: dict[str, Any]
+    ) -> Callable[[], list[T]]:
+        """Actors start at once. The function returned waits for their answers."""
+        methods = [getattr(rank, method.__name__) for rank in self._workers or ()]
+        answers = [m.remote(*a, **kwargs) for m, a in zip(methods, each, strict=False)]
+
+        def finish() -> list[T]:
+            try:
+                if self.is_local:
+                    return [getattr(self._learner, method.__name__)(*each[0], **kwargs)]
+                pending = answers
+                while pending:
+                    ready, pending = ray.wait(pending)
+                    ray.get(ready)
+                return ray.get(answers)
+            except Exception as error:
+                if len(self) > 1:
+                    self.shutdown()  # The other ranks are stuck in a collective.
+                self._fail(error)
+
+        return finish
 
     def update(self, work: Sequence[Work]) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
         """The tallies of all ranks together, and whatever else each one logged."""
         activity.info("updating")
-        logged = self._call(GRPOLearner.update, [(own,) for own in work], {})
+        logged = self._begin(GRPOLearner.update, [(own,) for own in work], {})()
         return add_up([own.pop(TALLIES) for own in logged]), logged
 
     def holds(self, version: int) -> bool:
@@ -100,14 +109,23 @@ class GRPOLearnerGroup(LearnerGroup):
     def adapter(self, broadcast: bool = False) -> Iterator[Any]:
         return self._stream(lambda own: tensor_streams.adapter(own.own_module.model), broadcast)
 
+    def merged(self) -> Iterator[Any]:
+        select = tensor_streams.merged
+        return self._stream(lambda own: select(own.own_module.model, own.ranks), broadcast=False)
+
     def state(self) -> Iterator[Any]:
         return self._stream(GRPOLearner.state, broadcast=False)
 
     def _stream(self, select: Callable[[GRPOLearner], Any], broadcast: bool) -> Iterator[Any]:
-        """One chunk at a time: the next isn't made until the caller is done with this one."""
-        self.call(GRPOLearner.open_stream, select)
-        while chunks := self.call(GRPOLearner.next_chunk, broadcast)[0]:
+        """Actors make the next chunk while the caller is busy with this one, and no more."""
+        self.call(GRPOLearner.open_stream, select, broadcast)
+        ask = partial(self._begin, GRPOLearner.next_chunk, [()] * max(1, len(self)), {})
+        answer = ask()
+        while chunks := answer()[0]:
+            # Two NCCL communicators at work on one GPU can wait for each other for ever.
+            ahead = None if broadcast else ask()
             yield chunks.pop()
+            answer = ahead or ask()
 
     def fetch(self, stream: Iterable[Any]) -> Iterator[Chunk]:
         """Brings a stream to this process."""

@@ -103,6 +103,8 @@ class Driver:
             self.state = State.UPDATING
             tallies, logged = workers.learners.update(work)
             metrics = update_metrics.report(tallies, recipe.steps_per_iteration)
+            if note := update_metrics.retry_note(tallies):
+                logger.warning(note)
             check_gap(metrics, recipe.settings, workers.precision)
             self.progress, self.iteration = batch.after, batch.after.iteration
             self.state, self._unrecorded = State.UNSYNCED, batch

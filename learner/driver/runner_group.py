@@ -40,10 +40,12 @@ class GRPORunnerGroup(EnvRunnerGroup):
             self._runners[slot] = self.env_runner_cls(config=config, worker_index=0)
         else:
             extras = dict(self._reservation.placement.runners.request)
+            variables = self._reservation.runner_environment(slot)
             actor = ray.remote(self.env_runner_cls).options(
                 num_cpus=extras.pop("CPU"),
                 num_gpus=extras.pop("GPU", 0),
                 resources=extras,
+                runtime_env={"env_vars": variables} if variables else None,
                 scheduling_strategy=self._reservation.bundle(slot),
             )
             self._runners[slot] = actor.remote(config=config, worker_index=worker_index)

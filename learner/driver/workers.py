@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import ray
 import torch
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
@@ -13,25 +14,20 @@ from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
-from learner.driver import cluster
+from learner.driver import cluster, placing
 from learner.driver.faults import Failures, Interrupted, LearnerLost
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.driver.sampler import Sampler
 from learner.models import lora
 from learner.monitoring.logs import logger
-from learner.plan import memory, specs
-from learner.plan.placement import Placement, Resources, place
+from learner.plan import specs
+from learner.plan.budget import budget
 from learner.plan.plan import Plan
 from learner.settings.validation import USER_OBJECTS
 from learner.shadowing import refuse_shadowing
 from learner.worker.learner import GRPOLearner
 from rewards.errors import InputError
-
-
-def placement_of(config: GRPOConfig, nodes: list[Resources]) -> Placement:
-    extras = config.custom_resources_per_env_runner, config.custom_resources_per_learner
-    return place(config.settings(), nodes, extras)
 
 
 class Workers:
@@ -46,8 +42,7 @@ class Workers:
     ) -> None:
         cluster.connect()
         settings = plan.settings
-        # A trial has only what Tune reserved for it.
-        self.placement = placement_of(config, trial.bundle_specs if trial else cluster.nodes())
+        self.placement = placing.of_run(config, plan, trial)
         refuse_shadowing(InputError, actors=bool(self.placement.bundles))
         self.failures = Failures(settings.max_failures)
         self.ranks = max(1, self.placement.learners.actors)
@@ -66,8 +61,12 @@ class Workers:
         """Engines go first: on a shared GPU, vLLM sizes its cache while nothing else moves."""
         plan, settings = self._plan, self._plan.settings
         self._reservation.wait()
-        self._budget = memory.budget(plan, self.placement, *self._reservation.gpu_sizes())
+        self._budget = budget(plan.workload, self.placement, *self._reservation.cards())
         logger.info(f"Placement: {self.placement}.")
+        if note := placing.idle_note(
+            settings, self.placement, [ray.cluster_resources()], cluster.is_own()
+        ):
+            logger.warning(note)
         spec = specs.runner_spec(plan, self.placement, self._budget)
         self.runners = GRPORunnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.runners.stop)

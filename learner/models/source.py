@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from transformers.utils import cached_file
 from env_runners.prompts.chat import Chat, Context, Turn
 from env_runners.prompts.images import open_photo
 from env_runners.prompts.vision import Vision
+from env_runners.weights import quantised
+from env_runners.weights.anatomy import text_layers
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
+from learner.models.shape import Shape
 from learner.models.tool_templates import check_tool_template, load_tools
 from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
@@ -28,8 +32,7 @@ class ModelSource:
     chat: Chat
     config: Any
     generation_config: Any
-    parameters: int
-    trained_parameters: int
+    shape: Shape
 
     @property
     def context(self) -> int:
@@ -103,14 +106,16 @@ def inspect_model(settings: Settings) -> ModelSource:
         settings.trust_remote_code,
         lora=lora.arguments(settings, skeleton, adapter),
         adapter_id=model_id if adapter else None,
+        four_bit=settings.load_in_4bit,
     )
+    if spec.four_bit:
+        _check_quantisable(spec, skeleton)
     try:
         if spec.lora:
             spec.with_adapter(skeleton)
     except ValueError as error:  # peft's, for an adapter of layers that this model lacks
         raise InputError(f"model_id: the adapter doesn't fit {base_id}: {error}") from error
-    trained = skeleton.num_parameters(only_trainable=True)
-    return ModelSource(spec, chat, config, generation_config, skeleton.num_parameters(), trained)
+    return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton))
 
 
 def _vision(settings: Settings, spec: ModelSpec) -> Vision:
@@ -140,8 +145,25 @@ def _refuse_quantised(config: Any) -> None:
     if quantisation := getattr(config, "quantization_config", None):
         raise InputError(
             f"it is quantised ({quantisation.get('quant_method', 'bitsandbytes')}), which isn't "
-            "supported. Use the unquantised model, with lora_rank to save memory."
+            "supported. Use the unquantised model, with lora_rank and load_in_4bit to save memory"
         )
+
+
+def _check_quantisable(spec: ModelSpec, skeleton: Any) -> None:
+    if not spec.lora:
+        raise InputError("load_in_4bit freezes the base, so it needs lora_rank. Set that too.")
+    need_bitsandbytes("load_in_4bit")
+    layers = text_layers(skeleton)
+    if 2 * quantised.count(skeleton) < sum(p.numel() for one in layers for p in one.parameters()):
+        raise InputError(
+            f"load_in_4bit: most of {type(skeleton).__name__}'s weights are fused experts or "
+            "convolutions, and only linear layers can be quantised. Set it to false."
+        )
+
+
+def need_bitsandbytes(key: str) -> None:
+    if find_spec("bitsandbytes") is None:
+        raise InputError(f"{key} needs bitsandbytes. Install Cohort's `bitsandbytes` extra.")
 
 
 def _template(value: str) -> str:

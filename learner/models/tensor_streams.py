@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from env_runners.weights import quantised
 from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
+from learner.core.adam import Adam
+from learner.core.ranks import Ranks, local, own_part
 from learner.models import lora
 
 Named = Iterator[tuple[str, Tensor]]
@@ -34,8 +37,8 @@ def adapter(model: Any) -> Named:
 
 
 def weights(model: Any, dtype: torch.dtype, checkpoint_names: bool) -> Named:
-    """The whole model, with any adapter merged in."""
-    tensors = _merged(model, dtype)
+    """For an engine, of a model that has no adapter. They stay on their device."""
+    tensors = ((name, _whole(tensor, dtype)) for name, tensor in stored_tensors(model).items())
     return as_on_disk(model, tensors) if checkpoint_names else tensors
 
 
@@ -45,31 +48,38 @@ def as_on_disk(model: Any, tensors: Named) -> Named:
         yield from revert_weight_conversion(model, dict(layer)).items()
 
 
-def _merged(model: Any, dtype: torch.dtype) -> Named:
-    adapted = lora.layers(model)
-    for name, tensor in stored_tensors(model).items():
-        if ".lora_" in name:
-            continue
-        owner, _, leaf = name.partition(".base_layer.")
-        whole = _whole(tensor, dtype)
-        if leaf == "weight":
-            layer = adapted[owner]
-            up, down = (_whole(part["default"].weight) for part in (layer.lora_B, layer.lora_A))
-            change = up @ down * layer.scaling["default"]
-            whole = whole + (change.T if layer.fan_in_fan_out else change).to(dtype)
-        yield name.replace(".base_layer.", "."), whole
+def merged(model: Any, ranks: Ranks) -> Named:
+    """For a model folder, with any adapter merged in. On the host: an engine may fill the GPU."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        return ranks.on_host(local(tensor), tensor)
+
+    def tensors() -> Named:
+        adapted = lora.layers(model)
+        for name, tensor in quantised.restored(model):
+            if ".lora_" in name:
+                continue
+            (owner, _, leaf), tensor = name.partition(".base_layer."), whole(tensor)
+            if leaf == "weight":
+                layer = adapted[owner]
+                up, down = (whole(part["default"].weight) for part in (layer.lora_B, layer.lora_A))
+                change = up @ down * layer.scaling["default"]
+                tensor = tensor + (change.T if layer.fan_in_fan_out else change)
+            yield name.replace(".base_layer.", "."), tensor
+
+    return as_on_disk(model, tensors())
 
 
 def trained(model: Any) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def state(model: Any, optimizer: torch.optim.Optimizer) -> Named:
-    """Named `weights/<parameter>`, and `<Adam's name for it>/<parameter>`."""
+def state(model: Any, optimizer: Adam, ranks: Ranks) -> Named:
+    """On the host, named `weights/<parameter>` and `<Adam's name for it>/<parameter>`."""
     for name, parameter in trained(model).items():
-        yield f"weights/{name}", _whole(parameter)
-        for kind, tensor in optimizer.state.get(parameter, {}).items():
-            yield f"{kind}/{name}", _whole(tensor.to(parameter.device))
+        yield f"weights/{name}", ranks.on_host(local(parameter), parameter)
+        for kind, own in optimizer.entries(parameter):
+            yield f"{kind}/{name}", ranks.on_host(own, parameter)
 
 
 def shapes(model: Any) -> dict[str, list[int]]:
@@ -81,21 +91,14 @@ def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
     return {name: _whole(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
 
 
-def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
-    """This rank's shard, however many ranks the tensor came from. Adam's step has none."""
-    whole = whole.to(parameter.device, copy=True)
-    if not isinstance(parameter, DTensor) or whole.shape != parameter.shape:
-        return whole
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
-
-
 @torch.no_grad()
-def load_state(model: Any, optimizer: torch.optim.Optimizer, chunk: Chunk) -> None:
+def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
+    """Each rank takes its own part, however many ranks the state came from."""
     parameters = trained(model)
     for key, tensor in chunk.items():
         kind, _, name = key.partition("/")
+        own = own_part(tensor, parameters[name])
         if kind == "weights":
-            parameters[name].copy_(own_part(tensor, parameters[name]))
+            local(parameters[name]).copy_(own)
         else:
-            optimizer.state[parameters[name]][kind] = own_part(tensor, parameters[name])
+            optimizer.load(parameters[name], kind, own)

@@ -1,125 +1,116 @@
-"""What a run will take on each GPU, worked out before anything loads."""
+"""What a run will take on each GPU, worked out before anything loads.
+
+tests/cuda holds these sums against the peak of a real update, on fake tensors.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-
-from env_runners.weights.anatomy import kv_bytes_per_token
-from learner.plan.placement import Placement
-from learner.plan.plan import Plan
-from rewards.errors import InputError
+from env_runners.weights.models import ModelSpec
+from env_runners.weights.quantised import BYTES_PER_WEIGHT
+from learner.core import adam
+from learner.core.fused_attention import padded_length
+from learner.core.head import TILE_ELEMENTS
+from learner.models.shape import Part, Shape
+from learner.settings.validation import Settings
 
 GIB = 1 << 30
-OVERHEAD = GIB  # a process's CUDA context and kernels
-ENGINE_WORKSPACE = GIB  # activations and CUDA graphs
-MAX_ENGINE_SHARE = 0.9
-
-DEFAULT_TOKENS = {"cpu": 4096, "cuda": 16_384}
-MIN_TOKENS = 512
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """Bytes on one device."""
+class Workload(NamedTuple):
+    """All about a run that its memory and its speed depend on."""
 
-    learner_idle: int  # what it holds while an engine on the same GPU is awake
-    learner_updating: int  # without activations
-    activations_per_token: int
-    engine: int  # with cache for one sequence of the longest kind
-
-
-@dataclass(frozen=True)
-class Budget:
-    estimate: Estimate
-    sharded: bool
-    max_tokens: int
-    engine_share: float
-
-    def __str__(self) -> str:
-        e = self.estimate
-        return (
-            f"learner {_gib(e.learner_updating)} plus about "
-            f"{_gib(e.activations_per_token * self.max_tokens)} for a micro-batch of "
-            f"{self.max_tokens} tokens{', sharded' * self.sharded}; "
-            f"engine at least {_gib(e.engine)}"
-        )
+    settings: Settings
+    model: ModelSpec
+    shape: Shape
+    context: int  # the most tokens that an engine must take
+    prompt: int  # the longest that was measured
+    longest: int  # sample to expect, with its prompt
 
 
-def _gib(size: float) -> str:
+def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-def estimate(plan: Plan, placement: Placement, sharded: bool) -> Estimate:
-    settings, model = plan.settings, plan.model
-    width = 4 if settings.precision == "fp32" else 2
-    if not placement.learners.gpus:
-        width = model.spec.dtype(torch.device("cpu")).itemsize
-    trained = model.trained_parameters
-    frozen = model.parameters - trained
-    frozen += model.parameters if settings.beta and not model.spec.lora else 0
-    weights, adam, gradients = 4 * trained + width * frozen, 8 * trained, 4 * trained
-    # Unsharded, the bf16 copies of the weights are kept for the backward pass.
-    casts = 2 * trained if width == 2 and not (sharded or settings.gradient_checkpointing) else 0
-    shards = placement.learners.actors if sharded else 1
-
-    text = model.config.get_text_config()
-    inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-    layer = width * (4 * (inner if isinstance(inner, int) else max(inner)) + 14 * text.hidden_size)
-    kept = layer if placement.learners.gpus else layer // 2  # See `core.recomputing`.
-    kept = 4 * text.hidden_size if settings.gradient_checkpointing else kept
-    engine = width * model.parameters + kv_bytes_per_token(model.config, width) * plan.context
-    return Estimate(
-        learner_idle=(weights + (0 if settings.offload_optimizer else adam)) // shards,
-        learner_updating=(weights + adam + gradients) // shards + casts,
-        activations_per_token=layer + kept * text.num_hidden_layers,
-        engine=engine // max(1, placement.runners.gpus),
-    )
+def base_bytes(work: Workload, width: int) -> float:
+    """The model without its adapter, at `width` bytes for each number that isn't quantised."""
+    shape = work.shape
+    packed = shape.quantisable if work.model.four_bit else 0
+    adapter = shape.whole.trained if work.model.lora else 0
+    return BYTES_PER_WEIGHT * packed + width * (shape.whole.total - adapter - packed)
 
 
-def budget(
-    plan: Plan, placement: Placement, runner_gpu: int | None, learner_gpu: int | None
-) -> Budget:
-    """Fits a run to GPUs of the given sizes, which are None on CPUs or where unknown."""
-    settings = plan.settings
-    overhead = OVERHEAD * (2 if placement.shared else 1)
-    sharded = settings.parallelism == "fsdp"
-    if settings.parallelism == "auto" and placement.learners.actors > 1 and learner_gpu:
-        sharded = estimate(plan, placement, False).learner_updating > learner_gpu / 2
-    sizes = estimate(plan, placement, sharded)
+def engine_bytes(work: Workload, width: int) -> float:
+    """Without its cache, on all its GPUs together."""
+    return base_bytes(work, width) + (width * work.shape.whole.trained if work.model.lora else 0)
 
-    tokens = DEFAULT_TOKENS["cuda" if placement.learners.gpus else "cpu"]
-    if learner_gpu:
-        room = learner_gpu - overhead - sizes.learner_updating
-        least = settings.max_tokens_per_microbatch or MIN_TOKENS
-        if room < sizes.activations_per_token * MIN_TOKENS:
-            remedies = ["set lora_rank"] * (not plan.model.spec.lora)
-            remedies += ["set beta to 0"] * bool(settings.beta and not plan.model.spec.lora)
-            remedies += ["raise num_learners, with parallelism: fsdp", "use a smaller model_id"]
-            raise InputError(
-                f"The learner won't fit: weights, gradients and optimizer state take "
-                f"{_gib(sizes.learner_updating)} of a {_gib(learner_gpu)} GPU, which leaves too "
-                f"little to compute with. To make room, {', or '.join(remedies)}."
-            )
-        # The estimate is rough, so a default keeps well inside it and a choice may well exceed it.
-        if room < sizes.activations_per_token * least / 2:
-            raise InputError(
-                f"A micro-batch won't fit: {least} tokens take about "
-                f"{_gib(sizes.activations_per_token * least)}, and {_gib(room)} is left. Lower "
-                "max_tokens_per_microbatch, or set gradient_checkpointing."
-            )
-        tokens = max(MIN_TOKENS, min(tokens, int(0.6 * room / sizes.activations_per_token)))
 
-    share = MAX_ENGINE_SHARE
-    if runner_gpu:
-        # Adam's state appears only at the first step, so what is free at the start would mislead.
-        share -= (sizes.learner_idle + OVERHEAD) / runner_gpu if placement.shared else 0
-        share = settings.engine_args.get("gpu_memory_utilization", share)
-        if share * runner_gpu < sizes.engine + ENGINE_WORKSPACE:
-            remedy = "set offload_optimizer or lora_rank" if placement.shared else None
-            raise InputError(
-                f"The engine won't fit: its weights and the cache for one sequence of "
-                f"{plan.context} tokens take {_gib(sizes.engine + ENGINE_WORKSPACE)}, and it can "
-                f"have {_gib(max(0, share * runner_gpu))} of a {_gib(runner_gpu)} GPU. Lower "
-                f"max_prompt_length, or {remedy or 'raise num_gpus_per_env_runner'}."
-            )
-    return Budget(sizes, sharded, settings.max_tokens_per_microbatch or tokens, share)
+@dataclass(frozen=True)
+class Footprint:
+    """One learner's bytes."""
+
+    work: Workload
+    width: int  # of a number that it computes in
+    on_gpu: bool
+    shards: int = 1
+    recomputes: bool = False
+
+    @property
+    def weights(self) -> float:
+        return 4 * self.work.shape.whole.trained / self.shards
+
+    @property
+    def frozen(self) -> float:
+        """LoRA's base, or the reference."""
+        held = self.work.model.lora or self.work.settings.beta
+        return base_bytes(self.work, self.width) / self.shards if held else 0
+
+    @property
+    def optimizer(self) -> float:
+        eight_bit = self.work.settings.optim == "adamw_8bit"
+        return self.weights * (1 / 2 + 2 / adam.BLOCK if eight_bit else 2)
+
+    @property
+    def state(self) -> float:
+        """What an update holds whatever its micro-batches. Gradients are as large as weights."""
+        casts = self.weights / 2 if self.width == 2 and self.shards == 1 else 0
+        return 2 * self.weights + casts + self.optimizer + self.frozen
+
+    def peak(self, tokens: int) -> float:
+        """The highest of three moments of a backward pass, over a micro-batch of `tokens`."""
+        shape, width = self.work.shape, self.width
+        tokens = padded_length(tokens) if self.on_gpu else tokens
+        stream = tokens * width * shape.hidden  # what goes from one layer to the next
+        layer = tokens * width * self._kept_in_a_layer()
+        kept = shape.depth * (stream if self.recomputes else layer)
+
+        # The head's gradient waits for the embedding's, to which it may be tied.
+        waiting = width * shape.head.trained
+        # FSDP's root unit is whole through all of the pass, and held twice while it is gathered.
+        root = width * shape.root.total if self.shards > 1 else 0
+
+        tiles = 12 * TILE_ELEMENTS["cuda" if self.on_gpu else "cpu"]
+        at_the_head = kept + 6 * stream + root + waiting + tiles
+        in_the_last_layer = kept + waiting + layer * self.recomputes + 2 * stream
+        in_the_last_layer += tokens * width * 5 * shape.inner + width * shape.layer.trained
+        if self.work.model.four_bit:  # Each matrix is unpacked in its turn.
+            in_the_last_layer += width * shape.hidden * shape.inner
+        at_the_embedding: float = 3 * waiting
+        if self.shards > 1:
+            in_the_last_layer += 3 * width * shape.layer.total + self._to_scatter(shape.layer)
+            at_the_embedding = width * shape.root.trained + self._to_scatter(shape.root)
+        return self.state + max(root + at_the_head, root + in_the_last_layer, at_the_embedding)
+
+    def _to_scatter(self, part: Part) -> float:
+        """FSDP copies a unit's whole gradient to fp32, and gets its own share back."""
+        return 4 * part.trained * (1 + 1 / self.shards)
+
+    def _kept_in_a_layer(self) -> float:
+        """Numbers for each token, for the backward pass."""
+        shape = self.work.shape
+        attention = 3 * shape.queries + 1.5 * shape.cache / shape.depth
+        if self.on_gpu and shape.compiles and self.work.settings.share_prefixes:
+            rank = self.work.model.lora["r"] if self.work.model.lora else 0
+            return 3 * shape.inner + 5 * shape.hidden + attention + 7 * rank
+        uncompiled = 4 * shape.inner + 10 * shape.hidden + attention
+        return uncompiled if self.on_gpu else uncompiled / 2  # See `core.recomputing`.

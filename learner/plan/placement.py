@@ -1,5 +1,6 @@
 """Who runs where: a pure function from the settings and a cluster's resources."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 Resources = Mapping[str, float]
+Extras = tuple[Resources | None, Resources | None]  # a runner's and a learner's
 
 # Small, so that a driver and three actors fit two cores. Threads are set apart from these.
 ACTOR_CPUS = 0.25
@@ -36,6 +38,15 @@ class Placement:
     driver: Resources  # what a Tune trial reserves for itself
     bundles: list[Resources]  # one for each runner, then one for each learner that shares none
 
+    @property
+    def gpus(self) -> int:
+        return gpus_in([*self.bundles, self.driver])
+
+    def fitting(self, nodes: Sequence[Resources]) -> "Placement":
+        """Itself, if the nodes have room for it."""
+        check_fit([*self.bundles, _total({"GPU": self.driver.get("GPU", 0)})], nodes)
+        return self
+
     def __str__(self) -> str:
         def describe(role: Role, name: str) -> str:
             where = f"{role.gpus} GPU{'s' * (role.gpus > 1)}" if role.gpus else "CPU"
@@ -45,43 +56,58 @@ class Placement:
             return f"{role.actors} {name} actor{'s, each' * plural} on {where}"
 
         parts = describe(self.runners, "runner"), describe(self.learners, "learner")
-        return ", ".join(parts) + (", taking turns on the same GPU" if self.shared else "")
+        turns = f", taking turns on the same GPU{'s' * (self.gpus > 1)}"
+        return ", ".join(parts) + turns * self.shared
+
+
+def gpus_in(resources: Sequence[Resources]) -> int:
+    return int(sum(one.get("GPU", 0) for one in resources))
 
 
 def place(
-    settings: Settings,
-    nodes: Sequence[Resources],
-    extras: tuple[Resources | None, Resources | None] = (None, None),
+    settings: Settings, nodes: Sequence[Resources], extras: Extras = (None, None)
 ) -> Placement:
-    """`nodes` are all that the cluster has or may add. `extras` are a runner's and a learner's."""
-    total = int(sum(node.get("GPU", 0) for node in nodes))
+    """As the scale keys say. `nodes` are all that the cluster has or may add."""
+    return arrange(settings, nodes, extras).fitting(nodes)
+
+
+def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> Placement:
+    """Whether or not it fits."""
+    total = gpus_in(nodes)
     runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
     learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
     runners, learners = _actor_counts(settings, runner_gpus, learner_gpus, total)
     wanted = max(runners, 1) * runner_gpus + max(learners, 1) * learner_gpus
 
-    can_share = runner_gpus == learner_gpus == 1 and runners == learners
+    can_share = _can_share(runners, runner_gpus, learners, learner_gpus)
     shared = _unless_auto(settings.share_gpus, can_share and (wanted > total or not runners))
 
     # In turns, each side can have all the cores. At the same time, they split them.
     cores = int(max(node.get("CPU", 1) for node in nodes))
 
-    def role(actors: int, gpus: int, cpus: Any, extra: Resources | None) -> Role:
+    def role(actors: int, gpus: int, reserved: float, cpus: Any, extra: Resources | None) -> Role:
         busy = max(runners, 1) + max(learners, 1) if settings.max_staleness else max(actors, 1)
         threads = max(1, int(_unless_auto(cpus, cores // busy)))
-        request = {"CPU": _unless_auto(cpus, ACTOR_CPUS), "GPU": gpus / 2 if shared else gpus}
+        request = {"CPU": _unless_auto(cpus, ACTOR_CPUS), "GPU": reserved}
         return Role(actors, gpus, _total(request, extra or {}), threads)
 
-    runner = role(runners, runner_gpus, settings.num_cpus_per_env_runner, extras[0])
-    learner = role(learners, learner_gpus, settings.num_cpus_per_learner, extras[1])
+    reserved: tuple[float, float] = runner_gpus, learner_gpus
+    if shared:
+        # Ray has no halves of several cards, so a wide runner is only told which are its bundle's.
+        reserved = (0.5, 0.5) if runner_gpus == 1 else (0, 1)
+    runner = role(runners, runner_gpus, reserved[0], settings.num_cpus_per_env_runner, extras[0])
+    learner = role(learners, learner_gpus, reserved[1], settings.num_cpus_per_learner, extras[1])
     _check(settings, runner, learner, shared)
-    # Two halves in one bundle are the only way to tell Ray who shares a card.
-    pairs = [_total(runner.request, learner.request)] * runners
-    bundles = pairs if shared else [runner.request] * runners + [learner.request] * learners
+    # One bundle is the only way to tell Ray who shares a card.
+    teams = [_total(runner.request, *[learner.request] * runner_gpus)] * runners
+    bundles = teams if shared else [runner.request] * runners + [learner.request] * learners
     local = [role.request for role in (runner, learner) if not role.actors]
     driver = _total({"CPU": DRIVER_CPUS}, *local)
-    check_fit([*bundles, _total({"GPU": driver.get("GPU", 0)})], nodes)
     return Placement(runner, learner, shared, driver, bundles)
+
+
+def _can_share(runners: int, runner_gpus: int, learners: int, learner_gpus: int) -> bool:
+    return bool(runner_gpus and learner_gpus) and runners * runner_gpus == learners
 
 
 def _unless_auto(value: Any, default: Any) -> Any:
@@ -101,26 +127,23 @@ def _actor_counts(
     """Only an actor can reserve a GPU, so `auto` is one actor wherever GPUs are used."""
     runners, learners = settings.num_env_runners, settings.num_learners
 
-    def beside(other: Any, own_gpus: int) -> int:
-        if other == "auto" or not (runner_gpus and learner_gpus):
-            return min(own_gpus, 1)
-        separate = other * (learner_gpus if runners == "auto" else runner_gpus) + own_gpus
-        one_each = settings.share_gpus is True or separate > total
-        return int(other if one_each else min(other, 1))
-
-    return (
-        _unless_auto(runners, beside(learners, runner_gpus)),
-        _unless_auto(learners, beside(runners, learner_gpus)),
-    )
+    if not (runner_gpus and learner_gpus):
+        runners = _unless_auto(runners, min(runner_gpus, 1))
+        return runners, _unless_auto(learners, min(learner_gpus, 1))
+    least = _unless_auto(runners, 1) * runner_gpus + _unless_auto(learners, 1)
+    sharing = settings.share_gpus is True or least > total
+    if runners == "auto":
+        enough = math.ceil(_unless_auto(learners, 1) / runner_gpus)
+        runners = enough if sharing else min(enough, 1)
+    return runners, _unless_auto(learners, runners * runner_gpus if sharing else min(runners, 1))
 
 
 def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> None:
     (runners, runner_gpus), (learners, learner_gpus) = runner[:2], learner[:2]
-    if shared and not (runner_gpus == learner_gpus == 1 and runners == learners):
+    if shared and not _can_share(runners, runner_gpus, learners, learner_gpus):
         raise InputError(
-            "share_gpus needs one GPU for each runner and each learner, and as many runners as "
-            f"learners. This run has {runners} runners of {runner_gpus} GPUs and {learners} "
-            f"learners of {learner_gpus}."
+            "share_gpus needs one learner on each of the runners' GPUs. This run has "
+            f"{runners} runners of {runner_gpus} GPUs and {learners} learners of {learner_gpus}."
         )
     if shared and settings.max_staleness:
         raise InputError(

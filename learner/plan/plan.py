@@ -3,7 +3,7 @@
 import asyncio
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,11 @@ from env_runners.prompts.chat import Turn
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
-from learner.models.source import ModelSource, inspect_model
+from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
 from learner.plan import environments
+from learner.plan.memory import Workload
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.errors import InputError, blaming, suggestion
@@ -33,6 +34,7 @@ class Plan:
     model: ModelSource
     rules: Rules
     trains: bool
+    _longest_prompts: dict[str, int] = field(default_factory=dict)  # of those tried, by key
 
     @classmethod
     def of(cls, settings: Settings, training: bool = True) -> "Plan":
@@ -44,6 +46,8 @@ class Plan:
             raise InputError("iterations isn't set, and without a dataset it has no default.")
         if settings.env is None and not settings.rewards:
             raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
+        if training and settings.optim == "adamw_8bit":
+            need_bitsandbytes("optim: adamw_8bit")
         trackers.check_installed(settings.report_to if training else ())
         rewards = prepare(settings.rewards)
         names = [reward.name for reward in rewards]
@@ -70,6 +74,15 @@ class Plan:
     @property
     def context(self) -> int:
         return self.rules.max_prompt_length + self.settings.max_completion_length
+
+    @property
+    def workload(self) -> Workload:
+        """What an env says between the replies is unknown, and is left to the update's retry."""
+        settings, model, measured = self.settings, self.model, self._longest_prompts
+        prompt = measured["dataset"] if self.trains else max(measured.values())
+        prompt = min(prompt, self.rules.max_prompt_length)
+        longest = min(self.context, prompt + self.rules.max_turns * settings.max_completion_length)
+        return Workload(settings, model.spec, model.shape, self.context, prompt, longest)
 
     @property
     def has_images(self) -> bool:
@@ -142,10 +155,9 @@ class Plan:
         )
         first, _ = tasks.one_pass(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
         if not shown:
-            self.first_turn(first[0])
+            self._longest_prompts[key] = len(self.model.chat.begin(self.first_turn(first[0])).ids)
             return tasks
-        for task in first if rows.has_images else ():
-            tasks.prompt_length(task.row)
+        self._longest_prompts[key] = max(tasks.prompt_length(task.row) for task in first)
         strings = (t.row for t in first if isinstance(t.row.prompt, str) and not t.row.images)
         plain = next(strings, None)
         if plain and self.settings.system_prompt is not None:

@@ -14,6 +14,7 @@ from env_runners.records import Group
 from learner.core.advantages import group_advantages
 from learner.core.division import deal, token_weights
 from learner.core.losses import LOSSES, Loss, Objective, Tokens
+from learner.core.room import out_of_memory
 from learner.core.samples import Sample
 from learner.core.update import Work
 from learner.settings.validation import Settings
@@ -45,9 +46,9 @@ class UserFunction:
     def __call__(self, like: Tensor, **arguments: Any) -> Tensor:
         try:
             result = torch.as_tensor(self._function(**arguments))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if out_of_memory(error):
+                raise
             raise InputError(f"{self._key} failed:\n{user_traceback(error)}") from None
         if result.shape != like.shape:
             raise InputError(

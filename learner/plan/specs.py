@@ -3,7 +3,7 @@
 from env_runners.engines.base import EngineSpec
 from env_runners.records import MAIN
 from env_runners.runner import RunnerSpec
-from learner.plan.memory import Budget
+from learner.plan.budget import Budget
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
 from learner.records import LearnerSpec
@@ -19,6 +19,7 @@ def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
         gpus=placement.runners.gpus,
         shares_gpu=placement.shared,
         memory_share=budget.engine_share,
+        cache_tokens=budget.cache_tokens,
         args=plan.settings.engine_args,
         images=plan.has_images,
     )
@@ -33,6 +34,9 @@ def learner_spec(plan: Plan, placement: Placement, budget: Budget) -> LearnerSpe
         pictured=plan.model.pictured_prompts() if plan.has_images else (),
         sharded=budget.sharded,
         max_tokens=budget.max_tokens,
+        recomputes=budget.learner.recomputes,
+        offloads=budget.offloads,
+        parks=budget.parks,
         shares_gpu=placement.shared,
         threads=placement.learners.threads,
     )

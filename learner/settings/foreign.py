@@ -31,7 +31,7 @@ _ADVICE = {
     "vllm_importance_sampling_mode": "use sampler_correction, which truncates per token",
     "vllm_importance_sampling_cap vllm_importance_sampling_clip_max": "use sampler_correction_cap",
     "vllm_max_model_length max_seq_length": "set max_prompt_length and max_completion_length",
-    "load_in_4bit load_in_8bit quantization_config": "remove it: quantised bases aren't supported",
+    "load_in_8bit quantization_config": "use load_in_4bit, with lora_rank",
     "logging_steps log_completions": "remove it: every iteration is logged in full",
     "lora_dropout disable_dropout": "remove it: dropout is always off",
     "steps_per_generation": _STEPS,
@@ -53,7 +53,6 @@ _ADVICE = {
     "use_cpu": "set num_gpus_per_learner and num_gpus_per_env_runner to 0",
     "per_device_eval_batch_size": "remove it: the engine batches by itself",
     "resume_from_checkpoint": "remove it: a run resumes when output_dir holds it",
-    "optim": "remove it: the optimizer is always fused AdamW",
     "remove_unused_columns": "remove it: every column reaches the reward functions",
     "use_liger_kernel": "remove it: logits are never held whole",
 }

@@ -101,6 +101,8 @@ class Keys(BaseModel):
     """By default the rank."""
     lora_target_modules: Exported[Several[Text] | None] = None
     """Such as `[q_proj, v_proj]`. By default the language model's linear layers but the head."""
+    load_in_4bit: Exported[bool] = False
+    """Holds the frozen base in NF4, in learner and engine alike. Needs `lora_rank`."""
     freeze_vision_tower: bool = False
     """The tower is always frozen under LoRA, and in a run without images."""
     processor_kwargs: Exported[dict[str, Any]] = {}
@@ -170,6 +172,8 @@ class Keys(BaseModel):
     # Update
     lr: Free[NonNegative] = 1e-6
     """AdamW's learning rate. LoRA usually wants ten times as much."""
+    optim: Free[Literal["adamw", "adamw_8bit"]] = "adamw"
+    """`adamw_8bit` holds Adam's state in 2 bytes a parameter, in place of 8."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """`linear` and `cosine` fall to 0 at `iterations`."""
     warmup_steps: Natural = 0
@@ -213,9 +217,9 @@ class Keys(BaseModel):
     """Bounds memory, and doesn't change the update. By default 4,096 on a CPU, and what fits a
     GPU, up to 16,384. A longer sample goes alone."""
     gradient_checkpointing: Free[bool] = False
-    """Recomputes layers, to save memory."""
+    """Recomputes layers, to save memory. A run that needs it turns it on by itself."""
     share_prefixes: Free[bool] = True
-    """`false` trains on padded batches."""
+    """`false` trains on padded batches, and compiles nothing."""
 
     # Evaluation
     evaluation_interval: Free[Natural | None] = None
@@ -234,6 +238,9 @@ class Keys(BaseModel):
     """The score that passes."""
 
     # Scale
+    total_gpus: Free[Natural | Literal["all"] | None] = None
+    """The GPUs that the plan may [lay out](clusters.md#sizing). The keys below win where they are
+    set. By default `all` on a Ray that Cohort starts, and else two at most."""
     num_env_runners: Free[Natural | Auto] = "auto"
     """[Actors](clusters.md) that sample. 0 is in this process; `auto` is 0 without GPUs."""
     num_learners: Free[Natural | Auto] = "auto"
@@ -250,9 +257,10 @@ class Keys(BaseModel):
     share_gpus: Free[bool | Auto] = "auto"
     """An engine and a learner take turns on each GPU. `auto` does so when there are too few."""
     offload_optimizer: Free[bool] = False
-    """Keeps Adam's state in host memory between updates."""
+    """Keeps Adam's state in host memory between updates. A run that needs it turns it on by
+    itself."""
     parallelism: Free[Literal["auto", "ddp", "fsdp"]] = "auto"
-    """`auto` shards if the learner would fill half a GPU."""
+    """`auto` shards if the learner would fill half a GPU, or not fit it."""
     weight_transport: Free[Literal["object_store", "nccl"]] = "object_store"
     """How weights or an adapter reach the engines. `nccl` is for vLLM on GPUs of its own."""
     max_staleness: Free[Natural] = 0
@@ -281,5 +289,8 @@ class Keys(BaseModel):
     """In iterations. A run also saves when it ends or is stopped."""
     save_total_limit: Free[Count | None] = 2
     """Checkpoints kept, or `null` for all."""
+    save_precision: Exported[Free[Literal["fp32", "bf16"]]] = "fp32"
+    """Of `model/` and `cohort export`. `bf16` is half the size, and rounds away most of a short
+    run's small steps. Checkpoints and adapters are always in fp32."""
     report_to: Free[Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], _TRACKERS]] = []
     """The [trackers](metrics.md#trackers) that also get the metrics."""

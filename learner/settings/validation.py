@@ -95,6 +95,13 @@ class Settings(Keys):
             raise InputError("env_config and env_actions need env. Set that too.")
         if self.weight_transport == "nccl" and self.engine == "transformers":
             raise InputError("weight_transport is nccl, which needs engine: vllm.")
+        if self.load_in_4bit and (
+            self.parallelism == "fsdp" or self.num_gpus_per_env_runner not in ("auto", 0, 1)
+        ):
+            raise InputError(
+                "load_in_4bit keeps the whole base on each GPU, so it can't go with parallelism: "
+                "fsdp or with num_gpus_per_env_runner above 1. Remove one of them."
+            )
         for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
             raise InputError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
         for key in ("output_dir", "checkpoint_dir"):

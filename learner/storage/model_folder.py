@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from env_runners.weights.chunks import Chunk, chunked
+from env_runners.weights.models import DTYPES
 from learner.models.source import ModelSource
 from learner.storage.checkpoints import serialise
 from rewards.errors import InputError
@@ -40,18 +41,19 @@ def _replacing(path: Path) -> Iterator[Path]:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _tensors(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(chunks: Iterable[Chunk], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     for chunk in chunks:
         for name, tensor in chunk.items():
-            yield name, tensor.to("cpu", copy=True)  # so that the object store can let go
+            own = dtype if tensor.is_floating_point() else tensor.dtype
+            yield name, tensor.to("cpu", own, copy=True)  # so that the object store can let go
 
 
-def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> None:
-    """`chunks` are in fp32: bf16 would round most of a short run's steps away."""
+def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk], precision: str) -> None:
+    dtype = DTYPES[precision]
     with _replacing(path) as folder:
         files: dict[str, str] = {}
         size = 0
-        for index, shard in enumerate(chunked(_tensors(chunks), SHARD_BYTES)):
+        for index, shard in enumerate(chunked(_tensors(chunks, dtype), SHARD_BYTES)):
             name = f"model-{index + 1:05}.safetensors"
             (folder / name).write_bytes(serialise(shard))
             files |= dict.fromkeys(shard, name)
@@ -62,7 +64,7 @@ def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> Non
             listing = {"metadata": {"total_size": size}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
         config = copy.deepcopy(source.config)
-        config.dtype = torch.float32
+        config.dtype = dtype
         config.save_pretrained(folder)
         # Its own `save_pretrained` refuses settings that many published models have.
         source.generation_config.to_json_file(folder / "generation_config.json")
@@ -72,7 +74,9 @@ def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> Non
 def write_adapter(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> None:
     assert source.spec.lora is not None
     with _replacing(path) as folder:
-        (folder / "adapter_model.safetensors").write_bytes(serialise(Chunk(_tensors(chunks))))
+        (folder / "adapter_model.safetensors").write_bytes(
+            serialise(Chunk(_tensors(chunks, torch.float32)))
+        )
         config = source.spec.lora | {"base_model_name_or_path": source.spec.model_id}
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
         _save_processor(source, folder)

@@ -1,7 +1,6 @@
 """The RLlib Learner: one rank of the update."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import ray
@@ -14,21 +13,25 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.train._internal.utils import get_address_and_port
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
-from torch.distributed.tensor import DTensor
 
 from env_runners.chatter import hushed
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk, chunked
+from env_runners.weights.staging import downloaded
+from learner.core.adam import Adam
 from learner.core.device import to_device
+from learner.core.ranks import Ranks
+from learner.core.room import Room
 from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.shards import Shards
 from learner.core.tally import REDUCERS, Tally
-from learner.core.update import Passes, Work, make_optimizer, update
+from learner.core.update import Passes, Update, Work
 from learner.models import tensor_streams
 from learner.records import LearnerInfo, LearnerSpec
 from learner.worker.module import GRPOModule
+from learner.worker.parking import Parking
 
 TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
-DDP = {"broadcast_buffers": False, "find_unused_parameters": True, "gradient_as_bucket_view": True}
 
 
 class GRPOLearner(TorchLearner):
@@ -37,15 +40,14 @@ class GRPOLearner(TorchLearner):
     def build(self) -> None:
         self.spec: LearnerSpec = self.config.learner_config_dict["spec"]
         set_num_threads(self.spec.threads)
-        # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
-        self._ranks = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
+        self._room = Room(self.spec.max_tokens)
         self._chunks: Iterator[Chunk] = iter(())
         # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
         self._version: int | None = None
-        self.config.torch_ddp_kwargs = DDP
         with hushed(self.config.log_level):
             super().build()
         self.metrics.reset()  # What RLlib logs only here would read NaN ever after.
+        self._parking = Parking(self.own_module.parameters() if self.spec.parks else ())
         self._make_room()
 
     @property
@@ -60,13 +62,16 @@ class GRPOLearner(TorchLearner):
         return MultiRLModuleSpec(rl_module_specs={DEFAULT_MODULE_ID: self._module_spec}).build()
 
     def _make_modules_ddp_if_necessary(self) -> None:
-        if not self.spec.sharded:
-            super()._make_modules_ddp_if_necessary()
+        """`Ranks` takes DDP's place, and says why."""
+        # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
+        host: Any = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
+        self.ranks = Shards(host, self.own_module.policies) if self.spec.sharded else Ranks(host)
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         keys, policy = self.spec.settings, self.own_module.policy
         betas = keys.adam_beta1, keys.adam_beta2
-        self.optimizer = make_optimizer(policy, betas, keys.weight_decay)
+        eight_bit = keys.optim == "adamw_8bit"
+        self.optimizer = Adam(policy, betas, keys.weight_decay, eight_bit, self.spec.offloads)
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.register_optimizer(module_id=module_id, optimizer=self.optimizer, params=trained)
 
@@ -78,13 +83,15 @@ class GRPOLearner(TorchLearner):
 
         self._version, self._tally = work.version, Tally()
         self.before_gradient_based_update(timesteps={})
-        self._move_optimizer(self._device)
+        self.optimizer.come()
+        self._parking.come()
         module, keys = self.own_module, self.spec.settings
-        no_sync = getattr(self.module[DEFAULT_MODULE_ID], "no_sync", nullcontext)
-        passes = Passes(self._place, self._train, module.reference if keys.beta else None, no_sync)
-        limits = self.spec.max_tokens, keys.grad_clip
+        passes = Passes(self._place, self._train, module.reference if keys.beta else None)
+        limits = self._room, keys.grad_clip
         with self.optimizer.register_step_pre_hook(advance):
-            update(module.policy, self.optimizer, work, passes, self._tally, *limits, self._ranks)
+            Update(module.policy, self.optimizer, passes, self._tally, *limits, self.ranks).run(
+                work
+            )
         advance()  # even if every step was skipped
         self.after_gradient_based_update(timesteps={})
         self._make_room()
@@ -92,7 +99,9 @@ class GRPOLearner(TorchLearner):
         for name, summary in self._tally.summaries().items():
             for field, value in summary._asdict().items():
                 self.metrics.log_value((TALLIES, name, field), value, reduce=REDUCERS[field])
-        return self.metrics.reduce()
+        logged = self.metrics.reduce()
+        self.metrics.delete(TALLIES)  # One that the next update doesn't make would read NaN.
+        return logged
 
     def version(self) -> int | None:
         """After an update that broke off, this is still its own only if no weight has changed."""
@@ -123,18 +132,10 @@ class GRPOLearner(TorchLearner):
 
     def _make_room(self) -> None:
         """For an engine on the same GPU."""
-        if self.spec.settings.offload_optimizer:
-            self._move_optimizer(torch.device("cpu"))
+        self.optimizer.leave()
+        self._parking.leave()
         if self.spec.shares_gpu:
             torch.cuda.empty_cache()
-
-    def _move_optimizer(self, device: torch.device) -> None:
-        for state in self.optimizer.state.values():
-            for kind, tensor in state.items():
-                if isinstance(tensor, DTensor):  # whose own `to` would keep the mesh's device
-                    tensor._local_tensor = tensor._local_tensor.to(device)
-                else:
-                    state[kind] = tensor.to(device)
 
     def describe(self) -> LearnerInfo:
         module = self.own_module
@@ -146,9 +147,7 @@ class GRPOLearner(TorchLearner):
         return self._learner_index == 0 or self.spec.sharded
 
     def state(self) -> tensor_streams.Named:
-        if self.spec.sharded:
-            self._move_optimizer(self._device)  # Shards are gathered there.
-        return tensor_streams.state(self.own_module.model, self.optimizer)
+        return tensor_streams.state(self.own_module.model, self.optimizer, self.ranks)
 
     def whole_state(self, components: Any, not_components: Any) -> dict[str, Any]:
         """From the first rank alone, or the driver would get a copy from each."""
@@ -157,29 +156,31 @@ class GRPOLearner(TorchLearner):
 
     def load_state(self, chunk: Chunk, first: bool) -> None:
         if first:
-            self.optimizer.state.clear()
+            self.optimizer.reset()
         tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
-        self._make_room()
 
     def _get_optimizer_state(self) -> dict[str, Any]:
         own = (pair for pair in self.state() if not pair[0].startswith("weights/"))
-        arrays = tensor_streams.as_arrays(own)
-        self._make_room()
-        return arrays
+        return tensor_streams.as_arrays(own)
 
     def _set_optimizer_state(self, state: dict[str, Any]) -> None:
         self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=True)
 
-    def open_stream(self, select: Callable[["GRPOLearner"], tensor_streams.Named]) -> None:
-        self._chunks = chunked(select(self) if self._reads else ())
+    def open_stream(
+        self, select: Callable[["GRPOLearner"], tensor_streams.Named], broadcast: bool
+    ) -> None:
+        self._chunks, self._broadcasts = chunked(select(self) if self._reads else ()), broadcast
+        if self.config.num_learners and not broadcast:
+            # On the other ranks too, since each must gather a chunk when the first does.
+            self._chunks = downloaded(self._chunks, self._device, keep=self._learner_index == 0)
 
-    def next_chunk(self, broadcast: bool) -> list[Any]:
+    def next_chunk(self) -> list[Any]:
         """Empty at the end. An actor answers without the bytes, so they never reach the driver."""
         if (chunk := next(self._chunks, None)) is None:
             self._make_room()
         if chunk is None or self._learner_index > 0:
             return []
-        if broadcast:
+        if self._broadcasts:
             return [self._sender.send(chunk)]
         return [ray.put(chunk) if self.config.num_learners else chunk]
 
@@ -193,7 +194,8 @@ class GRPOLearner(TorchLearner):
 
     def shutdown(self) -> None:
         # In the driver's process nothing else would give the memory back.
-        self._module, self._chunks = None, iter(())
+        self._module, self._chunks, self.ranks = None, iter(()), Ranks()
+        self._parking = Parking(())
         self.optimizer.state.clear()
         self.optimizer.param_groups.clear()
         self._params.clear()

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from learner.core.policy import ComputePath, Policy
+from env_runners.weights import quantised
+from env_runners.weights.models import cast_parameters
+from learner.core.policy import Policy
 from learner.core.probe import choose_path
+from learner.core.ranks import local, own_part
 from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.shards import shard
 from learner.models import lora, tensor_streams
 from learner.records import LearnerSpec
-from rewards.errors import InputError
 
 
 class GRPOModule(TorchRLModule):
@@ -21,16 +23,8 @@ class GRPOModule(TorchRLModule):
     def setup(self) -> None:
         self.spec: LearnerSpec = self.model_config["spec"]
         self.policy, keys = self._load(trained=True), self.spec.settings
-        self.note = choose_path(self.policy, self.spec.pictured)
-        if not keys.share_prefixes:
-            self.policy.use(ComputePath(tree=False, tiled_head=self.policy.path.tiled_head))
-        if keys.gradient_checkpointing:
-            if not self.policy.layers():
-                raise InputError(
-                    f"gradient_checkpointing: {type(self.model).__name__} marks no layers "
-                    "that can be recomputed. Set it to false."
-                )
-            self.policy.checkpoint_layers()
+        self.policy.recomputes = self.spec.recomputes
+        self.note = choose_path(self.policy, self.spec.pictured, keys.share_prefixes)
         self.frozen: Policy | None = None
         if keys.beta and not self.spec.model.lora:
             self.frozen = self._load(trained=False)
@@ -41,6 +35,10 @@ class GRPOModule(TorchRLModule):
         """The transformers model."""
         return self.policy.model
 
+    @property
+    def policies(self) -> list[Policy]:
+        return [self.policy] if self.frozen is None else [self.policy, self.frozen]
+
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The trained parameters. RLlib's own would take the frozen ones too, and fails on bf16."""
         return tensor_streams.as_arrays(tensor_streams.trained(self.model).items())
@@ -48,8 +46,7 @@ class GRPOModule(TorchRLModule):
     @torch.no_grad()
     def set_state(self, state: dict[str, Any]) -> None:
         for name, parameter in tensor_streams.trained(self.model).items():
-            whole = torch.asarray(state[name], copy=True)
-            parameter.copy_(tensor_streams.own_part(whole, parameter))
+            local(parameter).copy_(own_part(torch.asarray(state[name], copy=True), parameter))
 
     def _forward(self, batch: MicroBatch, **kwargs: Any) -> Likelihoods:
         return self.policy(batch)
@@ -67,6 +64,8 @@ class GRPOModule(TorchRLModule):
         model = spec.load("auto").requires_grad_(trained)
         if trained and spec.lora:
             lora.attach(model, spec, with_reference=keys.beta > 0)
+        if spec.four_bit:
+            quantised.quantise(model, device)
         policy = Policy(model, keys.temperature, dtype)
         if not self.spec.pictured:
             for module, name in policy.vision_parameters:
@@ -79,13 +78,9 @@ class GRPOModule(TorchRLModule):
         # The root comes last and takes what is left, so a tied embedding and head stay together,
         # and a vision tower is gathered in every pass, whether or not this rank has images.
         for part in [*policy.layers(), policy]:
-            for name, parameter in part.named_parameters():
-                master = parameter.requires_grad or "lora_" in name
-                if parameter.dtype != (wanted := torch.float32 if master else dtype):
-                    parameter.data = parameter.data.to(wanted)
+            cast_parameters(part, dtype)
             if mesh is None:
                 part.to(device)
             else:
-                mixed = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-                fully_shard(part, mesh=mesh, mp_policy=mixed, reshard_after_forward=True)
+                shard(part, mesh, dtype)
         return policy

@@ -1,13 +1,19 @@
+from functools import partial
+
 import pytest
 import ray
 import torch
 from ray import tune
 
+from learner.driver import cluster, placing
+from learner.plan.plan import Plan
+from scripts.fit_page import workload
 from tests.cluster.logical_gpus import CpuGRPO
 from tests.folders import save_tiny_model
 from tests.runs import tiny_config
 
 AUTO = {"num_gpus_per_learner": "auto", "num_gpus_per_env_runner": "auto", "iterations": 1}
+BIG = {"prompts_per_iteration": 256, "precision": "bf16"}
 EIGHT = {"num_learners": 4, "num_env_runners": 2, "num_gpus_per_env_runner": 2}
 
 
@@ -33,7 +39,7 @@ def assert_disjoint(result):
 @pytest.mark.cluster
 def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
     start_ray(gpus=8)
-    config = tiny_config(model_id=model_folder, **AUTO | EIGHT)
+    config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)
     algorithm = CpuGRPO(config)
     try:
         assert ray.available_resources().get("GPU", 0) == 0
@@ -60,6 +66,50 @@ def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, g
     assert calls == [["start", "sleep", "weights 0", "sleep", "weights 1"]] * gpus
 
 
+@pytest.mark.cluster
+def test_a_wide_runner_shares_its_learners_cards_and_so_does_its_replacement(
+    no_ray, model_folder, said
+):
+    start_ray(gpus=5)
+    keys = {"num_gpus_per_env_runner": 2, "share_gpus": True}
+    algorithm = CpuGRPO(tiny_config(model_id=model_folder, **AUTO | keys | {"iterations": 9}))
+    try:
+        results = [algorithm.train()]
+        ray.kill(algorithm.env_runner_group._runners[0])
+        results.append(algorithm.train())
+    finally:
+        algorithm.stop()
+    for result in results:
+        (runners,), learners = result["runner_cards"], result["learner_cards"]
+        assert [[card] for card in sorted(runners)] == sorted(learners)
+        assert len(set(runners)) == 2
+    assert any(line.startswith("3 of the cluster's 5 GPUs sit idle") for line in said())
+
+
+@pytest.mark.cluster
+def test_only_a_ray_that_cohort_starts_is_filled_by_default(no_ray, model_folder, monkeypatch):
+    big = workload("8B")
+    monkeypatch.setattr(
+        Plan, "workload", property(lambda plan: big._replace(settings=plan.settings))
+    )
+
+    def config(**keys):
+        return tiny_config(model_id=model_folder, engine="auto", **AUTO | BIG | keys)
+
+    def taken(**keys):
+        return placing.of_run(config(**keys), Plan.of(config(**keys).settings()), None).gpus
+
+    def reserved(**keys):
+        return CpuGRPO.default_resource_request(config(**keys)).required_resources["GPU"]
+
+    monkeypatch.setattr(ray, "init", partial(ray.init, num_cpus=8, num_gpus=8))
+    cluster.connect()
+    assert (taken(), taken(total_gpus=4), reserved(), reserved(total_gpus=4)) == (8, 4, 2, 4)
+    ray.shutdown()
+    start_ray(gpus=8)
+    assert (taken(), taken(total_gpus="all")) == (2, 8)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("gpus", "keys"),
@@ -69,6 +119,9 @@ def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, g
         (1, {"lora_rank": 8, "beta": 0.1}),
         (1, {"offload_optimizer": True}),
         (1, {"num_learners": 0}),
+        (1, {"lora_rank": 8, "load_in_4bit": True}),
+        (1, {"optim": "adamw_8bit"}),
+        (2, {"num_gpus_per_env_runner": 2, "share_gpus": True}),
         (2, {"max_staleness": 1}),
         (2, {"weight_transport": "nccl"}),
         (2, {"num_learners": 2, "parallelism": "ddp"}),

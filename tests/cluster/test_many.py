@@ -57,7 +57,8 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     samples = [replace(s, weights=2 * s.weights) for s in tiny.random_samples(0, groups=4, size=1)]
     expected, _ = gradient(one, samples)
     actual, summaries = gradient(two, samples[:3], samples[3:])
-    assert summaries["tokens"].finite == 6  # Three passes each, two of them filler.
+    # Sharded ranks make the same number of passes, so two are filler.
+    assert summaries["tokens"].finite == (6 if parallelism == "fsdp" else 4)
     assert tiny.relative_error(actual, expected) < 1e-5
     # One rank has nothing to train.
     assert tiny.relative_error(gradient(two, [], samples)[0], expected) < 1e-5

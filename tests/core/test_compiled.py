@@ -21,6 +21,7 @@ def compilations(monkeypatch):
     monkeypatch.setattr(compiling, "compiles_on", lambda device: True)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     monkeypatch.setattr(compiling, "_compile", functools.cache(compiling._compile.__wrapped__))
+    monkeypatch.setattr(fused_attention, "_shared_memory", lambda device: 1 << 20)
     torch.compiler.reset()
     return counter
 
@@ -33,6 +34,7 @@ def pack(policy, samples):
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window):
     layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
+    layout = fused_attention.in_whole_blocks(layout)
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
     mask = fused_attention.block_mask(positions, ends, window)
     size, block = mask.shape[-1], fused_attention.BLOCK
@@ -68,7 +70,7 @@ def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, com
         actual = policy(pack(policy, samples)).logprobs
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts.append(compilations.frame_count)
-    assert counts == [2] * 4  # attention and the head
+    assert counts == [3 if architecture == "gemma2" else 2] * 4  # each kind of layer, and the head
 
 
 def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
@@ -78,7 +80,9 @@ def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
     for length in (7, 50, 1, 33):
         hidden = torch.randn(length, 16, requires_grad=True)
         targets, inputs = torch.randint(600, (length,)), (hidden, *layer.parameters())
-        tiled = head.tiled_scores(hidden, layer, targets, head.LogitTransform(temperature=0.7))
+        tiled = head.tiled_scores(
+            hidden, layer, targets, head.LogitTransform(temperature=0.7), True
+        )
         plain = head.plain_scores(layer(hidden), targets, 0.7)
         gradients = (torch.autograd.grad(s.logprobs.sum(), inputs) for s in (tiled, plain))
         torch.testing.assert_close(*gradients)
@@ -89,8 +93,8 @@ def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
 def test_too_many_recompilations_are_an_error(compilations):
     double = compiling.compiled(lambda x: 2 * x)
     with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
-        for dimensions in range(1, 20):
-            double(torch.ones([2] * dimensions))
+        for dimensions in range(1, compiling.MAX_GRAPHS + 2):
+            double(torch.ones([1] * dimensions))
 
 
 @pytest.mark.gpu

@@ -7,9 +7,9 @@ from learner.core import metrics
 from learner.core.division import token_weights
 from learner.core.losses import LOSSES, Objective
 from learner.core.packing import PADDED
+from learner.core.ranks import FILLER
 from learner.core.samples import Likelihoods
 from learner.core.tally import Tally
-from learner.core.update import FILLER
 from tests import tiny
 
 NAN, INF = math.nan, math.inf
@@ -20,7 +20,7 @@ def evaluate(objective, logprobs, advantage=-1.0, **columns):
     """The loss, its gradient and the tallies, for one sample with the given log-probs."""
     count = len(logprobs)
     sample = (
-        tiny.sample(range(count + 1), advantage=advantage, weight=1 / count) if count else FILLER
+        tiny.sample(range(count + 1), advantage=advantage, weight=1 / count) if count else FILLER[0]
     )
     batch = PADDED.pack([sample], torch.device("cpu"))
     logprobs = torch.tensor(logprobs, dtype=torch.float32, requires_grad=True)

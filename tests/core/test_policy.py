@@ -91,7 +91,7 @@ def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
     policy = Policy(copy.deepcopy(model))
     choose_path(policy)
     before = saved(policy, samples)
-    policy.checkpoint_layers()
+    policy.recomputes = True
     assert saved(policy, samples) < before / 2
     assert_matches(policy, model, samples)
 

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from learner.core.adam import Adam
 from learner.core.losses import LOSSES, Objective
 from learner.core.policy import FAST, PLAIN, Policy
-from learner.core.update import Work, make_optimizer
+from learner.core.update import Work
 from tests import tiny
 
 UNCORRECTED = Objective(sampler_cap=None)
@@ -71,7 +72,7 @@ def test_a_non_finite_gradient_skips_the_step_and_is_counted():
     before = copy.deepcopy(policy.state_dict())
     policy.model.lm_head.weight.register_hook(lambda grad: grad * torch.nan)
     work = Work([tiny.random_samples(0)], [0.1])
-    report = tiny.run_update(policy, make_optimizer(policy), work, max_tokens=1000)
+    report = tiny.run_update(policy, Adam(policy), work, max_tokens=1000)
     assert report["skipped_steps"] == 1
     assert "grad_norm" not in report
     torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
@@ -84,7 +85,7 @@ def test_a_tiny_step_survives_bf16_compute(device):
     weight = policy.model.model.layers[0].mlp.up_proj.weight
     weight.data.fill_(0.02)
     work = Work([tiny.random_samples(0)], [1e-6])
-    tiny.run_update(policy, make_optimizer(policy), work, UNCORRECTED, max_tokens=1000)
+    tiny.run_update(policy, Adam(policy), work, UNCORRECTED, max_tokens=1000)
     assert (weight - 0.02).abs().median().item() == pytest.approx(1e-6, rel=0.02)
 
 
@@ -97,7 +98,7 @@ def test_later_steps_compare_with_the_weights_before_the_first():
         return UNCORRECTED(scores, batch, tally)
 
     work = Work([samples[:1], samples[4:5]], [1e-2] * 4)
-    report = tiny.run_update(policy, make_optimizer(policy), work, objective, max_tokens=1000)
+    report = tiny.run_update(policy, Adam(policy), work, objective, max_tokens=1000)
     expected = [tiny.own_logprobs(model, s.ids, s.trained) for s in (samples[0], samples[4])]
     torch.testing.assert_close(seen, expected * 2)
     assert abs(np.log(report["policy_ratio/max"])) > 0.01

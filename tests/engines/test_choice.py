@@ -7,7 +7,6 @@ import torch
 
 from env_runners.engines import choice
 from env_runners.engines.base import EngineSpec
-from env_runners.engines.vllm_engine import engine_arguments
 from env_runners.weights.models import ModelSpec
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
@@ -53,20 +52,6 @@ def test_auto_takes_vllm_where_it_can_run(model_folder, tmp_path):
     assert choice.choose_engine(spec_of(model_folder))[0] == "vllm"
     name, reason = choice.choose_engine(spec_of(save_tiny_model(tmp_path, head_dim=16)))
     assert (name, "size 16" in reason) == ("transformers", True)
-
-
-@pytest.mark.vllm
-def test_gpu_arguments_are_ones_that_vllm_takes(model_folder):
-    choice.choose_engine(spec_of(model_folder))
-    from vllm import EngineArgs
-
-    spec = spec_of(
-        model_folder, gpus=2, shares_gpu=True, memory_share=0.4, args={"max_num_seqs": 7}
-    )
-    parsed = EngineArgs(**engine_arguments(spec))
-    assert (parsed.tensor_parallel_size, parsed.distributed_executor_backend) == (2, "mp")
-    assert (parsed.gpu_memory_utilization, parsed.enable_sleep_mode) == (0.4, True)
-    assert (parsed.max_model_len, parsed.max_num_seqs) == (100, 7)
 
 
 @pytest.mark.vllm

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from learner.settings.foreign import FOREIGN
 from learner.settings.validation import Settings
-from scripts import config_page
+from scripts import config_page, fit_page
 from tests.runs import ROWS, lines
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +31,10 @@ def test_every_key_is_listed_with_its_default():
 def test_the_config_page_is_what_the_declarations_give():
     assert page("config") == config_page.page(), "Run `make docs`."
     assert all(field.description for field in Settings.model_fields.values())
+
+
+def test_the_table_of_models_and_cards_is_what_the_plan_gives():
+    assert page("fit") == fit_page.page() + "\n", "Run `make docs`."
 
 
 def test_every_metric_is_listed(build, tmp_path):

@@ -1,14 +1,8 @@
-from dataclasses import replace
-
 import pytest
 
-from learner.plan import memory
-from learner.plan.memory import GIB
 from learner.plan.placement import TooSmall, place
-from learner.plan.plan import Plan
 from learner.settings.validation import Settings
 from rewards.errors import InputError
-from tests.runs import tiny_config
 
 
 def on(gpus, nodes=1, cpus=16, **keys):
@@ -50,6 +44,8 @@ def test_a_single_gpu_is_reserved_and_shared():
             False,
             [2, 2, 1, 1, 1, 1],
         ),
+        (8, {"num_gpus_per_env_runner": 2, "share_gpus": True}, True, [2]),
+        (8, {"num_learners": 8, "num_gpus_per_env_runner": 4}, True, [4, 4]),
         (1, {"num_gpus_per_env_runner": 0}, False, [1]),
         (1, {"num_learners": 0}, True, []),
     ],
@@ -84,7 +80,7 @@ def test_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, mess
     ("gpus", "keys", "message"),
     [
         (1, {"max_staleness": 1}, "can't overlap"),
-        (8, {"share_gpus": True, "num_gpus_per_env_runner": 2}, "share_gpus needs"),
+        (8, {"share_gpus": True, "num_learners": 3, "num_env_runners": 2}, "share_gpus needs"),
         (2, {"num_learners": 0, "num_env_runners": 1}, "make both at least 1"),
         (2, {"parallelism": "fsdp"}, "2 or more"),
     ],
@@ -92,48 +88,3 @@ def test_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, mess
 def test_layouts_that_cannot_work_are_refused(gpus, keys, message):
     with pytest.raises(InputError, match=message):
         on(gpus, **keys)
-
-
-@pytest.fixture
-def fit(model_folder):
-    """The budget of a 1.5B model on GPUs of some size."""
-
-    def fit(gib, gpus=1, **keys):
-        scale = {"num_gpus_per_learner": 1, "num_gpus_per_env_runner": 1, "precision": "bf16"}
-        plan = Plan.of(tiny_config(model_id=model_folder, **scale | keys).settings())
-        config = plan.model.config
-        config.update({"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28})
-        trained = 20_000_000 if "lora_rank" in keys else 1_500_000_000
-        plan = replace(
-            plan, model=replace(plan.model, parameters=1_500_000_000, trained_parameters=trained)
-        )
-        placement = place(plan.settings, [{"CPU": 8, "GPU": gpus}])
-        return memory.budget(plan, placement, gib * GIB, gib * GIB)
-
-    return fit
-
-
-def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(fit):
-    with pytest.raises(InputError, match=r"learner won't fit.*25.1 GiB of a 24.0 GiB.*lora_rank"):
-        fit(24)
-    assert fit(24, lora_rank=8).max_tokens >= 2048
-    with pytest.raises(InputError, match=r"micro-batch won't fit.*gradient_checkpointing"):
-        fit(40, max_tokens_per_microbatch=32_768)
-    assert (
-        fit(40, max_tokens_per_microbatch=32_768, gradient_checkpointing=True).max_tokens == 32_768
-    )
-    with pytest.raises(InputError, match=r"engine won't fit.*max_prompt_length"):
-        fit(40, engine_args={"gpu_memory_utilization": 0.05})
-
-
-def test_a_sharing_engine_leaves_room_for_adams_state(fit):
-    assert (1 - fit(40).engine_share) * 40 * GIB > 12 * 1.5e9
-    assert fit(40, offload_optimizer=True).engine_share == pytest.approx(
-        fit(40).engine_share + 8 * 1.5e9 / (40 * GIB)
-    )
-    assert fit(40, gpus=2).engine_share == 0.9
-
-
-def test_learners_shard_when_a_whole_copy_would_crowd_the_gpu(fit):
-    assert fit(24, gpus=8, num_learners=4).sharded
-    assert not fit(80, gpus=8, num_learners=4).sharded

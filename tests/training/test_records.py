@@ -13,7 +13,8 @@ from learner import GRPOConfig
 from learner.core.losses import LOSSES
 from learner.core.policy import FAST, Policy
 from learner.core.update import Work
-from learner.plan import memory, specs
+from learner.plan import specs
+from learner.plan.budget import budget
 from learner.plan.placement import place
 from learner.plan.plan import Plan
 from learner.plan.recipe import Recipe
@@ -80,7 +81,7 @@ def test_a_task_is_played_and_scored_by_the_part_that_it_names(local_ray, model_
     plan = Plan.of(tiny_config(model_id=model_folder).settings())
     game = Plan.of(tiny_config(model_id=model_folder, env=Counting, rewards=[]).settings())
     placement = place(plan.settings, [{"CPU": 2}])
-    spec = specs.runner_spec(plan, placement, memory.budget(plan, placement, None, None))
+    spec = specs.runner_spec(plan, placement, budget(plan.workload, placement, None, None))
     runner, task, groups = GRPOEnvRunner(config=GRPOConfig()), next(plan.training.tasks()), {}
     try:
         runner.start(spec._replace(parts=spec.parts | {"game": game.rules}))

@@ -53,7 +53,7 @@ def kill_learner(algorithm):
     """In this process a death is a learner that never answers again."""
     group = algorithm.learner_group
     if group.is_local:
-        group._call = mock.Mock(side_effect=LearnerLost("it died"))
+        group._begin = mock.Mock(side_effect=LearnerLost("it died"))
     else:
         ray.kill(group._workers[-1])
 

@@ -1,0 +1,154 @@
+"""AdamW in fp32 or in 8 bits, on this rank's own part of each parameter."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from learner.core.ranks import local
+
+EPSILON = 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq")
+BLOCK = 256  # values that share a scale, in bitsandbytes' kernel
+SMALLEST_IN_8_BITS = 4096  # Smaller tensors, such as norms, are sensitive and save nothing.
+
+
+class Adam(torch.optim.Optimizer):
+    """Decays no biases or norms. Each step brings its own learning rate.
+
+    torch's and bitsandbytes' own make their state in the first step, where running out of memory
+    would leave some weights changed. The latter also waits for the GPU after every tensor.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        eight_bit: bool = False,
+        offloads: bool = False,
+    ) -> None:
+        trained = [p for p in model.parameters() if p.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        super().__init__([g for g in groups if g["params"]], {"lr": 0.0, "betas": betas})
+        self._eight_bit, self._offloads = eight_bit, offloads
+        self.reset()
+
+    def reset(self) -> None:
+        """To the state before any step."""
+        self.state.clear()
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            own, state = local(parameter), self.state[parameter]
+            device = torch.device("cpu") if self._offloads else own.device
+            coded = self._eight_bit and parameter.numel() >= SMALLEST_IN_8_BITS
+            # The 8-bit kernel takes the step as a number.
+            state["step"] = torch.zeros((), device="cpu" if coded else device)
+            for kind in MOMENTS:
+                dtype = torch.uint8 if coded else own.dtype
+                state[kind] = torch.zeros(own.shape, dtype=dtype, device=device)
+                if coded:
+                    state[f"{kind}_scales"] = torch.zeros(-(-own.numel() // BLOCK), device=device)
+
+    def come(self) -> None:
+        """To the parameters' device, for an update."""
+        for parameter in self.state if self._offloads else ():
+            self._move(parameter, local(parameter).device)
+
+    def leave(self) -> None:
+        """After an update, if the state is kept in host memory."""
+        for parameter in self.state if self._offloads else ():
+            self._move(parameter, torch.device("cpu"))
+
+    def _move(self, parameter: Tensor, device: torch.device) -> None:
+        state = self.state[parameter]
+        for kind in state.keys() - ({"step"} if _is_coded(state) else set()):
+            state[kind] = state[kind].to(device)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            (beta1, beta2), plain = group["betas"], []
+            common = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": EPSILON}
+            common["weight_decay"] = group["weight_decay"]
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                state, own = self.state[parameter], (local(parameter), local(parameter.grad))
+                if _is_coded(state):
+                    _step_in_8_bits(*own, state, common)
+                else:
+                    plain.append((*own, *(state[kind] for kind in MOMENTS), state["step"]))
+            if plain:
+                weights, gradients, means, squares, steps = zip(*plain, strict=True)
+                torch._foreach_add_(steps, 1)
+                common |= {"amsgrad": False, "maximize": False}
+                torch._fused_adamw_(weights, gradients, means, squares, (), steps, **common)
+
+    def entries(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A parameter's state in fp32 on the host, so that any layout and `optim` can load it."""
+        state = self.state[parameter]
+        yield "step", state["step"].cpu()
+        for kind in MOMENTS:
+            values = state[kind].cpu()
+            if _is_coded(state):
+                scales = state[f"{kind}_scales"].cpu().repeat_interleave(BLOCK)[: values.numel()]
+                values = _code(kind, values.device)[values.int()] * scales.view_as(values)
+            yield kind, values
+
+    def load(self, parameter: Tensor, kind: str, values: Tensor) -> None:
+        """Takes back one of `entries`."""
+        state = self.state[parameter]
+        if kind != "step" and _is_coded(state):
+            values, scales = _encode(values.cpu(), _code(kind, torch.device("cpu")))
+            state[f"{kind}_scales"].copy_(scales)
+        state[kind].copy_(values)
+
+
+def _is_coded(state: dict[str, Tensor]) -> bool:
+    return state["exp_avg"].dtype == torch.uint8
+
+
+@cache
+def _code(kind: str, device: torch.device) -> Tensor:
+    """The 256 values that a byte stands for, in rising order, as shares of its block's scale."""
+    from bitsandbytes.functional import create_dynamic_map
+
+    return create_dynamic_map(signed=kind == "exp_avg").to(device)
+
+
+def _encode(values: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
+    """Undoes `entries`. bitsandbytes' own would shrink each block whose extreme is negative."""
+    blocks = pad(values.flatten(), (0, -values.numel() % BLOCK)).view(-1, BLOCK)
+    low, high = blocks.aminmax(dim=1)
+    scales = torch.maximum(high, low / code[0]) if code[0] < 0 else high
+    shares = (blocks / scales[:, None]).nan_to_num_(0.0).flatten()[: values.numel()]
+    indices = torch.bucketize(shares, (code[1:] + code[:-1]) / 2, out_int32=True)
+    return indices.view_as(values), scales
+
+
+def _step_in_8_bits(
+    weight: Tensor, gradient: Tensor, state: dict[str, Tensor], common: dict[str, Any]
+) -> None:
+    from bitsandbytes.functional import optimizer_update_8bit_blockwise
+
+    step = int(state["step"].add_(1))
+    if weight.numel():  # A shard may be empty.
+        optimizer_update_8bit_blockwise(
+            "adam",
+            gradient,
+            weight,
+            state["exp_avg"],
+            state["exp_avg_sq"],
+            qmap1=_code("exp_avg", weight.device),
+            qmap2=_code("exp_avg_sq", weight.device),
+            absmax1=state["exp_avg_scales"],
+            absmax2=state["exp_avg_sq_scales"],
+            step=step,
+            beta3=0.0,
+            alpha=0.0,
+            **common,
+        )

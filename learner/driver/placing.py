@@ -1,0 +1,66 @@
+"""Which GPUs a run may lay out: all of a Ray that Cohort started, and else what it asks for."""
+
+from collections.abc import Callable, Sequence
+
+from ray.util.placement_group import PlacementGroup
+
+from learner.config import GRPOConfig
+from learner.driver import cluster
+from learner.plan.budget import Card
+from learner.plan.layout import lay_out
+from learner.plan.memory import Workload
+from learner.plan.placement import Extras, Placement, Resources, gpus_in, place
+from learner.plan.plan import Plan
+from learner.settings.validation import Settings
+
+
+def on(
+    work: Workload,
+    nodes: Sequence[Resources],
+    own: bool,
+    card: Callable[[], Card | None],
+    extras: Extras = (None, None),
+) -> Placement:
+    """`own` is whether Cohort starts the Ray."""
+    total = work.settings.total_gpus
+    if total is None and not (own and gpus_in(nodes)):
+        return place(work.settings, nodes, extras)
+    return lay_out(work, total if isinstance(total, int) else gpus_in(nodes), nodes, card(), extras)
+
+
+def of_run(config: GRPOConfig, plan: Plan, trial: PlacementGroup | None) -> Placement:
+    if trial is None:
+        own = cluster.is_own()
+        card = cluster.own_card if own else cluster.some_card
+        return on(plan.workload, cluster.nodes(), own, card, _extras(config))
+    # A trial has only what Tune reserved for it. Its own bundle comes first.
+    nodes = trial.bundle_specs
+    if plan.settings.total_gpus is None:
+        return place(plan.settings, nodes, _extras(config))
+    found = cluster.some_card()
+    return lay_out(plan.workload, gpus_in(nodes), nodes, found, _extras(config), nodes[1:])
+
+
+def of_trials(config: GRPOConfig) -> Placement:
+    """What Tune should reserve. Model and data are read only if the layout depends on them."""
+    cluster.connect()
+    if (settings := config.settings()).total_gpus is None:
+        return place(settings, cluster.nodes(), _extras(config))
+    work = Plan.of(settings).workload
+    return on(work, cluster.nodes(), False, cluster.some_card, _extras(config))
+
+
+def idle_note(
+    settings: Settings, placement: Placement, nodes: Sequence[Resources], own: bool
+) -> str | None:
+    idle = gpus_in(nodes) - placement.gpus
+    if own or settings.total_gpus is not None or not placement.gpus or idle <= 0:
+        return None
+    return (
+        f"{idle} of the cluster's {gpus_in(nodes)} GPUs sit idle, unless other work has them. "
+        "Set total_gpus to use more."
+    )
+
+
+def _extras(config: GRPOConfig) -> Extras:
+    return config.custom_resources_per_env_runner, config.custom_resources_per_learner

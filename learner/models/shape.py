@@ -1,0 +1,65 @@
+"""A model's sizes, as far as they decide its memory and its speed."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from env_runners.weights import quantised
+from env_runners.weights.anatomy import head_size, kv_bytes_per_token, text_layers
+from learner.core.probe import ATTENTION_LAYERS
+
+
+class Part(NamedTuple):
+    """Numbers of parameters."""
+
+    total: int
+    trained: int
+
+    @classmethod
+    def of(cls, parameters: Iterable[Tensor]) -> "Part":
+        sizes = [(p.numel(), p.requires_grad) for p in parameters]
+        return cls(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+
+
+class Shape(NamedTuple):
+    whole: Part  # with any adapter
+    layer: Part  # the largest of the language model's
+    root: Part  # all that is outside those layers
+    head: Part
+    quantisable: int
+    layers: int  # 0 if the model marks none, which then can't be recomputed one by one
+    depth: int
+    heads: int
+    # These are numbers for each token.
+    hidden: int
+    inner: int  # inside the MLP, or all the experts that the token goes to
+    queries: int
+    cache: int  # keys and values, of all layers
+    compiles: bool  # whether its layers are expected to, on a GPU
+
+    @classmethod
+    def of(cls, skeleton: Any) -> "Shape":
+        text, layers = skeleton.config.get_text_config(), text_layers(skeleton)
+        inside = {parameter for layer in layers for parameter in layer.parameters()}
+        inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        inner = inner if isinstance(inner, int) else max(inner)
+        if experts := getattr(text, "num_experts_per_tok", None):
+            each = getattr(text, "moe_intermediate_size", None) or inner
+            inner = experts * (each + text.hidden_size)  # Each gets a copy of the token.
+        recurrent = set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS
+        return cls(
+            whole=Part.of(skeleton.parameters()),
+            layer=max((Part.of(layer.parameters()) for layer in layers), default=Part(0, 0)),
+            root=Part.of(set(skeleton.parameters()) - inside),
+            head=Part.of(skeleton.get_output_embeddings().parameters()),
+            quantisable=quantised.count(skeleton),
+            layers=len(layers),
+            depth=text.num_hidden_layers,
+            heads=text.num_attention_heads,
+            hidden=text.hidden_size,
+            inner=inner,
+            queries=text.num_attention_heads * head_size(text),
+            cache=kv_bytes_per_token(text, 1),
+            compiles=bool(layers) and not experts and not recurrent,
+        )

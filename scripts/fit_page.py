@@ -1,0 +1,97 @@
+"""Prints docs/fit.md, by asking the plan about each model on each card. `make docs` runs this."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.shapes import SIZES, config_of
+from env_runners.weights.models import ModelSpec
+from learner.models import lora
+from learner.models.shape import Shape
+from learner.plan.budget import Budget, Card, WontFit, budget
+from learner.plan.layout import lay_out
+from learner.plan.memory import GIB, Workload
+from learner.plan.placement import Placement
+from learner.settings.validation import Settings
+
+# A little less than is on the box, as the driver reports it.
+CARDS = {
+    "T4, 16 GB": (1, Card(int(14.5 * GIB), has_bf16=False)),
+    "L4 or 4090, 24 GB": (1, Card(22 * GIB)),
+    "L40S, 48 GB": (1, Card(44 * GIB)),
+    "H100, 80 GB": (1, Card(79 * GIB)),
+    "8 H100s": (8, Card(79 * GIB)),
+}
+WAYS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "full, 8-bit Adam": {"optim": "adamw_8bit"},
+    "LoRA": {"lora_rank": 16},
+    "LoRA, 4-bit": {"lora_rank": 16, "load_in_4bit": True},
+}
+PROMPT, COMPLETION = 512, 1024
+
+INTRODUCTION = f"""\
+# Which model fits which card
+
+<!-- Written by `make docs`, from the plan. -->
+
+An 8B model on one 24 GB card trains with LoRA, but not in full. Each cell names the first of these
+ways that the plan accepts, and those after it need less memory still:
+
+| Way | Keys |
+|---|---|
+| full | None |
+| full, 8-bit Adam | `optim: adamw_8bit` |
+| LoRA | `lora_rank: 16` |
+| LoRA, 4-bit | `lora_rank: 16` and `load_in_4bit: true` |
+
+The models have the shapes of Qwen2.5 (1.5B and 3B) and Qwen3. Prompts have up to {PROMPT} tokens,
+as `max_prompt_length` says, and completions {COMPLETION:,}. The same cards hold the engine. A T4
+has no bf16, so it computes in fp32. These are [estimates](clusters.md#memory), and none has been
+tried on a real card. For your own model and lengths, run `cohort check`.
+"""
+
+
+@cache
+def _model(size: str, rank: int | None, four_bit: bool) -> tuple[ModelSpec, Shape]:
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config_of(size))
+        adapter = lora.arguments(Settings(lora_rank=rank), skeleton, None)
+        spec = ModelSpec(size, "auto", lora=adapter, four_bit=four_bit)
+        if adapter:
+            spec.with_adapter(skeleton)
+    return spec, Shape.of(skeleton)
+
+
+def workload(size: str, **keys: Any) -> Workload:
+    settings = Settings(**{"max_completion_length": COMPLETION} | keys)
+    longest = PROMPT + settings.max_completion_length
+    model = _model(size, settings.lora_rank, settings.load_in_4bit)
+    return Workload(settings, *model, longest, PROMPT, longest)
+
+
+def planned(work: Workload, gpus: int, card: Card) -> tuple[Placement, Budget]:
+    placement = lay_out(work, gpus, [{"CPU": 64, "GPU": gpus}], card)
+    return placement, budget(work, placement, card, card)
+
+
+def _first_way(size: str, gpus: int, card: Card) -> str:
+    for way, keys in WAYS.items():
+        try:
+            planned(workload(size, **keys), gpus, card)
+        except WontFit:
+            continue
+        return way
+    return "no"
+
+
+def page() -> str:
+    rows = [[size, *(_first_way(size, *cards) for cards in CARDS.values())] for size in SIZES]
+    head, *body = (f"| {' | '.join(row)} |" for row in [["Model", *CARDS], *rows])
+    return "\n".join([INTRODUCTION, head, "|" + "---|" * len(rows[0]), *body])
+
+
+if __name__ == "__main__":
+    print(page())

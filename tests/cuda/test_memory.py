@@ -1,0 +1,56 @@
+"""The plan's estimate against the peak of an update, at real models' full size."""
+
+import gc
+
+import pytest
+
+from benchmarks.shapes import config_of
+from learner.core.update import Work
+from learner.models.shape import Part
+from learner.plan.memory import Footprint
+from scripts.fit_page import workload
+from tests.cuda.learners import learner_on_gpu, long_samples
+
+pytestmark = pytest.mark.fake_gpu
+
+LORA = {"lora_rank": 16}
+
+
+def tracked_peak(size, keys, shards, recomputes, tokens):
+    """The second micro-batch runs while the first one's gradient is held."""
+    gc.collect()
+    work, planned = workload(size, **keys), {"max_tokens": tokens, "recomputes": recomputes}
+    with learner_on_gpu(config_of(size), work.settings, work.model, shards, **planned) as both:
+        gpu, learner = both
+        learner.update(Work([long_samples(2, tokens)], [1e-6]))
+    return gpu.peak
+
+
+@pytest.mark.parametrize(
+    ("size", "keys", "shards", "recomputes", "tokens"),
+    [
+        ("1.5B", {"optim": "adamw_8bit"}, 1, False, 2048),
+        ("1.5B", LORA, 1, False, 8192),
+        ("1.5B", {}, 4, False, 16_384),
+        ("8B", {}, 1, False, 8192),
+        ("8B", LORA | {"load_in_4bit": True}, 1, False, 2048),
+        ("8B", {}, 8, False, 1024),
+        ("32B", {}, 1, True, 16_384),
+        ("32B", LORA, 1, False, 2048),
+        ("32B", {}, 8, True, 4096),
+    ],
+    ids=str,
+)
+def test_the_estimate_is_never_under_and_at_most_15_percent_over(
+    on_fake_gpu, size, keys, shards, recomputes, tokens
+):
+    peak, work = (
+        on_fake_gpu(tracked_peak, size, keys, shards, recomputes, tokens),
+        workload(size, **keys),
+    )
+    estimate = Footprint(work, 2, True, shards, recomputes).peak(tokens)
+    print(f"The estimate is {estimate / peak:.3f} of {peak / 2**30:.1f} GiB.")
+    assert peak <= estimate <= 1.15 * peak
+    if (size, shards) == ("32B", 8):  # Without FSDP's root unit it would be under.
+        rootless = work._replace(shape=work.shape._replace(root=Part(0, 0)))
+        assert Footprint(rootless, 2, True, shards, recomputes).peak(tokens) < peak

@@ -1,0 +1,154 @@
+"""Real models' shapes on real cards' sizes."""
+
+import random
+
+import pytest
+
+from learner.plan.budget import OVERHEAD, Card, WontFit, budget
+from learner.plan.layout import lay_out, step_time
+from learner.plan.memory import GIB
+from learner.plan.placement import TooSmall, place
+from learner.plan.plan import Plan
+from scripts.fit_page import CARDS, planned, workload
+from tests.runs import tiny_config
+
+T4, SMALL, LARGE, H100 = (card for gpus, card in CARDS.values() if gpus == 1)
+LORA = {"lora_rank": 16}
+FOUR_BIT = LORA | {"load_in_4bit": True}
+
+
+def fit(size, card, gpus=1, **keys):
+    """With the layout that the keys alone give."""
+    work = workload(size, **keys)
+    return budget(work, place(work.settings, [{"CPU": 64, "GPU": gpus}]), card, card)
+
+
+def laid_out(size, gpus, card=H100, **keys):
+    placement, _ = planned(workload(size, **keys), gpus, card)
+    return placement.runners[:2], placement.learners.actors, placement.shared
+
+
+def test_a_sample_too_long_for_the_card_turns_on_recomputation():
+    short, long = (fit("3B", SMALL, **LORA, max_completion_length=n) for n in (256, 4096))
+    assert (short.learner.recomputes, long.learner.recomputes) == (False, True)
+    assert short.learner.peak(512 + 4096) > SMALL.memory - 2 * OVERHEAD
+    assert long.max_tokens >= 512 + 4096
+
+
+def test_the_longest_sample_is_measured_and_counts_every_turn(model_folder):
+    from tests.episodes.test_envs import Counting
+
+    def longest(**keys):
+        plan = Plan.of(tiny_config(model_id=model_folder, **keys).settings())
+        return plan.workload, len(plan.model.chat.tokenizer.encode("word " * 30))
+
+    work, tokens = longest(dataset=[{"prompt": "a"}, {"prompt": "word " * 30}])
+    assert (work.prompt, work.longest) == (tokens, tokens + 6)
+    work, _ = longest(env=Counting, max_turns=4)
+    assert work.longest == work.prompt + 4 * 6
+
+
+@pytest.mark.parametrize(
+    ("size", "card", "keys", "message", "remedy"),
+    [
+        ("1.5B", SMALL, {}, "learner won't fit.*of a 22.0 GiB.*lora_rank", LORA),
+        ("1.5B", SMALL, {}, "adamw_8bit", {"optim": "adamw_8bit"}),
+        ("14B", SMALL, LORA, "load_in_4bit", FOUR_BIT),
+        (
+            "8B",
+            SMALL,
+            LORA | {"max_completion_length": 30_000},
+            "30512 tokens.*lower max_completion_length",
+            {"max_completion_length": 1000},
+        ),
+        (
+            "1.5B",
+            LARGE,
+            {"max_tokens_per_microbatch": 500_000},
+            "lower max_tokens_per_microbatch",
+            {"max_tokens_per_microbatch": 32_768},
+        ),
+        (
+            "1.5B",
+            LARGE,
+            {"engine_args": {"gpu_memory_utilization": 0.05}},
+            "engine won't fit.*can have 2.2 GiB",
+            {"engine_args": {}},
+        ),
+    ],
+)
+def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(size, card, keys, message, remedy):
+    with pytest.raises(WontFit, match=message):
+        fit(size, card, **keys)
+    fitted = fit(size, card, **keys | remedy)
+    assert fitted.learner.peak(fitted.max_tokens) < card.memory
+
+
+def test_a_card_without_bf16_is_counted_in_fp32():
+    old, new = fit("1.5B", T4, **LORA), fit("1.5B", Card(T4.memory), **LORA)
+    assert (old.engine, old.learner.frozen) == (2 * new.engine, 2 * new.learner.frozen)
+
+
+def test_a_4_bit_base_puts_4b_on_a_t4_and_14b_on_24_gb():
+    assert not fit("4B", T4, **FOUR_BIT).parks
+    assert fit("14B", SMALL, **FOUR_BIT).parks
+
+
+def test_a_sharing_engine_leaves_room_for_adams_state():
+    kept, offloaded = fit("1.5B", LARGE), fit("1.5B", LARGE, offload_optimizer=True)
+    assert not kept.offloads
+    assert (1 - kept.engine_share) * LARGE.memory > 12 * 1.54e9
+    gained = (offloaded.engine_share - kept.engine_share) * LARGE.memory
+    assert gained == pytest.approx(8 * 1.54e9, rel=0.01)
+    assert fit("1.5B", LARGE, gpus=2).engine_share == 0.9
+    assert fit("32B", H100, 8, num_learners=8, num_gpus_per_env_runner=2).offloads
+
+
+def test_learners_shard_when_a_whole_copy_would_crowd_the_gpu():
+    assert fit("1.5B", SMALL, gpus=8, num_learners=4).sharded
+    assert not fit("1.5B", H100, gpus=8, num_learners=4).sharded
+
+
+def test_32b_trains_in_full_on_one_node_by_sharing_it_with_wide_engines():
+    (runners, width), learners, shared = laid_out("32B", 8)
+    assert (runners * width, learners, shared) == (8, 8, True)
+    assert width > 1
+
+
+def test_a_run_takes_the_gpus_that_its_batch_can_use():
+    assert laid_out("1.5B", 8, prompts_per_iteration=256) == ((8, 1), 8, True)
+    (runners, _), learners, _ = laid_out("1.5B", 8, prompts_per_iteration=1, num_generations=2)
+    assert runners == 1
+    assert learners <= 2
+
+
+def test_sampling_that_runs_ahead_gets_gpus_of_its_own():
+    (runners, width), learners, shared = laid_out(
+        "8B", 8, max_staleness=2, **LORA, prompts_per_iteration=256
+    )
+    assert (runners * width + learners, shared) == (8, False)
+
+
+def test_scale_keys_that_are_set_win():
+    assert laid_out("1.5B", 8, num_learners=3, prompts_per_iteration=256)[1] == 3
+    assert not laid_out("1.5B", 8, share_gpus=False, prompts_per_iteration=256)[2]
+    work = workload("1.5B", num_learners=4, num_env_runners=2)
+    assert lay_out(work, 2, [{"CPU": 8, "GPU": 8}], H100).gpus == 6
+    assert lay_out(workload("1.5B"), 0, [{"CPU": 8, "GPU": 8}], H100).bundles == []
+    with pytest.raises(TooSmall, match="total_gpus is 9, but the cluster has 8"):
+        lay_out(work, 9, [{"CPU": 8, "GPU": 8}], H100)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_layout_fits_beats_the_default_and_is_found_again_from_its_bundles(seed):
+    pick = random.Random(seed).choice
+    keys = {"prompts_per_iteration": pick([1, 8, 512]), "max_staleness": pick([0, 0, 2])}
+    work = workload(pick(["0.6B", "8B", "14B"]), **keys, **pick([LORA, FOUR_BIT]))
+    nodes, card = [{"CPU": 32, "GPU": pick([2, 4, 8])}] * pick([1, 3]), Card(pick([44, 79]) * GIB)
+    total = pick([2, nodes[0]["GPU"] * len(nodes)])
+    chosen, default = lay_out(work, total, nodes, card), place(work.settings, nodes)
+    assert chosen.fitting(nodes).gpus <= total
+    ours, theirs = (step_time(work, p, budget(work, p, card, card)) for p in (chosen, default))
+    assert ours <= 1.05 * theirs
+    trial = [chosen.driver, *chosen.bundles]
+    assert lay_out(work, chosen.gpus, trial, card, bundles=chosen.bundles).bundles == chosen.bundles
