@@ -24,7 +24,9 @@ TRAINERS = {
     "TRL": trl,
     "Cohort, vLLM": partial(cohort, engine="vllm", **ACTORS),
     "Cohort, transformers": partial(cohort, engine="transformers"),
-    "Cohort, transformers, 8-bit Adam": partial(cohort, engine="transformers", optim="adamw_8bit"),
+}
+EIGHT_BIT = {
+    "Cohort, transformers, 8-bit Adam": partial(cohort, engine="transformers", optim="adamw_8bit")
 }
 PADDED_TOKENS = 2048  # the padded loop's fastest micro-batch
 
@@ -40,7 +42,8 @@ def _dtype(precision: str) -> Any:
 def steps(loads: dict[str, Workload], rounds: int) -> Rows:
     """A whole step, beside TRL's."""
     for name, workload in loads.items():
-        raced = race({who: (trainer, workload) for who, trainer in TRAINERS.items()}, rounds)
+        trainers = TRAINERS | (EIGHT_BIT if name == "short" else {})
+        raced = race({who: (trainer, workload) for who, trainer in trainers.items()}, rounds)
         baseline = median(step.total for step in raced["TRL"])
         for who, own in raced.items():
             totals, sampling, update, generated, computed, peaks, _ = zip(*own, strict=True)

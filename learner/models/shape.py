@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     layers: int  # 0 if the model marks none, which then can't be recomputed one by one
     depth: int
     heads: int
+    kv_heads: int
     # These are numbers for each token.
     hidden: int
     inner: int  # inside the MLP, or all the experts that the token goes to
@@ -57,6 +58,7 @@ class Shape(NamedTuple):
             layers=len(layers),
             depth=text.num_hidden_layers,
             heads=text.num_attention_heads,
+            kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
             hidden=text.hidden_size,
             inner=inner,
             queries=text.num_attention_heads * head_size(text),

@@ -33,16 +33,15 @@ def lay_out(
     """On up to `total` of the nodes' GPUs. A Tune trial gives the `bundles` that it must fill."""
     if total > gpus_in(nodes):
         raise TooSmall(f"total_gpus is {total}, but the cluster has {gpus_in(nodes)}. Lower it.")
+    card = card or UNKNOWN_CARD
     timed: list[tuple[float, Placement]] = []
     refusals: list[tuple[tuple[int, int], WontFit]] = []
-    for placement in _placements(work, total, nodes, extras):
+    for placement in _placements(work, total, nodes, card, extras):
         if bundles is not None and _cards(bundles) != _cards(placement.bundles):
             continue
         roles = placement.runners, placement.learners
         try:
-            fitted = budget(
-                work, placement, *(card or UNKNOWN_CARD if r.gpus else None for r in roles)
-            )
+            fitted = budget(work, placement, *(card if r.gpus else None for r in roles))
             timed.append((step_time(work, placement, fitted), placement))
         except WontFit as error:
             refusals.append(((placement.learners.actors, placement.runners.gpus), error))
@@ -62,7 +61,7 @@ def _cards(bundles: Sequence[Resources]) -> list[float]:
 
 
 def _placements(
-    work: Workload, total: int, nodes: Sequence[Resources], extras: Extras
+    work: Workload, total: int, nodes: Sequence[Resources], card: Card, extras: Extras
 ) -> Iterator[Placement]:
     """All ways to fill in the scale keys that are `auto`."""
     settings = work.settings
@@ -75,7 +74,7 @@ def _placements(
         steps = {base << shift for base in range(1, 9) for shift in range(most.bit_length())}
         return ["auto", *(count for count in sorted({*steps, most}) if 0 < count <= most)]
 
-    widths = _engine_widths(work, nodes) if total else [0]
+    widths = _engine_widths(work, nodes, card) if total else [0]
     for width, own, shared in product(
         choices("num_gpus_per_env_runner", widths),
         choices("num_gpus_per_learner", [min(total, 1)]),
@@ -92,11 +91,17 @@ def _placements(
                         yield placement
 
 
-def _engine_widths(work: Workload, nodes: Sequence[Resources]) -> list[int]:
-    on_a_node = max(node.get("GPU", 0) for node in nodes)
-    if work.settings.engine == "transformers" or work.model.four_bit:
+def _engine_widths(work: Workload, nodes: Sequence[Resources], card: Card) -> list[int]:
+    """Only vLLM can span GPUs. It divides the heads among them, and needs bf16 for LoRA."""
+    in_fp32 = work.model.precision == "fp32" or not card.has_bf16
+    if not work.vllm or work.model.four_bit or (work.model.lora and in_fp32):
         return [1]
-    return [width for width in WIDTHS if width <= on_a_node and work.shape.heads % width == 0]
+    on_a_node, heads, kv = (
+        max(n.get("GPU", 0) for n in nodes),
+        work.shape.heads,
+        work.shape.kv_heads,
+    )
+    return [w for w in WIDTHS if w <= on_a_node and heads % w == 0 and max(w, kv) % min(w, kv) == 0]
 
 
 def step_time(work: Workload, placement: Placement, fitted: Budget) -> float:

@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     context: int  # the most tokens that an engine must take
     prompt: int  # the longest that was measured
     longest: int  # sample to expect, with its prompt
+    vllm: bool = True  # whether the engine is expected to be that
 
 
 def gib(size: float) -> str:

@@ -5,6 +5,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 from env_runners.episodes.envs import EnvFailure, EnvThread
@@ -82,7 +83,8 @@ class Plan:
         prompt = measured["dataset"] if self.trains else max(measured.values())
         prompt = min(prompt, self.rules.max_prompt_length)
         longest = min(self.context, prompt + self.rules.max_turns * settings.max_completion_length)
-        return Workload(settings, model.spec, model.shape, self.context, prompt, longest)
+        vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
+        return Workload(settings, model.spec, model.shape, self.context, prompt, longest, vllm)
 
     @property
     def has_images(self) -> bool:

@@ -246,7 +246,7 @@ class Keys(BaseModel):
     num_learners: Free[Natural | Auto] = "auto"
     """Actors that train, likewise."""
     num_gpus_per_env_runner: Free[Annotated[Natural | Auto, _RUNNER_GPUS]] = "auto"
-    """`auto` is 1 if the cluster has any. More is tensor parallelism, on one node."""
+    """More than 1 is tensor parallelism, on one node. `auto` follows from `total_gpus`."""
     num_gpus_per_learner: Free[Annotated[ZeroOrOne | Auto, _LEARNER_GPUS]] = "auto"
     """`auto` is 1 if the cluster has any."""
     num_cpus_per_env_runner: Free[Positive | Auto] = "auto"
@@ -255,7 +255,8 @@ class Keys(BaseModel):
     num_cpus_per_learner: Free[Positive | Auto] = "auto"
     """Cores reserved, and threads used, with the same `auto`."""
     share_gpus: Free[bool | Auto] = "auto"
-    """An engine and a learner take turns on each GPU. `auto` does so when there are too few."""
+    """An engine and a learner take turns on each GPU. `auto` does so when there are too few, or
+    when `total_gpus` is faster that way."""
     offload_optimizer: Free[bool] = False
     """Keeps Adam's state in host memory between updates. A run that needs it turns it on by
     itself."""

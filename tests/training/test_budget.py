@@ -115,6 +115,12 @@ def test_32b_trains_in_full_on_one_node_by_sharing_it_with_wide_engines():
     assert width > 1
 
 
+def test_no_engine_spans_gpus_unless_it_is_vllm():
+    work = workload("32B", **LORA)
+    widths = [planned(work._replace(vllm=vllm), 8, H100)[0].runners.gpus for vllm in (True, False)]
+    assert widths[0] > widths[1] == 1
+
+
 def test_a_run_takes_the_gpus_that_its_batch_can_use():
     assert laid_out("1.5B", 8, prompts_per_iteration=256) == ((8, 1), 8, True)
     (runners, _), learners, _ = laid_out("1.5B", 8, prompts_per_iteration=1, num_generations=2)
