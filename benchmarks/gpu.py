@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 
 import torch
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer
 
 from benchmarks import update
 from benchmarks.figures import print_table, spread
@@ -28,9 +28,8 @@ def loop(folder: str, gpu: bool) -> Iterator[dict[str, str]]:
         "1.5B", torch.device("cuda" if gpu else "cpu"), **{} if gpu else update.TINY
     )
     model.bfloat16().save_pretrained(folder)
-    words = {str(n): n for n in range(model.config.vocab_size)}
-    tokenizer = Tokenizer(models.WordLevel(words, unk_token="0"))
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="1").save_pretrained(folder)
+    words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    Qwen2Tokenizer({word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)
     del model
     gc.collect()
     torch.cuda.empty_cache()

@@ -104,7 +104,7 @@ def _peak_for(length: int, precision: str) -> int:
     from benchmarks.update import TINY, random_groups, random_model, tree_update
 
     sizes = TINY | {"vocab_size": 152_000, "num_hidden_layers": 4}
-    model = random_model("1.5B", torch.device("cpu"), **sizes, head_dim=16)
+    model = random_model("1.5B", torch.device("cpu"), **sizes)
     step = tree_update(model, _dtype(precision), max_tokens=2**20)
     for own in (1, length):  # The first makes Adam's state.
         step(random_groups(1, 64, own, sizes["vocab_size"]))

@@ -32,6 +32,7 @@ from learner.core.update import Passes, Update, Work
 
 GROUP_SIZE, LR = 8, 1e-6
 TINY = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32}
 MAX_ERRORS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 WAYS = ("Padded", "Padded, whole logits", "Packed, nothing shared", "Cohort")
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
 from env_runners.engines.base import Request
+from env_runners.engines.cache import GrowingLayer
 from env_runners.engines.sampling import draw
 from env_runners.prompts.pictures import POSITIONS, model_inputs
 
@@ -95,6 +96,8 @@ class DecodingBatch:
         distinct = [members[group[0]] for group in groups]
         inputs, output = _prefill(model, distinct, _stem(distinct) if plain else [])
         self._cache, positions = output.past_key_values, inputs[POSITIONS]
+        if plain:
+            self._cache.layers = [GrowingLayer(layer) for layer in self._cache.layers]
         self._positions = positions.reshape(-1, *positions.shape[-2:]).amax((0, 2))  # the last used
         self._viewers = torch.where(inputs["attention_mask"] > 0, EVERYBODY, NOBODY)
         self._tokens = torch.zeros(len(members), dtype=torch.int64, device=model.device)
@@ -134,6 +137,8 @@ class DecodingBatch:
             past_key_values=self._cache,
             use_cache=True,
         )
+        if all(len(row) == width for row in self._rows):
+            return output.logits.flatten(0, 1)  # Picking rows would copy them, and wait for a GPU.
         return output.logits[slots != SPARE]
 
     def drop(self, keys: set[str]) -> None:

@@ -11,7 +11,8 @@ SECTION = 256
 
 def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens [B] and their log-probs, from logits [B, V] and one number in [0, 1) for each row."""
-    logprobs = _filter(logits.float() / (sampling.temperature or 1.0), sampling).log_softmax(-1)
+    scaled = logits.float() / sampling.temperature if sampling.temperature not in (0, 1) else logits
+    logprobs = _filter(scaled.float(), sampling).log_softmax(-1)
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from env_runners.engines import attention
+from env_runners.engines import attention, products
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
 from env_runners.weights import quantised
@@ -33,6 +33,8 @@ class TransformersEngine(Engine):
         if spec.model.four_bit:
             quantised.quantise(self.model, spec.device)
             cast_parameters(self.model, self.dtype)
+        if not spec.gpus:
+            products.use_in(self.model)
         self.model.to(spec.device)
         self._plain_cache = has_plain_cache(self.model)
         self._queue: dict[str, Request] = {}

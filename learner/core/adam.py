@@ -13,6 +13,7 @@ from learner.core.ranks import local
 EPSILON = 1e-8
 MOMENTS = ("exp_avg", "exp_avg_sq")
 BLOCK = 256  # values that share a scale, in bitsandbytes' kernel
+PIECE_ON_A_CPU = 4096 * BLOCK
 SMALLEST_IN_8_BITS = 4096  # Smaller tensors, such as norms, are sensitive and save nothing.
 
 
@@ -135,18 +136,23 @@ def _step_in_8_bits(
 ) -> None:
     from bitsandbytes.functional import optimizer_update_8bit_blockwise
 
-    step = int(state["step"].add_(1))
-    if weight.numel():  # A shard may be empty.
+    step, size = int(state["step"].add_(1)), weight.numel()
+    # On a CPU the kernel makes several fp32 copies of whatever it is given.
+    piece = PIECE_ON_A_CPU if weight.is_cpu else max(1, size)
+    for start in range(0, size, piece):
+        own = gradient, weight, state["exp_avg"], state["exp_avg_sq"]
+        gradients, weights, means, squares = (t.view(-1)[start : start + piece] for t in own)
+        blocks = slice(start // BLOCK, -(-(start + piece) // BLOCK))
         optimizer_update_8bit_blockwise(
             "adam",
-            gradient,
-            weight,
-            state["exp_avg"],
-            state["exp_avg_sq"],
+            gradients,
+            weights,
+            means,
+            squares,
             qmap1=_code("exp_avg", weight.device),
             qmap2=_code("exp_avg_sq", weight.device),
-            absmax1=state["exp_avg_scales"],
-            absmax2=state["exp_avg_sq_scales"],
+            absmax1=state["exp_avg_scales"][blocks],
+            absmax2=state["exp_avg_sq_scales"][blocks],
             step=step,
             beta3=0.0,
             alpha=0.0,

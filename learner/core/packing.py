@@ -13,8 +13,8 @@ from learner.core import attention, compiling, fused_attention, tree
 from learner.core.samples import MicroBatch, Sample
 
 # Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
-# On a CPU, twice as many are no faster, and leave more holes in the heap.
-ENOUGH = {"cpu": 1024, "cuda": math.inf}
+# On a CPU, twice as many are barely faster, and take a tenth more memory in all.
+ENOUGH = {"cpu": 512, "cuda": math.inf}
 WORTH_SHARING = 1 / 8  # of a group's tokens
 
 

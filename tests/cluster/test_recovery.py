@@ -145,12 +145,12 @@ def test_a_hung_runner_is_replaced_but_a_slow_one_is_not_and_tries_are_bounded(b
         algorithm.train()
 
 
-def test_running_out_of_memory_names_the_key_to_lower(build):
+def test_a_learner_actor_that_nothing_fits_names_the_keys_to_lower(build):
     class Greedy(GRPOLearner):
         def compute_loss_for_module(self, **kwargs):
             return torch.empty(1 << 50)
 
-    with pytest.raises(MemoryError, match="Lower max_tokens_per_microbatch"):
+    with pytest.raises(MemoryError, match="Lower max_prompt_length or max_completion_length"):
         build(learner_class=Greedy, num_learners=1).train()
 
 

@@ -24,7 +24,8 @@ def take_steps(model, optimizer, seeds):
 
 
 @pytest.mark.parametrize("eight_bit", [False, True])
-def test_its_steps_are_the_librarys_own(device, eight_bit):
+def test_its_steps_are_the_librarys_own(device, eight_bit, monkeypatch):
+    monkeypatch.setattr("learner.core.adam.PIECE_ON_A_CPU", 1024)
     stock = pytest.importorskip("bitsandbytes").optim.AdamW8bit if eight_bit else torch.optim.AdamW
     ours, theirs = model_on(device), model_on(device)
     groups = [

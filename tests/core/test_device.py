@@ -42,7 +42,7 @@ def test_numpy_rewards_move_the_whole_batch(device):
 
 
 def test_rewards_on_another_device_move_the_whole_batch(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.clone)  # which needs a driver
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda own: own)  # which needs a driver
     cuda = torch.device("cuda:0")
     with FakeTensorMode():
         moved = to_device({"obs": ({"x": torch.ones(2)}, "text"), "rewards": torch.zeros(2)}, cuda)

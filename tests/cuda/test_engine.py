@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.fake_gpu]
 def pretend_an_h100():
     vllm_engine.prepare_environment()
     os.environ["VLLM_PLUGINS"] = ""  # The one for 4 bits calls kernels as it is imported.
-    for kernels in ("_C_stable_libtorch", "_qutlass_C", "vllm_flash_attn"):
+    for kernels in ("_C_stable_libtorch", "vllm_flash_attn"):
         sys.modules[f"vllm.{kernels}"] = mock.Mock()  # The CPU build has none of these.
     from vllm import platforms
     from vllm.platforms.cuda import CudaPlatformBase
@@ -33,6 +33,7 @@ def pretend_an_h100():
         "get_device_total_memory": 79 << 30,
         "device_count": 8,
         "is_fully_connected": True,
+        "is_cumem_allocator_available": True,
     }
     asked = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
     platforms.current_platform = type("H100", (CudaPlatformBase,), asked)()

@@ -70,6 +70,7 @@ def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, key
         changes = [(state[n] - t).flatten() for c in start for n, t in c.items() if "weights/" in n]
         return torch.cat(changes), summaries
 
+    update()  # FSDP sets itself up in the first, with operations that no later one has.
     expected, unbroken = update()
     counts, rng = each(lambda own: own.seen.count), random.Random(0)
     for trial in range(8):
@@ -101,12 +102,3 @@ def test_micro_batches_shrink_then_layers_are_recomputed_and_the_run_says_so(bui
     assert sum("ran out of memory" in line and "recomputed" in line for line in said()) == 1
     torch.testing.assert_close(weights(algorithm), weights(unbroken), rtol=0, atol=1e-4)
     assert algorithm.train()["learner/out_of_memory"] == 0
-
-
-def test_a_sample_that_cannot_fit_ends_the_run_with_what_to_change(build):
-    class Full(GRPOLearner):
-        def _train(self, batch):
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    with pytest.raises(MemoryError, match=r"A learner ran out of memory.*max_completion_length"):
-        build(learner_class=Full).train()

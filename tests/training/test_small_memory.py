@@ -45,12 +45,14 @@ def test_a_merged_export_is_the_4_bit_base_that_was_trained_on(build, model_fold
         torch.testing.assert_close(merged, tiny.own_logprobs(model, IDS, TRAINED))
 
 
-@pytest.mark.parametrize("keys", [FOUR_BIT, {"optim": "adamw_8bit"}], ids=str)
+@pytest.mark.parametrize(
+    "keys", [FOUR_BIT | {"lora_rank": 16, "lr": 5e-2}, {"optim": "adamw_8bit", "lr": 2e-2}], ids=str
+)
 def test_reward_rises_and_a_resumed_run_ends_as_an_unbroken_one(build, tmp_path, keys):
-    keys = keys | {"lr": 2e-2, "num_generations": 16, "iterations": 20}
+    keys = keys | {"num_generations": 16, "iterations": 20}
     unbroken = build(**keys)
     rewards = [unbroken.train()["reward"] for _ in range(20)]
-    assert rewards[-1] > rewards[0] + 0.1
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.1
     for count in (18, 2):
         resumed = build(output_dir=tmp_path, **keys)
         for _ in range(count):
