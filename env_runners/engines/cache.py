@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -12,8 +11,11 @@ SPARE_PLACES = 128  # in each row
 class GrowingLayer(DynamicLayer):
     """transformers' own copies the whole cache at every step."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, filled: DynamicLayer) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self._rooms: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> list[Tensor]:
@@ -29,6 +31,6 @@ class GrowingLayer(DynamicLayer):
         self.keys, self.values = held = [room[:, :, :stop] for room in self._rooms]
         return held
 
-    def reorder_cache(self, rows: torch.Tensor) -> None:
+    def reorder_cache(self, rows: Tensor) -> None:
         super().reorder_cache(rows)
         self._rooms = []
