@@ -19,7 +19,7 @@ GAP = "sampling/sampling_logp_difference/mean"
 
 @pytest.mark.parametrize("images", [False, True], ids=["text", "images"])
 def test_the_engine_samples_from_the_learners_4_bit_base(build, engine_name, vlm_folder, images):
-    """vLLM computes it in bf16 only. The base as stored is several times further off than that."""
+    """vLLM computes it in bf16 only. The base as stored is at least twice as far off as that."""
     precision, limit = ("bf16", 0.03) if engine_name == "vllm" else ("fp32", 1e-4)
     keys = {"engine": engine_name, "precision": precision, "lr": 1e-2, **FOUR_BIT}
     if images:
