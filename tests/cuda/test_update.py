@@ -81,11 +81,13 @@ def test_a_tensor_left_on_the_host_and_a_recompilation_are_seen(on_fake_gpu, fau
         on_fake_gpu(waits_of_later_updates, fault)
 
 
-def bytes_between_updates(**options):
+def bytes_between_updates(fetching=False, **options):
     """What is held, and the most that a checkpoint and a model folder add to that."""
     with tiny_learner(**options) as (gpu, learner):
         learner.load_state(next(chunked(learner.state())), first=True)
         held = gpu.peak = gpu.used
+        if fetching:  # as saving would, if it read Adam's state where a step does
+            learner.optimizer.come()
         stored = dict(learner.state())
         stored |= tensor_streams.merged(learner.own_module.model, learner.ranks)
         assert all(tensor.is_cpu for tensor in stored.values())
@@ -97,3 +99,4 @@ def test_offloaded_state_stays_off_the_card_even_while_it_is_saved(on_fake_gpu):
     kept, offloaded = (on_fake_gpu(bytes_between_updates, offloads=o) for o in (False, True))
     assert kept == (pytest.approx(3 * weights, rel=0.03), 0)
     assert offloaded == (pytest.approx(weights, rel=0.03), 0)
+    assert on_fake_gpu(bytes_between_updates, fetching=True, offloads=True)[1] >= 2 * weights
