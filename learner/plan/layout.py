@@ -33,9 +33,9 @@ def lay_out(
     """On up to `total` of the nodes' GPUs. A Tune trial gives the `bundles` that it must fill."""
     if total > gpus_in(nodes):
         raise TooSmall(f"total_gpus is {total}, but the cluster has {gpus_in(nodes)}. Lower it.")
-    card = card or UNKNOWN_CARD
+    known, card = card is not None, card or UNKNOWN_CARD
     timed: list[tuple[float, Placement]] = []
-    refusals: list[tuple[tuple[int, int], WontFit]] = []
+    refusals: list[tuple[Placement, WontFit]] = []
     for placement in _placements(work, total, nodes, card, extras):
         if bundles is not None and _cards(bundles) != _cards(placement.bundles):
             continue
@@ -44,9 +44,12 @@ def lay_out(
             fitted = budget(work, placement, *(card if r.gpus else None for r in roles))
             timed.append((step_time(work, placement, fitted), placement))
         except WontFit as error:
-            refusals.append(((placement.learners.actors, placement.runners.gpus), error))
+            refusals.append((placement, error))
     if refusals and not timed:
-        raise max(refusals, key=lambda pair: pair[0])[1]  # of the layout with the most room
+        roomiest, refusal = max(refusals, key=lambda r: (r[0].learners.actors, r[0].runners.gpus))
+        if known:
+            raise refusal
+        timed.append((0.0, roomiest))  # The real cards may be larger, and are asked later.
     while timed:
         best = min(time for time, _ in timed)
         close = (pair for pair in timed if pair[0] <= CLOSE_ENOUGH * best)

@@ -19,13 +19,13 @@ from tests.cuda import fake
 
 
 @contextmanager
-def compiling_for(capability, every_kernel=False):
-    """Yields the shared memory that each kernel needs. By default only attention's are built."""
+def compiling_for(capability):
+    """Yields the shared memory that each of attention's kernels needs. No other is built."""
     fake.card.capability, needs = capability, {}
     DeviceProperties.create.cache_clear()
 
     def build(self, name, source, device_str="cuda"):
-        if every_kernel or name.startswith("triton_tem"):
+        if name.startswith("triton_tem"):
             kernel = getattr(PyCodeCache.load(source), name)
             kernel.precompile(warm_cache_only=True)
             built = [result.kernel.metadata for result in kernel.compile_results]

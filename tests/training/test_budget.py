@@ -115,6 +115,13 @@ def test_32b_trains_in_full_on_one_node_by_sharing_it_with_wide_engines():
     assert width > 1
 
 
+def test_a_run_is_not_refused_for_cards_that_are_not_known_yet():
+    work, nodes = workload("32B"), [{"CPU": 64, "GPU": 4}]
+    with pytest.raises(WontFit):
+        lay_out(work, 4, nodes, H100)
+    assert lay_out(work, 4, nodes, None).learners.actors == 4
+
+
 def test_no_engine_spans_gpus_unless_it_is_vllm():
     work = workload("32B", **LORA)
     widths = [planned(work._replace(vllm=vllm), 8, H100)[0].runners.gpus for vllm in (True, False)]
