@@ -74,7 +74,7 @@ def test_a_wait_inside_a_step_is_seen(on_fake_gpu):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("device", "two different devices"), ("one block", "recompile")]
+    ("fault", "message"), [("device", "two devices, cuda:0 and cpu"), ("one block", "recompile")]
 )
 def test_a_tensor_left_on_the_host_and_a_recompilation_are_seen(on_fake_gpu, fault, message):
     with pytest.raises(RuntimeError, match=message):
