@@ -44,7 +44,11 @@ def head_size(config: Any) -> int:
     return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
 
 
-def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
+def kv_heads(config: Any) -> int:
     text = config.get_text_config()
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return int(2 * text.num_hidden_layers * heads * head_size(config) * element_bytes)
+    return int(getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+
+
+def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
+    layers = config.get_text_config().num_hidden_layers
+    return int(2 * layers * kv_heads(config) * head_size(config) * element_bytes)

@@ -29,7 +29,7 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
     plan = Plan.of(Settings.parse(values))
     model, (total, trained) = plan.model, plan.model.shape.whole
     base = total - trained if model.spec.lora else total
-    yield (f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained.")
+    yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
     yield f"Run: {plan.recipe.iterations} iterations."
     for source in (plan.training, *plan.evaluation.values()):
         yield from _lengths(source)
@@ -112,5 +112,4 @@ def _placement(plan: Plan) -> Iterator[str]:
     yield f"\nPlacement on {where}: {placement}."
     if note := placing.idle_note(plan.settings, placement, nodes, own):
         yield note
-    cards = (card if role.gpus else None for role in (placement.runners, placement.learners))
-    yield f"Memory: {budget(work, placement, *cards)}."
+    yield f"Memory: {budget(work, placement, card, card)}."

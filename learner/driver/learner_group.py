@@ -71,8 +71,8 @@ class GRPOLearnerGroup(LearnerGroup):
         self, method: Callable[..., T], each: list[Any], kwargs: dict[str, Any]
     ) -> Callable[[], list[T]]:
         """Actors start at once. The function returned waits for their answers."""
-        methods = [getattr(rank, method.__name__) for rank in self._workers or ()]
-        answers = [m.remote(*a, **kwargs) for m, a in zip(methods, each, strict=False)]
+        ranks = () if self.is_local else zip(self._workers, each, strict=True)
+        answers = [getattr(rank, method.__name__).remote(*own, **kwargs) for rank, own in ranks]
 
         def finish() -> list[T]:
             try:

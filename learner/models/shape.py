@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from env_runners.weights import quantised
-from env_runners.weights.anatomy import head_size, kv_bytes_per_token, text_layers
+from env_runners.weights.anatomy import head_size, kv_bytes_per_token, kv_heads, text_layers
 from learner.core.probe import ATTENTION_LAYERS
 
 
@@ -58,7 +58,7 @@ class Shape(NamedTuple):
             layers=len(layers),
             depth=text.num_hidden_layers,
             heads=text.num_attention_heads,
-            kv_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
+            kv_heads=kv_heads(text),
             hidden=text.hidden_size,
             inner=inner,
             queries=text.num_attention_heads * head_size(text),

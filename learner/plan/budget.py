@@ -63,7 +63,7 @@ class Budget:
 def budget(
     work: Workload, placement: Placement, runner_card: Card | None, learner_card: Card | None
 ) -> Budget:
-    """The cards are None on CPUs, and where they are unknown."""
+    """A card is None where it is unknown, and is ignored for a side that runs on CPUs."""
     settings, learners = work.settings, placement.learners
     if settings.gradient_checkpointing and not work.shape.layers:
         raise InputError(f"gradient_checkpointing: {work.model.model_id} doesn't support it.")
@@ -73,7 +73,7 @@ def budget(
     tokens = (
         settings.max_tokens_per_microbatch or DEFAULT_TOKENS["cuda" if learners.gpus else "cpu"]
     )
-    if learner_card:
+    if learner_card and learners.gpus:
         learner, tokens = _fit_learner(learner, tokens, placement, learner_card)
 
     width, gpus = _width(work, placement.runners, runner_card), max(1, placement.runners.gpus)
@@ -81,7 +81,7 @@ def budget(
     plain = Budget(
         learner, tokens, settings.offload_optimizer, False, engine, MAX_ENGINE_SHARE, None
     )
-    if runner_card is None:
+    if runner_card is None or not placement.runners.gpus:
         return plain
     return _fit_engine(plain, width * work.shape.cache / gpus, placement.shared, runner_card)
 

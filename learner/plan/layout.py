@@ -39,9 +39,8 @@ def lay_out(
     for placement in _placements(work, total, nodes, card, extras):
         if bundles is not None and _cards(bundles) != _cards(placement.bundles):
             continue
-        roles = placement.runners, placement.learners
         try:
-            fitted = budget(work, placement, *(card if r.gpus else None for r in roles))
+            fitted = budget(work, placement, card, card)
             timed.append((step_time(work, placement, fitted), placement))
         except WontFit as error:
             refusals.append((placement, error))
