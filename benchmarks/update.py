@@ -52,7 +52,7 @@ CASES = (
     Case("1.5B", 128, 512),
     Case("1.5B", 2048, 256),
     Case("1.5B", 512, 4096, samples=2 * GROUP_SIZE),
-    # As prime-rl measures it: one sequence to a micro-batch, and so nothing to share.
+    # One sequence to a micro-batch, and so nothing to share.
     Case("0.6B", 1, 16_384, samples=2, max_tokens=16_384, recomputes=True),
 )
 

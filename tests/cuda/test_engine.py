@@ -60,6 +60,7 @@ def configs(folder):
         name: {
             "device": c.device_config.device_type,
             "limits": (c.scheduler_config.max_num_seqs, c.scheduler_config.max_num_batched_tokens),
+            "context": c.model_config.max_model_len,
             "graphs": c.compilation_config.cudagraph_mode.name != "NONE",
             "prefixes": c.cache_config.enable_prefix_caching,
             "logprobs": c.model_config.logprobs_mode,
@@ -81,6 +82,7 @@ def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(tmp_pat
     plain = {
         "device": "cuda",
         "limits": (1024, 16_384),
+        "context": 512,
         "graphs": True,
         "prefixes": True,
         "logprobs": "processed_logprobs",

@@ -99,7 +99,7 @@ def test_a_sharing_engine_leaves_room_for_adams_state():
     assert not kept.offloads
     assert (1 - kept.engine_share) * LARGE.memory > 12 * 1.54e9
     gained = (offloaded.engine_share - kept.engine_share) * LARGE.memory
-    assert gained == pytest.approx(8 * 1.54e9, rel=0.01)
+    assert gained == pytest.approx(8 * workload("1.5B").shape.whole.trained)
     assert fit("1.5B", LARGE, gpus=2).engine_share == 0.9
     assert fit("32B", H100, 8, num_learners=8, num_gpus_per_env_runner=2).offloads
 
