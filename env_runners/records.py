@@ -8,6 +8,7 @@ import numpy as np
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message, Row
+from env_runners.weights.routing import NO_ROUTES, Routes
 from rewards.records import Scores
 
 MAIN = "main"  # the part that the top-level keys describe
@@ -52,6 +53,7 @@ class TokenPath:
     logprobs: np.ndarray  # [N]
     versions: np.ndarray  # [N] of the weights that sampled each token
     visual: Visual | None = None
+    routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from env_runners.prompts.chat import Context
 from env_runners.records import Dropped, Group
 from env_runners.weights.chunks import Chunk
+from env_runners.weights.experts import on_experts
 from env_runners.weights.models import ModelSpec
 from learner.core.losses import Objective
 from learner.settings.validation import Settings
@@ -45,6 +46,8 @@ class Snapshot:
 
     def check_shapes(self, ours: Shapes) -> None:
         theirs = self.shapes
+        if not any(map(on_experts, theirs)):  # Those then start afresh, and change nothing yet.
+            ours = {name: shape for name, shape in ours.items() if not on_experts(name)}
         if odd := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             raise InputError(
                 f"The state in {self.origin} is of another model: {odd[0]} is "

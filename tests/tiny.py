@@ -34,25 +34,95 @@ COMMON = {
 }
 WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": False}
+FOUR_EXPERTS = {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 32}
+SHARED_EXPERT = {**FOUR_EXPERTS, "shared_expert_intermediate_size": 32}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+SHORT_CONVOLUTION = {
+    "layer_types": ["conv", "full_attention"],
+    "num_attention_heads": 2,
+    "conv_dim": 64,
+    "block_dim": 64,
+}
 ARCHITECTURES = {
     "llama": {"attention_dropout": 0.5},
     "qwen3": {},
     "gemma3_text": WINDOWED,
     "mistral": {"sliding_window": WINDOW},
-    "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 32},
-    "gpt2": {"head_dim": 16},
+    "qwen3_moe": FOUR_EXPERTS,
+    "gpt2": {"num_attention_heads": 2},
     "gemma2": {**WINDOWED, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
-    "granite": {"logits_scaling": 4.0, "head_dim": 16},
-    "phi": {"head_dim": 16},  # its head has a bias
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
+    "granite": {"logits_scaling": 4.0, "num_attention_heads": 2},
+    "phi": {"num_attention_heads": 2},  # its head has a bias
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "lfm2": SHORT_CONVOLUTION,
+    "granitemoehybrid": {
+        **EXPERTS,
+        "layer_types": ["mamba", "attention"],
+        "num_attention_heads": 2,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "logits_scaling": 2.0,
+    },
+    "nemotron_h": {
+        **EXPERTS,
+        "num_hidden_layers": 4,
+        "layers_block_type": ["mamba", "moe", "attention", "mlp"],
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 16,
+    },
+    "gpt_oss": {**WINDOWED, **EXPERTS, "num_local_experts": 4},
+    "llama4_text": {
+        "num_experts_per_tok": 1,
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 96,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 32,
+        "floor_scale": WINDOW,
+        "attn_scale": 0.5,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "sliding_window": WINDOW,
+        "layer_types": WINDOWED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+        "final_logit_softcapping": 4.0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
     },
     "hyperclovax": {"logits_scaling": 3.0},  # multiplies where Granite divides
     "phimoe": {**EXPERTS, "num_local_experts": 4, "sliding_window": 20},  # a window in the mask
+    "qwen2_moe": {**WINDOWED, **SHARED_EXPERT, "use_sliding_window": True},  # likewise
+    "lfm2_moe": {**SHORT_CONVOLUTION, **FOUR_EXPERTS, "num_dense_layers": 1},
+    "falcon_h1": {
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 2,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "lm_head_multiplier": 0.5,
+    },
+    "bloom": {"num_attention_heads": 2},
 }
 
 
@@ -62,7 +132,17 @@ def tiny_model(architecture="llama", seed=0, **overrides):
     config = AutoConfig.for_model(architecture, **settings)
     # Only eager attention applies Gemma 2's cap.
     attention = "eager" if architecture == "gemma2" else None
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    return telling(AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+
+
+def telling(model):
+    """As they start out, states fade within a token or two and biases are 0, which hides faults."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-4, -2)
+        elif name.endswith(("sinks", "conv1d.bias", "proj_bias")):
+            parameter.data.normal_(0, 1 if name.endswith("sinks") else 0.1)
+    return model.eval()
 
 
 def sample(ids, first=1, advantage=0.0, weight=0.0, **fields):

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from env_runners.weights.anatomy import set_text_attention
+from env_runners.weights.families import by_position, family
 
 NAME = "cohort_decoding"
 
@@ -23,6 +24,13 @@ def use_in(model: Any) -> None:
     text = model.config.get_text_config()
     if model._supports_attention_backend and text._attn_implementation == "sdpa":
         set_text_attention(model, NAME)
+        if family(text).query_scale:
+            model.register_forward_pre_hook(_with_positions, with_kwargs=True)
+
+
+def _with_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Layers keep `position_ids` from their attention, but pass on what they don't know."""
+    return args, kwargs | {"positions": kwargs.get("position_ids")}
 
 
 def _attend(
@@ -34,6 +42,7 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     rows, heads, length, size = query.shape
+    query = by_position(module, query, key.shape[2], kwargs.get("positions"))
     mask, biased = attention_mask, kwargs.get("position_bias") is not None
     if mask is None or mask.shape[1] > 1 or biased or length > MAX_QUERIES:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 
 from env_runners.prompts.chat import Chat
@@ -15,6 +16,7 @@ from env_runners.prompts.pictures import Visual
 from env_runners.records import Sampling, derive_seed
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.models import ModelSpec
+from env_runners.weights.routing import NO_ROUTES, Routes
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     cut: bool = False  # at the token limit, rather than ended by the model or a stop string
+    routes: Routes = NO_ROUTES  # of the prompt and of all but the last id, if the engine tells
 
 
 @dataclass(eq=False)
@@ -87,9 +90,16 @@ class Engine(ABC):
         self._paused, self._asleep, self._scheduled = True, False, False
 
     async def generate(
-        self, ids: list[int], sampling: Sampling, seed: int, visual: Visual | None = None
+        self,
+        ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        visual: Visual | None = None,
+        routes: Routes = NO_ROUTES,
     ) -> Completion:
-        request = Request(ids, sampling, seed, asyncio.get_running_loop().create_future(), visual)
+        """`routes` are those already known, of the first `ids`."""
+        done = asyncio.get_running_loop().create_future()
+        request = Request(ids, sampling, seed, done, visual, Completion(routes=routes))
         self._waiting.append(request)
         self._schedule()
         return await request.done
@@ -97,6 +107,8 @@ class Engine(ABC):
     def pause(self) -> None:
         """Takes requests back. They go on from their ids so far, with no stale cache."""
         self._paused = True
+        for key in self._running:
+            self._keep_routes(key)
         self._remove(list(self._running))
         self._waiting[:0] = self._running.values()
         self._running.clear()
@@ -167,11 +179,16 @@ class Engine(ABC):
             request.completion.versions.append(version)
             if (ended := self._has_ended(request)) or not request.tokens_left:
                 request.completion.cut = not ended
+                self._keep_routes(key)
                 request.done.set_result(request.completion)
         if finished := [key for key, request in self._running.items() if request.done.done()]:
             self._remove(finished)
             for key in finished:
                 del self._running[key]
+
+    def _keep_routes(self, key: str) -> None:
+        completion = self._running[key].completion
+        completion.routes = completion.routes.then(self._routes(key))
 
     def _has_ended(self, request: Request) -> bool:
         ids, stops = request.completion.ids, request.sampling.stop
@@ -190,6 +207,10 @@ class Engine(ABC):
     @abstractmethod
     def _step(self) -> Iterable[tuple[str, int, float]]:
         """Decodes once: the key, id and log-prob of each new token."""
+
+    @abstractmethod
+    def _routes(self, key: str) -> list[np.ndarray]:
+        """Of the ids that were read for a request, after those that it had when it was added."""
 
     @abstractmethod
     def _remove(self, keys: list[str]) -> None: ...

@@ -8,7 +8,9 @@ import torch
 from env_runners.engines import vllm_engine
 from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.transformers_engine import TransformersEngine
-from env_runners.weights.anatomy import head_size
+from env_runners.weights import experts
+from env_runners.weights.anatomy import head_size, is_recurrent, layer_configs
+from env_runners.weights.families import family
 from rewards.errors import InputError
 
 ENGINES: dict[str, type[Engine]] = {
@@ -21,7 +23,7 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
     """The engine's name and why. Runs on the runner, whose machine may be unlike the driver's."""
     if spec.name == "transformers":
         name, reason = spec.name, "as configured"
-    elif (obstacle := _vllm_obstacle(spec)) is None:
+    elif (obstacle := _vllm_obstacle(spec) or _vllm_drawback(spec)) is None:
         return (
             "vllm",
             "as configured" if spec.name == "vllm" else "it is installed and can run here",
@@ -36,12 +38,20 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
     return name, reason
 
 
+def _vllm_drawback(spec: EngineSpec) -> str | None:
+    """Where it runs, but only if it is asked for."""
+    if spec.name == "auto" and not spec.gpus and is_recurrent(spec.model.skeleton()):
+        return "on a CPU, vLLM computes a recurrent model's prompt again for each completion"
+    return None
+
+
 def _vllm_obstacle(spec: EngineSpec) -> str | None:
     if find_spec("vllm") is None:
         return "vLLM isn't installed (it is Cohort's `vllm` extra)"
     vllm_engine.prepare_environment()
     from vllm import ModelRegistry
     from vllm.platforms import current_platform
+    from vllm.triton_utils import HAS_TRITON
 
     if current_platform.device_type != spec.device.type:
         if spec.gpus:  # vLLM swallows the error when its CUDA libraries don't load.
@@ -50,11 +60,19 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
                 "driver, or set engine: transformers, which is far slower."
             )
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
-    config = spec.model.config()
+    config = (skeleton := spec.model.skeleton()).config
+    has_experts = experts.blocks(skeleton)
     if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
         return f"vLLM doesn't implement {config.model_type} models"
     if spec.gpus and spec.model.lora and spec.model.dtype(spec.device) == torch.float32:
         return "vLLM's LoRA kernels need bf16"
+    if spec.model.lora and has_experts and not HAS_TRITON:
+        return "vLLM needs Triton for LoRA on a mixture of experts"
+    if (
+        "delta_net" in (family(config).mixer or "")
+        and spec.model.dtype(spec.device) == torch.float32
+    ):
+        return "vLLM computes Gated DeltaNet in bf16 only"
     if spec.model.four_bit and find_spec("vllm_bnb_plugin") is None:
         return "a 4-bit base needs vLLM's plugin (it is Cohort's `vllm-bitsandbytes` extra)"
     if spec.model.four_bit and spec.model.dtype(spec.device) == torch.float32:
@@ -62,11 +80,11 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
     if not spec.gpus:
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-        if not CPUAttentionBackend.supports_head_size(size := head_size(config)):
-            return f"vLLM has no CPU kernel for attention heads of size {size}"
-        layers = getattr(config.get_text_config(), "layer_types", None) or ()
-        if {"linear_attention", "mamba", "conv"} & set(layers):
-            return "vLLM splits recurrent models' prompts, which on a CPU breaks seeded sampling"
+        for size in map(head_size, layer_configs(config)):
+            if not CPUAttentionBackend.supports_head_size(size):
+                return f"vLLM has no CPU kernel for attention heads of size {size}"
+        if any(hasattr(block.experts, "up_proj") for block in has_experts.values()):
+            return "vLLM has no CPU kernel for experts without a gate"
         if spec.images and _images_attend_both_ways(config):
             return "this model's image tokens attend both ways, which vLLM ignores on a CPU"
     return None

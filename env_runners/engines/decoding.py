@@ -19,6 +19,7 @@ from env_runners.engines.base import Request
 from env_runners.engines.cache import GrowingLayer
 from env_runners.engines.sampling import draw
 from env_runners.prompts.pictures import POSITIONS, model_inputs
+from env_runners.weights.routing import NO_ROUTES, Recorder, Routes
 
 # A request's attention also passes over its neighbours' tokens, which costs more in a wider row.
 MAX_WIDTH = 8
@@ -66,26 +67,33 @@ def _padded(requests: list[Request], cached: int) -> dict[str, Any]:
     return text | model_inputs([request.visual for request in requests], paths, ids.shape)
 
 
-def _prefill(model: Any, requests: list[Request], stem: list[int]) -> tuple[dict[str, Any], Any]:
-    """Returns the inputs that follow the stem, and the model's output for them."""
-    inputs = tree_map_only(torch.Tensor, lambda x: x.to(model.device), _padded(requests, len(stem)))
+def _prefill(
+    run: Recorder, requests: list[Request], stem: list[int]
+) -> tuple[dict[str, Any], Any, list[Routes]]:
+    """Returns the inputs that follow the stem, the model's output for them, and all the routes."""
+    device, shared = run.model.device, NO_ROUTES
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), _padded(requests, len(stem)))
     if stem:
-        ids = torch.tensor([stem], device=model.device)
-        positions = torch.arange(len(stem), device=model.device)[None]
-        cache = model(
-            input_ids=ids, position_ids=positions, use_cache=True, logits_to_keep=1
-        ).past_key_values
-        cache.batch_repeat_interleave(len(requests))
-        inputs["past_key_values"] = cache
-    return inputs, model(**inputs, use_cache=True, logits_to_keep=1)
+        ids = torch.tensor([stem], device=device)
+        positions = torch.arange(len(stem), device=device)[None]
+        output, routes = run(input_ids=ids, position_ids=positions, logits_to_keep=1)
+        output.past_key_values.batch_repeat_interleave(len(requests))
+        inputs["past_key_values"] = output.past_key_values
+        shared = shared if routes is None else Routes(routes)
+    output, routes = run(**inputs, logits_to_keep=1)
+    if routes is None:
+        return inputs, output, [NO_ROUTES] * len(requests)
+    pairs = zip(requests, routes, strict=True)
+    return inputs, output, [shared.then([own[len(stem) - len(r.ids) :]]) for r, own in pairs]
 
 
 class DecodingBatch:
     """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
 
-    def __init__(self, model: Any, requests: dict[str, Request], plain: bool) -> None:
+    def __init__(self, run: Recorder, requests: dict[str, Request], plain: bool) -> None:
         """Nothing is shared in the cache unless it is `plain`."""
-        self._model, self._keys, members = model, list(requests), list(requests.values())
+        self._run, self._model, model = run, run.model, run.model
+        self._keys, members = list(requests), list(requests.values())
         self._sampling = members[0].sampling
         self._noise = [np.random.default_rng(request.seed) for request in members]
         by_prompt: dict[tuple[int, ...], list[int]] = {}
@@ -94,7 +102,13 @@ class DecodingBatch:
         groups = list(by_prompt.values())
 
         distinct = [members[group[0]] for group in groups]
-        inputs, output = _prefill(model, distinct, _stem(distinct) if plain else [])
+        inputs, output, routes = _prefill(run, distinct, _stem(distinct) if plain else [])
+        # For each request: the routes of its prompt that are news to it, and those of its steps.
+        self._routes = {
+            self._keys[n]: (own.split(members[n].completion.routes.length)[1], list[np.ndarray]())
+            for group, own in zip(groups, routes, strict=True)
+            for n in group
+        }
         self._cache, positions = output.past_key_values, inputs[POSITIONS]
         if plain:
             self._cache.layers = [GrowingLayer(layer) for layer in self._cache.layers]
@@ -130,16 +144,22 @@ class DecodingBatch:
         viewers = self._viewers[:, None, None]
         mask = (viewers == EVERYBODY) | (viewers == slots[:, None, :, None])
         hidden = torch.full(mask.shape, -torch.inf, dtype=model.dtype, device=model.device)
-        output = model(
+        output, routes = self._run(
             input_ids=self._tokens[slots.clamp(min=0)],
             position_ids=self._positions[:, None].expand_as(slots),
             attention_mask=hidden.masked_fill_(mask, 0) if self._width > 1 else mask[:, 0, 0],
             past_key_values=self._cache,
-            use_cache=True,
         )
+        for row, steps in zip(self._rows, () if routes is None else routes, strict=False):
+            for number, step in zip(row, steps, strict=False):
+                self._routes[self._keys[number]][1].append(step)
         if all(len(row) == width for row in self._rows):
             return output.logits.flatten(0, 1)  # Picking rows would copy them, and wait for a GPU.
         return output.logits[slots != SPARE]
+
+    def routes(self, key: str) -> list[np.ndarray]:
+        prompt, steps = self._routes.get(key, ((), ()))
+        return [*prompt, np.array(steps)]
 
     def drop(self, keys: set[str]) -> None:
         rows = [[n for n in row if self._keys[n] not in keys] for row in self._rows]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 from env_runners.engines import attention, products
@@ -12,6 +13,7 @@ from env_runners.weights import quantised
 from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.models import cast_parameters
+from env_runners.weights.routing import Recorder
 from env_runners.weights.staging import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
@@ -37,6 +39,7 @@ class TransformersEngine(Engine):
             products.use_in(self.model)
         self.model.to(spec.device)
         self._plain_cache = has_plain_cache(self.model)
+        self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}
         self._batch: DecodingBatch | None = None
         self._awaited: dict[str, torch.Tensor] = {}
@@ -47,7 +50,7 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _step(self) -> Iterable[tuple[str, int, float]]:
         if self._batch is None and self._queue:
-            self._batch = DecodingBatch(self.model, self._admit(), self._plain_cache)
+            self._batch = DecodingBatch(self._run, self._admit(), self._plain_cache)
         return self._batch.step() if self._batch else []
 
     def _admit(self) -> dict[str, Request]:
@@ -62,6 +65,9 @@ class TransformersEngine(Engine):
                     break
                 keys.append(key)
         return {key: self._queue.pop(key) for key in keys}
+
+    def _routes(self, key: str) -> list[np.ndarray]:
+        return self._batch.routes(key) if self._batch else []
 
     @torch.inference_mode()
     def _remove(self, keys: list[str]) -> None:
@@ -92,4 +98,4 @@ class TransformersEngine(Engine):
         self.model.to(self.spec.device)  # Each batch makes its own cache.
 
     def close(self) -> None:
-        del self.model
+        del self.model, self._run

@@ -15,13 +15,15 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.torch import save_file
 from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, EngineSpec, Request
-from env_runners.weights import nccl, quantised
-from env_runners.weights.anatomy import kv_bytes_per_token, parts_beside_text
+from env_runners.engines.vllm_adapters import for_vllm
+from env_runners.weights import experts, nccl, quantised
+from env_runners.weights.anatomy import is_recurrent, kv_bytes_per_token, parts_beside_text
 from env_runners.weights.chunks import Chunk
 from rewards.errors import InputError, suggestion
 
@@ -43,18 +45,29 @@ def _first_engines_threads() -> int:
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
-    dtype = spec.model.dtype(spec.device)
+    from vllm.triton_utils import HAS_TRITON
+
+    dtype, skeleton = spec.model.dtype(spec.device), spec.model.skeleton()
+    has_experts = bool(experts.blocks(skeleton))
     arguments: dict[str, Any] = {
         "model": spec.model.model_id,
         "trust_remote_code": spec.model.trust_remote_code,
+        # Beside these files, vLLM would prefer Mistral's, which name the weights differently.
+        **dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf"),
         "dtype": dtype,
         "max_model_len": spec.context,
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # or the model's own top_k and the like would apply
         "logprobs_mode": "processed_logprobs",  # the default ignores temperature
-        "enable_prefix_caching": True,
+        # For recurrent layers it needs prompts split between steps, which a CPU can't: see below.
+        "enable_prefix_caching": bool(spec.gpus) or not is_recurrent(skeleton),
         "use_tqdm_on_load": False,
     }
+    if has_experts and HAS_TRITON and (arguments | spec.args)["enable_prefix_caching"]:
+        arguments["enable_return_routed_experts"] = True
+    tuning = getattr(skeleton.config.get_text_config(), "attn_temperature_tuning", None)
+    if tuning is not None:  # vLLM would go by the context's length instead.
+        arguments["override_generation_config"] = {"attn_temperature_tuning": tuning}
     if vision := spec.chat.vision:
         unused = ("video", "audio") if spec.images else ("video", "audio", "image")
         arguments |= {
@@ -65,10 +78,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.model.lora:
         rank = next(rank for rank in LORA_RANKS if rank >= spec.model.lora["r"])
         arguments |= {"enable_lora": True, "max_lora_rank": rank}
+        arguments["enable_mixed_moe_lora_format"] = has_experts  # which takes peft's fused form
     if spec.model.four_bit:
-        arguments["quantization"] = "bitsandbytes"
+        arguments |= dict.fromkeys(("quantization", "load_format"), "bitsandbytes")
     if not spec.gpus:
-        one_sequence = kv_bytes_per_token(spec.model.config(), dtype.itemsize) * spec.context
+        one_sequence = kv_bytes_per_token(skeleton.config, dtype.itemsize) * spec.context
         arguments |= {
             "enforce_eager": True,
             "kv_cache_memory_bytes": max(1 << 30, 2 * one_sequence),
@@ -113,8 +127,13 @@ class VllmEngine(Engine):
             set_num_threads(_first_engines_threads())
         self.llm = LLMEngine.from_vllm_config(engine_config(spec))
         _open.append(self.llm)
+        self._skeleton = spec.model.skeleton()
         if spec.model.four_bit:
             self._check_quantised()
+        if spec.model.lora:
+            spec.model.with_adapter(self._skeleton)
+        self._routed_layers = list(experts.blocks(self._skeleton))
+        self._final_routes: dict[str, np.ndarray] = {}
         self._expected: dict[str, list[int]] = {}  # the ids that prompts with images should become
         self._adapter: Any = None
         self._adapter_tensors = Chunk()
@@ -122,7 +141,7 @@ class VllmEngine(Engine):
 
     def _check_quantised(self) -> None:
         (theirs,) = self.llm.collective_rpc(vllm_worker.count_quantised)
-        if theirs != (ours := quantised.count(self.spec.model.skeleton())):
+        if theirs != (ours := quantised.count(self._skeleton)):
             raise InputError(
                 f"load_in_4bit: vLLM quantises {theirs:,} of this model's weights and the learner "
                 f"{ours:,}, so they would disagree. Set engine: transformers."
@@ -146,6 +165,7 @@ class VllmEngine(Engine):
             detokenize=False,
             skip_clone=True,
             output_kind=RequestOutputKind.DELTA,
+            routed_experts_prompt_start=request.completion.routes.length,
         )
         # The constructor refuses more than 2, though the sampler takes any.
         params.temperature = sampling.temperature
@@ -171,13 +191,24 @@ class VllmEngine(Engine):
                     "vLLM expands this model's image placeholders differently from its processor, "
                     "so the learner would train on other ids. Set engine: transformers."
                 )
+            if new.routed_experts is not None:
+                self._final_routes[output.request_id] = new.routed_experts
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
                 yield output.request_id, token, logprobs[token].logprob
+
+    def _routes(self, key: str) -> list[np.ndarray]:
+        """vLLM returns them only for a request that it ends itself, not at a pause or a stop."""
+        outputs = self.llm.output_processor
+        states = (outputs.request_states[own] for own in outputs.external_req_ids.get(key, ()))
+        pieces = [piece for state in states for piece in state.routed_experts_chunks]
+        pieces += [self._final_routes[key]] if key in self._final_routes else []
+        return [np.concatenate(pieces)[:, self._routed_layers]] if pieces else []
 
     def _remove(self, keys: list[str]) -> None:
         self.llm.abort_request(keys)
         for key in keys:
             self._expected.pop(key, None)
+            self._final_routes.pop(key, None)
 
     def pause(self) -> None:
         super().pause()
@@ -197,7 +228,7 @@ class VllmEngine(Engine):
         if self.spec.model.lora:
             if isinstance(chunk, nccl.Announcement):
                 chunk = self.llm.collective_rpc(vllm_worker.receive, args=(chunk,))[0]
-            self._adapter_tensors.update({n: t.cpu().contiguous() for n, t in chunk.items()})
+            self._adapter_tensors.update({n: t.cpu() for n, t in chunk.items()})
         else:
             self.llm.collective_rpc(vllm_worker.load, args=(chunk,))
 
@@ -219,10 +250,19 @@ class VllmEngine(Engine):
 
         self._drop_adapter()
         folder, number = Path(tempfile.mkdtemp(prefix="cohort-adapter-")), next(self._adapter_ids)
-        save_file(self._adapter_tensors, folder / "adapter_model.safetensors")
+        save_file(
+            for_vllm(self._skeleton, self._adapter_tensors), folder / "adapter_model.safetensors"
+        )
         (folder / "adapter_config.json").write_text(json.dumps(lora))
-        self._adapter = LoRARequest(str(number), number, str(folder))
+        self._adapter = LoRARequest(str(number), number, str(folder), is_3d_lora_weight=True)
         self.llm.add_lora(self._adapter)
+        unseen = [] if self.spec.images else parts_beside_text(self._skeleton)
+        for name in self.llm.collective_rpc(vllm_worker.unapplied, args=(number,))[0]:
+            if not set(unseen) & set(name.split(".")):
+                raise InputError(
+                    f"vLLM would ignore the adapter on {name}. Leave that out of "
+                    "lora_target_modules, or set engine: transformers."
+                )
 
     def _drop_adapter(self) -> None:
         if self._adapter is not None:

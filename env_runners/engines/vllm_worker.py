@@ -1,12 +1,15 @@
 """Replaces a vLLM model's weights a chunk at a time. These run in each of vLLM's workers."""
 
 import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk
+from env_runners.weights.families import family
 from env_runners.weights.staging import sent_to
 
 # Logged in every run, about vectors sent in fp32 and layers with no weights of their own.
@@ -31,9 +34,15 @@ def count_quantised(worker: Any) -> int:
     return sum(2 * p.numel() for p in worker.get_model().parameters() if p.dtype == torch.uint8)
 
 
+def unapplied(worker: Any, adapter_id: int) -> list[str]:
+    """The layers of an adapter that vLLM has no place for, which it would pass over."""
+    manager = worker.model_runner.lora_manager._adapter_manager
+    return sorted(manager.get_adapter(adapter_id).loras.keys() - manager.modules.keys())
+
+
 def begin(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload, layerwise
 
     if getattr(worker, "cohort_awaited", None) is not None:
         finish(worker)  # An update that broke off would otherwise count towards this one.
@@ -41,6 +50,10 @@ def begin(worker: Any) -> None:
     worker.cohort_awaited = {name for name, _ in model.named_parameters()}
     with set_current_vllm_config(worker.vllm_config):
         initialize_layerwise_reload(model)
+    # Sinks are copied straight to their parameter, so that must be the real one.
+    for layer in (layer for layer in model.modules() if "sinks" in layer._parameters):
+        layerwise._place_kernel_tensors(layer, info := layerwise.get_layerwise_info(layer))
+        info.reset()
 
 
 def join(worker: Any, group: nccl.Rendezvous, first_rank: int) -> None:
@@ -58,9 +71,22 @@ def load(worker: Any, chunk: Chunk | nccl.Announcement) -> None:
     if isinstance(chunk, nccl.Announcement):
         chunk = receive(worker, chunk)
     # The GPU takes each tensor while the host stages the next, and then the next chunk.
-    tensors = ((name, sent_to(tensor, worker.device)) for name, tensor in chunk.items())
+    tensors: Iterable[tuple[str, Tensor]] = (
+        (name, sent_to(tensor, worker.device)) for name, tensor in chunk.items()
+    )
+    if family(worker.model_config.hf_config).reloads_experts_singly:
+        tensors = _experts_singly(tensors)
     with set_current_vllm_config(worker.vllm_config):
         worker.cohort_awaited -= worker.get_model().load_weights(tensors)
+
+
+def _experts_singly(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        before, found, after = name.partition(".experts.")
+        if found:
+            yield from ((f"{before}{found}{n}.{after}", one) for n, one in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 @torch.no_grad()
@@ -72,12 +98,14 @@ def finish(worker: Any) -> set[str]:
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, layerwise
 
     model = worker.get_model()
-    # A fused layer counts as loaded once any one of its parts is.
-    incomplete = {
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, LinearBase) and layerwise.get_layerwise_info(layer).load_numel
-    }
+    # A fused layer counts as loaded once any one of its parts is. So does one whose weights were
+    # copied to the stand-in that a reload puts in their place, and are lost.
+    incomplete = set()
+    for name, layer in model.named_modules():
+        info = layerwise.get_layerwise_info(layer)
+        partly = isinstance(layer, LinearBase) and info.load_numel
+        if partly or (hasattr(layer, "w13_weight") and info.can_load() and not info.load_numel):
+            incomplete.add(name)
     with set_current_vllm_config(worker.vllm_config):
         finalize_layerwise_reload(model, worker.model_config)
         # On CPUs a reload skips packing two kinds of weights: a tied head's, and experts'.

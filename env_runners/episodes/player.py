@@ -20,6 +20,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import Message, Row
 from env_runners.prompts.vision import Memo
 from env_runners.records import Dropped, Ending, Episode, Group, Task, TokenPath, derive_seed
+from env_runners.weights.routing import NO_ROUTES, Routes
 from rewards.errors import InputError, blaming
 from rewards.records import Answer, RewardRequest
 from rewards.scorer import Scorer
@@ -53,6 +54,7 @@ class _Play:
     versions: list[int] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
+    routes: Routes = NO_ROUTES
     cut: bool = False
     invalid_actions: int = 0
     tool_errors: int = 0
@@ -66,12 +68,13 @@ class _Play:
         self.logprobs += reply.logprobs
         self.versions += reply.versions
         self.messages.append({"role": "assistant", "content": text})
+        self.routes = reply.routes
         self.cut |= reply.cut
 
     def episode(self) -> Episode:
         ids, sampled, versions = map(np.array, (self.context.ids, self.sampled, self.versions))
         logprobs = np.array(self.logprobs, dtype=np.float32)
-        path = TokenPath(ids, sampled, logprobs, versions, self.context.visual)
+        path = TokenPath(ids, sampled, logprobs, versions, self.context.visual, self.routes)
         reward = sum(self.rewards) if self.rewards else None
         counts = self.invalid_actions, self.tool_errors
         return Episode([path], self.messages, self.ending, self.cut, reward, *counts)
@@ -102,6 +105,7 @@ class Player:
         if len(failures) == task.size:
             return Dropped(task, "failed", failures[0])
 
+        _share_routes(plays)
         episodes, first = [play.episode() for play in plays], self._chat.complete(plays[0].first)
         request = reward_request(task, first, episodes, shown)
         scores = await asyncio.wrap_future(self._threads.submit(self._scorer.score, request))
@@ -135,8 +139,9 @@ class Player:
         """Each turn is appended to the sampled ids, so no text is ever tokenised twice."""
         for number in range(1, self._rules.max_turns + 1):
             seed, (ids, visual) = derive_seed(task.seed, index, number), play.context
-            reply = await self._engine.generate(ids, task.sampling, seed, visual)
-            play.add(reply, action := self._chat.decode(reply.ids))
+            reply = await self._engine.generate(ids, task.sampling, seed, visual, play.routes)
+            prefill = play.first.prefill if number == 1 else None
+            play.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
 
             turn, reward, ending, info = await env.run(lambda own: _step(own, action))
             play.rewards += [] if reward is None else [reward]
@@ -162,6 +167,15 @@ class Player:
     def close(self) -> None:
         self._scorer.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _share_routes(plays: list[_Play]) -> None:
+    """A prompt's routes are hundreds of bytes a token, so episodes that have it keep one copy."""
+    firsts: dict[Any, Routes] = {}
+    for play in (play for play in plays if play.routes):
+        prompt, rest = play.routes.split(length := play.sampled[0])
+        key = tuple(play.context.ids[:length]), *(photo.key for photo in play.first.photos)
+        play.routes = firsts.setdefault(key, prompt).then(rest)
 
 
 def row_turn(row: Row) -> Turn:
@@ -192,7 +206,8 @@ def _step(env: gym.Env, action: str) -> tuple[Turn, float | None, Ending | None,
 
 
 def reward_request(task: Task, first: Turn, episodes: list[Episode], shown: Turn) -> RewardRequest:
-    messages = first.messages
+    # A prefill is the start of each completion.
+    messages = first.messages if first.prefill is None else first.messages[:-1]
     return RewardRequest(
         origin=task.row.origin,
         prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),

@@ -8,13 +8,15 @@ import gymnasium as gym
 
 from env_runners.episodes.envs import AnyText
 from rewards.errors import InputError
+from rewards.thoughts import after_thinking
 
 
 class TextActions(gym.Wrapper):
     """Lists the actions of a `Discrete` space after each observation, and reads one from a reply.
 
-    The last action that a reply names is taken. A reply that names none leaves the env as it was,
-    costs `invalid_reward`, and is told so. Were it free, stalling would beat any losing game.
+    The last action that a reply names after any thought is taken. A reply that names none leaves
+    the env as it was, costs `invalid_reward`, and is told so. Were it free, stalling would beat any
+    losing game.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class TextActions(gym.Wrapper):
         return (self._describe(observation), self._request), info
 
     def step(self, action: str) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        if not (named := self._pattern.findall(action.lower())):
+        if not (named := self._pattern.findall(after_thinking(action).lower())):
             told = f"That names no action. {self._request}"
             return told, self._invalid_reward, False, False, {"invalid_action": True}
         observation, reward, terminated, truncated, info = self.env.step(self._actions[named[-1]])

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from env_runners.prompts.images import Photo
-from env_runners.prompts.messages import text_of
+from env_runners.prompts.messages import IMAGE_MARK, marked_parts, text_of
 from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message
+from env_runners.prompts.turns import MARK, Turns
 from env_runners.prompts.vision import Memo, Vision
 from rewards.errors import InputError
+from rewards.thoughts import left_open
 
 _ROLES = ("system", "user", "assistant", "tool")
-_REPLY = "COHORT0REPLY"
+TAIL = 16  # tokens, enough to hold any marker that opens a thought
 
 
 class Turn(NamedTuple):
@@ -25,10 +27,18 @@ class Turn(NamedTuple):
     photos: Sequence[Photo] = ()
 
     @property
+    def prefill(self) -> str | None:
+        """A chat's last message, if that is the assistant's."""
+        last = self.messages[-1]
+        return text_of(last) if last["role"] == "assistant" else None
+
+    @property
     def messages(self) -> list[Message]:
         if not isinstance(self.content, str):
             return self.content
         parts = [*({"type": "image"} for _ in self.photos), {"type": "text", "text": self.content}]
+        if IMAGE_MARK in self.content:
+            parts = marked_parts(self.content)
         return [{"role": "user", "content": parts if self.photos else self.content}]
 
 
@@ -48,6 +58,11 @@ class Chat:
     system_prompt: str | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     vision: Vision | None = None
+    prefills: bool = False  # whether a chat's last assistant message is to be continued
+
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.tokenizer, self.render)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -60,6 +75,8 @@ class Chat:
         if isinstance(content, str):
             if not turn.photos or (self.vision and self.vision.placeholder in content):
                 return turn
+            if IMAGE_MARK in content and self._is_templated(content):
+                return Turn(content.replace(IMAGE_MARK, self._image_text), turn.photos)
             content = turn.messages
         if self.system_prompt is not None and content[0]["role"] != "system":
             content = [{"role": "system", "content": self.system_prompt}, *content]
@@ -68,25 +85,57 @@ class Chat:
     def begin(self, turn: Turn, memo: Memo | None = None) -> Context:
         content, photos = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
-            return self._append(Context([]), self.render(content), photos, memo)
+            if turn.prefill is not None and not self.prefills:
+                raise InputError(
+                    "the chat ends with an assistant message, which would show the model its "
+                    "answer. Move that to a column of its own or, if the model should go on from "
+                    "it, set continue_final_message: true."
+                )
+            text = self.render(content, continues=turn.prefill is not None)
+            return self._append(Context([]), text, photos, memo)
         opened = content.startswith(self.tokenizer.decode(self._opening))
         return self._append(Context([] if opened else self._opening), content, photos, memo)
 
     def follow(self, context: Context, turn: Turn, memo: Memo | None = None) -> Context:
-        """Closes the reply that `context` ends in, and adds `turn`.
-
-        The real history isn't rendered, since templates rewrite it: some drop earlier reasoning.
-        """
-        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        text = self.render(stand_in + turn.messages).partition(_REPLY)[2]
-        if context.ids[-1] in self.eos_ids:
-            text = text.removeprefix(self.tokenizer.decode(context.ids[-1:]))
+        """Closes the reply that `context` ends in, and adds `turn`."""
+        answers = "tools" in self.template_kwargs and turn.messages[0]["role"] == "tool"
+        before = self.turns.before_results if answers else self.turns.before
+        text = before(turn.messages, context.ids[-1], self.eos_ids)
         return self._append(context, text, turn.photos, memo)
 
     def decode(self, ids: Sequence[int]) -> str:
-        # An EOS id that only the generation config lists may not be marked as special.
-        kept = [token for token in ids if token not in self.stop_ids]
-        return str(self.tokenizer.decode(kept, skip_special_tokens=True))
+        """Special tokens mark thoughts and calls, so only those that say nothing are left out."""
+        return str(self.tokenizer.decode([token for token in ids if token not in self._silent]))
+
+    def reply(self, prompt: list[int], ids: list[int], prefill: str = "") -> str:
+        """The text of the sampled `ids`, with what the prompt had begun of it.
+
+        That is a prefill, or the opener of a thought that never closes, which would otherwise pass
+        for an answer.
+        """
+        if prefill:  # On its own, the first token could lose its space.
+            before = self.decode(prompt[-TAIL:])
+            ending = "" if before.endswith(prefill[-1]) else prefill[len(prefill.rstrip()) :]
+            added = self.decode(prompt[-TAIL:] + ids)[len(before) :]
+            return prefill.removesuffix(ending) + added
+        text = self.decode(ids)
+        return left_open(self.decode(prompt[-TAIL:]), text) + text
+
+    @cached_property
+    def _silent(self) -> frozenset[int]:
+        own = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "pad", "unk"))
+        return self.stop_ids | {token for token in own if token is not None}
+
+    def _is_templated(self, text: str) -> bool:
+        return any(self.tokenizer.decode([token]) in text for token in self.eos_ids)
+
+    @cached_property
+    def _image_text(self) -> str:
+        """What the template writes for an image, which may be more than its placeholder."""
+        parts = marked_parts(f"{MARK}{IMAGE_MARK}{MARK}")
+        text = self.render([{"role": "user", "content": parts}]).split(MARK)[1]
+        placeholder = self.vision.placeholder if self.vision else ""
+        return text if placeholder in text else placeholder
 
     def _append(
         self, context: Context, text: str, photos: Sequence[Photo], memo: Memo | None
@@ -114,15 +163,19 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
-    def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+    def render(
+        self, messages: list[Message], add_generation_prompt: bool = True, continues: bool = False
+    ) -> str:
         if self.tokenizer.chat_template is None:
             raise InputError(
                 "the prompt is a chat, but the model has no chat template. Set chat_template, or "
                 "give plain strings in a column named prompt."
             )
         try:
-            text = self._template(list(map(self._shaped, messages)), add_generation_prompt)
-        except (TemplateError, TypeError) as error:
+            text = self._template(
+                list(map(self._shaped, messages)), add_generation_prompt, continues
+            )
+        except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the chat template refused the messages: {error}") from None
         for message in messages:
             if message["role"] not in _ROLES and text_of(message).strip() not in text:
@@ -132,8 +185,12 @@ class Chat:
                 )
         return text
 
-    def _template(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+    def _template(
+        self, messages: list[Message], add_generation_prompt: bool = True, continues: bool = False
+    ) -> str:
         options = {"add_generation_prompt": add_generation_prompt, **self.template_kwargs}
+        if continues:
+            options |= {"add_generation_prompt": False, "continue_final_message": True}
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
     def _shaped(self, message: Message) -> Message:

@@ -11,7 +11,7 @@ from rewards.errors import InputError
 _EXAMPLE = '{"role": "user", "content": "..."}'
 _ROLES = ("user", "system", "assistant", "tool", "developer")
 _IMAGE_TYPES = frozenset({"image", "image_url", "input_image"})
-_MARK = "<image>"  # where verl's and LLaVA's layouts put an image in a message's text
+IMAGE_MARK = "<image>"  # where verl's and LLaVA's layouts put an image in a message's text
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -70,20 +70,21 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
+def marked_parts(text: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
+    return [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
+
+
 def _with_images(
     messages: list[Message], slots: list[Any], loose: list[Any]
 ) -> tuple[list[Message], list[Any]]:
     if not slots:
         users = [message for message in messages if message["role"] == "user"]
-        if users and not any(_MARK in message["content"] for message in users):
-            users[0]["content"] = _MARK * len(loose) + users[0]["content"]
-        for message in (message for message in users if _MARK in message["content"]):
-            slots += [None] * message["content"].count(_MARK)
-            pieces = filter(None, re.split(f"({_MARK})", message["content"]))
-            message["content"] = [
-                {"type": "image"} if piece == _MARK else {"type": "text", "text": piece}
-                for piece in pieces
-            ]
+        if users and not any(IMAGE_MARK in message["content"] for message in users):
+            users[0]["content"] = IMAGE_MARK * len(loose) + users[0]["content"]
+        for message in (message for message in users if IMAGE_MARK in message["content"]):
+            slots += [None] * message["content"].count(IMAGE_MARK)
+            message["content"] = marked_parts(message["content"])
     if (open_slots := sum(slot is None for slot in slots)) != len(loose):
         raise InputError(
             f"the messages have {open_slots} places for images, and {len(loose)} come with them. "

@@ -17,6 +17,28 @@ def text_layers(model: Any, vision_too: bool = False) -> list[torch.nn.Module]:
     return [m for m in within.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
+def mixer_of(layer: torch.nn.Module) -> torch.nn.Module | None:
+    """A layer's recurrent part. Every kind of it has a convolution."""
+    convolving = (
+        m for m in layer.modules() for c in m.children() if isinstance(c, torch.nn.Conv1d)
+    )
+    return next(convolving, None)
+
+
+def is_recurrent(model: Any) -> bool:
+    return any(map(mixer_of, text_layers(model)))
+
+
+def linear_layers(model: Any, kinds: Any = torch.nn.Linear) -> dict[str, Any]:
+    """The language model's, but for its head and any adapter."""
+    inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if layer in inner and isinstance(layer, kinds) and ".lora_" not in name
+    }
+
+
 def parts_beside_text(model: Any) -> list[str]:
     """The names of a vision tower, its projector and the like."""
     if (decoder := model.get_decoder()) is model.base_model:
@@ -39,16 +61,20 @@ def adapter_tensors(model: torch.nn.Module, adapter: str = "default") -> dict[st
     }
 
 
-def head_size(config: Any) -> int:
+def layer_configs(config: Any) -> list[Any]:
+    """Some models' sizes differ from layer to layer, and their own config refuses to give one."""
     text = config.get_text_config()
-    return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
 
 
-def kv_heads(config: Any) -> int:
-    text = config.get_text_config()
-    return int(getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+def head_size(layer: Any) -> int:
+    return int(getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads)
+
+
+def kv_heads(layer: Any) -> int:
+    return int(getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads)
 
 
 def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
-    layers = config.get_text_config().num_hidden_layers
-    return int(2 * layers * kv_heads(config) * head_size(config) * element_bytes)
+    """A recurrent layer counts as one of attention, which stands in for its state."""
+    return 2 * element_bytes * sum(kv_heads(one) * head_size(one) for one in layer_configs(config))

@@ -11,6 +11,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
+from env_runners.weights import experts
 from env_runners.weights.quantised import SCALES
 from rewards.errors import InputError
 
@@ -71,7 +72,9 @@ class ModelSpec:
         import peft  # Takes seconds, which runs without LoRA needn't pay.
 
         assert self.lora is not None
-        return peft.get_peft_model(model, peft.LoraConfig(**self.lora)).eval()
+        wrapper = peft.get_peft_model(model, peft.LoraConfig(**self.lora)).eval()
+        experts.use_adapters(model)
+        return wrapper
 
 
 def cast_parameters(part: torch.nn.Module, dtype: torch.dtype) -> None:

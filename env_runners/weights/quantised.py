@@ -6,21 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from env_runners.weights.anatomy import stored_tensors
+from env_runners.weights.anatomy import linear_layers, stored_tensors
 
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 1 / 2 + 4 / BLOCK
 SCALES = "nf4_scales"  # They stay in fp32.
-
-
-def linear_layers(model: Any) -> dict[str, nn.Linear]:
-    """Those that are quantised: the language model's, but for its head and any adapter."""
-    inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if layer in inner and isinstance(layer, nn.Linear) and ".lora_" not in name
-    }
 
 
 def count(model: Any) -> int:

@@ -1,12 +1,13 @@
 """Divides an optimizer step's samples: first the loss by its divisors, then the work by rank."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from learner.core.losses import Counts, Loss
 from learner.core.samples import Sample
-from learner.core.tree import tree_size
+from learner.core.tree import depth_first, shared_length, tree_size
 
 # Groups are split, which computes a prompt twice, only while a rank has this much over the mean.
 TOLERATED_LOAD = 1.1
@@ -17,6 +18,21 @@ def token_weights(lengths: Sequence[int], limits: Sequence[int], loss: Loss) -> 
     totals = sum(lengths), len(lengths)
     pairs = zip(lengths, limits, strict=True)
     return [own and 1 / loss.divisor(Counts(own, *totals, limit)) for own, limit in pairs]
+
+
+def with_shared_routes(samples: Sequence[Sample]) -> list[Sample]:
+    """Gives each token of a shared prefix one route, so that no split can change the update.
+
+    An engine that computed a prefix twice may have rounded it differently.
+    """
+    shared = list(samples)
+    routed = [index for index, sample in enumerate(samples) if sample.routes]
+    order = [routed[n] for n in depth_first([samples[index].keys for index in routed])]
+    for before, index in pairwise(order):
+        length = shared_length(samples[before].keys, samples[index].keys)
+        routes = shared[before].routes.split(length)[0].then(samples[index].routes.split(length)[1])
+        shared[index] = replace(samples[index], routes=routes)
+    return shared
 
 
 class _Unit(NamedTuple):

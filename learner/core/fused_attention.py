@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from learner.core.tree import Tree
 
@@ -15,6 +15,8 @@ MIN_BLOCKS = 2  # A dimension of size 1 would be compiled for on its own.
 NO_WINDOW = 2**30
 ROWS_FOR_STOCK_TILES = 390  # of keys, that shared memory must hold
 MIN_TILE = 16
+
+Span = tuple[int | None, int | None]  # a sliding window's size, or else that of fixed chunks
 
 
 def padded_length(tokens: int) -> int:
@@ -28,10 +30,15 @@ def in_whole_blocks(layout: Tree) -> Tree:
     return Tree(positions, np.concatenate([layout.ends, padding + 1]), layout.paths)
 
 
-def block_mask(positions: Tensor, ends: Tensor, window: int | None) -> BlockMask:
+def reach_of(positions: Tensor, window: int | None, chunk: int | None) -> Tensor:
+    """The first position that can no longer see each of these."""
+    return (positions // chunk + 1) * chunk if chunk else positions + (window or NO_WINDOW)
+
+
+def block_mask(positions: Tensor, ends: Tensor, window: int | None, chunk: int | None) -> BlockMask:
     """From each block's extremes, so that no [T, T] tensor is made and the host never waits."""
     size, positions, ends = len(ends), positions.int(), ends.int()
-    reach = positions + (window or NO_WINDOW)
+    reach = reach_of(positions, window, chunk)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query < ends[key]) & (positions[query] < reach[key])
@@ -54,8 +61,8 @@ def block_mask(positions: Tensor, ends: Tensor, window: int | None) -> BlockMask
 class Masks:
     """A micro-batch's masks. Not a dict, which FSDP would copy on the way to each layer."""
 
-    def __init__(self, positions: Tensor, ends: Tensor, windows: Iterable[int | None]) -> None:
-        self.by_window = {window: block_mask(positions, ends, window) for window in windows}
+    def __init__(self, positions: Tensor, ends: Tensor, spans: Iterable[Span]) -> None:
+        self.by_span = {span: block_mask(positions, ends, *span) for span in spans}
         self.shared_memory = _shared_memory(ends.device)
 
 
@@ -84,9 +91,11 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     masks: Masks,
     scale: float,
     window: int | None,
+    chunk: int | None,
     softcap: float | None,
 ) -> Tensor:
     """Takes and returns [1, heads, T, D], with the tokens first in memory."""
@@ -95,7 +104,11 @@ def attend(
         return softcap * torch.tanh(score / softcap) if softcap else score
 
     options: Any = {"IS_DIVISIBLE": True, **_tiling(query, masks.shared_memory)}
-    mask = masks.by_window[window]
-    return flex_attention(
-        query, key, value, capped, mask, scale, enable_gqa=True, kernel_options=options
+    arguments: Any = query, key, value, capped, masks.by_span[window, chunk], scale
+    if sinks is None:
+        return flex_attention(*arguments, enable_gqa=True, kernel_options=options)
+    output, extras = flex_attention(
+        *arguments, enable_gqa=True, kernel_options=options, return_aux=AuxRequest(lse=True)
     )
+    # A sink takes its share of the softmax, and adds nothing to the output.
+    return (output * (extras.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)

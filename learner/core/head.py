@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, nll_loss
 
+from env_runners.weights.families import LOGIT_CAPS, family
 from learner.core import compiling
 from learner.core.samples import Likelihoods
 
@@ -27,10 +28,9 @@ class LogitTransform(NamedTuple):
 
     @classmethod
     def of(cls, config: Any, temperature: float) -> "LogitTransform":
-        """Reads the usual config keys. The start-up probe catches models that use others."""
-        scale = getattr(config, "logit_scale", None) or 1.0
-        scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(scale, getattr(config, "final_logit_softcapping", None), temperature)
+        """The start-up probe catches a model that does something else."""
+        caps = (getattr(config, key, None) for key in LOGIT_CAPS)
+        return cls(family(config).logit_scale(config), next(filter(None, caps), None), temperature)
 
     def apply_(self, logits: Tensor) -> Tensor:
         if self.softcap is not None:

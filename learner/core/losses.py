@@ -95,6 +95,8 @@ class Objective:
         tally.add(metrics.GAP, gap.abs())
         tally.add(metrics.FRESH_GAP, gap.abs(), where=batch["fresh"])
         tally.add("entropy", scores.entropy)
+        if scores.rerouted is not None:
+            tally.add(metrics.REROUTED, scores.rerouted)
 
         # Zeroed on the way in as well as out: a masked NaN still gives a NaN gradient.
         usable = policy_ratio.isfinite() & gap.exp().isfinite()

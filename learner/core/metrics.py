@@ -6,8 +6,10 @@ POLICY_RATIO = "policy_ratio"
 SAMPLER_RATIO = "sampling/importance_sampling_ratio"
 GAP = "sampling/sampling_logp_difference"
 FRESH_GAP = "sampling/fresh_logp_difference"
+REROUTED = "sampling/routing_difference"
 
 MEANS = (
+    REROUTED,
     "entropy",
     "kl",
     "grad_norm",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from env_runners.prompts.pictures import model_inputs
+from env_runners.weights.routing import OWN_CHOICE
 from learner.core import attention, compiling, fused_attention, tree
 from learner.core.samples import MicroBatch, Sample
 
@@ -96,7 +97,7 @@ def _assemble(
         return torch.from_numpy(np.concatenate(arrays)).to(dtype)
 
     rows = [path[s.trained - 1] for s, path in zip(samples, paths, strict=True)]
-    return MicroBatch(
+    batch = MicroBatch(
         rewards=torch.tensor([s.reward for s in samples], dtype=torch.float32),
         obs={"input_ids": torch.from_numpy(ids), **obs, **images},
         rows=joined(rows, torch.int64),
@@ -107,6 +108,12 @@ def _assemble(
         sampler_logprobs=joined([s.sampler_logprobs for s in samples], torch.float32),
         fresh=joined([s.fresh for s in samples], torch.bool),
     )
+    if routed := [(s.routes, path) for s, path in zip(samples, paths, strict=True) if s.routes]:
+        routes = np.full((ids.size, *routed[0][0][0].shape[1:]), OWN_CHOICE, dtype=np.int16)
+        for pieces, path in routed:
+            routes[path] = np.concatenate(pieces)
+        batch["routes"] = torch.from_numpy(routes)
+    return batch
 
 
 TREE = Packer(_split_trees, _pack_tree)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from env_runners.weights.anatomy import set_text_attention, text_layers
 from learner.core import attention, casting, compiling, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
+from learner.core.layers import Reading, TextLayer, in_place
 from learner.core.samples import Likelihoods, MicroBatch
 
 
@@ -48,8 +49,11 @@ class Policy(nn.Module):
             if module not in language
             for name, _ in module.named_parameters(recurse=False)
         ]
+        self._text_layers = TextLayer.all_of(model)
+        self._reading: Reading | None = None  # during a pass
         for layer in self.layers(vision_too=True):
-            layer.forward = partial(self._run_layer, layer, layer in language)
+            layer.forward = partial(self._run_layer, layer)
+        attention.note_spans(model)
 
     def train(self, mode: bool = True) -> "Policy":
         return self
@@ -76,41 +80,53 @@ class Policy(nn.Module):
     def cast_once(self) -> AbstractContextManager[None]:
         return casting.cast_once(self.model, self.dtype)
 
-    def _run_layer(self, layer: nn.Module, of_text: bool, *args: Any, **kwargs: Any) -> Any:
-        """Layers of one class share their compiled graphs."""
-        forward = type(layer).forward
-        if of_text and "prefix_tree" in kwargs and self.compiles and self.path.whole_layers:
-            forward = compiling.compiled(forward)
+    def _run_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        forward = partial(type(layer).forward, layer)
+        if self._reading is not None and layer in self._text_layers:
+            forward = partial(self._text_layers[layer], self._reading)
         if self.recomputes:  # The model's own switch needs train mode.
-            return checkpoint(forward, layer, *args, use_reentrant=False, **kwargs)
-        return forward(layer, *args, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+        return forward(*args, **kwargs)
 
     def forward(self, batch: MicroBatch) -> Likelihoods:
-        logprobs, entropy = self._score(batch)
+        tree = batch["obs"].get("prefix_tree")
+        compiles = self.compiles and self.path.whole_layers
+        self._reading = reading = Reading(tree and tree.lineage, compiles, batch.get("routes"), {})
+        try:
+            logprobs, entropy, _ = self._score(batch)
+        finally:
+            self._reading = None
         # With images or without, all ranks must have gradients for the same parameters.
         vision = (getattr(module, name) for module, name in self.vision_parameters)
         if touched := [
             p.flatten()[0] for p in vision if p.requires_grad and logprobs.requires_grad
         ]:
             logprobs = logprobs + 0.0 * torch.stack(touched).sum()
-        return Likelihoods(logprobs, entropy)
+        if not reading.rerouted:
+            return Likelihoods(logprobs, entropy)
+        rerouted = torch.stack([*reading.rerouted.values()]).any(0)
+        return Likelihoods(logprobs, entropy, rerouted[batch["rows"]])
 
     def _score(self, batch: MicroBatch) -> Likelihoods:
         rows, targets, obs = batch["rows"], batch["targets"], batch["obs"]
         if self.compiles:
             masked = obs["prefix_tree"].with_masks(self.model.config.get_text_config())
             obs = obs | {"prefix_tree": masked}
-        network = self.model.base_model if self.path.tiled_head else self.model
+        head, states = self.model.get_output_embeddings(), []
+
+        def no_logits(hidden: torch.Tensor) -> torch.Tensor:
+            states.append(hidden)
+            return hidden[:, :0]
+
         # On a CPU, fresh pages cost as much time as recomputing does.
         lean = rows.is_cpu and not self.recomputes
         with (
             torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32),
             recomputing.cheap_results() if lean else nullcontext(),
+            in_place({head: no_logits} if self.path.tiled_head else {}),
         ):
-            output = network(**obs, use_cache=False)
+            logits = self.model(**obs, use_cache=False).logits
         if not self.path.tiled_head:
-            logits = output.logits.flatten(0, 1)[rows]
-            return plain_scores(logits, targets, self.transform.temperature)
-        hidden = output.last_hidden_state.flatten(0, 1)[rows].to(self.dtype)
-        head = self.model.get_output_embeddings()
+            return plain_scores(logits.flatten(0, 1)[rows], targets, self.transform.temperature)
+        hidden = states.pop().flatten(0, 1)[rows].to(self.dtype)
         return tiled_scores(hidden, head, targets, self.transform, fused=self.compiles)

@@ -9,16 +9,40 @@ from torch import Tensor
 from torch._dynamo.exc import Unsupported
 
 from env_runners.prompts.pictures import Visual
+from env_runners.weights.anatomy import is_recurrent
+from env_runners.weights.families import family
 from learner.core.compiling import KernelError, naming_the_remedy
 from learner.core.device import to_device
+from learner.core.mixers import KINDS
 from learner.core.policy import FAST, PLAIN, ComputePath, Policy
+from learner.core.recurrence import kernels_lack
 from learner.core.room import out_of_memory
 from learner.core.samples import Sample
 
-ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# By their names in a config's `layer_types`.
+TREE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
+RECURRENT_LAYERS = {"linear_attention", "conv"}
 
 # Mean error, as a share of the spread of the log-probs themselves.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+
+
+def obstacle(model: Any, pictured: Sequence[tuple[list[int], Visual]] = ()) -> str | None:
+    """Why the model can't share prefixes, as far as that shows without its weights."""
+    config = model.config.get_text_config()
+    known = TREE_LAYERS | (RECURRENT_LAYERS if family(config).mixer else set())
+    if others := set(getattr(config, "layer_types", None) or ()) - known:
+        return f"it has {', '.join(sorted(others))} layers"
+    if not family(config).mixer and is_recurrent(model):
+        return "it has recurrent layers of its own kind"
+    if not model.get_decoder()._can_set_attn_implementation():
+        return "its attention can't be replaced"
+    if pictured and (
+        "token_type_ids" in pictured[0][1].columns
+        or getattr(config, "use_bidirectional_attention", None)
+    ):
+        return "its image tokens attend both ways"  # In bf16 this could hide within the tolerance.
+    return None
 
 
 def choose_path(
@@ -35,7 +59,8 @@ def choose_path(
             expected = _logprobs(policy, PLAIN, samples)
             note = _choose(policy, pictured, share, samples, expected)
         if policy.compiles:
-            note = _compile(policy, samples, expected)
+            notes = _compile(policy, samples, expected), _slow_recurrence(policy)
+            note = " ".join(filter(None, notes)) or None
     policy.zero_grad()
     return note
 
@@ -55,19 +80,8 @@ def _choose(
                 raise
             return _first_line(error)
 
-    config = policy.model.config.get_text_config()
-    tree_fault = None
-    if not share:
-        pass
-    elif others := set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS:
-        tree_fault = f"it has {', '.join(sorted(others))} layers"
-    elif pictured and (
-        "token_type_ids" in pictured[0][1].columns
-        or getattr(config, "use_bidirectional_attention", None)
-    ):
-        # In bf16 this could hide within the tolerance.
-        tree_fault = "its image tokens attend both ways"
-    elif (tree_fault := fault(FAST)) is None:
+    tree_fault = share and (obstacle(policy.model, pictured) or fault(FAST))
+    if tree_fault is None:
         return None
     name = type(policy.model).__name__
     if (head_fault := fault(ComputePath(tree=False, tiled_head=True))) is None:
@@ -86,7 +100,7 @@ def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | N
     note = None
     try:
         actual = _logprobs(policy, FAST, samples)
-    except Unsupported as error:  # Python that can't be traced, such as a loop over experts
+    except Unsupported as error:  # Python that can't be traced
         note = (
             f"{type(policy.model).__name__}'s layers can't be compiled whole "
             f"({_first_line(error)}), so only their attention is, which is slower."
@@ -97,6 +111,16 @@ def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | N
     if fault := _mismatch(actual.detach(), expected, policy.dtype):
         raise KernelError(fault)
     return note
+
+
+def _slow_recurrence(policy: Policy) -> str | None:
+    kind, lack = family(policy.model.config).mixer, kernels_lack(policy.device, policy.dtype)
+    if kind and KINDS[kind].after and lack:
+        return (
+            f"Recurrent layers run without flash-linear-attention's kernels, since {lack}. "
+            "That is slower."
+        )
+    return None
 
 
 def _mismatch(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> str | None:

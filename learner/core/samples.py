@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from env_runners.prompts.pictures import Visual
+from env_runners.weights.routing import NO_ROUTES, Routes
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Sample:
     group: int = 0
     reward: float = 0.0
     visual: Visual | None = None
+    routes: Routes = NO_ROUTES  # of its inputs, where the engine gave them
 
     @classmethod
     def untrained(cls, ids: np.ndarray, first: int, visual: Visual | None = None) -> "Sample":
@@ -57,6 +59,7 @@ class MicroBatch(TypedDict):
     weights: Tensor  # [N]
     sampler_logprobs: Tensor  # [N]
     fresh: Tensor  # [N]
+    routes: NotRequired[Tensor]  # [the model's flattened inputs, layers with experts, K]
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
 
@@ -64,3 +67,4 @@ class MicroBatch(TypedDict):
 class Likelihoods(NamedTuple):
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N] carries no gradient
+    rerouted: Tensor | None = None  # [N] whether the model itself would have chosen other experts

@@ -105,6 +105,8 @@ class Driver:
             metrics = update_metrics.report(tallies, recipe.steps_per_iteration)
             if note := update_metrics.retry_note(tallies):
                 logger.warning(note)
+            if self._plan.model.shape.has_experts:
+                self.diagnoses.check_routing(metrics)
             check_gap(metrics, recipe.settings, workers.precision)
             self.progress, self.iteration = batch.after, batch.after.iteration
             self.state, self._unrecorded = State.UNSYNCED, batch

@@ -1,5 +1,6 @@
 """LoRA: which layers get it, where it starts from, and its reference policy."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,22 +9,30 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from env_runners.weights.anatomy import adapter_tensors
+from env_runners.weights import experts
+from env_runners.weights.anatomy import adapter_tensors, linear_layers, text_layers
+from env_runners.weights.families import family
 from env_runners.weights.models import ModelSpec
 from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
 
 REFERENCE = "reference"
+MERGE = "Merge it into its base model and start from that."
 
-# What an existing adapter mustn't use, since the engines would not.
-UNSUPPORTED = (
-    *("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"),
-    *("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"),
-)
+# Of an existing adapter's config. Any other key that is set changes what it computes.
 CARRIED = (
-    *("r", "lora_alpha", "use_rslora", "target_modules"),
+    *("r", "lora_alpha", "use_rslora", "target_modules", "target_parameters"),
     *("exclude_modules", "layers_to_transform", "layers_pattern"),
 )
+HARMLESS = (
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
+    *("init_lora_weights", "eva_config", "ensure_weight_tying"),
+)
+# The others, such as PiSSA and OLoRA, also change the base model each time that peft loads them.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+# What users call an expert's weights. vLLM adapts all of them or none.
+EXPERT_TARGETS = ("experts", "gate_proj", *experts.PROJECTIONS)
 
 
 def arguments(
@@ -41,39 +50,70 @@ def arguments(
     return common | {
         "r": settings.lora_rank,
         "lora_alpha": settings.lora_alpha or settings.lora_rank,
-        "target_modules": _targets(skeleton, settings.lora_target_modules),
+        **_targets(skeleton, settings.lora_target_modules),
     }
 
 
-def _targets(skeleton: Any, wanted: list[str] | None) -> list[str]:
-    inner = set(skeleton.get_decoder().modules()) - {skeleton.get_output_embeddings()}
-    names = [
+def _adaptable(skeleton: Any) -> list[str]:
+    # Some routers are linear layers that also make the choice.
+    inside = {m for block in experts.blocks(skeleton).values() for m in block.children()}
+    return [
         name
-        for name, layer in skeleton.named_modules()
-        if layer in inner and isinstance(layer, nn.Linear | Conv1D)
+        for name, layer in linear_layers(skeleton, nn.Linear | Conv1D).items()
+        if not (layer in inside and hasattr(layer, "top_k"))
+        and name.rpartition(".")[2] not in family(skeleton.config).no_lora
     ]
-    if wanted is None or wanted == ["all-linear"]:
-        return names
-    chosen = []
-    for target in wanted:
-        if not (matches := [name for name in names if f".{name}".endswith(f".{target}")]):
-            kinds = sorted({name.rpartition(".")[2] for name in names})
-            raise InputError(
-                f"lora_target_modules: {target!r} isn't one of the language model's linear layers, "
-                f"which are {', '.join(kinds)}.{suggestion(target, kinds)}"
-            )
-        chosen += matches
-    return chosen
+
+
+def _targets(skeleton: Any, wanted: list[str] | None) -> dict[str, list[str]]:
+    names, fused = _adaptable(skeleton), list(experts.fused_weights(skeleton))
+    aliases = EXPERT_TARGETS if fused else ()
+    if wanted is not None and wanted != ["all-linear"]:
+        chosen = []
+        for target in wanted:
+            matches = [name for name in names if f".{name}".endswith(f".{target}")]
+            if not matches and target not in aliases:
+                kinds = sorted({*(name.rpartition(".")[2] for name in names), *aliases})
+                raise InputError(
+                    f"lora_target_modules: {target!r} isn't one of the language model's linear "
+                    f"layers, which are {', '.join(kinds)}.{suggestion(target, kinds)}"
+                )
+            chosen += matches
+        names, fused = chosen, fused if set(wanted) & set(aliases) else []
+    return {"target_modules": names} | ({"target_parameters": fused} if fused else {})
+
+
+def left_out(model: Any) -> list[str]:
+    """The kinds of matrices in the language model's layers that have no adapter."""
+    adapted = {id(getattr(x.get_base_layer(), weight_name(x))) for x in layers(model).values()}
+    kinds = {
+        re.sub(r"\.base_layer|\.weight$|\.\d+", "", name)
+        for layer in text_layers(model)
+        for name, weight in layer.named_parameters()
+        if weight.ndim > 1 and id(weight) not in adapted and not re.search("lora_|conv|bias", name)
+    }
+    return sorted(kinds)
+
+
+def weight_name(layer: Any) -> str:
+    """What a layer adapts, in its base layer."""
+    return str(getattr(layer, "parameter_name", "weight"))
 
 
 def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
-    used = [key for key in UNSUPPORTED if existing.get(key)]
-    used += ["bias"] if existing.get("bias", "none") != "none" else []
-    used += [existing["peft_type"]] if existing["peft_type"] != "LORA" else []
+    from peft import LoraConfig
+
+    used = [
+        f"{key}: {existing[key]}"
+        for key, default in LoraConfig().to_dict().items()
+        if key not in (*CARRIED, *HARMLESS) and existing.get(key) and existing[key] != default
+    ]
+    if (start := existing.get("init_lora_weights", True)) not in PLAIN_STARTS:
+        used.append(f"init_lora_weights: {start}")
     if used:
         raise InputError(
             f"model_id: the adapter uses {', '.join(used)}, and only plain LoRA can be trained "
-            "further. Merge it into its base model and start from that."
+            f"further. {MERGE}"
         )
     given = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_target_modules": "target_modules"}
     for key, name in given.items():
@@ -103,14 +143,30 @@ def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
         wrapper.set_adapter("default")
         names.append(REFERENCE)
     for name in names:
-        tensors = adapter_tensors(model, name)
-        if odd := sorted(tensors.keys() ^ stored.keys()):
-            raise InputError(
-                f"model_id: the adapter doesn't fit the linear layers of {spec.model_id}, at "
-                f"{odd[0]}. Merge it into its base model and start from that."
-            )
-        for key, tensor in tensors.items():
+        for key, tensor in adapter_tensors(model, name).items():
             tensor.data.copy_(stored[key])
+
+
+def check_fit(skeleton: Any, spec: ModelSpec) -> None:
+    """Of an existing adapter, once `skeleton` has been given its layers."""
+    assert spec.adapter_id is not None
+    ours, stored = adapter_tensors(skeleton), stored_adapter(spec.adapter_id)
+    ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    odd = [name for name, layer in layers(skeleton).items() if layer in ends]
+    for number, block in experts.blocks(skeleton).items():
+        adapted = {adapter.parameter_name for adapter in experts.adapters(block.experts)}
+        odd += [f"layer {number}'s experts"] if len(adapted) == 1 else []
+    odd += [
+        name
+        for name, layer in layers(skeleton).items()
+        if getattr(layer, "parameter_name", "down_proj") not in experts.PROJECTIONS
+    ]
+    odd += sorted(ours.keys() ^ stored.keys())
+    odd += [name for name in ours if name in stored and ours[name].shape != stored[name].shape]
+    if odd:
+        raise InputError(
+            f"the adapter doesn't fit the linear layers of {spec.model_id}, at {odd[0]}. {MERGE}"
+        )
 
 
 def layers(model: nn.Module) -> dict[str, Any]:

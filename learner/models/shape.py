@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from env_runners.weights import quantised
-from env_runners.weights.anatomy import head_size, kv_bytes_per_token, kv_heads, text_layers
-from learner.core.probe import ATTENTION_LAYERS
+from env_runners.weights.anatomy import (
+    head_size,
+    kv_bytes_per_token,
+    kv_heads,
+    layer_configs,
+    text_layers,
+)
+from env_runners.weights.experts import blocks
+from learner.core.probe import TREE_LAYERS
 
 
 class Part(NamedTuple):
@@ -37,6 +44,7 @@ class Shape(NamedTuple):
     inner: int  # inside the MLP, or all the experts that the token goes to
     queries: int
     cache: int  # keys and values, of all layers
+    has_experts: bool
     compiles: bool  # whether its layers are expected to, on a GPU
 
     @classmethod
@@ -48,7 +56,7 @@ class Shape(NamedTuple):
         if experts := getattr(text, "num_experts_per_tok", None):
             each = getattr(text, "moe_intermediate_size", None) or inner
             inner = experts * (each + text.hidden_size)  # Each gets a copy of the token.
-        recurrent = set(getattr(text, "layer_types", None) or ()) - ATTENTION_LAYERS
+        recurrent = set(getattr(text, "layer_types", None) or ()) - TREE_LAYERS
         return cls(
             whole=Part.of(skeleton.parameters()),
             layer=max((Part.of(layer.parameters()) for layer in layers), default=Part(0, 0)),
@@ -58,10 +66,11 @@ class Shape(NamedTuple):
             layers=len(layers),
             depth=text.num_hidden_layers,
             heads=text.num_attention_heads,
-            kv_heads=kv_heads(text),
+            kv_heads=min(map(kv_heads, layer_configs(text))),
             hidden=text.hidden_size,
             inner=inner,
-            queries=text.num_attention_heads * head_size(text),
+            queries=text.num_attention_heads * max(map(head_size, layer_configs(text))),
             cache=kv_bytes_per_token(text, 1),
+            has_experts=bool(blocks(skeleton)),
             compiles=bool(layers) and not experts and not recurrent,
         )

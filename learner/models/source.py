@@ -1,7 +1,7 @@
 """All that can be learned about `model_id` without loading weights."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from env_runners.weights.anatomy import text_layers
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
 from learner.models.shape import Shape
-from learner.models.tool_templates import check_tool_template, load_tools
+from learner.models.tool_templates import load_tools
 from learner.settings.validation import Settings
-from rewards.errors import InputError, suggestion
+from rewards.errors import InputError, blaming, suggestion
 
+GENERATION = "generation_config.json"
 DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
 
 
@@ -33,6 +34,7 @@ class ModelSource:
     config: Any
     generation_config: Any
     shape: Shape
+    skeleton: Any = field(repr=False)  # with any adapter's layers, and no weights
 
     @property
     def context(self) -> int:
@@ -64,25 +66,27 @@ def inspect_model(settings: Settings) -> ModelSource:
             if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
                 raise InputError(f"{folder} holds no weights (*.safetensors)")
         own_tokenizer = _find(model_id, "tokenizer_config.json")
-        vision = _vision(settings, base) if sees_images(config) else None
-        tokenizer = (
-            vision.processor.tokenizer
-            if vision
-            else AutoTokenizer.from_pretrained(
-                model_id if own_tokenizer else base_id, trust_remote_code=settings.trust_remote_code
-            )
+        tokenizer = AutoTokenizer.from_pretrained(
+            model_id if own_tokenizer else base_id, **_loading(base)
         )
+        vision = _vision(settings, base, model_id) if sees_images(config) else None
+        if vision:
+            vision.processor.tokenizer = tokenizer
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError("it has no tokenizer files. Save the tokenizer beside the model")
-        generation = _read_json(base_id, "generation_config.json")
+        generation = _read_json(model_id, GENERATION) or _read_json(base_id, GENERATION)
     except (OSError, ValueError, HFValidationError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"model_id: can't use {model_id}: {reason}") from error
 
     if settings.chat_template is not None:
         tokenizer.chat_template = _template(settings.chat_template)
-    elif vision and vision.processor.chat_template:
-        tokenizer.chat_template = vision.processor.chat_template
+    else:
+        own = tokenizer.chat_template if own_tokenizer and adapter else None
+        processors = vision and vision.processor.chat_template
+        tokenizer.chat_template = (
+            _own_template(model_id) or own or processors or tokenizer.chat_template
+        )
     if vision:
         vision.processor.chat_template = tokenizer.chat_template
     elif settings.processor_kwargs or settings.freeze_vision_tower:
@@ -90,15 +94,7 @@ def inspect_model(settings: Settings) -> ModelSource:
     generation_config = (
         GenerationConfig.from_dict(generation) if generation else skeleton.generation_config
     )
-    listed = generation_config.eos_token_id
-    eos_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-    _, schemas = load_tools(settings)
-    described = [{"type": "function", "function": schema} for schema in schemas.values()]
-    tools = {"tools": described} if described else {}
-    options = settings.system_prompt, settings.chat_template_kwargs | tools
-    chat = Chat(tokenizer, frozenset(eos_ids - {None}), *options, vision)
-    if tools:
-        check_tool_template(chat, schemas)
+    chat = _chat(settings, tokenizer, vision, generation_config)
 
     spec = ModelSpec(
         base_id,
@@ -115,19 +111,61 @@ def inspect_model(settings: Settings) -> ModelSource:
             spec.with_adapter(skeleton)
     except ValueError as error:  # peft's, for an adapter of layers that this model lacks
         raise InputError(f"model_id: the adapter doesn't fit {base_id}: {error}") from error
-    return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton))
+    if adapter:
+        with blaming("model_id"):
+            lora.check_fit(skeleton, spec)
+    return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton), skeleton)
 
 
-def _vision(settings: Settings, spec: ModelSpec) -> Vision:
-    options = settings.processor_kwargs
-    processor = AutoProcessor.from_pretrained(
-        spec.model_id, trust_remote_code=spec.trust_remote_code, **options
-    )
+def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation: Any) -> Chat:
+    """Also gives `generation` every id that ends a reply, so that an export stops there too."""
+    _, schemas = load_tools(settings)
+    described = [{"type": "function", "function": schema} for schema in schemas.values()]
+    options = settings.chat_template_kwargs | ({"tools": described} if described else {})
+    prefills = settings.continue_final_message or bool(options.get("continue_final_message"))
+    listed = generation.eos_token_id
+    named = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
+    known = [token for token in dict.fromkeys(named) if token is not None]
+    chat = Chat(tokenizer, frozenset(known), settings.system_prompt, options, vision, prefills)
+    ids = known + chat.turns.closers(chat.eos_ids)
+    generation.eos_token_id = listed if ids == [listed] else ids or None
+    return replace(chat, eos_ids=frozenset(ids))
+
+
+def _loading(spec: ModelSpec) -> dict[str, Any]:
+    """Beside Mistral's own files, transformers would pick a tokenizer that has no template."""
+    own = {"mistral_format": False} if _find(spec.model_id, "tekken.json") else {}
+    return own | {"trust_remote_code": spec.trust_remote_code}
+
+
+def _own_template(model_id: str) -> str | None:
+    """An adapter may have this file and no tokenizer. Named ones beside it are left to that."""
+    if not _find(model_id, "adapter_config.json") or _find(model_id, "tokenizer_config.json"):
+        return None
+    path = _find(model_id, "chat_template.jinja")
+    return path and _template(path)
+
+
+def _image_options(model_id: str) -> dict[str, Any] | None:
+    nested = (_read_json(model_id, "processor_config.json") or {}).get("image_processor")
+    return nested or _read_json(model_id, "preprocessor_config.json")
+
+
+def _vision(settings: Settings, spec: ModelSpec, model_id: str) -> Vision:
+    def load(options: dict[str, Any]) -> Any:
+        return AutoProcessor.from_pretrained(spec.model_id, **_loading(spec), **options)
+
+    processor = load(options := settings.processor_kwargs)
     if not isinstance(getattr(processor, "image_token", None), str):
         raise InputError("it has no processor with a placeholder for images")
     known = processor.image_processor.valid_kwargs.__annotations__
     for key in options.keys() - known:
         raise InputError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
+    # An adapter's own settings, as options: vLLM loads the base's processor, and takes these too.
+    own = _image_options(model_id) if model_id != spec.model_id else None
+    bases = json.loads(processor.image_processor.to_json_string())
+    if changed := {k: v for k, v in (own or {}).items() if k in known and v != bases.get(k)}:
+        processor = load(options := changed | options)
     return Vision(spec, processor, options)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from env_runners.weights import quantised
+from env_runners.weights import experts, quantised
 from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
 from learner.core.adam import Adam
@@ -55,17 +55,20 @@ def merged(model: Any, ranks: Ranks) -> Named:
         return ranks.on_host(local(tensor), tensor)
 
     def tensors() -> Named:
-        adapted = lora.layers(model)
+        adapted = {
+            f"{owner.replace('.base_layer', '')}.{lora.weight_name(layer)}": layer
+            for owner, layer in lora.layers(model).items()
+        }
         for name, tensor in quantised.restored(model):
             if ".lora_" in name:
                 continue
-            (owner, _, leaf), tensor = name.partition(".base_layer."), whole(tensor)
-            if leaf == "weight":
-                layer = adapted[owner]
-                up, down = (whole(part["default"].weight) for part in (layer.lora_B, layer.lora_A))
-                change = up @ down * layer.scaling["default"]
+            name, tensor = name.replace(".base_layer", ""), whole(tensor)
+            if layer := adapted.get(name):
+                a, b = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))
+                left, right = experts.factors(layer, a, b) if tensor.ndim == 3 else (b, a)
+                change = left @ right * layer.scaling["default"]
                 tensor = tensor + (change.T if layer.fan_in_fan_out else change)
-            yield name.replace(".base_layer.", "."), tensor
+            yield name, tensor
 
     return as_on_disk(model, tensors())
 
@@ -89,6 +92,15 @@ def shapes(model: Any) -> dict[str, list[int]]:
 def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
     """Copies in NumPy, which is how RLlib hands out state."""
     return {name: _whole(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
+
+
+@torch.no_grad()
+def begin_state(model: Any, optimizer: Adam) -> None:
+    """An adapter that the state turns out not to have must add nothing."""
+    optimizer.reset()
+    for name, parameter in trained(model).items():
+        if experts.on_experts(name) and ".lora_B." in name:
+            local(parameter).zero_()
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from env_runners.records import Group
-from learner.core.metrics import FRESH_GAP
+from learner.core.metrics import FRESH_GAP, REROUTED
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
 from learner.records import TrainBatch
@@ -48,6 +48,14 @@ class Diagnoses:
             if group.env_failure:
                 counted = "Such episodes get their group's lowest reward; see episodes/failed."
                 self.say(f"{group.env_failure}\n{counted}", "failed episode")
+
+    def check_routing(self, metrics: Mapping[str, float]) -> None:
+        if "entropy" in metrics and REROUTED not in metrics:
+            self.say(
+                "Routing isn't replayed, so rounding may send a token to other experts in the "
+                "learner than in the engine. That needs a router that picks with topk and, under "
+                "vLLM, Triton and prefix caching."
+            )
 
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
         groups = batch.groups + batch.replaced

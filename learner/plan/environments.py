@@ -10,7 +10,8 @@ import gymnasium as gym
 from env_runners.episodes.player import Rules
 from env_runners.episodes.text_actions import TextActions
 from env_runners.episodes.tools import ToolEnv
-from learner.models.tool_templates import load_tools
+from env_runners.prompts.chat import Chat
+from learner.models.tool_templates import call_reader, load_tools
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 from rewards.specs import Reward
@@ -18,13 +19,14 @@ from rewards.user_code.loading import is_reference, load
 from rewards.user_code.shipping import Frozen
 
 
-def rules(settings: Settings, rewards: list[Reward], max_prompt_length: int) -> Rules:
+def rules(settings: Settings, rewards: list[Reward], chat: Chat, max_prompt_length: int) -> Rules:
     common = rewards, settings.reward_timeout_s, settings.reward_workers, max_prompt_length
     if settings.env is not None:
         options = settings.env_config, settings.env_actions, settings.invalid_action_reward
         make_env = Frozen(partial(_make, _maker(settings.env), *options), "env")
     elif settings.tools:
-        make_env = Frozen(partial(ToolEnv, *load_tools(settings)), "tools")
+        tools, schemas = load_tools(settings)
+        make_env = Frozen(partial(ToolEnv, tools, schemas, call_reader(chat, schemas)), "tools")
     else:
         return Rules(*common)
     return Rules(*common, make_env, settings.env_timeout_s, settings.max_turns)

@@ -14,6 +14,7 @@ from env_runners.prompts.chat import Turn
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
+from learner.models import lora
 from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
@@ -58,12 +59,16 @@ class Plan:
                 + suggestion(settings.pass_reward, names)
             )
         model = inspect_model(settings)
-        rules = environments.rules(settings, rewards, _prompt_limit(settings, model.context))
+        rules = environments.rules(
+            settings, rewards, model.chat, _prompt_limit(settings, model.context)
+        )
         plan = cls(settings, model, rules, training)
         # Reading these checks them.
         _ = plan.evaluation, training and plan.recipe
         for warning in settings.ignored():
             logger.warning(warning)
+        if training and model.spec.lora and (frozen := lora.left_out(model.skeleton)):
+            logger.info(f"LoRA leaves out {', '.join(frozen)}.")
         if training and settings.filters:
             logger.warning(
                 f"With {' and '.join(settings.filters)}, the sampler's probabilities are higher "

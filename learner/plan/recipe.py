@@ -12,7 +12,7 @@ from torch import Tensor
 
 from env_runners.records import Group
 from learner.core.advantages import group_advantages
-from learner.core.division import deal, token_weights
+from learner.core.division import deal, token_weights, with_shared_routes
 from learner.core.losses import LOSSES, Loss, Objective, Tokens
 from learner.core.room import out_of_memory
 from learner.core.samples import Sample
@@ -138,7 +138,7 @@ class Recipe:
             if not self.objective.beta and self.objective.loss in LOSSES.values():
                 # These add nothing to the gradient. One stays, to measure the sampler's gap on.
                 samples = [sample for sample in samples if sample.advantages.any()] or samples[:1]
-            hands.append(deal(samples, ranks))
+            hands.append(deal(with_shared_routes(samples), ranks))
         rates = self.learning_rates(version)
         return [Work([hand[rank] for hand in hands], rates, version) for rank in range(ranks)]
 
@@ -167,4 +167,5 @@ class Recipe:
                     group=index,
                     reward=math.nan if reward is None else reward,
                     visual=path.visual,
+                    routes=path.routes,
                 )

@@ -119,6 +119,8 @@ class Keys(BaseModel):
     """Jinja text or a file of it. It is saved with the model."""
     chat_template_kwargs: dict[str, Any] = {}
     """Such as `{enable_thinking: false}`."""
+    continue_final_message: bool = False
+    """A chat's last assistant message is a [prefill](data.md#prefills), not a mistake."""
     rewards: Annotated[Several[Any], Trait.CODE] = []
     """The [functions](rewards.md) that score a completion."""
     reward_timeout_s: Free[Annotated[Positive, _NO_REWARDS]] = 30.0

@@ -11,7 +11,7 @@ import torch
 
 from env_runners.weights.chunks import Chunk, chunked
 from env_runners.weights.models import DTYPES
-from learner.models.source import ModelSource
+from learner.models.source import GENERATION, ModelSource
 from learner.storage.checkpoints import serialise
 from rewards.errors import InputError
 
@@ -66,8 +66,6 @@ def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk], precis
         config = copy.deepcopy(source.config)
         config.dtype = dtype
         config.save_pretrained(folder)
-        # Its own `save_pretrained` refuses settings that many published models have.
-        source.generation_config.to_json_file(folder / "generation_config.json")
         _save_processor(source, folder)
 
 
@@ -83,5 +81,7 @@ def write_adapter(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> N
 
 
 def _save_processor(source: ModelSource, folder: Path) -> None:
+    # Its own `save_pretrained` refuses settings that many published models have.
+    source.generation_config.to_json_file(folder / GENERATION)
     chat = source.chat
     (chat.vision.processor if chat.vision else chat.tokenizer).save_pretrained(folder)

@@ -156,7 +156,7 @@ class GRPOLearner(TorchLearner):
 
     def load_state(self, chunk: Chunk, first: bool) -> None:
         if first:
-            self.optimizer.reset()
+            tensor_streams.begin_state(self.own_module.model, self.optimizer)
         tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
 
     def _get_optimizer_state(self) -> dict[str, Any]:
@@ -164,7 +164,8 @@ class GRPOLearner(TorchLearner):
         return tensor_streams.as_arrays(own)
 
     def _set_optimizer_state(self, state: dict[str, Any]) -> None:
-        self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=True)
+        self.optimizer.reset()
+        self.load_state(Chunk((n, torch.tensor(array)) for n, array in state.items()), first=False)
 
     def open_stream(
         self, select: Callable[["GRPOLearner"], tensor_streams.Named], broadcast: bool

@@ -1,6 +1,6 @@
 """The RLlib module: the policy being trained, and the reference that it is held near."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -52,6 +52,8 @@ class GRPOModule(TorchRLModule):
         return self.policy(batch)
 
     def reference(self, batch: MicroBatch) -> Likelihoods:
+        """It is another model, so it chooses its own experts."""
+        batch = cast(MicroBatch, {name: x for name, x in batch.items() if name != "routes"})
         if self.frozen is not None:
             return self.frozen(batch)
         with lora.as_reference(self.policy):

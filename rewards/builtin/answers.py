@@ -1,21 +1,51 @@
-"""Finding the answer that a text marks or states."""
+"""Finding the answer that a text marks or states. It is found whole, or not at all."""
 
 import re
+from itertools import pairwise
 
-_NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_VALUE = (
+_FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
+_TEXT = r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
+_DELIMITED = (
     r"\$\$[^$]{1,500}\$\$|\\\[.{1,500}?\\\]|\\\(.{1,500}?\\\)"
     r"|\$[^\s$](?:[^\n$]{0,500}[^\s$])?\$(?!\d)"  # "$5 and $6" is money, not LaTeX
-    r"|(?<!\S)[^\s$]{0,100}(?:\\[a-zA-Z]|\^)\S{0,500}"  # bare LaTeX
-    rf"|(?:(?<![\w)])[-\u2212]\$?)?(?<![\d.])(?:{_NUMBER})(?:/\d+|%)?"
 )
-# A value, after any decoration and any working such as "12 + 30 =".
-_OPENING_VALUE = (
-    r"[\s*:]{0,20}(?:(?:[\d $+*/x()=\u00d7\u00f7-]|[.,]\d){1,80}= *)?"
-    rf"(?:\\?[$\u20ac\u00a3])??({_VALUE})"
+_OPERATOR = r"[-+/^=<>\u2212\u00d7\u00f7\u00b1]"
+_SYMBOL = "|".join(
+    [
+        _DELIMITED,
+        _TEXT,
+        r"\\(?:[a-zA-Z]+|[^\n\w])",
+        rf"(?<![a-zA-Z])(?:{_FUNCTIONS})(?![a-zA-Z])",
+        r"\d+(?:[.:]\d+|e[-+]?\d+)*|(?<!\w)\.\d+",
+        # A letter alone, where it touches a formula.
+        r"(?<=[\d{(^_/*+-])[a-zA-Z](?![a-zA-Z'])",
+        rf"(?:(?<={_OPERATOR} )|(?<![\w']))[a-zA-Z](?= ?{_OPERATOR}[^a-zA-Z]|[_(]|\*\*?\w| \d+ ?=)",
+        rf"(?<={_OPERATOR} )[a-zA-Z](?![a-zA-Z'])",
+        r"(?<=[\w)])\*\*(?=[\d(])|(?<!\*)\*(?!\*)",  # Other pairs are Markdown.
+        r"(?<=\d)!(?= ?[-+/*=])",
+        _OPERATOR,
+        r"[][(){},_%$\u20ac\u00a3\u00b0\u00b2\u00b3\u221a\u03c0\u221e]",
+        r"(?<![\d%]) | (?!\()",  # "42 (6 times 7)" is a remark, not a product.
+    ]
 )
+_FORMULA = re.compile(rf"(?:{_SYMBOL})++", re.DOTALL)
+_HAS_VALUE = re.compile(rf"\d|\\[a-zA-Z]|\u03c0|\u221e|{_DELIMITED}", re.DOTALL)
+# What lies between two parts of one answer, as in "12 cats and 35 dogs" or "1, or maybe 2".
+_JOINING = re.compile(r"[ ,*]*(?:\w+,? )?(?:and|\(?or(?: \w+){0,2})[ *]*")
+_ANNOUNCEMENT = re.compile(r"(?i:answer)\**(?: is|:)[\s*:]{0,20}")
+_DENIAL = re.compile(r"(?:\bnot|n't)[ *]*$")
+_ARITHMETIC = re.compile(r"[-\d.,$ ()/]*[\d)] *(?:[-+*x\u2212\u00d7\u00f7] *[\d.,$ ()/]+)+")
+
 # "#### Step 2" and "#### 2. Add" are Markdown headings.
 _HASHES = re.compile(r"####(?!#)[ \t]*(?![ \t]|\**\d+[.)] +\**[A-Za-z])([^\n#]+)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_SPACING = r"(?:[\s$]|\\[() ,]|\\q?quad)*"
+_BETWEEN_BOXES = re.compile(
+    rf"{_SPACING}(?:,|,? ?(?:\\text\{{)? ?(?:and|or)[ }}]*){_SPACING}(?:\w ?= ?)?"
+)
+MAX_BOXES = 16  # Trying them all would take quadratic time on a model's loop.
+
+_CHOICES = re.compile(r"\(?[A-J]{1,10}\)?(?:(?:[ ,/&]|and|or)+\(?[A-J]\)?)*(?!\w)")
 
 
 def marked(text: str, accept_words: bool = True) -> str | None:
@@ -27,37 +57,115 @@ def marked(text: str, accept_words: bool = True) -> str | None:
         line = match[1].split("</answer>")[0]
         if accept_words or not has_words(line):
             found.append((match.start(), line))
-        elif opening := re.match(_OPENING_VALUE, line):
-            found.append((match.start(), opening[1]))
-    # The last box may be cut off. Trying them all would take quadratic time on a model's loop.
-    for match in reversed(list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))[-2:]):
-        if (content := _braced(text, match.end())) is not None:
-            found.append((match.start(), content))
+        elif _opens_with_value(line := line.lstrip("*: ")):
+            found.append((match.start(), _values(_lists(line)[0]) or ""))
+    return max(found)[1].strip() if (found := found + _last_boxes(text)) else None
+
+
+def _last_boxes(text: str) -> list[tuple[int, str]]:
+    r"""Where they start and what they hold: `\boxed{1} or \boxed{2}` is one answer."""
+    contents: list[str] = []
+    start = 0
+    for number, box in enumerate(reversed(list(_BOX.finditer(text))[-MAX_BOXES:])):
+        content = braced(text, box.end())
+        if content is None and number == 0:  # The last one may be cut off.
+            continue
+        if content is None or (
+            contents and not _BETWEEN_BOXES.fullmatch(text, box.end() + len(content) + 1, start)
+        ):
             break
-    return max(found)[1].strip() if found else None
+        contents, start = [content, *contents], box.start()
+    return [(start, ", ".join(dict.fromkeys(contents)))] if contents else []
 
 
 def stated(text: str) -> str | None:
-    """The value after the last "answer is" or "answer:", or else the last value."""
-    announced = re.findall(rf"(?i:answer)\**(?: is|:){_OPENING_VALUE}", text, re.DOTALL)
-    values = announced or re.findall(_VALUE, text, re.DOTALL)
-    return values[-1] if values else None
+    """What follows the last "answer is" or "answer:", or else the last values, with commas."""
+    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
+        if _opens_with_value(rest := text[announcement.end() :]):
+            return _values(_lists(rest)[0])
+    last = next(reversed(_lists(text)), None)
+    if last is None or _DENIAL.search(text[: last[0].start() + 1][-20:].rstrip("$0123456789")):
+        return None
+    return _values(last)
 
 
-def after_thinking(text: str) -> str:
-    return text.rpartition("</think>")[2]
+def _opens_with_value(text: str) -> bool:
+    return bool((formula := _FORMULA.match(text)) and _HAS_VALUE.search(formula[0]))
+
+
+def _lists(text: str) -> list[list[re.Match[str]]]:
+    """The formulas, with those together that "and" or "or" joins."""
+    lists: list[list[re.Match[str]]] = []
+    for formula in (one for one in _FORMULA.finditer(text) if _HAS_VALUE.search(one[0])):
+        if lists and _JOINING.fullmatch(text, lists[-1][-1].end(), formula.start()):
+            lists[-1].append(formula)
+        else:
+            lists.append([formula])
+    return lists
+
+
+def _values(formulas: list[re.Match[str]]) -> str | None:
+    """Without their working. A sum that is left undone, such as a question's, is no answer."""
+    values = []
+    for item in (item for formula in formulas for item in _items(formula[0])):
+        is_latex = re.search(_DELIMITED, item, re.DOTALL) and not re.search(r"\$ *=", item)
+        value = item if is_latex or re.search("[<>]=", item) else _result(item)
+        if not value or _ARITHMETIC.fullmatch(value):
+            return None
+        values.append(value)
+    return ", ".join(values)
+
+
+def _result(equation: str) -> str:
+    """Its last side, unless that only names the value, as in "20 = x"."""
+    return re.sub(r"= *[a-zA-Z] *$", "", equation).rpartition("=")[2].strip()
+
+
+def _items(formula: str) -> list[str]:
+    """Split at commas outside brackets, and without the punctuation of the prose around it."""
+    opened: list[int] = []
+    cuts = [-1]
+    for mark in re.finditer(rf"{_DELIMITED}|\\,|[][(){{}}]|,(?!\d{{3}}(?!\d))", formula, re.DOTALL):
+        if mark[0] in "([{":
+            opened.append(mark.start())
+        elif mark[0] in ")]}" and opened:
+            opened.pop()
+        elif mark[0] in ")]}" or (mark[0] == "," and not opened):
+            cuts.append(mark.start())
+    ends = sorted([*cuts, *opened, len(formula)])
+    items = (formula[start + 1 : end] for start, end in pairwise(ends))
+    # A dash with a space after it is a bullet.
+    trimmed = (re.sub(r"^(?:[ *_/>]|- )+|[-* _/<]+$", "", item) for item in items)
+    return [item for item in trimmed if _HAS_VALUE.search(item)]
+
+
+def choices(text: str, is_marked: bool) -> frozenset[str] | None:
+    """The letters that a reply picks. Unless it is marked or announced, it must begin with them."""
+    text = re.sub(r"\\(?:text\w*|math\w+)|\\[()]|\\(?= )|[{}*$]", "", text).strip()
+    *before, text = re.split(r"(?i:answers?|options?|choices?)(?: is| are|:)[\s:]*", text)
+    text = re.sub(r"^(?i:option |choice )", "", text.upper() if len(text) == 1 else text)
+    if not (picked := _CHOICES.match(text)):
+        return None
+    rest = text[picked.end() :]
+    # "A" and "I" are words too.
+    is_word = picked[0] in ("A", "I") and not re.match(" (because|since|as|is) ", rest)
+    goes_on = (is_marked or before) and not is_word and re.match(r" [a-z(]", rest)
+    stands_alone = re.match(r"[ \t]*(?:$|[\n.,:;!])", rest) or picked[0].endswith(")")
+    letters = frozenset(re.findall("[A-J]", picked[0]))
+    return letters if goes_on or stands_alone else None
 
 
 def has_words(text: str) -> bool:
-    """Is there prose, apart from LaTeX commands and their text arguments?"""
-    commands = r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+"
-    return re.search(r"[^\W\d_]{3}", re.sub(commands, " ", text)) is not None
+    """Is there prose, apart from LaTeX commands, their text arguments and functions' names?"""
+    text = re.sub(rf"{_TEXT}|\\[a-zA-Z]+|(?<![a-zA-Z])(?:{_FUNCTIONS})(?![a-zA-Z])", " ", text)
+    return re.search(r"[^\W\d_]{3}|\bor\b", text) is not None
 
 
-def _braced(text: str, start: int) -> str | None:
+def braced(text: str, start: int, pair: str = "{}") -> str | None:
+    """From `start` to the bracket that closes the one before it."""
     depth = 1
-    for brace in re.compile(r"(?<!\\)[{}]").finditer(text, start):
-        depth += 1 if brace[0] == "{" else -1
+    for bracket in re.compile(rf"(?<!\\)[{pair}]").finditer(text, start):
+        depth += 1 if bracket[0] == pair[0] else -1
         if depth == 0:
-            return text[start : brace.start()]
+            return text[start : bracket.start()]
     return None

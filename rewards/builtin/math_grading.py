@@ -9,7 +9,8 @@ from typing import Any
 import math_verify
 import sympy
 
-from rewards.builtin.answers import after_thinking, has_words, marked, stated
+from rewards.builtin.answers import braced, choices, has_words, marked, stated
+from rewards.thoughts import after_thinking
 from rewards.workers.probe import text_of
 
 # Math-Verify's own time-outs work only in the main thread, and turn a hang into an uncounted 0.
@@ -19,41 +20,85 @@ for _logger in ("math_verify.parser", "math_verify.grader"):
 
 _parser_lock = threading.Lock()  # the LaTeX parser's caches are shared between threads
 
+# Math-Verify rounds to six decimal places, which makes all small numbers equal.
+RELATIVE_TOLERANCE = 1e-4
+
+_LETTERS = re.compile(r"(?:\\text\w*\{)?\(?[A-J](?:[ ,]*[A-J])*\)?\}?")
+_PERCENT = re.compile(r"\s*\\?%")
+# From the ways that people write to LaTeX that Math-Verify reads.
+_SPELLINGS: list[tuple[str, Any]] = [
+    ("\u2212", "-"),
+    (r"^[\s*]+|[\s*.,;]+$", ""),
+    (r"(?<!\\)\\[][()]|\\?[$\u20ac\u00a3]", ""),
+    (r"(?<=\d)(?:\\[,; ]|\{,\}|,\\!|[ \u00a0\u2009\u202f])(?=\d{3}(?!\d))", ""),
+    (r"\u00b0|\^\{?\\circ\}?", ""),
+    (r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w.])", lambda m: format(Decimal(m[0]), "f")),
+    (r"\*\*", "^"),
+    ("\u00b2", "^2"),
+    ("\u00b3", "^3"),
+    ("\u03c0", " pi "),
+    ("\u221e", r"\\infty "),
+    (r"\u221a(\d+|[a-z])", r"sqrt(\1)"),
+    ("\u221a", "sqrt"),
+    (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)(?![a-zA-Z])", r"\\\1"),
+]
+
 
 def math_answer(completions: list[Any], answer: list[Any], **kwargs: Any) -> list[float | None]:
     """1 if the marked answer, or else the last one stated, equals the gold; None without gold."""
     scores: list[float | None] = []
     for completion, gold in zip(completions, answer, strict=True):
-        accepted = gold if isinstance(gold, list) else [gold]
-        golds = [value for one in accepted for value in _parse(_gold(one))]
-        given = _parse(_final(text_of(completion))) if golds else []
-        is_right = math_verify.verify(golds, given, timeout_seconds=None)
-        scores.append(float(is_right) if golds else None)
+        reply = after_thinking(text_of(completion))
+        verdicts = {_grade(reply, one) for one in (gold if isinstance(gold, list) else [gold])}
+        scores.append(float(True in verdicts) if verdicts - {None} else None)
     return scores
 
 
-def _gold(gold: Any) -> str | None:
-    # str() would write 0.00001 as 1e-05, in which LaTeX sees Euler's number.
-    text = format(Decimal(str(gold)), "f") if isinstance(gold, float) else str(gold)
-    return _value(marked(text, accept_words=False) or text)
-
-
-def _final(completion: str) -> str | None:
-    for text in (after_thinking(completion), completion):
-        if (content := marked(text, accept_words=False)) is not None:
-            return _value(content)
-        if value := stated(text):
-            return value
-    return None
+def _grade(reply: str, gold: Any) -> bool | None:
+    gold, content = marked(str(gold), accept_words=False) or str(gold), marked(reply, False)
+    if _LETTERS.fullmatch(gold.strip()):
+        content = marked(reply) if content is None else content
+        return choices(content or reply, content is not None) == choices(gold, is_marked=True)
+    right = _value(gold) or ""
+    given = (stated(reply) if content is None else _value(content)) or ""
+    # 12.5% is both 12.5 and 0.125, but only beside a number without the sign.
+    as_shares = bool(_PERCENT.search(right)) != bool(_PERCENT.search(given))
+    if not (golds := _readings(right, as_shares)):
+        return None
+    return any(_equal(one, other) for other in _readings(given, as_shares) for one in golds)
 
 
 def _value(text: str) -> str | None:
     return stated(text) if has_words(text) else text
 
 
-def _parse(text: str | None) -> list[Any]:
-    text = (text or "").replace("\u2212", "-").strip().strip("*").rstrip(".,;").strip("*")
-    text = re.sub(r"^\\[(\[]|\\[)\]]$|\\?[$\u20ac\u00a3]", "", text).strip()
+def _readings(text: str, as_shares: bool) -> list[Any]:
+    forms = {_PERCENT.sub(sign, text) for sign in ("", "/100")[: 1 + as_shares]}
+    return [value for form in forms for value in _parse(form)]
+
+
+def _equal(gold: Any, given: Any) -> bool:
+    if not math_verify.verify(gold, given, timeout_seconds=None):
+        return False
+    ours, theirs = (sorted(map(abs, _numbers(value))) for value in (gold, given))
+    pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
+    return all(a == b or abs(a - b) <= RELATIVE_TOLERANCE * max(a, b) for a, b in pairs)
+
+
+def _numbers(value: Any) -> list[Any]:
+    """A number itself, or those in a tuple, a set, an interval or an equation."""
+    if isinstance(value, sympy.Expr):
+        number = value.evalf() if value.is_number else None
+        return [number] if number is not None and number.is_finite else []
+    return [number for part in getattr(value, "args", ()) for number in _numbers(part)]
+
+
+def _parse(text: str) -> list[Any]:
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    for call in reversed(list(re.finditer(r"(\\sqrt|\^)\(", text := text.strip()))):
+        if (inside := braced(text, call.end(), "()")) is not None:
+            text = f"{text[: call.end() - 1]}{{{inside}}}{text[call.end() + len(inside) + 1 :]}"
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d{1,1000})(\.\d+)?", text):
         number = text.replace(",", "")  # LaTeX would read 1,234 as a set
         return [sympy.Float(number) if "." in number else sympy.Integer(int(number))]

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from rewards.builtin.answers import after_thinking, marked
+from rewards.builtin.answers import marked
+from rewards.thoughts import after_thinking, is_one_thought_and_a_reply
 from rewards.workers.probe import text_of
 
 
@@ -36,12 +37,7 @@ def regex_match(
 
 def think_format(completions: list[Any], **kwargs: Any) -> list[float]:
     """1 for one closed thought and then a reply. The chat template may have opened the thought."""
-    scores = []
-    for completion in completions:
-        text = text_of(completion).lstrip().removeprefix("<think>")
-        is_closed_once = "<think>" not in text and text.count("</think>") == 1
-        scores.append(float(is_closed_once and bool(after_thinking(text).strip())))
-    return scores
+    return [float(is_one_thought_and_a_reply(text_of(one))) for one in completions]
 
 
 def soft_length_penalty(

@@ -9,9 +9,13 @@ import torch
 from learner.core import attention, tree
 
 
-@pytest.mark.parametrize("window", [None, 100])
+@pytest.mark.parametrize(
+    ("window", "chunk", "has_sinks"), [(None, None, False), (100, None, True), (None, 200, False)]
+)
 @pytest.mark.parametrize(("softcap", "value_size"), [(None, 16), (2.0, 16), (None, 8)])
-def test_outputs_and_gradients_are_those_of_a_dense_mask(window, softcap, value_size):
+def test_outputs_and_gradients_are_those_of_a_dense_mask(
+    window, chunk, has_sinks, softcap, value_size
+):
     rng = np.random.default_rng(0)
     stems = [rng.integers(1000, size=length) for length in (600, 30)]
     paths = [
@@ -22,22 +26,27 @@ def test_outputs_and_gradients_are_those_of_a_dense_mask(window, softcap, value_
     visible = torch.zeros(total, total, dtype=torch.bool)
     for path in layout.paths:
         for depth, token in enumerate(path):
-            visible[token, path[max(0, depth + 1 - (window or total)) : depth + 1]] = True
+            first = depth - depth % chunk if chunk else max(0, depth + 1 - (window or total))
+            visible[token, path[first : depth + 1]] = True
 
     torch.manual_seed(0)
     shapes = (4, 16), (2, 16), (2, value_size)
     q, k, v = (torch.randn(1, heads, total, size, requires_grad=True) for heads, size in shapes)
     scores = q @ k.repeat_interleave(2, 1).mT * 0.3
     scores = (scores / softcap).tanh() * softcap if softcap else scores
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    sinks = (torch.randn(4) + 3).requires_grad_() if has_sinks else None
+    spare = (sinks if has_sinks else torch.full([4], -torch.inf)).view(1, 4, 1, 1)
+    scores = torch.cat([scores.masked_fill(~visible, -torch.inf), spare.expand(1, 4, total, 1)], -1)
+    weights = scores.softmax(-1)[..., :-1]
     expected = (weights @ v.repeat_interleave(2, 1)).transpose(1, 2)
 
-    module, planned = SimpleNamespace(config=None), attention.plan(layout, torch.device("cpu"))
-    options = {"scaling": 0.3, "sliding_window": window, "softcap": softcap}
+    module = SimpleNamespace(config=SimpleNamespace(model_type=""), cohort_span=(None, chunk))
+    planned, inputs = attention.plan(layout, torch.device("cpu")), (q, k, v, sinks)[: 3 + has_sinks]
+    options = {"scaling": 0.3, "sliding_window": window, "softcap": softcap, "s_aux": sinks}
     actual, _ = attention.tree_attention(module, q, k, v, None, prefix_tree=planned, **options)
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(
-        *((x, *torch.autograd.grad(x, (q, k, v), upstream)) for x in (actual, expected)),
+        *((x, *torch.autograd.grad(x, inputs, upstream)) for x in (actual, expected)),
         rtol=1e-4,
         atol=1e-4,
     )

@@ -30,17 +30,21 @@ def pack(policy, samples):
     return to_device(policy.packer.pack(samples, policy.device), policy.device)
 
 
-@pytest.mark.parametrize("window", [None, 1, 100, 300])
+@pytest.mark.parametrize(
+    ("window", "chunk"), [(None, None), (1, None), (100, None), (300, None), (None, 300)]
+)
 @pytest.mark.parametrize("seed", range(4))
-def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window):
+def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window, chunk):
     layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
     layout = fused_attention.in_whole_blocks(layout)
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
-    mask = fused_attention.block_mask(positions, ends, window)
+    mask = fused_attention.block_mask(positions, ends, window, chunk)
     size, block = mask.shape[-1], fused_attention.BLOCK
     expected = torch.eye(size, dtype=torch.bool)
     for path in map(torch.from_numpy, layout.paths):
         visible = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        chunks = torch.arange(len(path)) // (chunk or size)
+        visible &= chunks[:, None] == chunks
         expected[path[:, None], path] = visible.triu(1 - (window or size))
 
     def spread(counts, indices):
@@ -53,12 +57,17 @@ def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, wind
     each = mask.mask_mod(0, 0, torch.arange(size)[:, None], torch.arange(size))
     assert torch.equal(whole | (partial & each), expected)
     assert not (partial & whole).any()
-    if window is None:
+    if window is chunk is None:
         needed = expected.view(-1, block, size // block, block).any(3).any(1)
         assert torch.equal((partial | whole)[::block, ::block], needed)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+# The head's, and one for each kind of layer, or of part in a layer with recurrence or experts.
+GRAPHS = {"llama": 2, "gemma2": 3, "qwen3_5_text": 6, "qwen3_next": 5, "nemotron_h": 6, "lfm2": 5}
+GRAPHS |= {"gpt_oss": 4, "llama4_text": 4, "gemma4_text": 11}
+
+
+@pytest.mark.parametrize("architecture", GRAPHS)
 @torch.no_grad()
 def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, compilations):
     policy, counts = Policy(tiny.tiny_model(architecture), 0.7), []
@@ -70,7 +79,7 @@ def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, com
         actual = policy(pack(policy, samples)).logprobs
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts.append(compilations.frame_count)
-    assert counts == [3 if architecture == "gemma2" else 2] * 4  # each kind of layer, and the head
+    assert counts == [GRAPHS[architecture]] * 4
 
 
 def test_the_heads_gradient_compiles_once(compilations, monkeypatch):

@@ -5,35 +5,26 @@ import copy
 import pytest
 import torch
 
-from learner.core import attention, head
+from env_runners.weights import families
+from learner.core import attention, head, recurrence
 from learner.core.device import to_device
 from learner.core.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.probe import choose_path
 from tests import tiny
 from tests.core.kept import kept_bytes
 
-SHARING = [
-    "llama",
-    "qwen3",
-    "gemma3_text",
-    "mistral",
-    "qwen3_moe",
-    "gpt2",
-    "gemma2",
-    "granite",
-    "phi",
-]
 NOT_SHARING = {
-    "qwen3_5_text": (ComputePath(tree=False, tiled_head=True), "linear_attention"),
-    "phimoe": (ComputePath(tree=False, tiled_head=True), "sliding window"),
-    "hyperclovax": (PLAIN, "whole logits"),
+    "falcon_h1": "hybrid layers",
+    "bloom": "attention can't be replaced",
 }
+SHARING = [name for name in tiny.ARCHITECTURES if name not in NOT_SHARING]
 
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that tiny trees span several blocks, and the vocabulary several tiles."""
     monkeypatch.setattr(attention, "BLOCK_SIZE", 16)
+    monkeypatch.setattr(recurrence, "CHUNK", 8)
     monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
 
@@ -57,11 +48,25 @@ def test_logprobs_and_gradients_are_the_models_own(architecture, device):
     model = tiny.tiny_model(architecture).to(device)
     policy = Policy(copy.deepcopy(model), temperature=0.7)
     note = choose_path(policy)
-    path, reason = NOT_SHARING.get(architecture, (FAST, None))
-    assert policy.path == path, note
+    reason = NOT_SHARING.get(architecture)
+    assert policy.path == ComputePath(tree=reason is None, tiled_head=True), note
     assert note is None if reason is None else reason in note
     for seed in range(4):
         assert_matches(policy, model, tiny.random_samples(seed))
+
+
+def test_a_head_of_an_unknown_kind_keeps_whole_logits(device):
+    model = tiny.tiny_model().to(device)
+    model.register_forward_hook(lambda *call: call[2].__class__(logits=call[2].logits * 3))
+    policy = Policy(copy.deepcopy(model))
+    assert "whole logits" in choose_path(policy)
+    assert policy.path == PLAIN
+    assert_matches(policy, model, tiny.random_samples(0))
+
+
+def test_a_window_that_only_the_mask_knows_of_is_not_overlooked(monkeypatch):
+    monkeypatch.delitem(families.FAMILIES, "phimoe")
+    assert "sliding window" in choose_path(Policy(tiny.tiny_model("phimoe")))
 
 
 @pytest.mark.parametrize("architecture", SHARING)
@@ -74,7 +79,7 @@ def test_layers_see_each_distinct_prefix_once(architecture):
     samples = tiny.random_samples(seed=0)
     score(policy, samples)
     prefixes = {tuple(s.ids[:length]) for s in samples for length in range(1, len(s.ids))}
-    assert seen == [len(prefixes)] * 2
+    assert seen == [len(prefixes)] * policy.model.config.num_hidden_layers
     assert len(prefixes) < sum(len(s.inputs) for s in samples) / 2
 
 
@@ -85,7 +90,9 @@ def test_entropy_is_the_plain_paths(device):
     torch.testing.assert_close(score(policy, samples).entropy, expected, rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text", "gemma4_text"]
+)
 def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
     model, samples = tiny.tiny_model(architecture).to(device), tiny.random_samples(0)
     policy = Policy(copy.deepcopy(model))
@@ -105,7 +112,10 @@ def saved(policy, samples):
     return sum(sizes)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_moe", "gpt2"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["llama", "gemma2", "qwen3_moe", "gpt2", "qwen3_5_text", "lfm2", "nemotron_h"],
+)
 def test_bf16_compute_stays_close_and_keeps_fp32_gradients(architecture, device):
     model, samples = tiny.tiny_model(architecture).to(device), tiny.random_samples(0)
     policy = Policy(copy.deepcopy(model), dtype=torch.bfloat16)

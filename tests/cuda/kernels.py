@@ -56,13 +56,13 @@ def compiling_for(capability):
         yield needs
 
 
-def attention_needs(capability, dtype, head_size, softcap=None):
+def attention_needs(capability, dtype, head_size, softcap=None, has_sinks=False):
     """The shared memory of the forward kernel and of the backward one."""
     layout = tree.lay_out([s.keys for s in tiny.random_samples(0, longest=100)])
     layout = fused_attention.in_whole_blocks(layout)
     with compiling_for(capability) as needs, fake.Gpu():
         columns = (torch.from_numpy(c).to(fake.CUDA) for c in (layout.positions, layout.ends))
-        masks = fused_attention.Masks(*columns, [None])
+        masks = fused_attention.Masks(*columns, [(None, None)])
         options = {"dtype": dtype, "device": fake.CUDA, "requires_grad": True}
         inputs = [
             torch.empty(1, len(layout.ends), heads, head_size, **options).transpose(1, 2)
@@ -70,5 +70,6 @@ def attention_needs(capability, dtype, head_size, softcap=None):
         ]
         with compiling.naming_the_remedy():
             attend = compiling.compiled(fused_attention.attend)
-            attend(*inputs, masks, 0.1, None, softcap).sum().backward()
+            sinks = torch.empty(4, **options) if has_sinks else None
+            attend(*inputs, sinks, masks, 0.1, None, None, softcap).sum().backward()
     return list(needs.values())

@@ -46,7 +46,7 @@ def test_a_role_that_the_template_leaves_out_is_refused():
         picky.begin(Turn([{"role": "human", "content": "hello"}]))
 
 
-@pytest.mark.parametrize(("last", "closing"), [(END, ""), (EOS, "<|end|>"), (70, "<|end|>")])
+@pytest.mark.parametrize(("last", "closing"), [(END, ""), (EOS, ""), (70, "<|end|>")])
 def test_a_reply_is_closed_once_before_the_next_turn(last, closing):
     text = chat().tokenizer.decode(chat().follow(Context([last]), Turn(USER)).ids[1:])
     assert text == f"{closing}user:hi<|end|>assistant:"

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
+from env_runners.episodes.calls import CallReader
 from env_runners.episodes.tools import ToolEnv
 from rewards.errors import InputError
 from tests.folders import END, save_tiny_model, tiny_tokenizer
@@ -51,7 +52,7 @@ def call(name="divide", **arguments):
 
 def step(reply):
     schema = {"parameters": {"properties": {"a": {"type": "integer"}}}}
-    return ToolEnv({"divide": divide}, {"divide": schema}).step(reply)
+    return ToolEnv({"divide": divide}, {"divide": schema}, CallReader()).step(reply)
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,84 @@ def test_math_answer_grades_each_form_of_gold(gold, completion, score):
     assert math_answer([completion], [gold]) == [score]
 
 
+HARMONY = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}"
+THOUGHTS = ["<think>{}</think>{}", "{}</think>{}", "<|channel>thought\n{}<channel|>{}", HARMONY]
+THOUGHTS += ["[THINK]{}[/THINK]{}"]
+
+# For each gold: what must score 1, and what must score 0.
+WHOLE_ANSWERS = {
+    "12 and 35": (
+        [
+            r"\boxed{12, 35}",
+            "They are 35 and 12.",
+            r"$\boxed{12}$ and $\boxed{35}$",
+            "x = 12 or x = 35",
+        ],
+        [r"\boxed{35}", "12", r"\boxed{12, 35, 7}"],
+    ),
+    "2*sqrt(3)": (
+        [r"\boxed{2\sqrt{3}}", "It is 2√3.", "sqrt(12)"],
+        ["3", r"\boxed{2}", r"\boxed{3}"],
+    ),
+    "2": (
+        ["Answer: 2.", "Answer: 2, which is even", "The answer is 2 (1 + 1).", "- 2", "It's 2!"],
+        [
+            r"Answer: 2 + \sqrt{3}",
+            "Answer: 2x",
+            "Answer: 2 pi",
+            "1 or 2 or 3",
+            "#### 2 or 3",
+            "2^5",
+        ],
+    ),
+    "3": (
+        ["So x = 3", "1 apple + 2 apples = 3 apples", "(it makes 3)", "1 x 3 = 3", "a 3-step plan"],
+        [
+            *("1 or 2 or 3", "1, 2, 3", "2 cats or 3 cats", "2, or maybe 3", "Answer: 3 (or 4)"),
+            *(r"\boxed{2} or \boxed{3}", r"\boxed{2 \text{ or } 3}", "<answer>2 or 3</answer>"),
+            *("1 + 2", "5 - 3", "sqrt(3)", "x + 3", "It is not 3.", "2:3", "1 + 3 ="),
+        ],
+    ),
+    r"2 + \sqrt{3}": ([r"Answer: 2 + \sqrt{3}", r"So we get \sqrt{3} + 2."], ["Answer: 2"]),
+    "x**2 + 1": (["The answer is x^2 + 1.", "y = 1 + x²"], ["1", "2"]),
+    "C": (
+        [
+            *("C", "c", "(C)", "C. 12", "Answer: C", "The answer is **C** because 3 > 2."),
+            *(r"\boxed{\textbf{(C)}\ 12}", r"\boxed{\text{C}}", "The correct option is (C) 12"),
+        ],
+        [r"\boxed{B}", "Answer: C or D", "Certainly B", r"\boxed{C + 1}", "C is wrong", "12", ""],
+    ),
+    "A": (["Answer: A", "The answer is A because it fits"], ["Answer: A triangle, so B"]),
+    "ABD": (["ABD", r"\boxed{A, B, D}", "Answer: A, B and D"], ["AB", r"\boxed{ABCD}"]),
+    "0.0000001": (["1e-7", r"\boxed{10^{-7}}"], ["0.0000004", "0", r"\boxed{4 \times 10^{-7}}"]),
+    r"2 \times 10^{-20}": (["2e-20"], ["3e-20", r"\boxed{10^{-20}}"]),
+    "(0.0000001, 1)": (["(1e-7, 1)"], ["(0.0000004, 1)"]),
+    "1e-5": (["0.00001"], ["0.00002", "5"]),
+    "10000": ([r"\boxed{10\,000}", r"10\,000", r"\boxed{10{,}000}", "It is 10 000."], ["10"]),
+    "30": (["30°", r"\boxed{30^\circ}", r"\boxed{30°}", "It is 30 degrees"], ["3°"]),
+    "12.5": ([r"\boxed{12.5\%}", "12.5%", r"12.5\%"], ["125%"]),
+    "50%": (["50%", "0.5", "50"], ["0.5%", "5000%"]),
+    r"\frac{1}{3}": (["0.333333", "1/3"], ["0.33"]),
+    "1000000": (["1,000,000", "1e6"], ["1000001"]),
+}
+
+
+@pytest.mark.parametrize("gold", WHOLE_ANSWERS)
+def test_an_answer_is_graded_whole(gold):
+    right, wrong = WHOLE_ANSWERS[gold]
+    expected = dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+    assert {one: math_answer([one], [gold])[0] for one in expected} == expected
+
+
+@pytest.mark.parametrize("form", THOUGHTS)
+def test_only_what_follows_the_thought_is_graded(form):
+    unclosed = (form.partition("{}")[0] or "<think>") + r"so \boxed{42}"
+    replies = [("It is 41", "42"), (r"\boxed{42}", "I was wrong, and can't tell."), ("42", "")]
+    completions = [*(form.format(*pair) for pair in replies), unclosed]
+    assert math_answer(completions, [42] * 4) == exact_match(completions, [42] * 4) == [1, 0, 0, 0]
+    assert think_format(completions) == [1, 1, 0, 0]
+
+
 def test_math_answer_works_outside_the_main_thread():
     with ThreadPoolExecutor(2) as threads:
         scores = threads.map(math_answer, [[r"\boxed{\frac{2}{4}}"], ["1"]], [["0.5"]] * 2)

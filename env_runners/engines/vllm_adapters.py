@@ -1,0 +1,35 @@
+"""A LoRA adapter in the form that vLLM reads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from env_runners.weights import experts
+from env_runners.weights.anatomy import adapter_tensors
+from env_runners.weights.chunks import Chunk
+from env_runners.weights.families import family
+
+
+def for_vllm(skeleton: Any, tensors: Chunk) -> Chunk:
+    """`skeleton` has the adapter's layers."""
+    names = {parameter: name for name, parameter in adapter_tensors(skeleton).items()}
+    converted = Chunk(tensors)
+    for block in experts.blocks(skeleton).values():
+        for adapter in experts.adapters(block.experts):
+            a, b = (names[part["default"].weight] for part in (adapter.lora_A, adapter.lora_B))
+            if family(skeleton.config).dense_experts:
+                # peft takes these weights for transposed, and so swaps the factors' roles.
+                down, up = experts.factors(adapter, tensors[a], tensors[b])
+                converted[a], converted[b] = down.mT.flatten(0, 1), up.permute(2, 1, 0).flatten(1)
+            elif hasattr(experts.bare(adapter), "up_proj"):
+                converted.update(_one_by_one(adapter, a, converted.pop(a), converted.pop(b)))
+    return Chunk((name, tensor.contiguous()) for name, tensor in converted.items())
+
+
+def _one_by_one(adapter: Any, name: str, a: Tensor, b: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """vLLM would halve a fused adapter between gate and up, where these experts have no gate."""
+    prefix = name.removesuffix(".lora_A.weight").removesuffix(".base_layer")
+    for number, (up, down) in enumerate(zip(*experts.factors(adapter, a, b), strict=True)):
+        for letter, factor in ("A", down), ("B", up):
+            yield f"{prefix}.{number}.{adapter.parameter_name}.lora_{letter}.weight", factor.clone()

@@ -1,0 +1,93 @@
+"""How a chat template ends a reply and goes on after it, found by rendering stand-ins."""
+
+from collections.abc import Callable
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from env_runners.prompts.row import Message
+from rewards.errors import InputError
+
+MARK = "COHORT0REPLY"
+QUESTION = {"role": "user", "content": "?"}
+REPLY = {"role": "assistant", "content": MARK}
+
+
+def calling(calls: list[tuple[str, dict[str, Any]]]) -> Message:
+    """Some templates need an id for each call, and Mistral's one of nine characters."""
+    written = [
+        {"id": f"call{n:05}", "type": "function", "function": {"name": name, "arguments": given}}
+        for n, (name, given) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": written}
+
+
+def shared_length(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071 (These aren't paths.)
+
+
+class Turns:
+    def __init__(self, tokenizer: Any, render: Callable[..., str]) -> None:
+        self._tokenizer, self._render = tokenizer, render
+
+    def _after_mark(self, messages: list[Message], goes_on: bool) -> str:
+        return self._render([QUESTION, *messages], goes_on).partition(MARK)[2]
+
+    def _added(self, text: str) -> list[int]:
+        """The ids in a text that aren't ordinary pieces of words."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        added = self._added_tokens
+        return [token for token in ids if token in added and added[token].strip()]
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, str]:
+        return {token: text for text, token in self._tokenizer.get_added_vocab().items()}
+
+    @cached_property
+    def _closing(self) -> str:
+        """What follows the last reply of a chat."""
+        return self._after_mark([REPLY], goes_on=False)
+
+    def closers(self, known: frozenset[int]) -> list[int]:
+        """The tokens that end a reply, plain or with a call, where `known` ones don't already."""
+        found = []
+        try:
+            if known.isdisjoint(self._added(self._after_mark([REPLY, QUESTION], goes_on=True))):
+                found += self._added(self._closing)[:1]
+            one, two = (
+                self._added(self._after_mark([calling([("tool", {"a": MARK})] * count)], False))
+                for count in (1, 2)
+            )
+        except InputError:  # No template, or one without calls, which only some runs need.
+            return found
+        # A token that closes each of two calls is part of the call.
+        if one and two.count(one[-1]) == 1 and {*known, *found}.isdisjoint(one):
+            found.append(one[-1])
+        return found
+
+    def before(self, messages: list[Message], last: int, closers: frozenset[int]) -> str:
+        """The text from a reply that ends in the token `last`, over `messages`, to the next reply.
+
+        The real history isn't rendered, since templates rewrite it: some drop earlier reasoning.
+        """
+        text = self._after_mark([REPLY, *messages], goes_on=True)
+        if last not in closers:
+            return text
+        own, shared = self._tokenizer.decode([last]), text[: shared_length(text, self._closing)]
+        if own in shared or text.startswith(own):
+            return text.partition(own)[2]
+        # The model has closed its turn with another token than the template would.
+        first = [self._added_tokens[token] for token in self._added(text)[:1]]
+        is_closer = first and self._added(self._closing) and text.lstrip().startswith(first[0])
+        return text.partition(first[0])[2] if is_closer else text
+
+    def before_results(self, results: list[Message], last: int, closers: frozenset[int]) -> str:
+        """Likewise for tools' results, which some templates show only after a call."""
+        named = {"name": "unknown", "tool_call_id": calling([("", {})])["tool_calls"][0]["id"]}
+        results = [named | result for result in results]
+        text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results], True)
+        closer = next((token for token in self._added(text) if token in closers), None)
+        if closer is None:
+            return self.before(results, last, closers)
+        own = self._added_tokens[closer]
+        return ("" if last in closers else own) + text.partition(own)[2]
