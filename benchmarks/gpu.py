@@ -54,6 +54,6 @@ def loop(folder: str, gpu: bool) -> Iterator[dict[str, str]]:
 
 
 if __name__ == "__main__":
-    update.main()
+    update.main(hybrid=torch.cuda.is_available())
     with tempfile.TemporaryDirectory() as scratch:
         print_table(loop(scratch, torch.cuda.is_available()))

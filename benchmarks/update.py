@@ -1,6 +1,6 @@
 """Checks the update against a padded loop, then times it beside the ways of other trainers.
 
-Needs only torch and transformers. Without a GPU the models are tiny, to show that this runs.
+Needs only torch and transformers. Without a GPU, all models but the hybrid are tiny.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from learner.core import attention, tree
 from learner.core.adam import Adam
 from learner.core.device import to_device
 from learner.core.losses import Objective
-from learner.core.policy import Policy
+from learner.core.policy import FAST, Policy
 from learner.core.probe import choose_path
 from learner.core.room import Room
 from learner.core.samples import Likelihoods, MicroBatch, Sample
@@ -55,6 +55,7 @@ CASES = (
     # One sequence to a micro-batch, and so nothing to share.
     Case("0.6B", 1, 16_384, samples=2, max_tokens=16_384, recomputes=True),
 )
+HYBRID = Case("3.5-0.8B", 800, 64)
 
 
 def random_model(size: str, device: torch.device, **changes: Any) -> Any:
@@ -106,8 +107,11 @@ def tree_update(
 ) -> Callable[[Sequence[Sample]], object]:
     policy = Policy(model, dtype=dtype)
     policy.recomputes = recomputes
-    if note := choose_path(policy):
+    note = choose_path(policy)
+    if policy.path != FAST:
         raise RuntimeError(note)
+    if note:
+        print(note)
     optimizer = optimizer or Adam(policy)
 
     def step(samples: Sequence[Sample]) -> None:
@@ -138,7 +142,8 @@ def useful_flops(model: Any, samples: Sequence[Sample]) -> float:
     layers = sum(p.numel() for p in model.base_model.layers.parameters() if p.ndim > 1)
     head = model.lm_head.weight.numel() * sum(len(sample.trained) for sample in samples)
     queries = config.num_attention_heads * config.head_dim
-    scores = 2 * config.num_hidden_layers * queries * int(depths.sum())
+    attending = sum(hasattr(layer, "self_attn") for layer in model.base_model.layers)
+    scores = 2 * attending * queries * int(depths.sum())
     return 6.0 * (layers * len(depths) + head + scores)
 
 
@@ -227,10 +232,27 @@ def rows(device: torch.device, rounds: int) -> Iterator[dict[str, str]]:
         del model
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def hybrid_rows(device: torch.device, rounds: int, share: int) -> Iterator[dict[str, str]]:
+    """One in `share` of the layers, and of the vocabulary, so that the head keeps its weight."""
+    whole, gpu = config_of(HYBRID.size), device.type == "cuda"
+    sizes = {key: getattr(whole, key) // share for key in ("num_hidden_layers", "vocab_size")}
+    model = random_model(HYBRID.size, device, **sizes)
+    groups = (HYBRID.samples if gpu else GROUP_SIZE) // GROUP_SIZE
+    samples = random_groups(groups, HYBRID.prompt, HYBRID.completion, sizes["vocab_size"])
+    name = {"Model": f"Qwen{HYBRID.size}, {sizes['num_hidden_layers']} layers"}
+    name["Prompt/completion"] = f"{HYBRID.prompt}/{HYBRID.completion}"
+    # On a CPU the padded loop is fastest with one sequence at a time.
+    budgets = HYBRID.max_tokens, HYBRID.max_tokens if gpu else 1
+    dtype = torch.bfloat16 if gpu else torch.float32
+    for row in compare(model, samples, dtype, budgets, rounds, ways=(WAYS[0], WAYS[-1])):
+        yield name | row
+
+
+def main(hybrid: bool = True) -> None:
+    parser, gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
     parser.add_argument("--rounds", type=int, default=2)
-    rounds, gpu = parser.parse_args().rounds, torch.cuda.is_available()
+    parser.add_argument("--hybrid-share", type=int, choices=(1, 2, 3, 6), default=1 if gpu else 6)
+    rounds = (arguments := parser.parse_args()).rounds
     device = torch.device("cuda:0" if gpu else "cpu")
     print(torch.cuda.get_device_name() if gpu else "CPU, with a tiny model and short sequences")
 
@@ -242,6 +264,8 @@ def main() -> None:
             raise SystemExit(f"That is over {limit}.")
     del shallow
     print_table(rows(device, rounds))
+    if hybrid:
+        print_table(hybrid_rows(device, rounds, arguments.hybrid_share))
 
 
 if __name__ == "__main__":

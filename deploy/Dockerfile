@@ -9,7 +9,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 cohort
 
 COPY . /opt/cohort
-RUN pip install --no-cache-dir --constraint /opt/cohort/deploy/constraints.txt "/opt/cohort[vllm-bitsandbytes]"
+RUN pip install --no-cache-dir --constraint /opt/cohort/deploy/constraints.txt "/opt/cohort[vllm-bitsandbytes,fla]"
 # Without these, FlashInfer is off or compiles for minutes at each start.
 RUN vllm download-kernels
 

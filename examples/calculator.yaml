@@ -1,5 +1,5 @@
 # A tool. The model's chat template must describe tools, as Qwen's does.
-model_id: Qwen/Qwen3-0.6B
+model_id: Qwen/Qwen3.5-0.8B
 chat_template_kwargs: {enable_thinking: false}
 dataset: calculator.py:products
 tools: [calculator.py:calculate]

@@ -1,5 +1,6 @@
-# LoRA on one GPU, where engine and learner take turns.
-model_id: Qwen/Qwen2.5-1.5B-Instruct
+# LoRA on one GPU, where engine and learner take turns. Install the extras `vllm` and `fla`.
+model_id: Qwen/Qwen3.5-2B
+chat_template_kwargs: {enable_thinking: false}
 dataset: {source: openai/gsm8k, subset: main}
 eval_dataset: {source: openai/gsm8k, subset: main}
 system_prompt: Reason step by step, and put the final answer in \boxed{}.

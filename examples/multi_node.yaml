@@ -1,6 +1,6 @@
 # Two nodes of eight GPUs: eight sharded learners, and four runners of two GPUs that never wait.
 # Give an output_dir on storage that outlives the job.
-model_id: Qwen/Qwen3-8B
+model_id: Qwen/Qwen3.5-9B
 dataset: {source: openai/gsm8k, subset: main}
 eval_dataset: {source: openai/gsm8k, subset: main}
 rewards: [math_answer, {fn: soft_length_penalty, weight: 0.5}]

@@ -47,7 +47,8 @@ ways that the plan accepts, and those after it need less memory still:
 | LoRA | `lora_rank: 16` |
 | LoRA, 4-bit | `lora_rank: 16` and `load_in_4bit: true` |
 
-The models have the shapes of Qwen2.5 (1.5B and 3B) and Qwen3. Prompts have up to {PROMPT} tokens,
+The models have the shapes of Qwen2.5 (1.5B and 3B) and Qwen3, of which 30B-A3B is a mixture of
+experts. Those marked 3.5 have Qwen3.5's. Prompts have up to {PROMPT} tokens,
 as `max_prompt_length` says, and completions {COMPLETION:,}. The same cards hold the engine. A T4
 has no bf16, so it computes in fp32. These are [estimates](clusters.md#memory), and none has been
 tried on a real card. For your own model and lengths, run `cohort check`.

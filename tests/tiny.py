@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.update import plain_passes
 from learner.core import metrics
+from learner.core.device import to_device
 from learner.core.division import token_weights
 from learner.core.losses import Objective
 from learner.core.room import Room
@@ -169,12 +170,12 @@ def run_update(policy, optimizer, work, objective=None, reference=None, *, max_t
     return metrics.report(tally.summaries(), len(work.learning_rates))
 
 
-def random_samples(seed, groups=3, size=4, longest=30):
+def random_samples(seed, groups=3, size=4, longest=30, vocabulary=VOCABULARY):
     """Groups under one system prompt. Completions share turns, repeat and contain one another."""
     rng = np.random.default_rng(seed)
 
     def tokens(low, high):
-        return rng.integers(0, VOCABULARY, rng.integers(low, high)).tolist()
+        return rng.integers(0, vocabulary, rng.integers(low, high)).tolist()
 
     system, samples = tokens(0, 12), []
     for group in range(groups):
@@ -195,6 +196,17 @@ def own_logprobs(model, ids, trained, temperature=1.0):
     trained = torch.as_tensor(np.array(trained), dtype=torch.int64, device=model.device)
     logits = model(input_ids=ids[None]).logits[0].float() / temperature
     return logits.log_softmax(-1)[trained - 1, ids[trained]]
+
+
+def assert_matches(policy, model, samples, tolerance=1e-4):
+    temperature = policy.transform.temperature
+    expected = torch.cat([own_logprobs(model, s.ids, s.trained, temperature) for s in samples])
+    actual = policy(to_device(policy.packer.pack(samples, policy.device), policy.device)).logprobs
+    upstream = torch.randn_like(expected)
+    expected.backward(upstream)
+    actual.backward(upstream)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0)
+    assert relative_error(gradient(policy), gradient(model)) < tolerance
 
 
 def gradient(model):

@@ -31,6 +31,7 @@ class EngineSpec:
     cache_tokens: int | None = None  # that this share leaves room for
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
     images: bool = False  # whether any prompt may have one
+    in_driver: bool = False  # rather than in an actor
 
     @property
     def device(self) -> torch.device:

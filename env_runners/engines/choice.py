@@ -49,7 +49,7 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
     if find_spec("vllm") is None:
         return "vLLM isn't installed (it is Cohort's `vllm` extra)"
     vllm_engine.prepare_environment()
-    from vllm import ModelRegistry
+    from vllm.model_executor.models.interfaces import supports_lora
     from vllm.platforms import current_platform
     from vllm.triton_utils import HAS_TRITON
 
@@ -62,10 +62,22 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
     config = (skeleton := spec.model.skeleton()).config
     has_experts = experts.blocks(skeleton)
-    if not set(config.architectures or ()) & set(ModelRegistry.get_supported_archs()):
+    if not (theirs := vllm_engine.model_class(config)[1]):
         return f"vLLM doesn't implement {config.model_type} models"
+    if spec.in_driver and theirs.__name__.startswith("Transformers"):
+        return (
+            f"vLLM runs {config.model_type} models by changing transformers' own classes, so it "
+            "needs a process to itself (num_env_runners: 1)"
+        )
+    if spec.model.lora and not supports_lora(theirs):
+        return f"vLLM has no LoRA for {config.model_type} models"
     if spec.gpus and spec.model.lora and spec.model.dtype(spec.device) == torch.float32:
         return "vLLM's LoRA kernels need bf16"
+    if family(config).dense_experts and (spec.model.lora or {}).get("target_parameters"):
+        return (
+            "vLLM applies a gate twice to the adapters of this model's experts "
+            "(lora_target_modules can leave them out)"
+        )
     if spec.model.lora and has_experts and not HAS_TRITON:
         return "vLLM needs Triton for LoRA on a mixture of experts"
     if (

@@ -10,7 +10,7 @@ from env_runners.engines import attention, products
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
 from env_runners.weights import quantised
-from env_runners.weights.anatomy import adapter_tensors, stored_tensors
+from env_runners.weights.anatomy import adapter_tensors, is_recurrent, stored_tensors
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.models import cast_parameters
 from env_runners.weights.routing import Recorder
@@ -18,6 +18,7 @@ from env_runners.weights.staging import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
+STATE_TOKENS = 512  # whose keys and values take about as much as a recurrent state
 
 
 class TransformersEngine(Engine):
@@ -39,6 +40,7 @@ class TransformersEngine(Engine):
             products.use_in(self.model)
         self.model.to(spec.device)
         self._plain_cache = has_plain_cache(self.model)
+        self._least = STATE_TOKENS if is_recurrent(self.model) else 0
         self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}
         self._batch: DecodingBatch | None = None
@@ -57,7 +59,7 @@ class TransformersEngine(Engine):
         first = next(iter(self._queue.values()))
         keys: list[str] = []
         # Half, since the cache is copied when rows leave it.
-        longest, room = 0, min(MAX_BATCH_TOKENS, (self.spec.cache_tokens or math.inf) / 2)
+        longest, room = self._least, min(MAX_BATCH_TOKENS, (self.spec.cache_tokens or math.inf) / 2)
         for key, request in self._queue.items():
             if request.sampling == first.sampling:
                 longest = max(longest, len(request.prompt) + request.sampling.max_tokens)

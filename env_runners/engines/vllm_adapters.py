@@ -1,12 +1,13 @@
 """A LoRA adapter in the form that vLLM reads."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from env_runners.weights import experts
-from env_runners.weights.anatomy import adapter_tensors
+from env_runners.weights.anatomy import adapter_tensors, head_size
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.families import family
 
@@ -18,12 +19,14 @@ def for_vllm(skeleton: Any, tensors: Chunk) -> Chunk:
     for block in experts.blocks(skeleton).values():
         for adapter in experts.adapters(block.experts):
             a, b = (names[part["default"].weight] for part in (adapter.lora_A, adapter.lora_B))
-            if family(skeleton.config).dense_experts:
-                # peft takes these weights for transposed, and so swaps the factors' roles.
-                down, up = experts.factors(adapter, tensors[a], tensors[b])
-                converted[a], converted[b] = down.mT.flatten(0, 1), up.permute(2, 1, 0).flatten(1)
-            elif hasattr(experts.bare(adapter), "up_proj"):
+            if hasattr(experts.bare(adapter), "up_proj"):
                 converted.update(_one_by_one(adapter, a, converted.pop(a), converted.pop(b)))
+    if family(skeleton.config).rotary_pairs:
+        half = head_size(skeleton.config.get_text_config()) // 2
+        for name in (name for name in tensors if re.search(r"\.[qk]_proj\.lora_B", name)):
+            converted[name] = (
+                tensors[name].unflatten(0, (-1, half, 2)).transpose(1, 2).flatten(0, 2)
+            )
     return Chunk((name, tensor.contiguous()) for name, tensor in converted.items())
 
 

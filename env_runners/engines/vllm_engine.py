@@ -25,6 +25,7 @@ from env_runners.engines.vllm_adapters import for_vllm
 from env_runners.weights import experts, nccl, quantised
 from env_runners.weights.anatomy import is_recurrent, kv_bytes_per_token, parts_beside_text
 from env_runners.weights.chunks import Chunk
+from env_runners.weights.families import family
 from rewards.errors import InputError, suggestion
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
@@ -42,6 +43,14 @@ def _first_engines_threads() -> int:
     packs weights in also depends on the number of threads.
     """
     return get_num_threads()
+
+
+def model_class(config: Any) -> tuple[str, Any]:
+    """The name that a model's config gives, and vLLM's class for it if it has one."""
+    from vllm import ModelRegistry
+
+    name = next((n for n in config.architectures or () if n in ModelRegistry.models), "")
+    return name, name and ModelRegistry.models[name].load_model_cls()
 
 
 def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
@@ -91,6 +100,9 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
             "enable_chunked_prefill": False,
             "max_num_batched_tokens": max(4096, spec.context),
         }
+        if family(skeleton.config).mixer == "short_convolution":
+            # The CPU's kernel would rotate only the first of LFM2's heads.
+            arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     else:
         arguments |= {
             "gpu_memory_utilization": spec.memory_share,
@@ -121,13 +133,15 @@ class VllmEngine(Engine):
 
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
-        from vllm import LLMEngine
+        from vllm import LLMEngine, ModelRegistry
 
+        self._skeleton = spec.model.skeleton()
+        # Or a child process would import vLLM again, only to inspect the class.
+        ModelRegistry.register_model(*model_class(self._skeleton.config))
         if not spec.gpus:
             set_num_threads(_first_engines_threads())
         self.llm = LLMEngine.from_vllm_config(engine_config(spec))
         _open.append(self.llm)
-        self._skeleton = spec.model.skeleton()
         if spec.model.four_bit:
             self._check_quantised()
         if spec.model.lora:
@@ -256,6 +270,7 @@ class VllmEngine(Engine):
         (folder / "adapter_config.json").write_text(json.dumps(lora))
         self._adapter = LoRARequest(str(number), number, str(folder), is_3d_lora_weight=True)
         self.llm.add_lora(self._adapter)
+        self.llm.collective_rpc(vllm_worker.merge_bypassed, args=(number,))
         unseen = [] if self.spec.images else parts_beside_text(self._skeleton)
         for name in self.llm.collective_rpc(vllm_worker.unapplied, args=(number,))[0]:
             if not set(unseen) & set(name.split(".")):

@@ -40,6 +40,24 @@ def unapplied(worker: Any, adapter_id: int) -> list[str]:
     return sorted(manager.get_adapter(adapter_id).loras.keys() - manager.modules.keys())
 
 
+@torch.no_grad()
+def merge_bypassed(worker: Any, adapter_id: int) -> None:
+    """Adds an adapter to the weight of a layer that is called past its wrapper.
+
+    That is the gate of Qwen's shared expert, which has a second name that vLLM doesn't wrap.
+    """
+    manager = worker.model_runner.lora_manager._adapter_manager
+    adapters, wrappers = manager.get_adapter(adapter_id).loras, set(manager.modules.values())
+    bare = {c for m in worker.get_model().modules() if m not in wrappers for c in m.children()}
+    for name, wrapper in manager.modules.items():
+        if name in adapters and wrapper.base_layer in bare:
+            weight, adapter = wrapper.base_layer.weight, adapters.pop(name)
+            base = vars(wrapper).setdefault("cohort_base", weight.clone())
+            change = adapter.lora_b.float() @ adapter.lora_a.float() * adapter.scaling
+            weight.copy_(base + change.to(weight.device))
+            wrapper.reset_lora(manager.lora_index_to_id.index(adapter_id))
+
+
 def begin(worker: Any) -> None:
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.reload import initialize_layerwise_reload, layerwise

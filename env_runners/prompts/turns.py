@@ -1,5 +1,6 @@
 """How a chat template ends a reply and goes on after it, found by rendering stand-ins."""
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from os.path import commonprefix
@@ -64,6 +65,14 @@ class Turns:
         if one and two.count(one[-1]) == 1 and {*known, *found}.isdisjoint(one):
             found.append(one[-1])
         return found
+
+    def unknown_closer(self) -> str | None:
+        """A marker that ends the template's replies, if it is no token and so can't end one."""
+        try:
+            marker = re.match(r"\s*(<[^<>\s]+>)", self._closing)
+        except InputError:
+            return None
+        return marker[1] if marker and not self._added(marker[1]) else None
 
     def before(self, messages: list[Message], last: int, closers: frozenset[int]) -> str:
         """The text from a reply that ends in the token `last`, over `messages`, to the next reply.

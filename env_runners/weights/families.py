@@ -28,6 +28,7 @@ class Family(NamedTuple):
     query_scale: Callable[[Any, Tensor], Tensor | None] | None = None
     dense_experts: bool = False  # It runs every expert on every token, with most inputs zeroed.
     reloads_experts_singly: bool = False  # vLLM loses them if they come as one tensor.
+    rotary_pairs: bool = False  # vLLM reorders its queries' and keys' weights, but no adapter's.
     no_lora: tuple[str, ...] = ()  # linear layers that peft refuses
 
 
@@ -41,7 +42,7 @@ FAMILIES = {
     "granitemoehybrid": Family(mixer="mamba2"),
     "nemotron_h": Family(mixer="mamba2", no_lora=("out_proj",)),
     "gpt_oss": Family(reloads_experts_singly=True),
-    "llama4_text": Family(query_scale=_llama4_query_scale, dense_experts=True),
+    "llama4_text": Family(query_scale=_llama4_query_scale, dense_experts=True, rotary_pairs=True),
     "phimoe": Family(window_in_mask=True),
     "qwen2_moe": Family(window_in_mask=True),
     "hyperclovax": Family(logit_scale=lambda config: config.logits_scaling),
@@ -63,4 +64,5 @@ def by_position(module: Any, query: Tensor, keys: int, positions: Tensor | None)
     if scale is None or positions is None or (right := scale(module, positions)) is None:
         return query
     taken = scale(module, torch.arange(keys - query.shape[2], keys, device=query.device))
+    assert taken is not None
     return (query * (right / taken)[:, None, :, None]).to(query.dtype)

@@ -47,7 +47,7 @@ def compact(numbers: np.ndarray) -> np.ndarray:
 
 class Router(NamedTuple):
     layer: int
-    module: nn.Module  # within whose forward pass the choice is made
+    module: Any  # within whose forward pass the choice is made
     experts: int
 
 
@@ -95,7 +95,7 @@ class Recorder:
     def __init__(self, model: Any) -> None:
         self.model, self._choices = model, list[Tensor]()
         for router in routers(model):
-            router.module.forward = deciding(router, self._note)  # type: ignore[method-assign]
+            router.module.forward = deciding(router, self._note)
 
     def _note(self, chosen: Tensor) -> Tensor:
         self._choices.append(chosen)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from env_runners.episodes.player import reward_request, row_turn
 from env_runners.records import Episode, Task, TokenPath
+from learner.core.mixers import has_recurrence
+from learner.core.probe import obstacle
 from learner.data.tasks import TaskSource
 from learner.driver import cluster, placing
 from learner.plan.budget import budget
@@ -30,12 +33,30 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
     model, (total, trained) = plan.model, plan.model.shape.whole
     base = total - trained if model.spec.lora else total
     yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
+    yield _path(plan)
     yield f"Run: {plan.recipe.iterations} iterations."
     for source in (plan.training, *plan.evaluation.values()):
         yield from _lengths(source)
     yield from _example(plan, next(plan.training.tasks()))
     yield from _placement(plan)
     yield "No mistakes found."
+
+
+def _path(plan: Plan) -> str:
+    model, pictured = plan.model, plan.model.pictured_prompts() if plan.has_images else ()
+    reason = obstacle(model.skeleton, pictured)
+    if reason := reason if plan.settings.share_prefixes else "share_prefixes is false":
+        path = f"Path: padded batches, since {reason}."
+    else:
+        path = (
+            "Path: shared prefixes, once the start-up probe has compared them with the model's own."
+        )
+        if has_recurrence(model.config):
+            state = "installed" if find_spec("fla") else "not installed (Cohort's `fla` extra)"
+            path += f" On a GPU, full speed needs flash-linear-attention, which is {state}."
+    return path + (
+        " Its routing is replayed, where the engine reports it." if model.shape.has_experts else ""
+    )
 
 
 def _lengths(source: TaskSource) -> Iterator[str]:

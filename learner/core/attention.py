@@ -217,7 +217,7 @@ def note_spans(model: Any) -> None:
     for module in (module for layer in text_layers(model) for module in layer.modules()):
         if hasattr(module, "config") and getattr(module, "layer_idx", None) is not None:
             window, chunk = _declared(module)
-            module.cohort_span = window if in_mask else None, chunk
+            vars(module)["cohort_span"] = window if in_mask else None, chunk
 
 
 def _declared(module: Any) -> fused_attention.Span:

@@ -72,9 +72,18 @@ def _shared_memory(device: torch.device) -> int:
     return card.shared_memory_per_block_optin
 
 
+def _rows(head_size: int, dtype: torch.dtype, shared_memory: int) -> int:
+    return shared_memory // (dtype.itemsize << (head_size - 1).bit_length())
+
+
+def fits(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """The smallest kernels hold four tiles, and a little more."""
+    return _rows(head_size, dtype, _shared_memory(device)) > 4 * MIN_TILE
+
+
 def _tiling(query: Tensor, shared_memory: int) -> dict[str, int]:
     """torch's own tiles are tuned for large cards, and may not fit a small one."""
-    rows = shared_memory // (query.dtype.itemsize << (int(query.shape[-1]) - 1).bit_length())
+    rows = _rows(int(query.shape[-1]), query.dtype, shared_memory)
     if rows >= ROWS_FOR_STOCK_TILES:
         return {}
     forward = next((size for size in (64, 32) if 4 * size <= rows), MIN_TILE)
@@ -104,11 +113,15 @@ def attend(
         return softcap * torch.tanh(score / softcap) if softcap else score
 
     options: Any = {"IS_DIVISIBLE": True, **_tiling(query, masks.shared_memory)}
-    arguments: Any = query, key, value, capped, masks.by_span[window, chunk], scale
-    if sinks is None:
-        return flex_attention(*arguments, enable_gqa=True, kernel_options=options)
+    mask = masks.by_span[window, chunk]
     output, extras = flex_attention(
-        *arguments, enable_gqa=True, kernel_options=options, return_aux=AuxRequest(lse=True)
+        *(query, key, value, capped, mask, scale),
+        enable_gqa=True,
+        kernel_options=options,
+        return_aux=AuxRequest(lse=sinks is not None),
     )
+    if sinks is None:
+        return output
+    assert extras.lse is not None
     # A sink takes its share of the softmax, and adds nothing to the output.
     return (output * (extras.lse - sinks[:, None]).sigmoid()[..., None]).to(output.dtype)

@@ -60,7 +60,9 @@ class TextLayer:
                 if part not in apart:
                     forwards[part] = partial(compiling.compiled(type(part).forward), part)
         if self._mixer and (kind := self._family.mixer):
-            forwards[self._mixer] = mixers.on_tree(kind, self._mixer, *reading[:2])
+            forwards[self._mixer] = mixers.on_tree(
+                kind, self._mixer, reading.lineage, reading.compiles
+            )
         if block and self._family.dense_experts:
             forwards[block] = partial(experts.sparsely, block)
         return forwards

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from env_runners.weights.families import MixerKind
+from env_runners.weights.families import MixerKind, family
 from learner.core import compiling
 from learner.core.recurrence import Lineage, Steps, scan
 
@@ -95,13 +95,18 @@ KINDS: dict[MixerKind, Halves] = {
 }
 
 
+def has_recurrence(config: Any) -> bool:
+    kind = family(config).mixer
+    return kind is not None and KINDS[kind].after is not None
+
+
 def on_tree(kind: MixerKind, mixer: Any, lineage: Lineage, compiles: bool) -> Callable[..., Tensor]:
     """What takes the place of the module's forward pass."""
-    before, after = (compiling.compiled(f) if f and compiles else f for f in KINDS[kind])
+    kernel: Any = compiling.compiled if compiles else lambda function: function
+    before, after = KINDS[kind]
 
     def forward(hidden_states: Tensor, **_: Any) -> Tensor:
-        assert before is not None
-        steps, rest = before(mixer, hidden_states[0], lineage.parents)
-        return (after(mixer, scan(steps, lineage), *rest) if after else rest[0])[None]
+        steps, rest = kernel(before)(mixer, hidden_states[0], lineage.parents)
+        return (kernel(after)(mixer, scan(steps, lineage), *rest) if after else rest[0])[None]
 
     return forward

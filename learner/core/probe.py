@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import Unsupported
 
-from env_runners.prompts.pictures import Visual
-from env_runners.weights.anatomy import is_recurrent
+from env_runners.weights.anatomy import head_size, is_recurrent, layer_configs
 from env_runners.weights.families import family
+from learner.core import compiling, fused_attention
 from learner.core.compiling import KernelError, naming_the_remedy
 from learner.core.device import to_device
-from learner.core.mixers import KINDS
+from learner.core.mixers import has_recurrence
 from learner.core.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.recurrence import kernels_lack
 from learner.core.room import out_of_memory
@@ -26,8 +26,10 @@ RECURRENT_LAYERS = {"linear_attention", "conv"}
 # Mean error, as a share of the spread of the log-probs themselves.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
+Pictured = Sequence[tuple[list[int], Any]]  # prompts with images, as ids and their `Visual`
 
-def obstacle(model: Any, pictured: Sequence[tuple[list[int], Visual]] = ()) -> str | None:
+
+def obstacle(model: Any, pictured: Pictured = ()) -> str | None:
     """Why the model can't share prefixes, as far as that shows without its weights."""
     config = model.config.get_text_config()
     known = TREE_LAYERS | (RECURRENT_LAYERS if family(config).mixer else set())
@@ -45,9 +47,7 @@ def obstacle(model: Any, pictured: Sequence[tuple[list[int], Visual]] = ()) -> s
     return None
 
 
-def choose_path(
-    policy: Policy, pictured: Sequence[tuple[list[int], Visual]] = (), share: bool = True
-) -> str | None:
+def choose_path(policy: Policy, pictured: Pictured = (), share: bool = True) -> str | None:
     """Puts `policy` on its fastest correct path. Unless that is the best, returns a line on why.
 
     A run with images gives some prompts that have them, as `pictured`.
@@ -67,7 +67,7 @@ def choose_path(
 
 def _choose(
     policy: Policy,
-    pictured: Sequence[tuple[list[int], Visual]],
+    pictured: Pictured,
     share: bool,
     samples: list[Sample],
     expected: Tensor,
@@ -80,7 +80,7 @@ def _choose(
                 raise
             return _first_line(error)
 
-    tree_fault = share and (obstacle(policy.model, pictured) or fault(FAST))
+    tree_fault = share and (obstacle(policy.model, pictured) or _too_wide(policy) or fault(FAST))
     if tree_fault is None:
         return None
     name = type(policy.model).__name__
@@ -92,6 +92,15 @@ def _choose(
         f"{name} has an output head of its own kind ({head_fault}), so it trains on padded "
         "batches with whole logits, which takes more memory."
     )
+
+
+def _too_wide(policy: Policy) -> str | None:
+    size = max(map(head_size, layer_configs(policy.model.config)))
+    if compiling.compiles_on(policy.device) and not fused_attention.fits(
+        size, policy.dtype, policy.device
+    ):
+        return f"heads of size {size} don't fit this card's shared memory"
+    return None
 
 
 @naming_the_remedy()
@@ -114,8 +123,7 @@ def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | N
 
 
 def _slow_recurrence(policy: Policy) -> str | None:
-    kind, lack = family(policy.model.config).mixer, kernels_lack(policy.device, policy.dtype)
-    if kind and KINDS[kind].after and lack:
+    if has_recurrence(policy.model.config) and (lack := kernels_lack(policy.device, policy.dtype)):
         return (
             f"Recurrent layers run without flash-linear-attention's kernels, since {lack}. "
             "That is slower."
@@ -133,7 +141,7 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-def _branching_samples(model: Any, pictured: Sequence[tuple[list[int], Visual]]) -> list[Sample]:
+def _branching_samples(model: Any, pictured: Pictured) -> list[Sample]:
     """Two stems, each with branches at different depths."""
     vocabulary = model.get_input_embeddings().num_embeddings
     # Both ends of a vocabulary tend to hold special tokens.

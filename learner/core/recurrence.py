@@ -20,6 +20,7 @@ from learner.core.tree import Tree
 
 CHUNK = 64  # the most tokens in a piece, without flash-linear-attention
 ROOT = -1
+FORGOTTEN = -20.0  # the logarithm of a share that is below the rounding of fp32
 
 
 class Steps(NamedTuple):
@@ -161,6 +162,11 @@ def _fused(wave: Wave, state: Tensor, query: Tensor, key: Tensor, *rest: Tensor)
     return output[0], state
 
 
+def _flushed(logarithm: Tensor) -> Tensor:
+    """Products of the tiniest shares would be denormal, which a CPU is many times slower on."""
+    return logarithm.masked_fill(logarithm < FORGOTTEN, -torch.inf).exp()
+
+
 def _chunks(state: Tensor, query: Tensor, key: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     """N pieces of C steps each, from their states [N, heads, K, V], by matrix products in fp32."""
     columns = (*_for_each_head(query, key, state.shape[1]), *rest)
@@ -170,8 +176,8 @@ def _chunks(state: Tensor, query: Tensor, key: Tensor, *rest: Tensor) -> tuple[T
     since_start = decay.cumsum(-1)[..., None]  # [N, heads, C, 1]
     identity = torch.eye(since_start.shape[2], device=q.device)
     later = torch.ones_like(identity, dtype=torch.bool).triu(1)
-    between = (since_start - since_start.mT).masked_fill(later, -torch.inf).exp()
-    left = since_start.exp()  # of the state that the piece starts from
+    between = _flushed((since_start - since_start.mT).masked_fill(later, -torch.inf))
+    left = _flushed(since_start)  # of the state that the piece starts from
     if beta:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         q, share = q * q.shape[-1] ** -0.5, beta[0][..., None]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from env_runners.weights import quantised
 from env_runners.weights.anatomy import (
@@ -11,10 +11,11 @@ from env_runners.weights.anatomy import (
     kv_bytes_per_token,
     kv_heads,
     layer_configs,
+    mixer_of,
     text_layers,
 )
 from env_runners.weights.experts import blocks
-from learner.core.probe import TREE_LAYERS
+from learner.core.probe import obstacle
 
 
 class Part(NamedTuple):
@@ -27,6 +28,12 @@ class Part(NamedTuple):
     def of(cls, parameters: Iterable[Tensor]) -> "Part":
         sizes = [(p.numel(), p.requires_grad) for p in parameters]
         return cls(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
+
+
+def _kept_by(mixer: Any) -> int:
+    """What goes into its convolution and comes out, its gate and norm, and each chunk's state."""
+    channels = sum(part.in_channels for part in mixer.children() if isinstance(part, nn.Conv1d))
+    return 2 * channels + 6 * getattr(getattr(mixer, "out_proj", None), "in_features", channels)
 
 
 class Shape(NamedTuple):
@@ -43,6 +50,7 @@ class Shape(NamedTuple):
     hidden: int
     inner: int  # inside the MLP, or all the experts that the token goes to
     queries: int
+    mixed: float  # that recurrent layers keep for the backward pass, as a mean over all layers
     cache: int  # keys and values, of all layers
     has_experts: bool
     compiles: bool  # whether its layers are expected to, on a GPU
@@ -53,10 +61,12 @@ class Shape(NamedTuple):
         inside = {parameter for layer in layers for parameter in layer.parameters()}
         inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         inner = inner if isinstance(inner, int) else max(inner)
-        if experts := getattr(text, "num_experts_per_tok", None):
+        if experts := getattr(text, "num_experts_per_tok", None) or getattr(
+            text, "top_k_experts", None
+        ):
             each = getattr(text, "moe_intermediate_size", None) or inner
-            inner = experts * (each + text.hidden_size)  # Each gets a copy of the token.
-        recurrent = set(getattr(text, "layer_types", None) or ()) - TREE_LAYERS
+            inner = experts * (each + text.hidden_size // 2)  # Each keeps a copy of the token.
+        mixers = list(filter(None, map(mixer_of, layers)))
         return cls(
             whole=Part.of(skeleton.parameters()),
             layer=max((Part.of(layer.parameters()) for layer in layers), default=Part(0, 0)),
@@ -70,7 +80,8 @@ class Shape(NamedTuple):
             hidden=text.hidden_size,
             inner=inner,
             queries=text.num_attention_heads * max(map(head_size, layer_configs(text))),
+            mixed=sum(map(_kept_by, mixers)) / text.num_hidden_layers,
             cache=kv_bytes_per_token(text, 1),
             has_experts=bool(blocks(skeleton)),
-            compiles=bool(layers) and not experts and not recurrent,
+            compiles=bool(layers) and not blocks(skeleton) and not (mixers and obstacle(skeleton)),
         )

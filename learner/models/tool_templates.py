@@ -51,7 +51,9 @@ def call_reader(chat: Chat, schemas: dict[str, Any]) -> CallReader:
     end = next((index for index, token in enumerate(ids) if token in chat.eos_ids), len(ids))
     text, closer = chat.decode(ids[:end]), chat.tokenizer.decode(ids[end : end + 1])
     own = getattr(chat.tokenizer, "response_template", None)
-    readers = [DeclaredReader(own, closer)] if own and "tool_calls" in own["fields"] else []
+    readers: list[CallReader] = (
+        [DeclaredReader(own, closer)] if own and "tool_calls" in own["fields"] else []
+    )
     readers += [CallReader(), *(DeclaredReader(t, closer) for t in RESPONSE_TEMPLATES.values())]
     reader = next((reader for reader in readers if _reads(reader, text) == repr(calls)), None)
     if not all(name in prompt for name in schemas):

@@ -109,7 +109,7 @@ class Footprint:
     def _kept_in_a_layer(self) -> float:
         """Numbers for each token, for the backward pass."""
         shape = self.work.shape
-        attention = 3 * shape.queries + 1.5 * shape.cache / shape.depth
+        attention = 3 * shape.queries + 1.5 * shape.cache / shape.depth + shape.mixed
         if self.on_gpu and shape.compiles and self.work.settings.share_prefixes:
             rank = self.work.model.lora["r"] if self.work.model.lora else 0
             return 3 * shape.inner + 5 * shape.hidden + attention + 7 * rank

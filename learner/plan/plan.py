@@ -67,6 +67,12 @@ class Plan:
         _ = plan.evaluation, training and plan.recipe
         for warning in settings.ignored():
             logger.warning(warning)
+        closer = settings.chat_template and model.chat.turns.unknown_closer()
+        if closer and closer not in (settings.stop or ()):
+            logger.warning(
+                f"chat_template ends a reply with {closer}, which isn't one of the model's tokens, "
+                "so replies won't end there. Use the model's own end token, or list it under stop."
+            )
         if training and model.spec.lora and (frozen := lora.left_out(model.skeleton)):
             logger.info(f"LoRA leaves out {', '.join(frozen)}.")
         if training and settings.filters:

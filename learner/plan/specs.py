@@ -22,6 +22,7 @@ def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
         cache_tokens=budget.cache_tokens,
         args=plan.settings.engine_args,
         images=plan.has_images,
+        in_driver=not placement.runners.actors,
     )
     return RunnerSpec(engine, {MAIN: plan.rules}, placement.runners.threads)
 

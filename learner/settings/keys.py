@@ -100,7 +100,7 @@ class Keys(BaseModel):
     lora_alpha: Exported[Positive | None] = None
     """By default the rank."""
     lora_target_modules: Exported[Several[Text] | None] = None
-    """Such as `[q_proj, v_proj]`. By default the language model's linear layers but the head."""
+    """Such as `[q_proj, v_proj]`. By default [all linear layers and experts](models.md#lora)."""
     load_in_4bit: Exported[bool] = False
     """Holds the frozen base in NF4, in learner and engine alike. Needs `lora_rank`."""
     freeze_vision_tower: bool = False

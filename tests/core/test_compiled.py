@@ -10,6 +10,7 @@ from learner.core import compiling, fused_attention, head, tree
 from learner.core.device import to_device
 from learner.core.losses import Objective
 from learner.core.policy import FAST, Policy
+from learner.core.probe import choose_path
 from learner.core.tally import Tally
 from tests import tiny
 
@@ -80,6 +81,14 @@ def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, com
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts.append(compilations.frame_count)
     assert counts == [GRAPHS[architecture]] * 4
+
+
+def test_heads_too_wide_for_a_card_take_the_padded_path_and_say_so(compilations, monkeypatch):
+    monkeypatch.setattr(fused_attention, "_shared_memory", lambda device: 65_536)  # a T4's
+    policy = Policy(tiny.tiny_model("qwen3_5_text", head_dim=256))
+    assert "heads of size 256 don't fit" in choose_path(policy)
+    assert not policy.path.tree
+    assert fused_attention.fits(128, torch.float32, policy.device)
 
 
 def test_the_heads_gradient_compiles_once(compilations, monkeypatch):

@@ -32,17 +32,6 @@ def score(policy, samples):
     return policy(to_device(policy.packer.pack(samples, policy.device), policy.device))
 
 
-def assert_matches(policy, model, samples, tolerance=1e-4):
-    temperature = policy.transform.temperature
-    expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained, temperature) for s in samples])
-    actual = score(policy, samples).logprobs
-    upstream = torch.randn_like(expected)
-    expected.backward(upstream)
-    actual.backward(upstream)
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0)
-    assert tiny.relative_error(tiny.gradient(policy), tiny.gradient(model)) < tolerance
-
-
 @pytest.mark.parametrize("architecture", [*SHARING, *NOT_SHARING])
 def test_logprobs_and_gradients_are_the_models_own(architecture, device):
     model = tiny.tiny_model(architecture).to(device)
@@ -52,7 +41,7 @@ def test_logprobs_and_gradients_are_the_models_own(architecture, device):
     assert policy.path == ComputePath(tree=reason is None, tiled_head=True), note
     assert note is None if reason is None else reason in note
     for seed in range(4):
-        assert_matches(policy, model, tiny.random_samples(seed))
+        tiny.assert_matches(policy, model, tiny.random_samples(seed))
 
 
 def test_a_head_of_an_unknown_kind_keeps_whole_logits(device):
@@ -61,7 +50,7 @@ def test_a_head_of_an_unknown_kind_keeps_whole_logits(device):
     policy = Policy(copy.deepcopy(model))
     assert "whole logits" in choose_path(policy)
     assert policy.path == PLAIN
-    assert_matches(policy, model, tiny.random_samples(0))
+    tiny.assert_matches(policy, model, tiny.random_samples(0))
 
 
 def test_a_window_that_only_the_mask_knows_of_is_not_overlooked(monkeypatch):
@@ -100,7 +89,7 @@ def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
     before = saved(policy, samples)
     policy.recomputes = True
     assert saved(policy, samples) < before / 2
-    assert_matches(policy, model, samples)
+    tiny.assert_matches(policy, model, samples)
 
 
 def saved(policy, samples):

@@ -13,6 +13,7 @@ from env_runners.engines import vllm_engine
 from env_runners.engines.base import EngineSpec
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
+from tests.engines.interpreted import admit_triton
 from tests.folders import save_tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.fake_gpu]
@@ -20,6 +21,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.fake_gpu]
 
 def pretend_an_h100():
     vllm_engine.prepare_environment()
+    admit_triton()
     os.environ["VLLM_PLUGINS"] = ""  # The one for 4 bits calls kernels as it is imported.
     for kernels in ("_C_stable_libtorch", "vllm_flash_attn"):
         sys.modules[f"vllm.{kernels}"] = mock.Mock()  # The CPU build has none of these.
@@ -42,11 +44,11 @@ def pretend_an_h100():
     registry._LazyRegisteredModel._save_modelinfo_to_cache = mock.Mock()  # It would import kernels.
 
 
-def configs(folder):
+def configs(folder, hybrid):
     from vllm import EngineArgs
 
-    def spec(**keys):
-        source = inspect_model(Settings(model_id=folder, precision="bf16", **keys))
+    def spec(model_id=folder, **keys):
+        source = inspect_model(Settings(model_id=model_id, precision="bf16", **keys))
         return EngineSpec(source.spec, source.chat, 512, gpus=1)
 
     wide = replace(spec(), gpus=2, shares_gpu=True, memory_share=0.4, args={"max_num_seqs": 700})
@@ -54,6 +56,7 @@ def configs(folder):
         "plain": vllm_engine.engine_config(spec()),
         "wide": vllm_engine.engine_config(wide),
         "lora": vllm_engine.engine_config(spec(lora_rank=12)),
+        "hybrid": vllm_engine.engine_config(spec(hybrid, lora_rank=8)),
         "no context": EngineArgs(**vllm_engine.engine_arguments(spec())).create_engine_config(),
     }
     return {
@@ -69,6 +72,7 @@ def configs(folder):
                 c.parallel_config.world_size,
                 c.parallel_config.distributed_executor_backend,
             ),
+            "routes": c.aux_output_config.enable_return_routed_experts,
             "rank": c.lora_config and c.lora_config.max_lora_rank,
         }
         for name, c in made.items()
@@ -76,9 +80,10 @@ def configs(folder):
 
 
 def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(tmp_path):
-    folder = save_tiny_model(tmp_path, head_dim=64)
+    folder = save_tiny_model(tmp_path / "plain", head_dim=64)
+    hybrid = save_tiny_model(tmp_path / "hybrid", "qwen3_5_moe_text", head_dim=64)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), pretend_an_h100) as pool:
-        made = pool.submit(configs, folder).result()
+        made = pool.submit(configs, folder, hybrid).result()
     plain = {
         "device": "cuda",
         "limits": (1024, 16_384),
@@ -88,11 +93,13 @@ def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(tmp_pat
         "logprobs": "processed_logprobs",
         "share": (0.9, False),
         "workers": (1, "uni"),
+        "routes": False,
         "rank": None,
     }
     assert made == {
         "plain": plain,
         "wide": plain | {"limits": (700, 16_384), "share": (0.4, True), "workers": (2, "mp")},
         "lora": plain | {"rank": 16},
+        "hybrid": plain | {"rank": 8, "routes": True},
         "no context": plain | {"limits": (128, 2048)},
     }

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.fake_gpu
 def test_both_kernels_fit_the_cards_shared_memory(
     on_fake_gpu, capability, dtype, head_size, softcap
 ):
-    forward, backward = on_fake_gpu(kernels.attention_needs, capability, dtype, head_size, softcap)
+    options = capability, dtype, head_size, softcap
+    forward, backward = on_fake_gpu(kernels.attention_needs, *options, has_sinks=capability == 90)
     assert 0 < min(forward, backward) <= max(forward, backward) <= fake.SHARED_MEMORY[capability]
 
 

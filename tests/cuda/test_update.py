@@ -1,13 +1,16 @@
 """Whole updates by the real Learner, on tensors that have a device and a size but no values."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from env_runners.weights.chunks import chunked
 from env_runners.weights.models import ModelSpec
+from env_runners.weights.routing import Routes
 from learner.core import fused_attention
 from learner.core.update import Work
 from learner.models import tensor_streams
@@ -21,14 +24,19 @@ pytestmark = pytest.mark.fake_gpu
 ADAPTER = {"r": 8, "target_modules": ["q_proj", "up_proj"]}
 
 
-def tiny_learner(keys=None, lora=None, four_bit=False, **planned):
+def tiny_learner(keys=None, lora=None, four_bit=False, architecture="qwen3", **planned):
     model = ModelSpec("", "bf16", lora=lora, four_bit=four_bit)
-    return learner_on_gpu(tiny.tiny_model("qwen3").config, Settings(**keys or {}), model, **planned)
+    return learner_on_gpu(
+        tiny.tiny_model(architecture).config, Settings(**keys or {}), model, **planned
+    )
 
 
 def work(longest):
     """Two steps, so that old log-probs are computed too."""
-    samples = tiny.random_samples(longest, groups=2, longest=longest)
+    samples = [
+        replace(s, routes=Routes([np.zeros((len(s.inputs), 2, 2), np.uint8)]))
+        for s in tiny.random_samples(longest, groups=2, longest=longest)
+    ]
     return Work([samples[:4], samples[4:]], [1e-3, 1e-3])
 
 
@@ -63,7 +71,15 @@ def waits_of_later_updates(fault=None, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"keys": {"beta": 0.1}, "lora": ADAPTER, "four_bit": True, "recomputes": True}]
+    "options",
+    [
+        {},
+        {"keys": {"beta": 0.1}, "lora": ADAPTER, "four_bit": True, "recomputes": True},
+        {
+            "architecture": "qwen3_5_moe_text",
+            "lora": ADAPTER | {"target_parameters": ["gate_up_proj", "down_proj"]},
+        },
+    ],
 )
 def test_a_step_waits_for_the_gpu_once_and_no_tree_recompiles(on_fake_gpu, options):
     assert on_fake_gpu(waits_of_later_updates, **options) == [2, 2]

@@ -16,9 +16,13 @@ from tests import tiny
 
 
 class Rig:
-    def __init__(self, name, folder, gpus=0, **keys):
+    def __init__(self, name, folder, gpus=0, args=(), **keys):
         source = inspect_model(Settings(model_id=folder, **{"precision": "fp32"} | keys))
-        options = {"memory_share": 0.3, "images": source.chat.vision is not None}
+        options = {
+            "memory_share": 0.3,
+            "args": dict(args),
+            "images": source.chat.vision is not None,
+        }
         spec = EngineSpec(source.spec, source.chat, 400, name, gpus, bool(gpus), **options)
         self.engine = ENGINES[choose_engine(spec)[0]](spec)
         self.chat, self.spec = source.chat, source.spec

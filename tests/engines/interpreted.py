@@ -3,27 +3,44 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
+from torch.nn.functional import linear
 
 from env_runners.engines import vllm_engine
 
 
+@contextmanager
 def process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), interpret_triton)
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES=""),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), interpret_triton) as pool,
+    ):
+        yield pool
 
 
-def interpret_triton():
-    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    vllm_engine.prepare_environment()
+def admit_triton():
+    """vLLM's CPU build turns Triton off, unless that has a backend of this name."""
     from triton.backends import backends
 
     backends["cpu"] = SimpleNamespace(driver=SimpleNamespace(is_active=lambda: False))
+
+
+def interpret_triton():
+    vllm_engine.prepare_environment()
+    admit_triton()
     from vllm import _custom_ops
+    from vllm.model_executor.layers import utils
     from vllm.platforms.cpu import CpuPlatform
 
-    CpuPlatform.get_punica_wrapper = lambda *_: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+    CpuPlatform.get_punica_wrapper = lambda *_: (
+        "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+    )
+    # As on a GPU, a layer multiplies by its weight, not by a packed copy.
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", linear)
     # These three are CUDA kernels, which only sort and add.
     _custom_ops.moe_sum = lambda parts, output, *_: torch.sum(parts, 1, out=output)
     _custom_ops.moe_align_block_size = _align

@@ -20,9 +20,7 @@ PROMPTS = random_prompts(3, 20, 300) * 2
     [
         ("llama", {"tie_word_embeddings": True}),
         ("llama", {"tie_word_embeddings": False}),
-        ("qwen3_moe", {"hidden_size": 128, "moe_intermediate_size": 128}),
-        ("gemma3_text", {}),
-        ("gpt2", {"num_attention_heads": 2, "head_dim": 32}),
+        ("gpt_oss", {}),
     ],
 )
 def test_large_updates_reach_the_engine(engine_name, architecture, overrides, tmp_path):
@@ -36,7 +34,7 @@ def test_large_updates_reach_the_engine(engine_name, architecture, overrides, tm
         rig.engine.close()
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text", "nemotron_h", "llama4_text"])
 def test_the_transformers_engine_is_right_on_unusual_models(architecture, tmp_path):
     rig = Rig("transformers", save_tiny_model(tmp_path, architecture))
     rig.send()

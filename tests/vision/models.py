@@ -51,7 +51,7 @@ def _idefics3():
     return processor, hf.Idefics3Config(text_config=dict(TEXT), vision_config=SIGLIP, **ids)
 
 
-def _qwen(config_class, processor_class, videos, vision, rope):
+def _qwen(config_class, processor_class, videos, vision, rope, text=()):
     tokenizer = _tokenizer(
         "<|vision_start|><|image_pad|><|vision_end|>", list(QWEN_TOKENS.values())
     )
@@ -64,7 +64,8 @@ def _qwen(config_class, processor_class, videos, vision, rope):
     vision |= {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
     vision |= {"patch_size": 8, "out_hidden_size": 64}
     # Qwen2.5-VL takes a head's size from their number, whatever `head_dim` says.
-    text = TEXT | {"rope_parameters": rope, "num_attention_heads": 2, "num_key_value_heads": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    text = TEXT | heads | {"rope_parameters": rope} | dict(text)
     return processor, config_class(text_config=text, vision_config=vision, **ids)
 
 
@@ -77,6 +78,32 @@ def _qwen3_vl():
     vision = {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
     rope = {"mrope_interleaved": True}
     return _qwen(hf.Qwen3VLConfig, hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor, vision, rope)
+
+
+def _qwen3_5(config_class, text):
+    rope = {"mrope_interleaved": True, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    vision, videos = {"num_position_embeddings": 16}, hf.Qwen3VLVideoProcessor
+    return _qwen(config_class, hf.Qwen3VLProcessor, videos, vision, rope, tiny.ARCHITECTURES[text])
+
+
+def _gemma4():
+    names = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>"}
+    names |= {"boa": "<|audio>", "eoa": "<audio|>", "audio": "<|audio|>"}
+    tokenizer = _tokenizer(names["image"], list(names.values()))
+    tokenizer._set_model_specific_special_tokens({f"{k}_token": v for k, v in names.items()})
+    sizes = {"patch_size": 8, "max_soft_tokens": 70, "pooling_kernel_size": 2}
+    parts = hf.Gemma4AudioFeatureExtractor(), hf.Gemma4ImageProcessor(**sizes), tokenizer
+    processor = hf.Gemma4Processor(
+        *parts, hf.Gemma4VideoProcessor(**sizes), tokenizer.chat_template
+    )
+    names["video"] = processor.video_token
+    ids = {f"{k}_token_id": tokenizer.convert_tokens_to_ids(v) for k, v in names.items()}
+    vision = SIGLIP | {"num_key_value_heads": 2, "head_dim": 32, "pooling_kernel_size": 2}
+    vision |= {"position_embedding_size": 80, "default_output_length": 70}
+    text = (
+        TEXT | tiny.ARCHITECTURES["gemma4_text"] | {"enable_moe_block": False, "num_experts": None}
+    )
+    return processor, hf.Gemma4Config(text_config=text, vision_config=vision, **ids)
 
 
 def _gemma3():
@@ -93,22 +120,26 @@ def _gemma3():
     )
 
 
-FAMILIES = {
+MAKERS = {
     "idefics3": _idefics3,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
     "gemma3": _gemma3,
+    "qwen3_5": lambda: _qwen3_5(hf.Qwen3_5Config, "qwen3_5_text"),
+    "qwen3_5_moe": lambda: _qwen3_5(hf.Qwen3_5MoeConfig, "qwen3_5_moe_text"),
+    "gemma4": _gemma4,
 }
+FAMILIES = [name for name in MAKERS if name != "qwen3_5_moe"]  # whose tower is qwen3_5's
 
 
 def save_tiny_vlm(folder, family):
-    processor, config = FAMILIES[family]()
+    processor, config = MAKERS[family]()
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for parameter in model.parameters():
         if parameter.ndim > 1:  # Large enough that an image matters, and some start at zero.
             torch.nn.init.normal_(parameter, std=0.1)
-    model.generation_config.update(eos_token_id=[EOS, END])
+    tiny.telling(model).generation_config.update(eos_token_id=[EOS, END])
     model.save_pretrained(folder)
     if family == "gemma3":  # Published ones have this level in their names, and vLLM needs it.
         file = f"{folder}/model.safetensors"
