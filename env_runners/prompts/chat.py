@@ -171,11 +171,13 @@ class Chat:
                 "the prompt is a chat, but the model has no chat template. Set chat_template, or "
                 "give plain strings in a column named prompt."
             )
+        # transformers raises ValueError if the template leaves out what is to be continued.
+        refusals = (TemplateError, TypeError, *[ValueError] * continues)
         try:
             text = self._template(
                 list(map(self._shaped, messages)), add_generation_prompt, continues
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except refusals as error:
             raise InputError(f"the chat template refused the messages: {error}") from None
         for message in messages:
             if message["role"] not in _ROLES and text_of(message).strip() not in text:

@@ -24,7 +24,7 @@ from learner.settings.validation import Settings
 from rewards.errors import InputError, blaming, suggestion
 
 GENERATION = "generation_config.json"
-DEFAULT_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
+DEFAULT_CONTEXT = 8192  # for models that state no limit
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ def inspect_model(settings: Settings) -> ModelSource:
         base = ModelSpec(base_id, settings.precision, settings.trust_remote_code)
         config = base.config()
         _refuse_quantised(config)
+        if not hasattr(config.get_text_config(), "num_attention_heads"):
+            raise InputError("models with no attention layers, such as Mamba, aren't supported")
         skeleton = base.skeleton()
         for folder in map(Path, (base_id, model_id)):
             if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:

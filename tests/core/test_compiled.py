@@ -1,5 +1,6 @@
 """The GPU's kernels. A CPU can trace them and run them forwards, but not generate their code."""
 
+import copy
 import functools
 
 import pytest
@@ -81,6 +82,18 @@ def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, com
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts.append(compilations.frame_count)
     assert counts == [GRAPHS[architecture]] * 4
+
+
+@torch.no_grad()
+def test_layers_that_share_keys_compile_whole_and_once_for_each_kind(compilations):
+    kinds = {"layer_types": tiny.WINDOWED["layer_types"] * 6, "num_kv_shared_layers": 6}
+    model = tiny.tiny_model("gemma4_text", enable_moe_block=False, num_hidden_layers=12, **kinds)
+    policy, samples = Policy(copy.deepcopy(model)), tiny.random_samples(0)
+    policy.use(FAST)
+    expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained) for s in samples])
+    torch.testing.assert_close(policy(pack(policy, samples)).logprobs, expected, rtol=1e-4, atol=0)
+    # Sliding or not, and with keys of its own, kept for others or borrowed. And the head.
+    assert compilations.frame_count == 2 * 3 + 1
 
 
 def test_heads_too_wide_for_a_card_take_the_padded_path_and_say_so(compilations, monkeypatch):

@@ -22,7 +22,10 @@ def forward_pass(architecture, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monkeypatch):
+def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monkeypatch, request):
+    # Threads would add up the gradient of gpt-oss's biases in any order.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     policy, loss = forward_pass(architecture, dtype)
     loss().backward()
     actual = tiny.gradient(policy)

@@ -11,7 +11,7 @@ from env_runners import TextActions
 from env_runners.episodes.observations import to_turn
 from learner.cli.check import findings
 from rewards.errors import InputError
-from tests.folders import END, save_tiny_model, tiny_tokenizer
+from tests.folders import END, EOS, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, rollouts
 
 GAP = "sampling/sampling_logp_difference/max"
@@ -66,7 +66,7 @@ def test_three_turns_train_on_exactly_what_the_engine_saw(build, engine_name, tm
         assert (len(turns), sample.trained.tolist(), own[-1]) == (3, own, len(ids) - 1)
         for number, ((start, reply), (end, _)) in enumerate(pairwise(turns), 1):
             between = tiny_tokenizer().decode(ids[start + len(reply.ids) : end])
-            closing = "" if reply.ids[-1] == END else "<|end|>"
+            closing = "" if reply.ids[-1] in (END, EOS) else "<|end|>"
             assert between == f"{closing}user:Turn {number}<|end|>assistant:"
     assert max(result[GAP], algorithm.train()[GAP]) < 1e-3
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from peft import PeftModel
+from transformers import MambaConfig
 
 from env_runners.weights import experts
 from env_runners.weights.anatomy import parts_beside_text
@@ -141,6 +142,12 @@ def test_experts_that_vllm_takes_and_then_loses_are_an_error(tmp_path, monkeypat
 def test_check_says_which_path_a_model_takes(tmp_path, name, keys, path):
     own = {"model_id": save_tiny_model(tmp_path, name), "dataset": ROWS, "rewards": ["math_answer"]}
     assert re.search(path, "\n".join(findings(KEYS | own | keys)))
+
+
+def test_a_model_without_attention_is_refused(build, tmp_path):
+    MambaConfig().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"model_id: .*no attention layers"):
+        build(model_id=tmp_path)
 
 
 def test_the_docs_list_each_family_with_its_path():

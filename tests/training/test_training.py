@@ -108,7 +108,7 @@ def test_experts_are_saved_under_their_checkpoint_names(build, tmp_path):
 
 
 def test_a_model_that_cannot_share_says_so_and_trains(build, tmp_path, said):
-    algorithm = build(model_id=save_tiny_model(tmp_path, "qwen3_5_text"))
+    algorithm = build(model_id=save_tiny_model(tmp_path, "falcon_h1"))
     assert max(algorithm.train()[GAP] for _ in range(2)) < 1e-3
     assert sum("can't share prefixes" in line for line in said()) == 1
 

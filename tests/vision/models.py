@@ -1,5 +1,7 @@
 """Tiny random vision-language models on disk, with their real processors."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import transformers as hf
@@ -83,7 +85,8 @@ def _qwen3_vl():
 def _qwen3_5(config_class, text):
     rope = {"mrope_interleaved": True, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
     vision, videos = {"num_position_embeddings": 16}, hf.Qwen3VLVideoProcessor
-    return _qwen(config_class, hf.Qwen3VLProcessor, videos, vision, rope, tiny.ARCHITECTURES[text])
+    tied = partial(config_class, tie_word_embeddings="moe" not in text)  # as the small ones are
+    return _qwen(tied, hf.Qwen3VLProcessor, videos, vision, rope, tiny.ARCHITECTURES[text])
 
 
 def _gemma4():
