@@ -172,7 +172,7 @@ class Chat:
                 "give plain strings in a column named prompt."
             )
         # transformers raises ValueError if the template leaves out what is to be continued.
-        refusals = (TemplateError, TypeError, *[ValueError] * continues)
+        refusals: Any = (TemplateError, TypeError, *[ValueError] * continues)
         try:
             text = self._template(
                 list(map(self._shaped, messages)), add_generation_prompt, continues
