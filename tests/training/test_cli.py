@@ -149,4 +149,4 @@ def test_a_librarys_value_error_is_a_failure_with_its_traceback(model_folder, tm
     assert result.returncode == 1
     assert "ValueError: invalid literal" in result.stderr
     kept = next((tmp_path / "out" / "logs").iterdir()).read_text() if name == "train" else None
-    assert "in prompt_length" in (kept or result.stderr)
+    assert "in render" in (kept or result.stderr)
