@@ -78,6 +78,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if tuning is not None:  # vLLM would go by the context's length instead.
         arguments["override_generation_config"] = {"attn_temperature_tuning": tuning}
     if vision := spec.chat.vision:
+        # transformers ties the head by the outer config. vLLM would leave it without weights.
+        outer = skeleton.config
+        if hasattr(outer, "text_config") and getattr(outer, "tie_word_embeddings", False):
+            tied = {"tie_word_embeddings": True}
+            arguments["hf_overrides"] = tied | {"text_config": tied}
         unused = ("video", "audio") if spec.images else ("video", "audio", "image")
         arguments |= {
             "skip_tokenizer_init": False,
