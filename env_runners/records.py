@@ -1,7 +1,8 @@
 """What crosses between the driver and the runners."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class Sampling:
     top_k: int = 0
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
+
+    @property
+    def draw(self) -> tuple[float, ...]:
+        """All that decides the next token, as against when to end."""
+        return self.temperature, self.top_p, self.top_k, self.min_p
 
 
 @dataclass(frozen=True)
@@ -56,27 +62,45 @@ class TokenPath:
     routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
 
 
+class AgentCall(NamedTuple):
+    """One reply to an agent. The first three count along its episode's prompt and messages."""
+
+    start: int  # the first message that no earlier call had
+    follows: int | None  # the one before that in this call's history
+    reply: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
 @dataclass(frozen=True)
 class Episode:
     """One answer to a task. Paths may share any prefix, but only one lists a token as sampled."""
 
-    paths: list[TokenPath]  # The last one is the conversation that `messages` tells.
-    messages: list[Message]  # all that followed the prompt
+    paths: list[TokenPath]  # none, if an agent made no call
+    messages: list[Message]  # all that followed the prompt, each once
     ending: Ending
     cut: bool = False  # A reply reached `max_completion_length`.
     env_reward: float | None = None
     invalid_actions: int = 0
     tool_errors: int = 0
+    # An agent writes its own prompt, and may go back to any message.
+    prompt: Sequence[Message] = ()
+    calls: Sequence[AgentCall] = ()
+
+    @property
+    def turns(self) -> list[Message]:
+        """What the model said. An agent may also have put words into its mouth."""
+        sampled = [self.messages[call.reply - len(self.prompt)] for call in self.calls]
+        return sampled or [message for message in self.messages if message["role"] == "assistant"]
 
     @property
     def text(self) -> str:
-        replies = (text_of(m) for m in self.messages if m["role"] == "assistant")
-        return "\n".join(filter(None, replies))
+        return "\n".join(filter(None, map(text_of, self.turns)))
 
     @property
     def versions(self) -> np.ndarray:
         """One for each sampled token."""
-        return np.concatenate([path.versions for path in self.paths])
+        return np.concatenate([np.zeros(0, int), *(path.versions for path in self.paths)])
 
     @property
     def replies(self) -> list[list[int]]:

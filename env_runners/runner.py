@@ -18,7 +18,8 @@ from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.threads import dismiss_workers
 from env_runners.episodes.envs import PromptEnv
-from env_runners.episodes.player import Player, Rules
+from env_runners.episodes.player import Player
+from env_runners.episodes.rules import Rules
 from env_runners.records import Dropped, Group, Report, Task
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class GRPOEnvRunner(EnvRunner):
             self._on_loop(set_num_threads, spec.threads)
             self.engine = self._on_loop(ENGINES[name], spec.engine)
         for part, rules in spec.parts.items():
-            self._players[part] = Player(rules, spec.engine.chat, self.engine)
+            self._players[part] = Player(rules, self.engine)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
     def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:
@@ -115,7 +116,7 @@ class GRPOEnvRunner(EnvRunner):
         if self._players:
             self.cancel()
             while self._players:
-                self._players.popitem()[1].close()
+                self._on_loop(self._players.popitem()[1].close)
             self.on_engine(Engine.pause)
             self.on_engine(Engine.close)
         self._loop.call_soon_threadsafe(self._loop.stop)

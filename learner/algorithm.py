@@ -180,7 +180,7 @@ class GRPO(Algorithm):
             others = self._get_subcomponents(COMPONENT_LEARNER_GROUP, not_components)
             read = self._reading(lambda: self.learner_group.get_state(own, not_components=others))
             state[COMPONENT_LEARNER_GROUP] = read
-        progress = self._driver.progress._asdict()
+        progress = self._driver.progress.as_stored()
         return state | {"training_iteration": self.iteration, "progress": progress}
 
     def set_state(self, state: dict[str, Any]) -> None:

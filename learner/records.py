@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
@@ -18,12 +18,24 @@ from rewards.errors import InputError
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
 
 
+class PartPlace(TypedDict):
+    cursor: int  # among its own tasks
+    credit: float  # towards its next one
+
+
+PartPlaces = dict[str, PartPlace]
+
+
 class Progress(NamedTuple):
     """Where a run stands. Seeds and the learning rate follow from this and the settings."""
 
     iteration: int = 0  # how many are finished, which is also the weights' version
     cursor: int = 0  # the first task that hasn't been trained on
     num_tokens: int = 0
+    parts: PartPlaces | None = None  # of a mixture
+
+    def as_stored(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
 
 
 class TrainBatch(NamedTuple):

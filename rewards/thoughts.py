@@ -30,6 +30,12 @@ def after_thinking(text: str) -> str:
     return _REPLY_HEADER.sub("", split_thought(text)[1])
 
 
+def without_markers(thought: str) -> str:
+    for marker in (marker for pair in CLOSERS.items() for marker in pair):
+        thought = thought.replace(marker, "")
+    return thought.strip()
+
+
 def is_one_thought_and_a_reply(text: str) -> bool:
     thought = split_thought(text)[0].lstrip()
     thought = next((thought.removeprefix(o) for o in CLOSERS if thought.startswith(o)), thought)

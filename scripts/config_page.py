@@ -24,7 +24,8 @@ no effect, such as `epsilon` under `loss_type: sapo`, draws a warning.
 
 Files are UTF-8 YAML 1.2 of up to 1 MiB, so `2e-5` is a number, `no` is a word and a repeated key is
 an error. The column "Resuming" says whether a key may change when a run
-[resumes](storage.md#resuming).
+[resumes](storage.md#resuming). A part of a [mixture](mixtures.md) may have its own value of a key
+that is marked with †.
 """
 HEADER = "| Key | Default | Values | Resuming | Meaning |\n|---|---|---|---|---|"
 NOUNS = {int: "integer", float: "number", str: "text", dict: "mapping", Any: "any"}
@@ -57,7 +58,7 @@ def values(kind: Any, metadata: Sequence[Any] = ()) -> list[str]:
 def row(key: str, field: FieldInfo) -> str:
     default = field.default if isinstance(field.default, str) else json.dumps(field.default)
     cells = (
-        f"`{key}`",
+        f"`{key}`" + " †" * (Trait.OF_PART in marks(key, Trait)),
         f"`{default.removesuffix('.0').replace('e-0', 'e-')}`",
         ", ".join(values(field.annotation, field.metadata)),
         "may change" if Trait.MAY_CHANGE in marks(key, Trait) else "fixed",

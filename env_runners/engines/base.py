@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 import torch
@@ -55,6 +55,7 @@ class Request:
     done: asyncio.Future[Completion]
     visual: Visual | None = None
     completion: Completion = field(default_factory=Completion)
+    owner: object = None
 
     @property
     def ids(self) -> list[int]:
@@ -68,6 +69,20 @@ class Request:
     def seed(self) -> int:
         """Differs once a request is taken up again, or it would draw the same noise twice."""
         return derive_seed(self.base_seed, len(self.completion.ids))
+
+
+class Generating(Protocol):
+    """All of an engine that an episode needs."""
+
+    async def generate(
+        self,
+        ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        visual: Visual | None,
+        routes: Routes,
+        owner: object,
+    ) -> Completion: ...
 
 
 class Engine(ABC):
@@ -97,10 +112,14 @@ class Engine(ABC):
         seed: int,
         visual: Visual | None = None,
         routes: Routes = NO_ROUTES,
+        owner: object = None,
     ) -> Completion:
-        """`routes` are those already known, of the first `ids`."""
+        """`routes` are those already known, of the first `ids`.
+
+        For as long as `owner` lives, it may come back to go on from these ids.
+        """
         done = asyncio.get_running_loop().create_future()
-        request = Request(ids, sampling, seed, done, visual, Completion(routes=routes))
+        request = Request(ids, sampling, seed, done, visual, Completion(routes=routes), owner)
         self._waiting.append(request)
         self._schedule()
         return await request.done

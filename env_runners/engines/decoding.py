@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
 from env_runners.engines.base import Request
 from env_runners.engines.cache import GrowingLayer
+from env_runners.engines.histories import Histories, Past, as_cache
 from env_runners.engines.sampling import draw
 from env_runners.prompts.pictures import POSITIONS, model_inputs
 from env_runners.weights.routing import NO_ROUTES, Recorder, Routes
@@ -50,48 +50,62 @@ def _stem(requests: list[Request]) -> list[int]:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
-def _padded(requests: list[Request], cached: int) -> dict[str, Any]:
+def _padded(requests: list[Request], cached: list[int]) -> dict[str, Any]:
     """Inputs for all but the first `cached` ids of each. Padding goes between the two parts."""
-    width = max(len(request.ids) for request in requests) - cached
+    rests = [request.ids[length:] for request, length in zip(requests, cached, strict=True)]
+    width, lengths = max(map(len, rests)), torch.tensor(cached)[:, None]
     ids, mask = torch.zeros(2, len(requests), width, dtype=torch.int64)
     paths = []
-    for row, request in enumerate(requests):
-        start = width + cached - len(request.ids)
-        ids[row, start:], mask[row, start:] = torch.tensor(request.ids[cached:]), 1
+    for row, rest in enumerate(rests):
+        start = width - len(rest)
+        ids[row, start:], mask[row, start:] = torch.tensor(rest), 1
         paths.append(np.arange(start, width) + row * width)
     text = {
         "input_ids": ids,
-        "attention_mask": pad(mask, (cached, 0), value=1),
-        POSITIONS: cached + (mask.cumsum(-1) - 1).clamp(min=0),
+        "attention_mask": torch.cat([torch.arange(max(cached)) < lengths, mask], 1),
+        POSITIONS: lengths + (mask.cumsum(-1) - 1).clamp(min=0),
     }
     return text | model_inputs([request.visual for request in requests], paths, ids.shape)
 
 
+def _pasts(run: Recorder, requests: list[Request], kept: Histories) -> tuple[list[Past], Any]:
+    """What is known of each request, and a cache of that: its episode's own, or else the stem."""
+    pasts = [kept.find(request) for request in requests]
+    # A model takes images only with the start of a sequence.
+    if any(past.length for past in pasts) and not any(request.visual for request in requests):
+        return pasts, as_cache(pasts)
+    if not (stem := _stem(requests)):
+        return [Past()] * len(requests), None
+    ids = torch.tensor([stem], device=run.model.device)
+    positions = torch.arange(len(stem), device=ids.device)[None]
+    output, routes = run(input_ids=ids, position_ids=positions, logits_to_keep=1)
+    output.past_key_values.batch_repeat_interleave(len(requests))
+    shared = Past(len(stem), routes=NO_ROUTES if routes is None else Routes(routes))
+    return [shared] * len(requests), output.past_key_values
+
+
 def _prefill(
-    run: Recorder, requests: list[Request], stem: list[int]
+    run: Recorder, requests: list[Request], kept: Histories | None
 ) -> tuple[dict[str, Any], Any, list[Routes]]:
-    """Returns the inputs that follow the stem, the model's output for them, and all the routes."""
-    device, shared = run.model.device, NO_ROUTES
-    inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), _padded(requests, len(stem)))
-    if stem:
-        ids = torch.tensor([stem], device=device)
-        positions = torch.arange(len(stem), device=device)[None]
-        output, routes = run(input_ids=ids, position_ids=positions, logits_to_keep=1)
-        output.past_key_values.batch_repeat_interleave(len(requests))
-        inputs["past_key_values"] = output.past_key_values
-        shared = shared if routes is None else Routes(routes)
+    """Returns the inputs that had to be computed, the model's output, and all the routes."""
+    pasts, cache = _pasts(run, requests, kept) if kept else ([Past()] * len(requests), None)
+    inputs = _padded(requests, [past.length for past in pasts])
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(run.model.device), inputs)
+    if cache is not None:
+        inputs["past_key_values"] = cache
     output, routes = run(**inputs, logits_to_keep=1)
     if routes is None:
         return inputs, output, [NO_ROUTES] * len(requests)
-    pairs = zip(requests, routes, strict=True)
-    return inputs, output, [shared.then([own[len(stem) - len(r.ids) :]]) for r, own in pairs]
+    rows = zip(requests, pasts, routes, strict=True)
+    return inputs, output, [p.routes.then([own[p.length - len(r.ids) :]]) for r, p, own in rows]
 
 
 class DecodingBatch:
     """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
 
-    def __init__(self, run: Recorder, requests: dict[str, Request], plain: bool) -> None:
-        """Nothing is shared in the cache unless it is `plain`."""
+    def __init__(self, run: Recorder, requests: dict[str, Request], kept: Histories | None) -> None:
+        """`kept` comes with a plain cache. In any other, nothing is shared."""
+        self._requests, self._kept, plain = requests, kept, kept is not None
         self._run, self._model, model = run, run.model, run.model
         self._keys, members = list(requests), list(requests.values())
         self._sampling = members[0].sampling
@@ -102,7 +116,7 @@ class DecodingBatch:
         groups = list(by_prompt.values())
 
         distinct = [members[group[0]] for group in groups]
-        inputs, output, routes = _prefill(run, distinct, _stem(distinct) if plain else [])
+        inputs, output, routes = _prefill(run, distinct, kept)
         # For each request: the routes of its prompt that are news to it, and those of its steps.
         self._routes = {
             self._keys[n]: (own.split(members[n].completion.routes.length)[1], list[np.ndarray]())
@@ -162,10 +176,26 @@ class DecodingBatch:
         return [*prompt, np.array(steps)]
 
     def drop(self, keys: set[str]) -> None:
+        for row, numbers in enumerate(self._rows):
+            for number in (number for number in numbers if self._keys[number] in keys):
+                self._set_aside(self._requests.pop(self._keys[number]), row, number)
         rows = [[n for n in row if self._keys[n] not in keys] for row in self._rows]
         self._rows = [row for row in rows if row]
         if 0 < len(self._rows) < len(rows):
             self._keep([index for index, row in enumerate(rows) if row])
+
+    def _set_aside(self, request: Request, row: int, number: int) -> None:
+        answered = request.done.done() and not request.done.cancelled()
+        if (
+            answered
+            and not request.done.exception()
+            and self._kept
+            and self._kept.has_room(request)
+        ):
+            own = (self._viewers[row] == EVERYBODY) | (self._viewers[row] == number)
+            places = own.nonzero()[:, 0]
+            held = (tensor for layer in self._cache.layers for tensor in (layer.keys, layer.values))
+            self._kept.keep(request, tuple(t[row].transpose(0, 1)[places] for t in held))
 
     def _keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._model.device)

@@ -1,6 +1,5 @@
 """An engine made of a transformers model and a decoding loop."""
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from env_runners.engines import attention, products
 from env_runners.engines.base import Engine, EngineSpec, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
+from env_runners.engines.histories import Histories
 from env_runners.weights import quantised
 from env_runners.weights.anatomy import adapter_tensors, is_recurrent, stored_tensors
 from env_runners.weights.chunks import Chunk
@@ -39,7 +39,8 @@ class TransformersEngine(Engine):
         if not spec.gpus:
             products.use_in(self.model)
         self.model.to(spec.device)
-        self._plain_cache = has_plain_cache(self.model)
+        self._cache_tokens = spec.cache_tokens or 3 * MAX_BATCH_TOKENS
+        self._kept = Histories(self._cache_tokens // 3) if has_plain_cache(self.model) else None
         self._least = STATE_TOKENS if is_recurrent(self.model) else 0
         self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}
@@ -52,16 +53,17 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _step(self) -> Iterable[tuple[str, int, float]]:
         if self._batch is None and self._queue:
-            self._batch = DecodingBatch(self._run, self._admit(), self._plain_cache)
+            self._batch = DecodingBatch(self._run, self._admit(), self._kept)
         return self._batch.step() if self._batch else []
 
     def _admit(self) -> dict[str, Request]:
         first = next(iter(self._queue.values()))
         keys: list[str] = []
         # Half, since the cache is copied when rows leave it.
-        longest, room = self._least, min(MAX_BATCH_TOKENS, (self.spec.cache_tokens or math.inf) / 2)
+        free = self._cache_tokens - (self._kept.tokens if self._kept else 0)
+        longest, room = self._least, min(MAX_BATCH_TOKENS, free / 2)
         for key, request in self._queue.items():
-            if request.sampling == first.sampling:
+            if request.sampling.draw == first.sampling.draw:
                 longest = max(longest, len(request.prompt) + request.sampling.max_tokens)
                 if keys and (len(keys) + 1) * longest > room:
                     break
@@ -78,6 +80,11 @@ class TransformersEngine(Engine):
         if self._batch is not None:
             self._batch.drop(set(keys))
             self._batch = self._batch or None
+
+    def pause(self) -> None:
+        super().pause()
+        if self._kept:
+            self._kept.clear()
 
     def _begin_weights(self) -> None:
         self._awaited = (adapter_tensors if self.spec.model.lora else stored_tensors)(self.model)

@@ -1,1 +1,1 @@
-"""The episode loop, envs and tools. Imports `engines`, `prompts`, the records and `rewards`."""
+"""Episodes, of envs, tools and agents. Imports `engines`, `prompts`, the records and `rewards`."""

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jiter
+from pydantic import BaseModel, Field, ValidationError
 from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from rewards.errors import InputError
 from rewards.thoughts import split_thought
 
 Call = tuple[str, dict[str, Any]]
@@ -27,6 +30,43 @@ def as_tool_call(call: Call) -> dict[str, Any]:
     return {"type": "function", "function": {"name": call[0], "arguments": call[1]}}
 
 
+class _Parameters(BaseModel, extra="allow"):
+    properties: dict[str, dict[str, Any]] = {}
+
+
+class _Schema(BaseModel, strict=True):
+    name: str = Field(pattern=r"^[\w.-]+$")
+    description: str | None = None
+    parameters: _Parameters | None = None
+
+
+def tool_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """From OpenAI's form or its inner part, with all that templates count on."""
+    given = tool.get("function", tool)
+    try:
+        schema = _Schema.model_validate(given)
+    except ValidationError:
+        schema = None
+    if schema is None or tool.get("type", "function") != "function":
+        raise InputError(
+            f"{tool!r:.200} isn't a function's schema. Write it as "
+            '{"name": ..., "description": ..., "parameters": {"properties": {...}}}.'
+        )
+    if others := given.keys() - {*_Schema.model_fields, "type", "strict", "return"}:
+        raise InputError(
+            f"{schema.name} has the key {min(others)!r}. Arguments go under parameters."
+        )
+    parameters = given.get("parameters") or {"type": "object"}
+    parameters = parameters | {"properties": parameters.get("properties", {})}
+    return {"name": schema.name, "description": schema.description or "", "parameters": parameters}
+
+
+def described(schemas: Schemas) -> dict[str, Any]:
+    """As the keywords of a chat template."""
+    tools = [{"type": "function", "function": schema} for schema in schemas.values()]
+    return {"tools": tools} if tools else {}
+
+
 class CallReader:
     """Takes JSON, in tags or bare, and the XML of Qwen's newer models."""
 
@@ -38,7 +78,16 @@ class CallReader:
         return thought + _TAGGED.sub("", rest), _TAGGED.findall(rest)
 
     def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        """Raises ValueError if it is malformed."""
+        """Raises ValueError unless the calls can be stored, sent and shown to a tokenizer."""
+        try:
+            calls = self._parse(text, schemas)
+            # This parser refuses half a surrogate pair, and nesting over 200 deep.
+            jiter.from_json(json.dumps(calls, allow_nan=False).encode())
+        except (TypeError, RecursionError) as error:
+            raise ValueError(error) from None
+        return calls
+
+    def _parse(self, text: str, schemas: Schemas) -> list[Call]:
         if xml := _XML.fullmatch(text):
             return [_typed(xml[1], dict(_XML_ARGUMENT.findall(xml[2])), schemas)]
         return [_checked(json.loads(text, parse_constant=str))]
@@ -62,7 +111,7 @@ class DeclaredReader(CallReader):
             own, rest = own + rest[: opening.start()], rest[end:]
         return own + rest.removesuffix(self.closer), attempts
 
-    def parse(self, text: str, schemas: Schemas) -> list[Call]:
+    def _parse(self, text: str, schemas: Schemas) -> list[Call]:
         field = load_response_template(self.template).fields["tool_calls"]
         if field.close_re and not field.close_re.search(text):
             raise ValueError("it has no end")
@@ -135,7 +184,10 @@ def _typed(name: str, arguments: dict[str, Any], schemas: Schemas) -> Call:
 
 
 def _value(text: str, schema: dict[str, Any]) -> Any:
-    choices = (one.get("type", "string") for one in schema.get("anyOf", [schema]))
+    choices = (
+        one.get("type", "any" if "$ref" in one else "string")
+        for one in schema.get("anyOf", [schema])
+    )
     kinds = {kind for one in choices for kind in (one if isinstance(one, list) else [one])}
     if (schema.get("nullable") or "null" in kinds) and text.strip() in ("null", "None"):
         return None

@@ -27,6 +27,7 @@ class PromptEnv(gym.Env[Any, str]):
 
     observation_space = AnyText()
     action_space: Any = AnyText()
+    shows_prompt = True
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         return options[TURN], {}

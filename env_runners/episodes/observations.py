@@ -17,9 +17,9 @@ MIN_IMAGE_SIDE = 16
 def to_turn(observation: Any) -> Turn:
     if isinstance(observation, Turn):
         return observation
-    if _is_message(observation):
+    if is_message(observation):
         observation = [observation]
-    if not (isinstance(observation, list) and observation and all(map(_is_message, observation))):
+    if not (isinstance(observation, list) and observation and all(map(is_message, observation))):
         observation = [{"role": "user", "content": list(_parts(observation))}]
     if all(isinstance(message.get("content"), str) for message in observation):
         return Turn(observation)  # even if empty, as a tool's result may be
@@ -27,7 +27,11 @@ def to_turn(observation: Any) -> Turn:
     return Turn(content, [open_photo(read_image(image)) for image in images])
 
 
-def _is_message(value: Any) -> bool:
+def as_content(observation: Any) -> str | list[dict[str, Any]]:
+    return observation if isinstance(observation, str) else list(_parts(observation))
+
+
+def is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and "content" in value
 
 
@@ -58,7 +62,7 @@ def _parts(value: Any) -> Iterator[dict[str, Any]]:
         yield text(value or " ")
     elif (numbers := _numbers(value)) is not None:
         yield text(numbers)
-    elif _is_message(value):
+    elif is_message(value):
         content = value["content"]
         yield from [text(content)] if isinstance(content, str) else content
     else:

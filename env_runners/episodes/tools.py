@@ -1,4 +1,4 @@
-"""Python functions as an env. The model names one and gives arguments; none of its text is run."""
+"""Tools, around an env. The model names one and gives arguments; none of its text is run."""
 
 import asyncio
 import inspect
@@ -6,14 +6,18 @@ import json
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from copy import deepcopy
 from functools import cache
 from typing import Any
 
+import gymnasium as gym
+
 from env_runners.episodes.calls import Call, CallReader, Schemas, as_tool_call
 from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.infos import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
+from env_runners.episodes.observations import as_content, is_message
 from env_runners.prompts.row import Message
 
-TOOL_ERRORS = "cohort/tool_errors"  # in `info`
 _starting = threading.Lock()  # or the first episodes would each make a loop
 
 
@@ -25,47 +29,77 @@ def _tool_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-class ToolEnv(PromptEnv):
-    """Answers each call in a reply. A reply with none ends the episode."""
+class Reply(str):
+    """An env's action: the model's text, with the calls in it that are the env's to run."""
+
+    tool_calls: list[dict[str, Any]]
+
+
+class ToolEnv:
+    """Runs the calls to `tools`. Any other call, and a reply with none, goes to `env`."""
 
     def __init__(
-        self, tools: Mapping[str, Callable[..., Any]], schemas: Schemas, reader: CallReader
+        self,
+        tools: Mapping[str, Callable[..., Any]],
+        schemas: Schemas,
+        reader: CallReader,
+        make_env: Callable[[], gym.Env] = PromptEnv,
     ) -> None:
         self._tools, self._schemas, self._reader = tools, schemas, reader
         self._awaited: Future[Any] = Future()
+        self._env = make_env()
+        self.reset, self.shows_prompt = self._env.reset, isinstance(self._env, PromptEnv)
 
-    def step(self, action: str) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Any, ...]:
         text, attempts = self._reader.split(action)
-        if not attempts:
-            return super().step(action)
         calls: list[Call] = []
         results: list[Message] = []
         invalid, errors = False, 0
         for attempt in attempts:
             try:
                 checked = [self._checked(*c) for c in self._reader.parse(attempt, self._schemas)]
-            except (ValueError, TypeError, RecursionError) as error:
+            except (ValueError, TypeError) as error:
                 invalid, told = True, f"Error: the call is malformed: {error}"
                 results.append({"role": "tool", "content": told})
                 continue
             for name, arguments in checked:
+                results.append(result := {"role": "tool", "name": name})
                 try:
-                    told = self._run(name, arguments)
+                    if name in self._tools:
+                        result["content"] = self._run(name, deepcopy(arguments))
                 except Exception as error:  # Most come from the model's arguments, so it is told.
-                    errors, told = errors + 1, f"Error: {type(error).__name__}: {error}"
-                results.append({"role": "tool", "name": name, "content": told})
+                    errors, result["content"] = (
+                        errors + 1,
+                        f"Error: {type(error).__name__}: {error}",
+                    )
             calls += checked
+
+        reply = Reply(action)
+        reply.tool_calls = [
+            {"name": name, "arguments": deepcopy(arguments)}
+            for name, arguments in calls
+            if name not in self._tools
+        ]
+        if not attempts:
+            return self._env.step(reply)
+        outcome: tuple[Any, ...] = results, None, False, False, {}
+        if reply.tool_calls:
+            observation, reward, *ends, info = self._env.step(reply)
+            outcome = "" if any(ends) else _answered(results, observation), reward, *ends, info
         # A malformed call stays in the text, where reward functions can see it.
         message: Message = {"role": "assistant", "content": action if invalid else text.strip()}
         if calls:
             message["tool_calls"] = [as_tool_call(call) for call in calls]
-        info = {"message": message, "invalid_action": invalid, TOOL_ERRORS: errors}
-        return results, None, False, False, info
+        own = {MESSAGE: message, TOOL_ERRORS: errors, INVALID: invalid or is_invalid(outcome[-1])}
+        return *outcome[:-1], {**as_mapping(outcome[-1]), **own}
 
     def _checked(self, name: str, arguments: dict[str, Any]) -> Call:
-        if name not in self._tools:
-            raise ValueError(f"there is no tool {name}; there are {', '.join(self._tools)}")
-        inspect.signature(self._tools[name]).bind(**arguments)
+        if name not in self._schemas:
+            raise ValueError(f"there is no tool {name}; there are {', '.join(self._schemas)}")
+        if name in self._tools:
+            inspect.signature(self._tools[name]).bind(**arguments)
+        elif missing := set(self._schemas[name]["parameters"].get("required", ())) - {*arguments}:
+            raise ValueError(f"missing a required argument: {min(missing)!r}")
         return name, arguments
 
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
@@ -78,6 +112,25 @@ class ToolEnv(PromptEnv):
 
     def close(self) -> None:
         self._awaited.cancel()
+        self._env.close()
+
+
+def _answered(results: list[Message], observation: Any) -> list[Message]:
+    """Fills in the results that are the env's: from its tool messages, or from what it observed."""
+    unanswered = [result for result in results if "content" not in result]
+    given = observation if isinstance(observation, list) else [observation]
+    if given and all(map(is_message, given)):
+        answers = [message["content"] for message in given if message["role"] == "tool"]
+        others = [message for message in given if message["role"] != "tool"]
+    else:
+        answers = list(
+            map(as_content, given if len(given) == len(unanswered) > 1 else [observation])
+        )
+        others = []
+    for result, answer in zip(unanswered, answers, strict=False):
+        result["content"] = answer
+    more = [{"role": "tool", "content": answer} for answer in answers[len(unanswered) :]]
+    return [*(result for result in results if "content" in result), *more, *others]
 
 
 async def _surviving(call: Awaitable[Any]) -> Any:

@@ -18,6 +18,11 @@ from rewards.thoughts import left_open
 
 _ROLES = ("system", "user", "assistant", "tool")
 TAIL = 16  # tokens, enough to hold any marker that opens a thought
+USUAL_CHARACTERS = 6  # a token, which little text passes on average
+
+
+class TooLong(Exception):
+    """A context would pass the limit that was given for it."""
 
 
 class Turn(NamedTuple):
@@ -82,7 +87,7 @@ class Chat:
             content = [{"role": "system", "content": self.system_prompt}, *content]
         return Turn(content, turn.photos)
 
-    def begin(self, turn: Turn, memo: Memo | None = None) -> Context:
+    def begin(self, turn: Turn, memo: Memo | None = None, limit: int | None = None) -> Context:
         content, photos = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
             if turn.prefill is not None and not self.prefills:
@@ -92,16 +97,27 @@ class Chat:
                     "it, set continue_final_message: true."
                 )
             text = self.render(content, continues=turn.prefill is not None)
-            return self._append(Context([]), text, photos, memo)
+            return self._append(Context([]), text, photos, memo, limit)
         opened = content.startswith(self.tokenizer.decode(self._opening))
-        return self._append(Context([] if opened else self._opening), content, photos, memo)
+        return self._append(Context([] if opened else self._opening), content, photos, memo, limit)
 
-    def follow(self, context: Context, turn: Turn, memo: Memo | None = None) -> Context:
+    def before_reply(self, turn: Turn, memo: Memo, limit: int) -> Context:
+        """A chat up to a new reply, even if its last message is the assistant's."""
+        return self._append(Context([]), self.render(turn.messages), turn.photos, memo, limit)
+
+    def follow(
+        self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
+    ) -> Context:
         """Closes the reply that `context` ends in, and adds `turn`."""
-        answers = "tools" in self.template_kwargs and turn.messages[0]["role"] == "tool"
+        messages = turn.messages
+        answers = "tools" in self.template_kwargs and messages and messages[0]["role"] == "tool"
         before = self.turns.before_results if answers else self.turns.before
-        text = before(turn.messages, context.ids[-1], self.eos_ids)
-        return self._append(context, text, turn.photos, memo)
+        text = before(messages, context.ids[-1], self.eos_ids)
+        return self._append(context, text, turn.photos, memo, limit)
+
+    def extend(self, context: Context, text: str, limit: int) -> Context:
+        """Begins the next reply for the model."""
+        return self._append(context, text, (), None, limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens mark thoughts and calls, so only those that say nothing are left out."""
@@ -138,8 +154,15 @@ class Chat:
         return text if placeholder in text else placeholder
 
     def _append(
-        self, context: Context, text: str, photos: Sequence[Photo], memo: Memo | None
+        self,
+        context: Context,
+        text: str,
+        photos: Sequence[Photo],
+        memo: Memo | None,
+        limit: int | None,
     ) -> Context:
+        if limit is not None and self._starts_too_long(text, limit - len(context.ids)):
+            raise TooLong
         if self.vision is None and photos:
             raise InputError("there is an image, but model_id isn't a vision-language model.")
         if self.vision and (places := text.count(self.vision.placeholder)) != len(photos):
@@ -149,10 +172,24 @@ class Chat:
             )
         memo = {} if memo is None else memo
         if self.vision and photos:
-            return Context(*self.vision.append(*context, text, photos, memo))
-        if text not in memo:
-            memo[text] = self._ids(text)
-        return Context(context.ids + memo[text], context.visual)
+            longer = Context(*self.vision.append(*context, text, photos, memo))
+        else:
+            if text not in memo:
+                memo[text] = self._ids(text)
+            longer = Context(context.ids + memo[text], context.visual)
+        if limit is not None and len(longer.ids) > limit:
+            raise TooLong
+        return longer
+
+    def _starts_too_long(self, text: str, room: int) -> bool:
+        """Tokenising megabytes takes seconds, so ever longer starts of a long text go first."""
+        most = max(0, room) + TAIL  # A word that is cut may take more tokens than when whole.
+        reach = USUAL_CHARACTERS * most
+        while reach < len(text):
+            if len(self._ids(text[:reach])) > most:
+                return True
+            reach *= 2
+        return False
 
     @cached_property
     def _opening(self) -> list[int]:

@@ -70,6 +70,11 @@ def text_of(message: Message) -> str:
     return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
+def encodable(text: str) -> str:
+    """With `?` for each half of a surrogate pair, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
 def marked_parts(text: str) -> list[dict[str, str]]:
     pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
     return [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]

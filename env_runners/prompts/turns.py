@@ -6,10 +6,12 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from env_runners.prompts.messages import encodable
 from env_runners.prompts.row import Message
 from rewards.errors import InputError
 
 MARK = "COHORT0REPLY"
+NEAR = 200  # characters after a reply, within which it is closed; megabytes may follow
 QUESTION = {"role": "user", "content": "?"}
 REPLY = {"role": "assistant", "content": MARK}
 
@@ -32,7 +34,7 @@ class Turns:
         self._tokenizer, self._render = tokenizer, render
 
     def _after_mark(self, messages: list[Message], goes_on: bool) -> str:
-        return self._render([QUESTION, *messages], goes_on).partition(MARK)[2]
+        return encodable(self._render([QUESTION, *messages], goes_on).partition(MARK)[2])
 
     def _added(self, text: str) -> list[int]:
         """The ids in a text that aren't ordinary pieces of words."""
@@ -86,7 +88,7 @@ class Turns:
         if own in shared or text.startswith(own):
             return text.partition(own)[2]
         # The model has closed its turn with another token than the template would.
-        first = [self._added_tokens[token] for token in self._added(text)[:1]]
+        first = [self._added_tokens[token] for token in self._added(text[:NEAR])[:1]]
         is_closer = first and self._added(self._closing) and text.lstrip().startswith(first[0])
         return text.partition(first[0])[2] if is_closer else text
 
@@ -95,7 +97,7 @@ class Turns:
         named = {"name": "unknown", "tool_call_id": calling([("", {})])["tool_calls"][0]["id"]}
         results = [named | result for result in results]
         text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results], True)
-        closer = next((token for token in self._added(text) if token in closers), None)
+        closer = next((token for token in self._added(text[:NEAR]) if token in closers), None)
         if closer is None:
             return self.before(results, last, closers)
         own = self._added_tokens[closer]

@@ -1,31 +1,29 @@
 """`cohort check`: what a run would do, found out without weights or actors."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from env_runners.episodes.player import reward_request, row_turn
-from env_runners.records import Episode, Task, TokenPath
+from env_runners.episodes.rules import row_turn
+from learner.cli.rehearsal import rehearse
 from learner.core.mixers import has_recurrence
 from learner.core.probe import obstacle
 from learner.data.tasks import TaskSource
 from learner.driver import cluster, placing
 from learner.plan.budget import budget
+from learner.plan.parts import within
 from learner.plan.placement import Resources, TooSmall
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
 from learner.shadowing import refuse_shadowing
 from rewards.errors import InputError
-from rewards.scorer import Scorer
 
 ROWS_MEASURED = 5000
 IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
 ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
-STAND_INS = ("I don't know.", "The answer is 42.")
 
 
 def findings(values: dict[str, Any]) -> Iterator[str]:
@@ -35,9 +33,14 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
     yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
     yield _path(plan)
     yield f"Run: {plan.recipe.iterations} iterations."
-    for source in (plan.training, *plan.evaluation.values()):
-        yield from _lengths(source)
-    yield from _example(plan, next(plan.training.tasks()))
+    for part in plan.parts.values():
+        if part.mixed:
+            share = part.weight / sum(plan.training.weights.values())
+            yield f"\nPart {part.name}: {share:.1%} of the prompts."
+        with within(part.name, part.mixed):
+            for source in (part.training, *part.evaluation.values()):
+                yield from _lengths(source)
+            yield from rehearse(part, next(part.training.tasks()))
     yield from _placement(plan)
     yield "No mistakes found."
 
@@ -83,35 +86,6 @@ def _lengths(source: TaskSource) -> Iterator[str]:
         f"  {len(over):,} of {len(rows):,} are over max_prompt_length "
         f"({source.max_prompt_length}) and would be passed over{examples}."
     )
-
-
-def _example(plan: Plan, task: Task) -> Iterator[str]:
-    chat, settings = plan.model.chat, plan.settings
-    first = plan.first_turn(task)
-    ids = chat.begin(first).ids
-    yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
-
-    def stand_in(text: str) -> Episode:
-        reply = chat.tokenizer.encode(text, add_special_tokens=False)
-        sampled, zeros = np.arange(len(reply)) + len(ids), np.zeros(len(reply))
-        path = TokenPath(np.array(ids + reply), sampled, zeros, zeros)
-        return Episode([path], [{"role": "assistant", "content": text}], "terminated")
-
-    replies = [stand_in(STAND_INS[index % 2]) for index in range(task.size)]
-    request = reward_request(task, chat.complete(first), replies, row_turn(task.row))
-    yield "\nReward functions get lists of these, one item for each completion:"
-    for name, value in {
-        "prompts": request.prompt,
-        "completions": STAND_INS[0],
-        **request.columns,
-    }.items():
-        yield f"  {name} = {value!r:.300}"
-    with closing(Scorer(plan.rules.rewards, settings.reward_timeout_s, workers=1)) as scorer:
-        scores = scorer.score(request, strict=True)
-    yield f"For the stand-in completions {' and '.join(map(repr, STAND_INS))} they return:"
-    for reward in plan.rules.rewards:
-        yield f"  {reward.name} (weight {reward.weight:g}): {scores.by_function[reward.name][:2]}"
-    yield from scores.notes
 
 
 def _placement(plan: Plan) -> Iterator[str]:

@@ -61,6 +61,9 @@ def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
 
 
 def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
+    def shown(key: str) -> bool:
+        return key.rpartition("/")[2] == "reward" and "data_source/" not in key
+
     evaluated = result.get("evaluation", {})
     parts = [
         f"iteration {result['training_iteration']}/{total}",
@@ -68,7 +71,7 @@ def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> st
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
         f"{tqdm.format_interval(seconds_left)} left",
-        *(f"eval {key} {value:.3f}" for key, value in evaluated.items() if key.endswith("reward")),
+        *(f"eval {key} {value:.3f}" for key, value in evaluated.items() if shown(key)),
     ]
     return "  ".join(parts)
 

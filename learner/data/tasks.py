@@ -8,12 +8,12 @@ from itertools import count, islice
 
 import numpy as np
 
-from env_runners.episodes.player import row_turn
+from env_runners.episodes.rules import row_turn
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.images import read_image
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import Row
-from env_runners.records import Sampling, Task, derive_seed
+from env_runners.records import MAIN, Sampling, Task, derive_seed
 from learner.data.rows import Rows
 from rewards.errors import InputError, blaming
 
@@ -29,7 +29,7 @@ def _order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class NoRows:
-    """For an env without a dataset, whose episodes differ by their seeds alone."""
+    """For an env or an agent without a dataset, whose episodes differ by their seeds alone."""
 
     size: int
     column_names = ()
@@ -55,6 +55,7 @@ class TaskSource:
     sampling: Sampling
     seed: int
     shown: bool = True  # whether a row's prompt is what the model sees, rather than an env's input
+    part: str = MAIN
 
     def blaming(self, row: Row) -> AbstractContextManager[None]:
         return blaming(f"{self.key}: {row.origin}")
@@ -84,7 +85,9 @@ class TaskSource:
             if length <= self.max_prompt_length:
                 dropped = 0
                 seed, epoch = derive_seed(self.seed, number), number / len(self.rows)
-                yield Task(number, seed, row, self.group_size, self.sampling, epoch=epoch)
+                yield Task(
+                    number, seed, row, self.group_size, self.sampling, self.part, epoch=epoch
+                )
             elif (dropped := dropped + 1) >= self.patience:
                 raise self.nothing_fits(f"{row.origin} has {length} tokens")
 

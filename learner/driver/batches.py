@@ -6,28 +6,29 @@ from itertools import count, islice
 
 from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
+from learner.plan.parts import within
 from learner.plan.plan import Plan
-from learner.records import Progress, TrainBatch
+from learner.records import PartPlaces, Progress, TrainBatch
 from rewards.errors import InputError
 
 MAX_FAILED_IN_A_ROW = 16  # groups
 
 
 class Batches:
-    """Trains tasks in the order of their numbers, so one number says where a run stands.
+    """Trains tasks in the order of their numbers, so a `Progress` says where a run stands.
 
     Tasks are issued up to `max_staleness` batches ahead, which bounds both staleness and memory.
     """
 
     def __init__(self, plan: Plan, sampler: Sampler, start: Progress) -> None:
         self._plan, self._sampler = plan, sampler
-        self._tasks = plan.training.tasks(start.cursor)
-        self._issued: deque[int] = deque()
-        self._streak: Counter[str] = Counter()
+        self._tasks = plan.training.tasks(start)
+        self._issued: deque[tuple[int, PartPlaces | None]] = deque()  # tickets, and what follows
+        self._streaks: dict[str, Counter[str]] = {name: Counter() for name in plan.parts}
 
     def take(self, progress: Progress) -> TrainBatch:
         settings, total = self._plan.settings, self._plan.recipe.iterations
-        size, (iteration, cursor, tokens) = settings.prompts_per_iteration, progress
+        size, (iteration, cursor, tokens, places) = settings.prompts_per_iteration, progress
         ahead = size * max(0, min(settings.max_staleness, total - iteration - 1))
         kept: list[Group] = []
         flat: list[Group] = []
@@ -37,10 +38,12 @@ class Batches:
             needed = size - len(kept if rounds <= settings.dynamic_sampling_rounds else kept + flat)
             if needed <= 0:
                 break
-            tasks = islice(self._tasks, max(0, needed + ahead - len(self._issued)))
-            timed = (replace(task, step=iteration, max_steps=total) for task in tasks)
-            self._issued += self._sampler.submit(timed)
-            for outcome in self._sampler.collect([self._issued.popleft() for _ in range(needed)]):
+            for task, then in islice(self._tasks, max(0, needed + ahead - len(self._issued))):
+                (ticket,) = self._sampler.submit([replace(task, step=iteration, max_steps=total)])
+                self._issued.append((ticket, then))
+            due = [self._issued.popleft() for _ in range(needed)]
+            places = due[-1][1]
+            for outcome in self._sampler.collect([ticket for ticket, _ in due]):
                 cursor = outcome.task.number + 1
                 self._watch(outcome)
                 if isinstance(outcome, Group):
@@ -53,16 +56,20 @@ class Batches:
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
         advantages = self._plan.recipe.advantages([group.rewards for group in groups])
         too_long = cursor - progress.cursor - len(kept) - len(flat) - len(failed)
-        after = Progress(iteration + 1, cursor, tokens)
+        after = Progress(iteration + 1, cursor, tokens, places)
         return TrainBatch(groups, advantages, after, too_long, flat[filling:], failed)
 
     def _watch(self, outcome: Group | Dropped) -> None:
-        """Stops a run that would otherwise replace tasks for ever."""
+        """Stops a run that would otherwise replace a part's tasks for ever."""
+        part = self._plan.parts[outcome.task.part]
+        streak = self._streaks[part.name]
         if isinstance(outcome, Group):
-            self._streak.clear()
+            streak.clear()
             return
-        self._streak[outcome.reason] += 1
-        if self._streak["failed"] >= MAX_FAILED_IN_A_ROW:
-            raise InputError(f"The env keeps failing. The latest: {outcome.detail}")
-        if self._streak["too_long"] >= self._plan.training.patience:
-            raise self._plan.training.nothing_fits(outcome.detail)
+        streak[outcome.reason] += 1
+        with within(part.name, part.mixed):
+            if streak["failed"] >= MAX_FAILED_IN_A_ROW:
+                what = "agent" if part.rules.agent else "env"
+                raise InputError(f"The {what} keeps failing. The latest: {outcome.detail}")
+            if streak["too_long"] >= part.training.patience:
+                raise part.training.nothing_fits(outcome.detail)

@@ -7,8 +7,9 @@ from statistics import fmean, stdev
 from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
 from learner.monitoring.diagnoses import Diagnoses
-from learner.monitoring.group_metrics import group_metrics, logged_metrics
+from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
 from learner.plan.plan import Plan
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 
@@ -21,7 +22,8 @@ def evaluate(
     metrics: dict[str, float] = {}
     groups, max_steps = {}, plan.recipe.iterations if plan.trains else 0
     for name, source in plan.evaluation.items():
-        tasks, too_long = source.one_pass(plan.settings.max_eval_prompts)
+        settings = plan.parts[source.part].settings
+        tasks, too_long = source.one_pass(settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
         outcomes = sampler.collect(tickets)
         groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Group)]
@@ -30,11 +32,19 @@ def evaluate(
             raise InputError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
         failed = sum(outcome.reason == "failed" for outcome in dropped)
         counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
-        figures = _measure(groups[name], plan) | counts
+        figures = _measure(groups[name], settings) | source_metrics(groups[name]) | counts
         figures |= logged_metrics(groups[name], figures)
         diagnoses.relay_notes(groups[name])
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
-    return metrics, groups
+    return metrics | _overall(metrics, plan), groups
+
+
+def _overall(metrics: dict[str, float], plan: Plan) -> dict[str, float]:
+    """One figure to compare mixtures' runs by: the parts' rewards, weighted as in training."""
+    parts = {f"mixture/{p.name}/reward": p.weight for p in plan.parts.values() if p.evaluation}
+    if not parts.keys() <= metrics.keys():
+        return {}
+    return {"reward": fmean([metrics[key] for key in parts], list(parts.values()))}
 
 
 def pass_at(k: int, passed: int, samples: int) -> float:
@@ -42,8 +52,7 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _measure(groups: list[Group], plan: Plan) -> dict[str, float]:
-    settings = plan.settings
+def _measure(groups: list[Group], settings: Settings) -> dict[str, float]:
     size = settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
     by_prompt: dict[str, list[float]] = {}

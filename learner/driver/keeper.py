@@ -43,7 +43,7 @@ class Keeper:
         elif settings.output_dir is not None:
             path = Path(settings.output_dir)
             self._folder = RunFolder(path, settings.checkpoint_dir, settings, resources)
-            self.last = self._folder.resume_point(plan.training.rows.fingerprint)
+            self.last = self._folder.resume_point(plan.training.fingerprint)
             self._checkpointed = self.last.progress.iteration if self.last else 0
             if (stamp := path / MODEL / STAMP).exists():
                 self._modelled = json.loads(stamp.read_bytes())["iteration"]
@@ -117,7 +117,7 @@ class Keeper:
             learners.fetch(learners.state()),
             progress,
             settings=describe(self._plan.settings),
-            dataset_fingerprint=self._plan.training.rows.fingerprint,
+            dataset_fingerprint=self._plan.training.fingerprint,
             shapes=learners.info.shapes,
         )
         self.last = Checkpoint.open(folder)
@@ -144,7 +144,7 @@ class Keeper:
                 f"{snapshot.progress.iteration} would overwrite. Choose another output_dir."
             )
         deque(snapshot.chunks(), maxlen=0)  # Damage must show while the learners are still whole.
-        ours = self._plan.training.rows.fingerprint
+        ours = self._plan.training.fingerprint
         if isinstance(snapshot, Checkpoint) and snapshot.dataset_fingerprint != ours:
             logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
         self.last, self._checkpointed, self._modelled = snapshot, 0, 0

@@ -124,7 +124,8 @@ class Driver:
         if batch is None:
             return
         figures = self._figures.latest()
-        added = batch_metrics(batch, figures["step_time"]) | self.workers.utilisation(figures)
+        added = batch_metrics(batch, figures["step_time"], self._plan.settings.mixture)
+        added |= self.workers.utilisation(figures)
         added["recoveries"] = self.workers.failures.total
         self._figures.log(added | logged_metrics(batch.groups + batch.replaced, figures | added))
         figures = self._figures.latest()

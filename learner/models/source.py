@@ -1,5 +1,6 @@
 """All that can be learned about `model_id` without loading weights."""
 
+import copy
 import json
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -11,15 +12,17 @@ from huggingface_hub.errors import HFValidationError
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
+from env_runners.episodes.calls import described
 from env_runners.prompts.chat import Chat, Context, Turn
 from env_runners.prompts.images import open_photo
 from env_runners.prompts.vision import Vision
+from env_runners.records import MAIN
 from env_runners.weights import quantised
 from env_runners.weights.anatomy import text_layers
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
 from learner.models.shape import Shape
-from learner.models.tool_templates import load_tools
+from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
 from rewards.errors import InputError, blaming, suggestion
 
@@ -35,6 +38,7 @@ class ModelSource:
     generation_config: Any
     shape: Shape
     skeleton: Any = field(repr=False)  # with any adapter's layers, and no weights
+    chats: dict[str, Chat] = field(repr=False)  # by part
 
     @property
     def context(self) -> int:
@@ -96,7 +100,7 @@ def inspect_model(settings: Settings) -> ModelSource:
     generation_config = (
         GenerationConfig.from_dict(generation) if generation else skeleton.generation_config
     )
-    chat = _chat(settings, tokenizer, vision, generation_config)
+    chat, chats = _chats(settings, tokenizer, vision, generation_config)
 
     spec = ModelSpec(
         base_id,
@@ -116,14 +120,31 @@ def inspect_model(settings: Settings) -> ModelSource:
     if adapter:
         with blaming("model_id"):
             lora.check_fit(skeleton, spec)
-    return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton), skeleton)
+    return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton), skeleton, chats)
+
+
+def _chats(
+    settings: Settings, tokenizer: Any, vision: Vision | None, generation: Any
+) -> tuple[Chat, dict[str, Chat]]:
+    """The engine's, and each part's. What ends a reply in one ends it in all."""
+    if not settings.mixture:
+        return (chat := _chat(settings, tokenizer, vision, generation)), {MAIN: chat}
+    chats = {}
+    for name, (_, part) in settings.parts().items():
+        with blaming(f"mixture: {name}"):
+            own = tokenizer
+            if part.chat_template not in (None, settings.chat_template):
+                own = copy.copy(tokenizer)
+                own.chat_template = _template(str(part.chat_template))
+            chats[name] = _chat(part, own, vision, generation)
+    whole = _chat(settings.model_copy(update={"tools": []}), tokenizer, vision, generation)
+    return whole, {name: replace(chat, eos_ids=whole.eos_ids) for name, chat in chats.items()}
 
 
 def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation: Any) -> Chat:
     """Also gives `generation` every id that ends a reply, so that an export stops there too."""
     _, schemas = load_tools(settings)
-    described = [{"type": "function", "function": schema} for schema in schemas.values()]
-    options = settings.chat_template_kwargs | ({"tools": described} if described else {})
+    options = settings.chat_template_kwargs | described(schemas)
     prefills = settings.continue_final_message or bool(options.get("continue_final_message"))
     listed = generation.eos_token_id
     named = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]

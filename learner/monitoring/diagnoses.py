@@ -1,9 +1,10 @@
 """Tells the user when a run isn't learning what they think it is, and which key to change."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from env_runners.records import Group
-from learner.core.metrics import FRESH_GAP, REROUTED
+from learner.core.metrics import FRESH_GAP, GAP, REROUTED, SAMPLER_RATIO
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
 from learner.records import TrainBatch
@@ -16,6 +17,12 @@ GROUPS_TO_JUDGE_VARIANCE = 16
 
 def check_gap(metrics: Mapping[str, float], settings: Settings, precision: str) -> None:
     """Stops the run if sampler and learner disagree about the very same weights."""
+    if metrics.get(f"{SAMPLER_RATIO}/non_finite") and f"{GAP}/mean" not in metrics:
+        raise RuntimeError(
+            "No token has a finite log-prob in both the sampler and the learner, so nothing can be "
+            "trained. If the run diverged, lower lr. At its start, the engine computes this model "
+            "wrongly: try engine: transformers or precision: fp32."
+        )
     limit = settings.max_logprob_gap or MAX_GAPS[precision] / min(1.0, settings.temperature)
     if (gap := metrics.get(f"{FRESH_GAP}/mean", 0.0)) > limit and not settings.filters:
         raise RuntimeError(
@@ -32,8 +39,8 @@ class Diagnoses:
 
     def __init__(self) -> None:
         self._said: set[str] = set()
-        self._groups = 0
-        self._varied: set[str] = set()
+        self._groups: Counter[tuple[str, str]] = Counter()  # by part and reward function
+        self._varied: set[tuple[str, str]] = set()
         self._history: list[Mapping[str, float]] = []
 
     def say(self, message: str, topic: str | None = None) -> None:
@@ -44,7 +51,7 @@ class Diagnoses:
     def relay_notes(self, groups: list[Group]) -> None:
         for group in groups:
             for note in group.scores.notes:
-                self.say(note)
+                self.say(note, note.partition("\n")[0])
             if group.env_failure:
                 counted = "Such episodes get their group's lowest reward; see episodes/failed."
                 self.say(f"{group.env_failure}\n{counted}", "failed episode")
@@ -68,17 +75,20 @@ class Diagnoses:
             self.say(
                 f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"
             )
-        self._groups += len(groups)
         for group in groups:
             for name, scores in group.scores.by_function.items():
+                self._groups[group.task.part, name] += 1
                 if len(set(scores) - {None}) > 1:
-                    self._varied.add(name)
-        if self._groups >= GROUPS_TO_JUDGE_VARIANCE:
-            for name in groups[0].scores.by_function.keys() - self._varied:
+                    self._varied.add((group.task.part, name))
+        for (part, name), count in self._groups.items():
+            if count >= GROUPS_TO_JUDGE_VARIANCE and (part, name) not in self._varied:
+                where = f" of {part}" if settings.mixture else ""
                 self.say(
-                    f"The score of reward {name} has never varied within a group, so it teaches "
-                    "nothing. Look at what it is given in rollouts/."
+                    f"The score of reward {name} has never varied within a group{where}, so it "
+                    "teaches nothing. Look at what it is given in rollouts/."
                 )
+        if "reward" not in metrics:
+            self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
         if metrics["frac_reward_zero_std"] == 1:
             self.say(
                 "In one iteration every group's rewards were all equal, so it taught nothing. If "

@@ -26,9 +26,13 @@ def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, fl
     return figures | ({std: stdev(given)} if len(given) > 1 else {})
 
 
+def function_names(groups: list[Group]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group.scores.by_function))
+
+
 def logged_metrics(groups: list[Group], built_in: Collection[str]) -> dict[str, float]:
-    """What reward functions gave `log_metric`. A built-in metric's name moves under `logged/`."""
-    functions = (*groups[0].scores.by_function, "env")
+    """What reward functions and envs logged. A built-in metric's name moves under `logged/`."""
+    functions = (*function_names(groups), "env")
     taken = {*built_in, *(f"rewards/{name}/{end}" for name in functions for end in ("mean", "std"))}
     metrics = {}
     for name in dict.fromkeys(name for group in groups for name in group.scores.metrics):
@@ -42,28 +46,66 @@ def group_metrics(groups: list[Group]) -> dict[str, float]:
     """Each reward function's scores, and how the episodes went."""
     episodes = [episode for group in groups for episode in group.episodes]
     lengths = [len(episode.versions) for episode in episodes]
-    turns = (sum(m["role"] == "assistant" for m in episode.messages) for episode in episodes)
-    metrics: dict[str, float] = {}
-    for name in groups[0].scores.by_function:
-        scores = (score for group in groups for score in group.scores.by_function[name])
-        metrics |= _spread(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
-        metrics[f"rewards/{name}/failures"] = sum(group.scores.failures[name] for group in groups)
-    return metrics | {
+    return _by_function(groups) | {
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(episode.cut for episode in episodes),
-        "episodes/mean_turns": fmean(turns),
+        "episodes/mean_turns": fmean(len(episode.turns) for episode in episodes),
         "episodes/invalid_actions": sum(episode.invalid_actions for episode in episodes),
         "episodes/tool_errors": sum(episode.tool_errors for episode in episodes),
         **{f"episodes/{end}": sum(e.ending == end for e in episodes) for end in get_args(Ending)},
-        **_spread((e.env_reward for e in episodes), "rewards/env/mean", "rewards/env/std"),
     }
 
 
-def batch_metrics(batch: TrainBatch, seconds: float) -> dict[str, Any]:
+def _by_function(groups: list[Group]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name in function_names(groups):
+        scored = [group.scores for group in groups if name in group.scores.by_function]
+        scores = (score for own in scored for score in own.by_function[name])
+        metrics |= _spread(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+        metrics[f"rewards/{name}/failures"] = sum(own.failures[name] for own in scored)
+    returns = (episode.env_reward for group in groups for episode in group.episodes)
+    return metrics | _spread(returns, "rewards/env/mean", "rewards/env/std")
+
+
+def _totals(groups: list[Group]) -> dict[str, float]:
+    return _spread((reward for group in groups for reward in group.rewards), "reward", "reward_std")
+
+
+def _under(prefix: str, groups: list[Group], figures: dict[str, float]) -> dict[str, float]:
+    figures = figures | _totals(groups) | {"groups": len(groups)}
+    return {f"{prefix}/{k}": v for k, v in (figures | logged_metrics(groups, figures)).items()}
+
+
+def part_metrics(groups: list[Group], parts: Iterable[str]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name in parts:
+        own = [group for group in groups if group.task.part == name]
+        figures = group_metrics(own) | _flat_share(own) if own else {}
+        metrics |= _under(f"mixture/{name}", own, figures)
+    return metrics
+
+
+def source_metrics(groups: list[Group]) -> dict[str, float]:
+    """Rewards by verl's `data_source` column."""
+    by_source: dict[str, list[Group]] = {}
+    for group in groups:
+        if isinstance(name := group.task.row.columns.get("data_source"), str) and name:
+            by_source.setdefault(name, []).append(group)
+    metrics: dict[str, float] = {}
+    for name, own in sorted(by_source.items()):
+        metrics |= _under(f"data_source/{name}", own, _by_function(own))
+    return metrics
+
+
+def _flat_share(groups: list[Group]) -> dict[str, float]:
+    return {"frac_reward_zero_std": fmean(not group.is_informative for group in groups)}
+
+
+def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
     """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
     groups = batch.groups + batch.replaced
-    rewards = _spread((r for group in groups for r in group.rewards), "reward", "reward_std")
+    rewards = _totals(groups)
     tokens = sum(len(episode.versions) for group in groups for episode in group.episodes)
     trained = [episode.versions for group in batch.groups for episode in group.episodes]
     staleness = batch.after.iteration - 1 - np.concatenate(trained)
@@ -71,7 +113,9 @@ def batch_metrics(batch: TrainBatch, seconds: float) -> dict[str, Any]:
         **group_metrics(groups),
         **rewards,
         "env_runners": {"episode_return_mean": rewards["reward"]} if rewards else {},
-        "frac_reward_zero_std": fmean(not group.is_informative for group in groups),
+        **_flat_share(groups),
+        **part_metrics(groups, parts),
+        **source_metrics(groups),
         "completions/tokens": tokens,
         "tokens_per_second": tokens / seconds,
         "num_tokens": batch.after.num_tokens,

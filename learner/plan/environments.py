@@ -2,34 +2,60 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
-from env_runners.episodes.player import Rules
+from env_runners.episodes.agents.host import KEYWORDS
+from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.rules import Rules
 from env_runners.episodes.text_actions import TextActions
+from env_runners.episodes.tool_templates import call_reader
 from env_runners.episodes.tools import ToolEnv
 from env_runners.prompts.chat import Chat
-from learner.models.tool_templates import call_reader, load_tools
+from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.errors import InputError, blaming
 from rewards.specs import Reward
 from rewards.user_code.loading import is_reference, load
-from rewards.user_code.shipping import Frozen
+from rewards.user_code.shipping import Frozen, freeze, name_of
 
 
 def rules(settings: Settings, rewards: list[Reward], chat: Chat, max_prompt_length: int) -> Rules:
-    common = rewards, settings.reward_timeout_s, settings.reward_workers, max_prompt_length
+    waits = settings.reward_timeout_s, settings.reward_workers
+    plain = Rules(chat, rewards, *waits, max_prompt_length)
+    longer = replace(plain, timeout_s=settings.env_timeout_s, max_turns=settings.max_turns)
+    if settings.agent is not None:
+        return replace(longer, agent=freeze(_agent(settings.agent), "agent"))
+    make_env: Callable[[], Any] = PromptEnv
     if settings.env is not None:
         options = settings.env_config, settings.env_actions, settings.invalid_action_reward
-        make_env = Frozen(partial(_make, _maker(settings.env), *options), "env")
-    elif settings.tools:
+        make_env = partial(_make, _maker(settings.env), *options)
+    if settings.tools:
         tools, schemas = load_tools(settings)
-        make_env = Frozen(partial(ToolEnv, tools, schemas, call_reader(chat, schemas)), "tools")
-    else:
-        return Rules(*common)
-    return Rules(*common, make_env, settings.env_timeout_s, settings.max_turns)
+        make_env = partial(ToolEnv, tools, schemas, call_reader(chat, schemas), make_env)
+    if make_env is PromptEnv:
+        return plain
+    return replace(longer, make_env=Frozen(make_env, "tools" if settings.env is None else "env"))
+
+
+def _agent(agent: Any) -> Callable[..., Any]:
+    with blaming("agent"):
+        function = load(agent) if isinstance(agent, str) else agent
+        if not callable(function) or isinstance(function, type):
+            raise InputError(f"{agent!r} must be a function that runs one episode.")
+        signature = inspect.signature(function)
+        try:
+            signature.bind_partial(base_url="", api_key="")
+            signature.bind(**{key: "" for key in KEYWORDS if key in signature.parameters})
+        except TypeError as error:
+            raise InputError(
+                f"{name_of(function)} is called with those of {', '.join(KEYWORDS)} that it names, "
+                f"and needs base_url and api_key, but: {error}."
+            ) from None
+    return function
 
 
 def _maker(env: Any) -> Callable[..., gym.Env]:

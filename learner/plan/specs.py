@@ -1,7 +1,6 @@
 """What each runner and each learner is told when it starts."""
 
 from env_runners.engines.base import EngineSpec
-from env_runners.records import MAIN
 from env_runners.runner import RunnerSpec
 from learner.plan.budget import Budget
 from learner.plan.placement import Placement
@@ -24,7 +23,9 @@ def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
         images=plan.has_images,
         in_driver=not placement.runners.actors,
     )
-    return RunnerSpec(engine, {MAIN: plan.rules}, placement.runners.threads)
+    return RunnerSpec(
+        engine, {name: part.rules for name, part in plan.parts.items()}, placement.runners.threads
+    )
 
 
 def learner_spec(plan: Plan, placement: Placement, budget: Budget) -> LearnerSpec:

@@ -192,8 +192,10 @@ const callsOf = (message) =>
   (message?.tool_calls ?? []).map((call) => `${call.function?.name}(${asText(call.function?.arguments)})`);
 const stage = (group) => `${group.evaluation ? "Evaluation" : "Iteration"} ${group.iteration}`;
 
+const ownMessages = (completion) => [...messagesOf(completion.prompt ?? []), ...completion.messages];
+
 function searchable(group) {
-  const messages = [...messagesOf(group.prompt), ...group.completions.flatMap((completion) => completion.messages)];
+  const messages = [...messagesOf(group.prompt), ...group.completions.flatMap(ownMessages)];
   const texts = (message) => [...partsOf(message).filter((part) => part?.type !== "image").map(partText), ...callsOf(message)];
   return (group.text ??= [group.row, ...messages.flatMap(texts)].join("\n"));
 }
@@ -215,9 +217,26 @@ function messageView(message, pattern) {
   ]);
 }
 
+// An agent's calls count messages from the start of its prompt, which `skipped` of them belong to.
+function withCalls(views, calls, skipped) {
+  const origin = (follows) => {
+    if (follows === null) return "starts a new conversation";
+    const last = calls.findIndex((call) => call.reply >= follows);
+    return calls[last]?.reply === follows ? `branches from the reply to call ${last + 1}` : `branches within call ${last + 1}`;
+  };
+  return calls.flatMap((call, index) => {
+    const forks = index > 0 && call.follows !== call.start - 1;
+    const tokens = `${plural(call.prompt_tokens, "token")} in, ${count(call.completion_tokens)} out`;
+    const own = views.slice(Math.max(0, call.start - skipped), call.reply + 1 - skipped);
+    own.forEach((view) => view.classList.toggle("reply", view !== own.at(-1)));
+    return [make(`div.turn${forks ? ".fork" : ""}`, [`Call ${index + 1}`, forks && origin(call.follows), tokens].filter(Boolean).join(" · ")), ...own];
+  });
+}
+
 function completionView(completion, pattern) {
-  const { messages, reward, rewards, advantage, length, cut, ending, versions, extras } = completion;
-  const turns = messages.filter((message) => message?.role === "assistant").length;
+  const { calls, reward, rewards, advantage, length, cut, ending, versions, extras } = completion;
+  const messages = ownMessages(completion);
+  const turns = calls?.length ?? messages.filter((message) => message?.role === "assistant").length;
   const facts = [
     ...Object.entries(rewards ?? {}).map(([name, value]) => `${name} ${number(value)}`),
     plural(length ?? 0, "token"),
@@ -234,12 +253,12 @@ function completionView(completion, pattern) {
       advantage != null && make("span.advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
     ]),
     make("div.facts", [facts.map((fact) => fact && make("span", fact)), warnings.map((text) => text && make("span.warning", text))]),
-    make("div.scroll", views),
+    make("div.scroll", calls?.length ? withCalls(views, calls, calls.at(-1).reply + 1 - views.length) : views),
   ]);
 }
 
 function groupView(group, pattern) {
-  const source = [several && runs[group.run].name, stage(group), group.set, `task ${group.task}`, group.row];
+  const source = [several && runs[group.run].name, stage(group), group.set || group.part, `task ${group.task}`, group.row];
   const prompt = messagesOf(group.prompt).map((message) => messageView(message, pattern));
   const best = [...group.completions].sort((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
   return [
@@ -264,6 +283,10 @@ function showRollouts() {
   byId("run").hidden = !several;
   byId("iteration").append(option("All iterations", ""), ...unique(groups.map(stage)).map((text) => option(text, text)));
 
+  const parts = unique(groups.map((group) => group.part).filter(Boolean)).sort();
+  byId("part").append(option("All parts", ""), ...parts.map((name) => option(name, name)));
+  byId("part").hidden = !parts.length;
+
   let matches, pattern, position;
   const go = (to) => {
     position = to;
@@ -273,14 +296,18 @@ function showRollouts() {
     byId("group").replaceChildren(...(matches.length ? groupView(matches[to], pattern) : [note("No group matches.")]));
   };
   const filter = () => {
-    const [query, run, when] = ["search", "run", "iteration"].map((id) => byId(id).value);
+    const [query, run, when, part] = ["search", "run", "iteration", "part"].map((id) => byId(id).value);
     pattern = query && new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
     matches = groups.filter(
-      (group) => (!run || group.run === +run) && (!when || stage(group) === when) && (!query || pattern.test(searchable(group))),
+      (group) =>
+        (!run || group.run === +run) &&
+        (!when || stage(group) === when) &&
+        (!part || group.part === part) &&
+        (!query || pattern.test(searchable(group))),
     );
     go(0);
   };
-  for (const id of ["search", "run", "iteration"]) byId(id).oninput = filter;
+  for (const id of ["search", "run", "iteration", "part"]) byId(id).oninput = filter;
   byId("previous").onclick = () => go(position - 1);
   byId("next").onclick = () => go(position + 1);
   filter();

@@ -130,9 +130,17 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
         Trait.FOLDER: lambda value: path(value, True),
         Trait.DATA: data,
         Trait.CODE: code,
+        Trait.PARTS: lambda parts: _map_parts(parts, lambda keys: _map_paths(keys, change)),
     }
     handlers = {key: handler for trait, handler in by_trait.items() for key in keys_with(trait)}
     return {k: handlers[k](value) if k in handlers else value for k, value in values.items()}
+
+
+def _map_parts(parts: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
+    """Leaves alone what is no mixture, for validation to refuse or for Tune to fill in."""
+    if type(parts) is not dict:
+        return parts
+    return {name: change(keys) if type(keys) is dict else keys for name, keys in parts.items()}
 
 
 def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,12 +150,20 @@ def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def changed(stored: Mapping[str, Any], settings: Settings) -> list[str]:
     """The differences from a stored run that make this another one."""
-    before, now = (
-        _without_folders(dict(Settings()) | dict(stored)),
-        _without_folders(describe(settings)),
-    )
-    fixed = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
-    return [f"{k} ({before[k]!r}, now {now[k]!r})" for k in fixed if before[k] != now[k]]
+    before, now = (_fixed(dict(Settings()) | dict(stored)), _fixed(describe(settings)))
+    keys = (key for key in before | now if before.get(key) != now.get(key))
+    return [f"{key} ({before.get(key)!r}, now {now.get(key)!r})" for key in keys]
+
+
+def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What may not change, with each part's keys as `mixture.name.key`."""
+    values = _without_folders(values)
+    keys = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
+    fixed = {key: values[key] for key in keys}
+    for name, own in fixed.pop("mixture").items() if type(values["mixture"]) is dict else ():
+        fixed[f"mixture.{name}.weight"] = own.get("weight", 1)
+        fixed |= {f"mixture.{name}.{key}": own[key] for key in keys if key in own}
+    return fixed
 
 
 def describe(settings: Settings) -> dict[str, Any]:
@@ -162,7 +178,11 @@ def describe(settings: Settings) -> dict[str, Any]:
             return [plain(item, rows) for item in value]
         return f"{PYTHON_MARK}{name_of(value) if callable(value) else type(value).__name__}>"
 
-    return {key: plain(getattr(settings, key), key in DATA_KEYS) for key in KEYS}
+    def described(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: plain(value, key in DATA_KEYS) for key, value in values.items()}
+
+    values = described({key: getattr(settings, key) for key in KEYS} | {"mixture": {}})
+    return values | {"mixture": _map_parts(settings.mixture, described)}
 
 
 def refuse_python_marks(values: Mapping[str, Any]) -> None:
@@ -172,7 +192,9 @@ def refuse_python_marks(values: Mapping[str, Any]) -> None:
             return any(marked(item, rows) for item in items)
         return isinstance(value, str) and value.startswith(PYTHON_MARK)
 
-    if keys := [key for key, value in values.items() if marked(value, key in DATA_KEYS)]:
+    _map_parts(values.get("mixture"), refuse_python_marks)
+    keys = [k for k, value in values.items() if k != "mixture" and marked(value, k in DATA_KEYS)]
+    if keys:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )

@@ -40,6 +40,7 @@ _ADVICE = {
     "num_train_epochs": "use iterations: num_train_epochs * rows / prompts_per_iteration",
     "max_tool_calling_iterations": "use max_turns, which also counts the final answer",
     "environment_factory": "use env, which takes a gymnasium env, or tools",
+    "rollout_func": "use agent, which calls the model through an OpenAI client",
     "learning_rate": "use lr",
     "max_grad_norm": "use grad_clip",
     "warmup_ratio": "use warmup_steps: warmup_ratio * the run's optimizer steps",

@@ -19,6 +19,8 @@ class Trait(Enum):
     DATA = auto()  # a source of rows, or several by name
     CODE = auto()  # a function or `file.py:name`, or a list of those
     OBJECTS = auto()  # may hold anything from Python, as data and code may
+    OF_PART = auto()  # A part of a mixture may have its own.
+    PARTS = auto()  # holds such keys, by the part's name
 
 
 class Limits(NamedTuple):
@@ -47,6 +49,7 @@ def _listed(value: Any) -> Any:
 T = TypeVar("T")
 Free = Annotated[T, Trait.MAY_CHANGE]
 Exported = Annotated[T, Trait.EXPORTED]
+Own = Annotated[T, Trait.OF_PART]
 Several = Annotated[list[T], BeforeValidator(_listed)]
 
 Int = Annotated[int, BeforeValidator(_no_bool)]
@@ -66,7 +69,7 @@ Temperature = Annotated[Float, Field(ge=0.01, lt=10)]
 
 _NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
 _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
-_ONE_TURN = Ignored(lambda s: s.env is None and not s.tools, "neither env nor tools is set")
+_ONE_TURN = Ignored(lambda s: not (s.plays or s.tools), "none of env, tools and agent is set")
 _NO_EVALUATION = Ignored(lambda s: not s.can_evaluate, "eval_dataset isn't set")
 _OWN_ADVANTAGE = Ignored(lambda s: s.advantage_fn, "advantage_fn is set")
 _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
@@ -109,40 +112,45 @@ class Keys(BaseModel):
     """Options of the image processor, for engine and learner alike."""
 
     # Prompts and rewards
-    dataset: Free[Annotated[Any, Trait.DATA]] = None
+    dataset: Own[Free[Annotated[Any, Trait.DATA]]] = None
     """The [rows to train on](data.md). On resuming they may lie elsewhere, but must be the same."""
-    eval_dataset: Free[Annotated[Any, Trait.DATA]] = None
+    eval_dataset: Own[Free[Annotated[Any, Trait.DATA]]] = None
     """One source of held-out rows, or several by name."""
-    system_prompt: Annotated[str | None, Trait.VERBATIM] = None
+    system_prompt: Own[Annotated[str | None, Trait.VERBATIM]] = None
     """Added to chats that have none. A plain-string `prompt` is left as it is."""
-    chat_template: Exported[Annotated[Text | None, Trait.PATH]] = None
+    chat_template: Own[Exported[Annotated[Text | None, Trait.PATH]]] = None
     """Jinja text or a file of it. It is saved with the model."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Own[dict[str, Any]] = {}
     """Such as `{enable_thinking: false}`."""
-    continue_final_message: bool = False
+    continue_final_message: Own[bool] = False
     """A chat's last assistant message is a [prefill](data.md#prefills), not a mistake."""
-    rewards: Annotated[Several[Any], Trait.CODE] = []
+    rewards: Own[Annotated[Several[Any], Trait.CODE]] = []
     """The [functions](rewards.md) that score a completion."""
-    reward_timeout_s: Free[Annotated[Positive, _NO_REWARDS]] = 30.0
+    reward_timeout_s: Own[Free[Annotated[Positive, _NO_REWARDS]]] = 30.0
     """For one function on one group."""
-    reward_workers: Free[Annotated[Count, _NO_REWARDS]] = 2
+    reward_workers: Own[Free[Annotated[Count, _NO_REWARDS]]] = 2
     """Processes on each runner."""
+    mixture: Annotated[dict[str, dict[str, Any]], Trait.PARTS] = {}
+    """[Several tasks](mixtures.md) by name, each with a `weight` and keys of its own."""
 
     # Episodes of several turns
-    env: Annotated[Code | None, Trait.CODE] = None
+    env: Own[Annotated[Code | None, Trait.CODE]] = None
     """An [environment](environments.md): a gymnasium id, `file.py:Class` or a callable."""
-    env_config: Annotated[dict[str, Any], Trait.OBJECTS] = {}
+    env_config: Own[Annotated[dict[str, Any], Trait.OBJECTS]] = {}
     """The env's arguments."""
-    env_actions: Several[Text] | None = None
+    env_actions: Own[Several[Text] | None] = None
     """A word for each action of a `Discrete` space; by default its number."""
-    invalid_action_reward: Annotated[Float, _NO_ENV] = -0.1
+    invalid_action_reward: Own[Annotated[Float, _NO_ENV]] = -0.1
     """For a reply that names none of those."""
-    tools: Annotated[Several[Code], Trait.CODE] = []
-    """[Functions that the model may call](environments.md#tools), or `file.py:function`."""
-    max_turns: Annotated[Count, _ONE_TURN] = 10
-    """Replies in an episode."""
-    env_timeout_s: Free[Annotated[Positive, _ONE_TURN]] = 60.0
-    """For one `reset`, `step` or round of tool calls."""
+    tools: Own[Annotated[Several[Code | dict[str, Any]], Trait.CODE]] = []
+    """[What the model may call](environments.md#tools): functions, `file.py:function`, or the JSON
+    schemas of tools that `env` runs."""
+    agent: Own[Annotated[Code | None, Trait.CODE]] = None
+    """[Your own program](agents.md), which calls the model through an OpenAI client."""
+    max_turns: Own[Annotated[Count, _ONE_TURN]] = 10
+    """Replies in an episode, or an agent's calls."""
+    env_timeout_s: Own[Free[Annotated[Positive, _ONE_TURN]]] = 60.0
+    """For one `reset`, `step` or round of tool calls, and for an agent between its calls."""
 
     # Sampling
     engine: Free[Literal["auto", "vllm", "transformers"]] = "auto"
@@ -153,10 +161,10 @@ class Keys(BaseModel):
     """Groups in an iteration, over all runners and learners."""
     num_generations: Annotated[Int, Field(ge=2)] = 8
     """Completions in a group."""
-    max_prompt_length: Count | None = None
+    max_prompt_length: Own[Count | None] = None
     """By default what the context leaves. Longer prompts are counted and passed over, never cut.
     Setting it saves engine memory."""
-    max_completion_length: Count = 256
+    max_completion_length: Own[Count] = 256
     """Tokens in one reply."""
     temperature: Annotated[Temperature, Limits(TEMPERATURES)] = 1.0
     """The learner's log-probs use it too."""
@@ -166,7 +174,7 @@ class Keys(BaseModel):
     """0 is off. The model's own generation config is ignored, but for its end tokens."""
     min_p: Annotated[Float, Field(ge=0, le=1)] | None = 0.0
     """Leaves out tokens below this share of the likeliest one's probability."""
-    stop: Several[Text] | None = None
+    stop: Own[Several[Text] | None] = None
     """Strings that end a reply, and stay in it."""
     dynamic_sampling_rounds: Natural = 0
     """How many times an iteration replaces groups whose rewards are all equal."""
@@ -226,17 +234,17 @@ class Keys(BaseModel):
     # Evaluation
     evaluation_interval: Free[Natural | None] = None
     """In iterations. Each uses the same prompts and seeds, and leaves training as it was."""
-    num_generations_eval: Free[Annotated[Count, _NO_EVALUATION]] = 1
+    num_generations_eval: Own[Free[Annotated[Count, _NO_EVALUATION]]] = 1
     """Completions for each prompt."""
-    eval_temperature: Free[
-        Annotated[Literal[0] | Temperature | None, _GREEDY_TOO, _NO_EVALUATION]
+    eval_temperature: Own[
+        Free[Annotated[Literal[0] | Temperature | None, _GREEDY_TOO, _NO_EVALUATION]]
     ] = None
     """By default 0 for one completion, and `temperature` for several."""
-    max_eval_prompts: Free[Annotated[Count | None, _NO_EVALUATION]] = None
+    max_eval_prompts: Own[Free[Annotated[Count | None, _NO_EVALUATION]]] = None
     """For each set. An env without a dataset plays 100 by default."""
-    pass_reward: Free[Annotated[Text | None, _NO_EVALUATION]] = None
+    pass_reward: Own[Free[Annotated[Text | None, _NO_EVALUATION]]] = None
     """The function that pass@k goes by; by default the whole reward."""
-    pass_threshold: Free[Annotated[Float, _NO_EVALUATION]] = 1.0
+    pass_threshold: Own[Free[Annotated[Float, _NO_EVALUATION]]] = 1.0
     """The score that passes."""
 
     # Scale

@@ -1,13 +1,15 @@
 """The keys together: checked against one another, with mistakes put into words."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import TypeAdapter, ValidationError, model_validator
 
+from env_runners.records import MAIN
 from learner.settings.foreign import refuse_unknown
-from learner.settings.keys import Ignored, Keys, Limits, Trait
-from rewards.errors import InputError
+from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
+from rewards.errors import InputError, blaming
 
 KEYS = tuple(Keys.model_fields)
 
@@ -35,7 +37,9 @@ def keys_with(*traits: Trait) -> list[str]:
 
 
 # What comes from users is shared, not copied, and reaches actors only inside their specs.
-USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS)
+USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS, Trait.PARTS)
+PART_KEYS = keys_with(Trait.OF_PART)
+_WEIGHT: TypeAdapter[float] = TypeAdapter(Positive)
 
 
 class Settings(Keys):
@@ -61,18 +65,54 @@ class Settings(Keys):
         return self.minibatch_size // self.num_generations
 
     @property
+    def plays(self) -> bool:
+        """Whether the user's code makes the prompts, so that a dataset is only its input."""
+        return self.env is not None or self.agent is not None
+
+    @property
     def can_evaluate(self) -> bool:
-        """An env without a dataset is evaluated on seeds of its own."""
-        return self.eval_dataset is not None or (self.env is not None and self.dataset is None)
+        """An env or an agent without a dataset is evaluated on seeds of its own."""
+        if self.mixture:
+            return any(part.can_evaluate for _, part in self.parts().values())
+        return self.eval_dataset is not None or (self.plays and self.dataset is None)
+
+    def parts(self) -> dict[str, tuple[float, Self]]:
+        """Each one's weight and all its keys, in the order of their names. One, if no mixture."""
+        if not self.mixture:
+            return {MAIN: (1.0, self)}
+        return {name: self._part(name) for name in sorted(self.mixture)}
+
+    def _part(self, name: str) -> tuple[float, Self]:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise InputError(f"mixture: {name!r} goes into metrics' names. Use letters and digits.")
+        own = dict(self.mixture[name])
+        with blaming(f"mixture: {name}"):
+            try:
+                weight = _WEIGHT.validate_python(given := own.pop("weight", 1.0))
+            except ValidationError:
+                raise InputError(f"weight is {given!r}, but must be a number above 0.") from None
+            refuse_unknown(own, (*KEYS, "weight"))
+            for key in sorted(own.keys() - PART_KEYS):
+                raise InputError(f"{key} holds for the whole run. Move it to the top level.")
+            shared = {key: getattr(self, key) for key in KEYS}
+            if own.get("env", self.env) is None:  # The top level's are for the parts with an env.
+                shared |= {"env_config": {}, "env_actions": None}
+            return weight, self.parse(shared | own | {"mixture": {}, "evaluation_interval": None})
 
     def ignored(self) -> list[str]:
         """A warning for each key that is set in vain. A sweep over losses has such keys."""
-        return [
-            f"{key} has no effect, since {ignored.since}."
-            for key in KEYS
-            for ignored in marks(key, Ignored)
-            if ignored.when(self) and getattr(self, key) != Keys.model_fields[key].default
-        ]
+        parts, warnings = {name: part for name, (_, part) in self.parts().items()}, []
+        for key, ignored in ((one, mark) for one in KEYS for mark in marks(one, Ignored)):
+            setters = [name for name in self.mixture if key in self.mixture[name]]
+            scopes = {f"mixture: {name}: ": [parts[name]] for name in setters}
+            scopes[""] = [part for name, part in parts.items() if name not in setters]
+            warnings += [
+                f"{where}{key} has no effect, since {ignored.since}."
+                for where, users in scopes.items()
+                if users and all(map(ignored.when, users))
+                if getattr(users[0], key) != Keys.model_fields[key].default
+            ]
+        return warnings
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -82,17 +122,15 @@ class Settings(Keys):
                 f"minibatch_size is {size}, but must be a multiple of num_generations "
                 f"({self.num_generations}) that divides an iteration's {batch} completions."
             )
-        if self.evaluation_interval and not self.can_evaluate:
+        if not self.can_evaluate and self.evaluation_interval:  # which checks a mixture's parts
             raise InputError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
         if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
             raise InputError(
                 f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "
                 "so it must be at least 1. Leave it out to get 5."
             )
-        if self.env is not None and self.tools:
-            raise InputError("env and tools are both set. Tools are an env, so keep one of them.")
-        if self.env is None and (self.env_config or self.env_actions):
-            raise InputError("env_config and env_actions need env. Set that too.")
+        if not self.mixture:
+            self._check_episodes()
         if self.weight_transport == "nccl" and self.engine == "transformers":
             raise InputError("weight_transport is nccl, which needs engine: vllm.")
         if self.load_in_4bit and (
@@ -114,6 +152,16 @@ class Settings(Keys):
             if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
                 raise InputError(f"{key} holds a password. Give credentials in the environment.")
         return self
+
+    def _check_episodes(self) -> None:
+        if self.agent is not None and (self.env is not None or self.tools):
+            other = "tools" if self.tools else "env"
+            raise InputError(
+                f"agent and {other} are both set, but an agent runs its own tools and envs. Set "
+                f"{other} to {'[]' if self.tools else 'null'}."
+            )
+        if self.env is None and (self.env_config or self.env_actions):
+            raise InputError("env_config and env_actions need env. Set that too.")
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -64,7 +64,7 @@ def serialise(chunk: Chunk) -> bytes:
 def save(folder: Folder, chunks: Iterable[Chunk], progress: Progress, **identity: Any) -> None:
     """An earlier checkpoint in the same folder stays whole until this one is."""
     own, files = f"tensors-{uuid.uuid4().hex[:12]}", []
-    manifest = {"format_version": FORMAT_VERSION, "progress": progress._asdict(), **identity}
+    manifest = {"format_version": FORMAT_VERSION, "progress": progress.as_stored(), **identity}
     try:
         for index, chunk in enumerate(chunks):
             (folder / own).write(f"{index:05}.safetensors", serialise(chunk))

@@ -107,11 +107,15 @@ class RunFolder:
 
     def write_rollouts(self, stem: str, groups: list[Group], extras: list[dict[str, Any]]) -> None:
         """`extras` hold each group's `advantages` in training, and its `set` in evaluation."""
-        visuals = (episode.paths[-1].visual for group in groups for episode in group.episodes)
+        visuals = (
+            p.visual for group in groups for episode in group.episodes for p in episode.paths
+        )
         folder = Folder.at(self.path / ROLLOUTS / IMAGES)
         for key, picture in {p.key: p for v in visuals if v for p in v.pictures}.items():
             if not folder.has(name := f"{key:016x}.jpg"):
                 folder.write(name, picture.thumbnail)
+        if self._settings.mixture:
+            extras = [{"part": g.task.part} | e for g, e in zip(groups, extras, strict=True)]
         rows = (_rollout(group, **extra) for group, extra in zip(groups, extras, strict=True))
         Folder.at(self.path / ROLLOUTS).write(f"{stem}.jsonl", _lines(rows))
 
@@ -134,6 +138,7 @@ def _rollout(group: Group, advantages: list[float] | None = None, **labels: str)
             "ending": episode.ending,
             "versions": sorted(set(episode.versions.tolist())),
             "extras": {name: values[index] for name, values in scores.extras.items()},
+            **_calls(episode, asked),
         }
         for index, episode in enumerate(group.episodes)
     ]
@@ -142,17 +147,29 @@ def _rollout(group: Group, advantages: list[float] | None = None, **labels: str)
     return labels | place | {"prompt": prompt, "completions": completions}
 
 
+def _calls(episode: Episode, asked: list[Message]) -> dict[str, Any]:
+    """An agent's, and its own prompt if that isn't the group's."""
+    if not episode.calls:
+        return {}
+    own = {} if episode.prompt == asked else {"prompt": _with_files([*episode.prompt], episode)}
+    return own | {"calls": [call._asdict() for call in episode.calls]}
+
+
 def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
-    """Points each image part at its thumbnail."""
-    if (visual := episode.paths[-1].visual) is None:
-        return messages
-    files = (f"{IMAGES}/{picture.key:016x}.jpg" for picture in visual.pictures)
+    """Points each image part at its thumbnail. An agent's name theirs, and others come in order."""
+    visual = episode.paths[-1].visual if episode.paths else None
+    keys = (picture.key for picture in (visual.pictures if visual else ()))
 
-    def parts(content: Any) -> Any:
-        if isinstance(content, str):
-            return content
-        return [
-            part | {"file": next(files)} if part["type"] == "image" else part for part in content
-        ]
+    def filed(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image":
+            return part
+        key = part["key"] if "key" in part else next(keys)
+        return {"type": "image", "file": f"{IMAGES}/{key:016x}.jpg"}
 
-    return [message | {"content": parts(message.get("content", ""))} for message in messages]
+    def shown(message: Message) -> Message:
+        content = message.get("content", "")
+        return (
+            message if isinstance(content, str) else message | {"content": [*map(filed, content)]}
+        )
+
+    return list(map(shown, messages))

@@ -101,7 +101,7 @@ def _trl_arguments(
             max_steps=request.max_steps,
             epoch=request.epoch,
             max_completion_length=request.max_completion_length,
-            _longest_replies=[max(map(len, turns)) for turns in replies],
+            _longest_replies=[max(map(len, turns), default=0) for turns in replies],
         ),
         "log_metric": outcome.log_metric,
         "log_extra": outcome.log_extra,
@@ -125,6 +125,9 @@ def _verl_scores(results: list[Any], outcome: Outcome) -> list[Any]:
     rows = [r if isinstance(r, Mapping) and "score" in r else {"score": r} for r in results]
     for key in dict.fromkeys(key for row in rows for key in row if key != "score"):
         outcome.log_extra(key, [row.get(key) for row in rows])
+        for value in outcome.extras[str(key)]:
+            if isinstance(value, int | float):
+                outcome.log_metric(key, value)
     return [row["score"] for row in rows]
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from env_runners.engines.sampling import draw
-from env_runners.episodes.player import Player, Rules
+from env_runners.episodes.player import Player
+from env_runners.episodes.rules import Rules
 from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
 from learner.plan.recipe import Recipe
@@ -27,7 +28,7 @@ def first_tokens(rig, count=200, **sampling):
 
 def learners_samples(rig, size, max_tokens):
     """Plays a group, and returns it with what a learner would be sent."""
-    player = Player(Rules([], 1, 1, 400), rig.chat, rig.engine)
+    player = Player(Rules(rig.chat, [], 1, 1, 400), rig.engine)
     group = asyncio.run(
         player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )

@@ -1,11 +1,14 @@
 """Gymnasium envs, through whole runs."""
 
+import math
+import threading
 import time
 from itertools import pairwise
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from env_runners import TextActions
 from env_runners.episodes.observations import to_turn
@@ -243,3 +246,58 @@ def test_dr_grpo_divides_by_what_a_whole_episode_may_sample(build):
     dapo, dr_grpo = (build(loss_type=loss, **keys).train() for loss in ("dapo", "dr_grpo"))
     share = dapo["completions/tokens"] / (8 * 3 * 6)
     assert dr_grpo["grad_norm"] == pytest.approx(dapo["grad_norm"] * share, rel=1e-4)
+
+
+def test_the_numbers_in_an_envs_info_are_metrics_and_nothing_else_in_it_matters(build, tmp_path):
+    class Chatty(Counting):
+        def reset(self, **keys):
+            return super().reset(**keys)[0], {"level": np.int64(4), "won": 7}
+
+        def step(self, action):
+            *outcome, _ = super().step(action)
+            loop = {"lock": threading.Lock(), "board": np.eye(2), 3: 10**999, "nan": math.nan}
+            loop["again"] = loop
+            odd = {"message": self, "invalid_action": np.zeros(2), "odd": loop}
+            known = {"won": self.turn == 3, "episode": {"r": torch.tensor(0.5)}}
+            return *outcome, None if self.turn == 2 else odd | known
+
+    algorithm = build(env=Chatty, output_dir=tmp_path, max_eval_prompts=2, **NO_DATA)
+    for figures in (algorithm.train(), algorithm.evaluate()):
+        own = {key: value for key, value in figures.items() if key.startswith("env/")}
+        assert own == {"env/level": 4, "env/won": 1, "env/episode/r": 0.5}
+        assert figures["episodes/failed"] == figures["episodes/invalid_actions"] == 0
+    assert rollouts(tmp_path)[0][0]["completions"][0]["messages"][0]["role"] == "assistant"
+
+
+def test_a_turn_costs_only_its_new_tokens(build, tmp_path):
+    folder = save_tiny_model(tmp_path, max_position_embeddings=4096)
+    keys = {
+        "num_generations": 2,
+        "prompts_per_iteration": 1,
+        "max_completion_length": 2,
+        "lr": 0.02,
+    }
+    algorithm = build(
+        model_id=folder, env=Counting, env_config={"turns": 100}, max_turns=100, **NO_DATA, **keys
+    )
+    read = []
+    embedding = algorithm.env_runner.engine.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda module, ids, output: read.append(ids[0].numel()))
+    first = algorithm.train()
+    assert first["episodes/mean_turns"] == 100
+    assert sum(read) < 1.1 * first["num_tokens"]
+    assert max(first[GAP], algorithm.train()[GAP]) < 1e-3
+
+
+def test_a_huge_observation_ends_its_episode_without_being_tokenised(build, monkeypatch):
+    algorithm, lengths = build(env=Counting, env_config={"padding": 10**7}, **NO_DATA), []
+    kind = type(algorithm.env_runner.engine.spec.chat.tokenizer)
+    encode = kind._encode_plus
+
+    def watched(self, text, *args, **kwargs):
+        lengths.append(len(text))
+        return encode(self, text, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "_encode_plus", watched)
+    assert algorithm.train()["episodes/context"] == 8
+    assert 1000 < max(lengths) < 10_000

@@ -9,12 +9,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from env_runners.episodes.infos import MESSAGE
+from env_runners.episodes.tool_templates import call_reader
 from env_runners.episodes.tools import ToolEnv
 from env_runners.prompts.chat import Context, Turn
 from env_runners.prompts.images import open_photo
 from env_runners.prompts.turns import QUESTION, calling
 from learner.models import source
-from learner.models.tool_templates import call_reader, load_tools
+from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 from tests.folders import END, EOS, TEMPLATE, save_tiny_model, tiny_tokenizer
@@ -83,7 +85,7 @@ def test_a_call_is_read_back_and_answered_as_the_template_would(name):
 
     results, _, _, _, info = tool_env(chat).step(chat.decode(ids))
     assert [result["content"] for result in results] == [book(**arguments) for arguments in calls]
-    assert not info["invalid_action"] and info["message"]["content"] == ""
+    assert not info["invalid_action"] and info[MESSAGE]["content"] == ""
     if name.startswith("glm"):  # Its model ends a call with what begins the result.
         ids += chat.tokenizer.encode("<|observation|>", add_special_tokens=False)
     assert ids[-1] in chat.eos_ids
@@ -99,7 +101,7 @@ def test_gpt_oss_may_name_its_tool_after_the_channel():
     )
     env = tool_env(chat_of("gptoss", tools=[book]))
     (result,), *_, info = env.step(thought + header + json.dumps(arguments))
-    assert (result["content"], info["message"]["content"]) == (book(**arguments), thought)
+    assert (result["content"], info[MESSAGE]["content"]) == (book(**arguments), thought)
     assert env.step(thought + header + json.dumps(arguments)[:20])[4]["invalid_action"]
 
 

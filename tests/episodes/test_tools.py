@@ -4,11 +4,14 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gymnasium as gym
 import pytest
 import torch
 
 from env_runners.episodes.calls import CallReader
 from env_runners.episodes.tools import ToolEnv
+from learner.models.tool_schemas import load_tools
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import rollouts
@@ -82,8 +85,16 @@ def test_each_call_is_answered(reply, results):
         "<tool_call>[1]</tool_call>",
         "<tool_call>divide(1, 2)</tool_call>",
         f"<tool_call>{'[' * 100_000}</tool_call>",
+        *(
+            f'<tool_call>{{"name": "divide", "arguments": {{"a": {value}}}}}</tool_call>'
+            for value in ("1e999", r'"\ud800"', *("[" * n + "]" * n for n in (300, 5000)))
+        ),
+        *(
+            f"<tool_call><function=divide><parameter=a>{value}</parameter></function></tool_call>"
+            for value in ("1e999", r"'\ud800'", "[" * 5000 + "]" * 5000)
+        ),
     ],
-    ids=lambda reply: reply[11:40],
+    ids=lambda reply: reply[11:60],
 )
 def test_a_malformed_call_goes_back_to_the_model(reply):
     (message,), _, terminated, _, info = step(reply)
@@ -96,8 +107,11 @@ def test_a_reply_with_no_call_outside_its_reasoning_ends_the_episode():
     assert step(f"<think>{call(a=1)}</think>It is 4.")[2]
 
 
-def save_caller(folder):
-    """A real model that picks its next token by the last one: a call, or an end, evenly."""
+def save_caller(folder, noise=0.0):
+    """A real model that picks its next token by the last one: a call, or an end, evenly.
+
+    With `noise`, its log-probs also depend on all that it has read.
+    """
     from transformers import AutoModelForCausalLM
 
     save_tiny_model(folder, template=TEMPLATE, tie_word_embeddings=False)
@@ -110,6 +124,8 @@ def save_caller(folder):
         model.model.embed_tokens.weight[:, 0] = 1
         model.model.embed_tokens.weight[asks] = torch.eye(64)[1]
         model.lm_head.weight[[asks, END], 0] = model.lm_head.weight[END, 1] = 4
+        for parameter in model.parameters():
+            parameter += noise * torch.randn_like(parameter)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -177,3 +193,84 @@ def test_a_tools_errors_are_counted(build, tmp_path):
     calls = 16 * result["episodes/mean_turns"] - result["episodes/terminated"]
     assert result["episodes/tool_errors"] == calls > 0
     assert result["episodes/invalid_actions"] == result["episodes/failed"] == 0
+
+
+SCHEMA = {
+    "type": "function",
+    "function": {"name": "divide", "parameters": {"properties": {"a": {}}, "required": ["a"]}},
+}
+
+
+class Desk(gym.Env):
+    """Runs the calls that it is given, and pays for each. A reply with none ends it."""
+
+    def __init__(self, answer=lambda results: results):
+        self.answer = answer
+
+    def reset(self, *, seed=None, options=None):
+        return "Divide.", {}
+
+    def step(self, action):
+        results = [str(divide(**call["arguments"])) for call in action.tool_calls]
+        return self.answer(results), len(results), not results, False, {"saw": len(action)}
+
+
+def halve(a: int) -> str:
+    """Halves.
+
+    Args:
+        a: A number.
+    """
+    return f"{a / 2}\ud800"
+
+
+@pytest.mark.parametrize(
+    ("answer", "contents"),
+    [
+        (lambda results: results, ["2.0", "4.0"]),
+        (lambda results: [{"role": "tool", "content": r} for r in results], ["2.0", "4.0"]),
+        (" and ".join, ["2.0 and 4.0"]),
+    ],
+    ids=["texts", "messages", "one text"],
+)
+def test_an_env_answers_the_calls_to_its_schemas_beside_the_functions(answer, contents):
+    tools, schemas = load_tools(Settings(env=Desk, tools=[SCHEMA, halve]))
+    env = ToolEnv(tools, schemas, CallReader(), lambda: Desk(answer))
+    results, reward, *_, info = env.step(call(a=2) + call("halve", a=1) + call(a=4) + call(b=1))
+    malformed = "Error: the call is malformed: missing a required argument: 'a'"
+    assert [r["content"] for r in results] == [contents[0], halve(1), *contents[1:], malformed]
+    assert (results[0]["name"], reward, info["invalid_action"]) == ("divide", 2, True)
+    assert env.step(call("halve", a=1))[1:3] == (None, False)  # The env wasn't stepped.
+    assert env.step("Done.")[1:3] == (0, True)
+
+
+@pytest.mark.parametrize("runs_it", ["env", "function"])
+def test_an_env_and_tools_train_together(build, tmp_path, runs_it):
+    @functools.wraps(divide)
+    def odd(a, b=1):
+        return "1.5\ud800"
+
+    def calls(completions):
+        return [sum(m["role"] == "tool" and "1.5" in m["content"] for m in c) for c in completions]
+
+    keys = {"model_id": save_caller(tmp_path / "model"), "output_dir": tmp_path / "run"}
+    keys |= {"tools": [SCHEMA if runs_it == "env" else odd], "num_generations": 8}
+    result = build(env=Desk, dataset=None, rewards=[calls], **keys).train()
+    assert result["rewards/calls/mean"] == result["episodes/mean_turns"] - 1 > 0
+    assert result["rewards/env/mean"] == result["rewards/calls/mean"] * (runs_it == "env")
+    assert result["episodes/terminated"] == 16 and "env/saw" in result
+    assert result["sampling/sampling_logp_difference/max"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"tools": [SCHEMA]}, "divide is a schema, which an env must run"),
+        ({"tools": [SCHEMA, divide], "env": Desk}, "two named divide"),
+        ({"tools": [{"type": "web_search"}], "env": Desk}, "isn't a function's schema"),
+        ({"tools": [{"name": "a", "input_schema": {}}], "env": Desk}, "go under parameters"),
+    ],
+)
+def test_a_schema_that_cannot_work_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        load_tools(Settings(**keys))

@@ -23,7 +23,7 @@ def page(name):
 
 
 def test_every_key_is_listed_with_its_default():
-    rows = re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", page("config"), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` (?:† )?\| `([^`]*)` \|", page("config"), re.MULTILINE)
     listed = [(key, YAML(typ="safe").load(default)) for key, default in rows]
     assert sorted(listed) == sorted(Settings())
 

@@ -104,3 +104,28 @@ def test_markup_stays_text_and_fits_a_phone(show, tmp_path):
 def test_a_run_with_no_iteration_says_so(show, tmp_path):
     text = show(write_run(tmp_path / "run")).inner_text("main")
     assert "Nothing to draw yet" in text and "No rollouts yet" in text
+
+
+def test_an_agents_calls_and_a_mixtures_parts_are_told_apart(show, tmp_path):
+    def said(*texts):
+        return [{"role": ("assistant", "user")[n % 2], "content": t} for n, t in enumerate(texts)]
+
+    links = [(0, None, 1), (2, 1, 3), (4, 1, 5), (6, None, 7)]
+    tokens = {"prompt_tokens": 9, "completion_tokens": 2}
+    calls = [dict(zip(("start", "follows", "reply"), link, strict=True)) | tokens for link in links]
+    played = completion(messages=said("A", "Sure?", "B", "Why?", "C", "Sum up", "D"), calls=calls)
+    other = played | {"prompt": [{"role": "user", "content": "Its own prompt"}]}
+    groups = [group(completions=[played, other]) | {"part": "solve"}, group() | {"part": MARKUP}]
+    lines = [healthy(i) | {"mixture/solve/reward": i, "env/won": 0.5} for i in range(1, 4)]
+    page = show(write_run(tmp_path / "run", lines, {"000001": groups}))
+
+    assert {"Reward by part", "Env: won"} < set(page.locator("#curves h3").all_inner_texts())
+    page.select_option("#part", "solve")
+    assert page.inner_text("#position") == "1 of 1"
+    first, second = (
+        " ".join(t.split()) for t in page.locator(".completion .scroll").all_inner_texts()
+    )
+    assert first.startswith("Call 1 · 9 tokens in, 2 out assistant A Call 2 · 9 tokens in")
+    assert "B Call 3 · branches from the reply to call 1 · 9 tokens in, 2 out user Why?" in first
+    assert "C Call 4 · starts a new conversation" in first
+    assert second == first.replace("assistant A", "user Its own prompt assistant A")

@@ -7,22 +7,15 @@ import numpy as np
 import pytest
 
 from env_runners.prompts.row import Row
-from env_runners.records import MAIN, Episode, Group, Sampling, Task, TokenPath
-from env_runners.runner import GRPOEnvRunner
-from learner import GRPOConfig
+from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.losses import LOSSES
 from learner.core.policy import FAST, Policy
 from learner.core.update import Work
-from learner.plan import specs
-from learner.plan.budget import budget
-from learner.plan.placement import place
-from learner.plan.plan import Plan
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
 from tests import tiny
 from tests.core.test_update import UNCORRECTED, gradient_of
-from tests.runs import tiny_config
 
 
 def path(ids, sampled):
@@ -73,24 +66,3 @@ def test_each_token_has_an_advantage_of_its_own():
     logprobs = tiny.own_logprobs(model, sample.ids, sample.trained)
     (-0.5 * (logprobs[0] - 3 * logprobs[2])).backward()
     assert tiny.relative_error(recorder.gradients[0], tiny.gradient(model)) < 1e-5
-
-
-def test_a_task_is_played_and_scored_by_the_part_that_it_names(local_ray, model_folder):
-    from tests.episodes.test_envs import Counting
-
-    plan = Plan.of(tiny_config(model_id=model_folder).settings())
-    game = Plan.of(tiny_config(model_id=model_folder, env=Counting, rewards=[]).settings())
-    placement = place(plan.settings, [{"CPU": 2}])
-    spec = specs.runner_spec(plan, placement, budget(plan.workload, placement, None, None))
-    runner, task, groups = GRPOEnvRunner(config=GRPOConfig()), next(plan.training.tasks()), {}
-    try:
-        runner.start(spec._replace(parts=spec.parts | {"game": game.rules}))
-        runner.on_engine(type(runner.engine).keep_weights)
-        groups |= runner.sample({MAIN: task, "game": replace(task, part="game")}).groups
-        while len(groups) < 2:
-            groups |= runner.sample(wait_s=1).groups
-    finally:
-        runner.stop()
-    turns = {name: len(group.episodes[0].replies) for name, group in groups.items()}
-    assert turns == {MAIN: 1, "game": 3}
-    assert [list(groups[name].scores.by_function) for name in (MAIN, "game")] == [["low_ids"], []]

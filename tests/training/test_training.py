@@ -242,3 +242,12 @@ def test_a_run_says_which_of_its_keys_have_no_effect(build, said):
         "checkpoint_interval",
     ]
     assert logging.getLogger("ray.rllib").level == logging.ERROR
+
+
+def test_a_sampler_with_no_finite_log_prob_stops_the_run(build):
+    algorithm = build()
+    engine = algorithm.env_runner.engine
+    step = engine._step
+    engine._step = lambda: [(key, token, float("nan")) for key, token, _ in step()]
+    with pytest.raises(RuntimeError, match="No token has a finite log-prob"):
+        algorithm.train()

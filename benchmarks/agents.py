@@ -1,0 +1,143 @@
+"""What an agent of 20 calls with a growing history costs: at the endpoint, and in the update.
+
+Both go through the real endpoint, whose engine answers at once with a fixed text.
+"""
+
+import argparse
+import asyncio
+import http.client
+import json
+import random
+from contextlib import closing
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+
+from benchmarks.figures import in_turns, print_table, seconds, spread
+from benchmarks.padded import padded_update
+from benchmarks.update import LR, tree_update
+from env_runners.episodes.agents.endpoint import Endpoint
+from env_runners.episodes.agents.history import History
+from env_runners.episodes.agents.session import Session, Setup
+from env_runners.episodes.rules import Rules
+from env_runners.prompts.chat import Chat
+from env_runners.records import Sampling
+from learner.cli.rehearsal import Canned
+from learner.core import attention
+from learner.core.samples import Sample
+from learner.models.source import ModelSource, inspect_model
+from learner.settings.validation import Settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = Path(__file__).parents[1] / "examples" / "tools.jinja"
+CALLS = 20
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks a word up."}}]
+CALL = '<tool_call>{"name": "look", "arguments": {"word": "next"}}</tool_call><|im_end|>'
+WORDS = ["the", "of", "river", "number", "house", "between", "light", "and", "found", "small"]
+
+
+def converse(base_url: str, key: str, words: int) -> dict[str, float]:
+    """On a bare client, whose own time is next to nothing. The last call's is what counts."""
+    rng = random.Random(key)
+    with closing(http.client.HTTPConnection(urlsplit(base_url).netloc)) as connection:
+
+        def ask(messages: list[dict]) -> tuple[dict, float]:
+            body, replies = json.dumps({"messages": messages, "tools": TOOLS}).encode(), []
+
+            def call() -> None:
+                headers = {"Authorization": f"Bearer {key}"}
+                connection.request("POST", "/v1/chat/completions", body, headers)
+                replies.append(connection.getresponse().read())
+
+            taken = seconds(call)
+            return json.loads(replies[0]), 1000 * taken
+
+        messages: list[dict] = [{"role": "user", "content": " ".join(rng.choices(WORDS, k=words))}]
+        for _ in range(CALLS):
+            reply, continued = ask(messages)
+            said = reply["choices"][0]["message"]
+            result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"]}
+            messages += [said, result | {"content": " ".join(rng.choices(WORDS, k=words))}]
+        _, rewritten = ask([{"role": "user", "content": "Begin."}, *messages[1:-2]])
+    return {"tokens": reply["usage"]["prompt_tokens"], "goes on": continued, "rewrites": rewritten}
+
+
+async def play(chat: Chat, episodes: int, words: int) -> list[tuple[History, dict[str, float]]]:
+    rules, played = Rules(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
+    setup = cache(partial(Setup, chat))
+    with closing(Endpoint()) as endpoint:
+        for seed in range(episodes):
+            session = Session(rules, setup, Canned(chat, CALL), Sampling(64), seed, {})
+            with endpoint.serving(session) as key:
+                figures = await asyncio.to_thread(converse, endpoint.base_url, key, words)
+            played.append((session.history, figures))
+    return played
+
+
+def endpoint_rows(chat: Chat) -> list[dict[str, str]]:
+    figures = [own for _, own in asyncio.run(play(chat, 31, 380))[1:]]
+    history = {"Tokens of history": f"{figures[0]['tokens']:,}"}
+    return [
+        {"The call": kind, **history, "Milliseconds": spread([own[kind] for own in figures])}
+        for kind in ("goes on", "rewrites")
+    ]
+
+
+def _sample(ids: np.ndarray, trained: np.ndarray, group: int) -> Sample:
+    ones = np.ones(len(trained))
+    return Sample(ids, trained, 0 * ones, ones > 0, ones, ones / 1000, group)
+
+
+def update_rows(
+    source: ModelSource, episodes: int, words: int, rounds: int
+) -> list[dict[str, str]]:
+    together, alone = [], []
+    for group, (history, _) in enumerate(asyncio.run(play(source.chat, episodes, words))):
+        history.exchanges.pop()  # the rewritten one
+        together += [_sample(path.ids, path.sampled, group) for path in history.paths()]
+        for one in history.exchanges:
+            ids = np.array(one.onward.ids)
+            alone.append(_sample(ids, np.arange(len(one.prompt.ids), len(ids)), group))
+    gpu = torch.cuda.is_available()
+    dtype = torch.bfloat16 if gpu else torch.float32
+    model = source.spec.load(torch.float32).to("cuda:0" if gpu else "cpu")
+    own = model.config._attn_implementation
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
+    # On a CPU the padded loop is fastest with one sequence at a time.
+    padded = partial(padded_update, model, optimizer, alone, 16_384 if gpu else 1, dtype)
+    ours = partial(tree_update(model, dtype, 16_384, optimizer), together)
+
+    def turn(implementation: str, step: partial) -> float:
+        model.set_attn_implementation(implementation)
+        return seconds(lambda: (step(), torch.get_device_module(model.device).synchronize()))
+
+    ways = {"Each call alone": (own, padded, alone), "Cohort": (attention.NAME, ours, together)}
+    taken = in_turns({way: partial(turn, *how[:2]) for way, how in ways.items()}, rounds)
+    return [
+        {
+            "Update": way,
+            "Tokens computed": f"{sum(len(sample.inputs) for sample in samples):,}",
+            "Seconds": spread(taken[way]),
+            "Speed-up": f"{median(taken['Each call alone']) / median(taken[way]):.1f}",
+        }
+        for way, (*_, samples) in ways.items()
+    ]
+
+
+def main() -> None:
+    parser, gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--episodes", type=int, default=8 if gpu else 1)
+    parser.add_argument("--words", type=int, default=360 if gpu else 20, help="in a tool's result")
+    options = parser.parse_args()
+    source = inspect_model(Settings(model_id=MODEL, chat_template=str(TEMPLATE)))
+    print_table(endpoint_rows(source.chat))
+    print_table(update_rows(source, options.episodes, options.words, options.rounds))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""The HTTP server that a runner's agents call: OpenAI's chat completions, on loopback."""
+
+import asyncio
+import resource
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from env_runners.episodes.agents.replies import as_events
+from env_runners.episodes.agents.requests import Refusal
+from env_runners.episodes.agents.session import Session
+from env_runners.prompts.row import MAX_ROW_BYTES
+
+MODEL = "policy"
+BACKLOG = 4096  # Connections wait here through a decoding step.
+
+
+class Endpoint:
+    """Runs on the engine's event loop. A key tells which episode a request is of."""
+
+    def __init__(self) -> None:
+        # Each episode takes a connection, and the usual soft limit is 1,024.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._sessions: dict[str, Session] = {}
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
+        self.base_url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
+        self._handler = web.Server(self._handle, handler_cancellation=True, access_log=None)
+        serving = asyncio.get_running_loop().create_server
+        self._server = asyncio.create_task(
+            serving(self._handler, sock=self._socket, backlog=BACKLOG)
+        )
+
+    @contextmanager
+    def serving(self, session: Session) -> Iterator[str]:
+        """Gives the session's key."""
+        self._sessions[key := f"sk-{secrets.token_hex(16)}"] = session
+        try:
+            yield key
+        finally:
+            self._sessions.pop(key).close()
+
+    async def _handle(self, http: web.BaseRequest) -> web.Response:
+        key = http.headers.get("Authorization", "").removeprefix("Bearer ")
+        try:
+            if (session := self._sessions.get(key)) is None:
+                raise Refusal(
+                    "Use the api_key of a running episode.", "invalid_api_key", status=401
+                )
+            return await self._route(http, session)
+        except Refusal as refusal:
+            if session and refusal.param and not session.limit:  # An agent may swallow the error.
+                topic = refusal.param.partition(".")[0]
+                session.notes[topic] = f"An agent's call was refused for its {topic}:\n{refusal}"
+            return web.json_response(refusal.body, status=refusal.status)
+
+    async def _route(self, http: web.BaseRequest, session: Session) -> web.Response:
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "cohort"}
+        if (http.method, http.path) == ("GET", "/v1/models"):
+            return web.json_response({"object": "list", "data": [model]})
+        if (http.method, http.path) == ("GET", f"/v1/models/{MODEL}"):
+            return web.json_response(model)
+        if (http.method, http.path) != ("POST", "/v1/chat/completions"):
+            wanted = "Set the client to use POST /v1/chat/completions."
+            raise Refusal(f"There is no {http.method} {http.path}. {wanted}", status=404)
+        try:
+            body = await http.clone(client_max_size=MAX_ROW_BYTES).read()
+        except web.HTTPRequestEntityTooLarge:
+            session.limit = "context"
+            too_large = f"The request is over {MAX_ROW_BYTES >> 20} MiB."
+            raise Refusal(too_large, "context_length_exceeded") from None
+        is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
+        try:
+            request, answer = await session.ask(body, is_retry)
+        except Refusal:
+            raise
+        except Exception as error:  # It ends the episode's task, and isn't held against the agent.
+            if not session.fault.done():
+                session.fault.set_exception(error)
+            raise Refusal(f"The runner failed: {error}", status=500) from None
+        if not request.stream:
+            return web.json_response(answer)
+        events = as_events(answer, bool(request.stream_options.get("include_usage")))
+        return web.Response(body=events, content_type="text/event-stream")
+
+    def close(self) -> None:
+        if self._server.done():
+            self._server.result().close()
+        else:
+            self._server.cancel()
+            self._socket.close()
+        for connection in self._handler.connections:
+            connection.force_close()

@@ -1,0 +1,87 @@
+"""Sampled text as OpenAI's reply: its thought, its content and its calls, whole or as a stream."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from env_runners.episodes.calls import CallReader, Schemas, as_tool_call
+from env_runners.prompts.row import Message
+from env_runners.records import derive_seed
+from rewards.thoughts import after_thinking, split_thought, without_markers
+
+
+class Said(NamedTuple):
+    """A reply, read."""
+
+    thought: str  # with its markers
+    content: str
+    tool_calls: list[dict[str, Any]]
+    malformed: bool = False
+    stopped: bool = False  # at one of the request's stop strings
+
+    @property
+    def message(self) -> Message:
+        """As the agent will send it back."""
+        calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.content, **calls}
+
+
+def read_reply(
+    text: str, stops: tuple[str, ...], reader: CallReader | None, schemas: Schemas, seed: int
+) -> Said:
+    end = min((text.index(stop) for stop in stops if stop in text), default=None)
+    text, stopped = text[:end], end is not None
+    own, attempts = reader.split(text) if reader else (text, [])
+    try:
+        calls = [call for one in attempts for call in reader.parse(one, schemas)] if reader else []
+    except ValueError:  # It stays in the content, where the agent can see it.
+        own, calls = text, []
+    thought, content = split_thought(own)[0], after_thinking(own)
+    # Mistral's templates take only ids of nine letters and digits.
+    ids = (f"{derive_seed(seed, index):016x}"[-9:] for index in range(len(calls)))
+    written = [{"id": key} | as_tool_call(call) for key, call in zip(ids, calls, strict=True)]
+    content = content.strip() if thought or calls else content
+    return Said(thought, content, written, bool(attempts) and not calls, stopped)
+
+
+def choice(index: int, said: Said, cut: bool) -> dict[str, Any]:
+    message: Message = {"role": "assistant", "content": said.content, "refusal": None}
+    if said.tool_calls:
+        message["content"] = said.content or None
+        message["tool_calls"] = [
+            call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+            for call in said.tool_calls
+            for function in [call["function"]]
+        ]
+    if thought := without_markers(said.thought):
+        message |= dict.fromkeys(("reasoning_content", "reasoning"), thought)  # Clients differ.
+    reason = "length" if cut and not said.stopped else "tool_calls" if said.tool_calls else "stop"
+    return {"index": index, "message": message, "finish_reason": reason, "logprobs": None}
+
+
+def completion(
+    name: str, model: str, choices: list[dict[str, Any]], read: int, sampled: int
+) -> dict[str, Any]:
+    usage = {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
+    head = {"id": f"chatcmpl-{name}", "object": "chat.completion", "created": int(time.time())}
+    return head | {"model": model, "choices": choices, "usage": usage}
+
+
+def as_events(whole: dict[str, Any], with_usage: bool) -> bytes:
+    """A reply is sent once it is whole, since only then is it known what in it is a call."""
+    head = whole | {"object": "chat.completion.chunk", "usage": None}
+    chunks = [head | {"choices": [part]} for one in whole["choices"] for part in _deltas(one)]
+    chunks += [head | {"choices": [], "usage": whole["usage"]}] * with_usage
+    return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"]).encode()
+
+
+def _deltas(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    message, head = whole["message"], {"index": whole["index"], "finish_reason": None}
+    thought = {key: value for key, value in message.items() if key.startswith("reasoning")}
+    yield head | {"delta": {"role": "assistant", **thought}}
+    if message["content"] is not None:
+        yield head | {"delta": {"content": message["content"]}}
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield head | {"delta": {"tool_calls": [{"index": index, **call}]}}
+    yield head | {"delta": {}, "finish_reason": whole["finish_reason"]}

@@ -1,0 +1,205 @@
+"""A request for a chat completion, in OpenAI's form: checked, and put as chat templates want it."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import jiter
+from pydantic import BaseModel, Field, ValidationError
+
+from env_runners.episodes.calls import tool_schema
+from env_runners.prompts.row import Message
+from rewards.errors import InputError
+
+# The run's own settings decide these, or the learner's log-probs would be of another policy.
+OVERRIDDEN = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "seed"}
+    | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
+)
+# These change nothing about a reply.
+UNUSED = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+)
+# These may be sent only with the value that asks for nothing.
+UNSUPPORTED: dict[str, Any] = {
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "logprobs": False,
+    "top_logprobs": 0,
+    "logit_bias": {},
+}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+Count = Annotated[int, Field(ge=1)]
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class Refusal(Exception):
+    """An error for the agent, which is no fault of the run's."""
+
+    def __init__(
+        self, message: str, code: str | None = None, param: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+        kind = "invalid_request_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _ToolCall(BaseModel):
+    id: str = ""
+    function: _Function
+
+
+class _NamedChoice(BaseModel):
+    type: Literal["function"]
+    function: _Function
+
+
+class _ImageAddress(BaseModel):
+    url: str
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _ImageAddress | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+class _Message(BaseModel):
+    """Clients send a reply back with all its fields, so those not named here are passed over."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = (
+        None
+    )
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class ChatRequest(BaseModel, extra="forbid"):
+    model: str = ""  # Any name gets the model in training.
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    stop: Annotated[list[Stop], Field(max_length=64)] | Stop = []
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    n: Annotated[Count, Field(le=128)] = 1
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}  # vLLM's
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
+    @property
+    def setup(self) -> str:
+        """All that the template gets beside the messages, as JSON: tools by name, and keywords."""
+        try:
+            schemas = {schema["name"]: schema for schema in map(tool_schema, self.tools)}
+        except InputError as error:
+            raise Refusal(str(error), param="tools") from None
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return json.dumps([schemas, effort | self.chat_template_kwargs])
+
+    def must_call(self, known: list[str]) -> list[str]:
+        """The tools of which the reply has to call one, if any."""
+        choice = self.tool_choice
+        if choice in ("auto", "none"):
+            return []
+        names = [choice.function.name] if isinstance(choice, _NamedChoice) else known
+        if not names or names[0] not in known:
+            raise Refusal("tool_choice asks for a tool that isn't in tools.", param="tool_choice")
+        return names
+
+    def history(self) -> list[Message]:
+        """An image part holds its address."""
+        names: dict[str | None, str] = {}  # Templates want a result's tool by name.
+        history = []
+        for given in self.messages:
+            message: Message = {"role": ROLES[given.role], "content": _content(given.content)}
+            if given.tool_calls:
+                message["tool_calls"] = [_as_template_call(call) for call in given.tool_calls]
+                names |= {call.id: call.function.name for call in given.tool_calls}
+            rest = {
+                "name": given.name or names.get(given.tool_call_id),
+                "tool_call_id": given.tool_call_id,
+                "reasoning_content": given.reasoning_content or given.reasoning,
+            }
+            history.append(message | {key: value for key, value in rest.items() if value})
+        return history
+
+
+def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
+    """Also gives the sampling options that it sets in vain."""
+    try:
+        given = jiter.from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise Refusal(f"The request isn't JSON: {error}.") from None
+    if not isinstance(given, dict):
+        raise Refusal("The request must be a JSON object.")
+    given = {key: value for key, value in given.items() if value is not None}
+    own = {k: v for k, v in given.items() if k not in OVERRIDDEN and k not in UNUSED}
+    for key, neutral in UNSUPPORTED.items():
+        if own.pop(key, neutral) != neutral:
+            raise _unsupported(key)
+    try:
+        return ChatRequest.model_validate(own), sorted(OVERRIDDEN & given.keys())
+    except ValidationError as error:
+        problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+        # pydantic also lists the members of a union that it tried.
+        steps = (str(step) for step in problem["loc"])
+        where = ".".join(step for step in steps if "[" not in step and not step.startswith("_"))
+        if problem["type"] == "extra_forbidden":
+            raise _unsupported(where) from None
+        raise Refusal(f"{where}: {problem['msg']}.", "invalid_value", where) from None
+
+
+def _unsupported(key: str) -> Refusal:
+    return Refusal(
+        f"{key} isn't supported in training. Leave it out.", "unsupported_parameter", key
+    )
+
+
+def _content(content: list[_TextPart | _ImagePart] | str | None) -> str | list[dict[str, str]]:
+    if not isinstance(content, list):
+        return content or ""
+    texts = [part.text for part in content if isinstance(part, _TextPart)]
+    if len(texts) == len(content):
+        return "\n".join(texts)  # as vLLM joins them, which is likely to serve the trained model
+    return [
+        {"type": "image", "url": part.url} if isinstance(part, _ImagePart) else part.model_dump()
+        for part in content
+    ]
+
+
+def _as_template_call(call: _ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or "{}"
+    try:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        arguments = jiter.from_json(text.encode(), allow_inf_nan=False)
+        json.dumps(arguments, allow_nan=False)
+    except ValueError as error:
+        raise Refusal(f"A tool call's arguments aren't JSON: {error}.", param="messages") from None
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}

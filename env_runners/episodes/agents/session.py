@@ -1,0 +1,209 @@
+"""One episode's side of the endpoint: from a request to its reply, within the run's limits."""
+
+import asyncio
+import json
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from env_runners.engines.base import Completion, Generating
+from env_runners.episodes.agents import replies
+from env_runners.episodes.agents.history import ROOT, Exchange, History
+from env_runners.episodes.agents.requests import ChatRequest, Refusal, read_request
+from env_runners.episodes.calls import CallReader, described
+from env_runners.episodes.rules import Rules
+from env_runners.episodes.tool_templates import call_opening, call_reader
+from env_runners.prompts.chat import Chat, Context, TooLong, Turn
+from env_runners.prompts.images import Photo, open_photo, read_image
+from env_runners.prompts.row import Message
+from env_runners.prompts.vision import Memo
+from env_runners.records import Ending, Sampling, derive_seed
+from env_runners.weights.routing import NO_ROUTES
+from rewards.errors import InputError
+
+
+class Setup:
+    """The run's chat, with a request's tools and template keywords."""
+
+    def __init__(self, chat: Chat, text: str) -> None:
+        self.text, (self.schemas, keywords) = text, json.loads(text)
+        options = chat.template_kwargs | keywords | described(self.schemas)
+        self.chat = replace(chat, template_kwargs=options)
+
+    @cached_property
+    def reader(self) -> CallReader | None:
+        return call_reader(self.chat, self.schemas) if self.schemas else None
+
+
+class _Prompt(NamedTuple):
+    setup: Setup
+    asked: list[Message]
+    nodes: list[int]
+    parent: Exchange | None
+    context: Context
+    reader: CallReader | None
+    opening: str  # of a call that the reply must make
+    prefill: str  # of the agent's own
+
+
+@dataclass(eq=False)
+class Attempt:
+    """A request, which goes on being answered if its client gives up, and may be asked again."""
+
+    request: ChatRequest
+    answer: asyncio.Task[tuple[dict[str, Any], list[Exchange]]]
+    listeners: int = 0
+    delivered: bool = False
+
+
+class Session:
+    def __init__(
+        self,
+        rules: Rules,
+        setups: Callable[[str], Setup],
+        engine: Generating,
+        sampling: Sampling,
+        seed: int,
+        memo: Memo,
+    ) -> None:
+        self._rules, self._setups, self._engine = rules, setups, engine
+        self._sampling, self._seed, self._memo = sampling, seed, memo
+        self._attempts: dict[bytes, list[Attempt]] = {}  # by the request's body
+        self._seen: Counter[int] = Counter()
+        self._photos: dict[str, Photo] = {}
+        self.history = History()
+        self.calls = 0
+        self.limit: Ending | None = None  # that the latest request ran into
+        self.notes: dict[str, str] = {}  # for the user, by topic
+        self.fault: asyncio.Future[None] = asyncio.Future()  # of the engine's, or Cohort's own
+
+    @property
+    def busy(self) -> bool:
+        """Whether the agent is waiting for the model."""
+        return any(one.listeners for same in self._attempts.values() for one in same)
+
+    async def ask(self, body: bytes, is_retry: bool) -> tuple[ChatRequest, dict[str, Any]]:
+        """The same request again is a retry if it says so, or if its client has given up."""
+        same = self._attempts.get(body, [])
+        undelivered = [one for one in same if not one.delivered]
+        earlier = [one for one in undelivered if not one.listeners]
+        earlier = earlier or ((undelivered or same[-1:]) if is_retry else [])
+        attempt = earlier[0] if earlier else self._begin(body)
+        attempt.listeners += 1
+        try:
+            answer, exchanges = await asyncio.shield(attempt.answer)
+        finally:
+            attempt.listeners -= 1
+        attempt.delivered = True
+        for exchange in exchanges:
+            exchange.delivered = True
+        return attempt.request, answer
+
+    def _begin(self, body: bytes) -> Attempt:
+        request, overridden = read_request(body)
+        for name in overridden:
+            self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
+        if self.calls >= (most := self._rules.max_turns):
+            self.limit = "turn_limit"
+            raise Refusal(f"This episode has made max_turns ({most}) calls.", "max_turns_exceeded")
+        try:
+            prompt = self._prompt(request)
+        except InputError as error:
+            raise Refusal(str(error), param="messages") from None
+        except TooLong:
+            self.limit = "context"
+            raise Refusal(
+                f"This model's maximum context length is {self._rules.max_prompt_length} tokens "
+                "(max_prompt_length), and the messages have more. Reduce their length.",
+                "context_length_exceeded",
+                "messages",
+            ) from None
+        self.calls, self.limit = self.calls + 1, None
+        # By what is asked, so that calls side by side get the same seeds in whichever order.
+        self._seen[mark := zlib.crc32(body)] += 1
+        seed = derive_seed(self._seed, mark, self._seen[mark])
+        attempt = Attempt(request, asyncio.create_task(self._answer(request, prompt, seed)))
+        self._attempts.setdefault(body, []).append(attempt)
+        return attempt
+
+    def _prompt(self, request: ChatRequest) -> _Prompt:
+        setup, limit = self._setups(request.setup), self._rules.max_prompt_length
+        chat, history, reader = setup.chat, self.history, setup.reader
+        asked = chat.complete(Turn(request.history())).messages
+        nodes = history.nodes(asked)
+        prefill = Turn(asked).prefill if chat.prefills else None
+        if prefill is not None:
+            asked, nodes = asked[:-1], nodes[:-1]
+        parent = history.latest(setup.text, asked, nodes)
+        known = len(parent.nodes) if parent else 0
+        photos = [self._take_photos(message) for message in asked]
+        turn = Turn(asked[known:], [photo for own in photos[known:] for photo in own])
+        if parent:
+            context = chat.follow(parent.onward, turn, self._memo, limit)
+        else:
+            context = chat.before_reply(turn, self._memo, limit)
+        required = request.must_call(list(setup.schemas))
+        opening = call_opening(chat, required) if required and not prefill else ""
+        if begun := opening or prefill:
+            context = chat.extend(context, begun, limit)
+        reader = None if request.tool_choice == "none" else reader
+        return _Prompt(setup, asked, nodes, parent, context, reader, opening, prefill or "")
+
+    def _take_photos(self, message: Message) -> list[Photo]:
+        """Leaves each one's key in the place of its address."""
+        photos = []
+        for part in () if isinstance(message["content"], str) else message["content"]:
+            if (url := part.pop("url", None)) is None:
+                continue
+            if not url.startswith("data:"):
+                raise InputError(f"images aren't fetched. Send {url[:80]} as a data: URL.")
+            if url not in self._photos:
+                self._photos[url] = open_photo(read_image(url))
+            photos.append(self._photos[url])
+            part["key"] = photos[-1].key
+        return photos
+
+    async def _answer(
+        self, request: ChatRequest, prompt: _Prompt, seed: int
+    ) -> tuple[dict[str, Any], list[Exchange]]:
+        ours, (ids, visual) = self._sampling, prompt.context
+        theirs = request.max_completion_tokens or request.max_tokens or ours.max_tokens
+        sampling = replace(
+            ours, max_tokens=min(ours.max_tokens, theirs), stop=ours.stop + request.stops
+        )
+        routes = prompt.parent.completion.routes if prompt.parent else NO_ROUTES
+        seeds = [derive_seed(seed, index) for index in range(request.n)]
+        calls = (self._engine.generate(ids, sampling, own, visual, routes, self) for own in seeds)
+        completions = await asyncio.gather(*calls)
+        pairs = zip(completions, seeds, strict=True)
+        exchanges = [self._exchange(request, prompt, *pair) for pair in pairs]
+        choices = []
+        for index, exchange in enumerate(exchanges):
+            self.history.add(exchange)
+            said = exchange.said._replace(
+                content=exchange.said.content.removeprefix(prompt.prefill)
+            )
+            choices.append(replies.choice(index, said, exchange.completion.cut))
+        sampled = sum(len(completion.ids) for completion in completions)
+        return replies.completion(f"{seed:x}", request.model, choices, len(ids), sampled), exchanges
+
+    def _exchange(
+        self, request: ChatRequest, prompt: _Prompt, completion: Completion, seed: int
+    ) -> Exchange:
+        setup, asked, nodes, parent, context, reader, opening, prefill = prompt
+        chat = setup.chat
+        text = chat.reply(context.ids, completion.ids, opening or prefill)
+        said = replies.read_reply(text, request.stops, reader, setup.schemas, seed)
+        if not request.parallel_tool_calls:
+            said = said._replace(tool_calls=said.tool_calls[:1])
+        nodes = nodes + self.history.nodes([said.message], nodes[-1] if nodes else ROOT)
+        readable = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
+        return Exchange(setup.text, asked, nodes, parent, context, completion, said, readable)
+
+    def close(self) -> None:
+        for attempt in (one for same in self._attempts.values() for one in same):
+            attempt.answer.cancel()
+        self._attempts.clear()

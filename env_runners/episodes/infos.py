@@ -1,0 +1,39 @@
+"""What Cohort reads from an env's `info`, which may hold anything."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+INVALID = "invalid_action"
+MESSAGE, TOOL_ERRORS = "cohort/message", "cohort/tool_errors"  # from `ToolEnv`
+MAX_DEPTH = 3
+LARGEST = 1e300  # so that a batch's sum is finite too
+
+
+def as_mapping(info: Any) -> Mapping[Any, Any]:
+    return info if isinstance(info, Mapping) else {}
+
+
+def is_invalid(info: Any) -> bool:
+    value = as_mapping(info).get(INVALID)
+    return bool(value if isinstance(value, str | list | tuple | dict) else _number(value))
+
+
+def numbers_in(info: Any, name: str = "env", depth: int = MAX_DEPTH) -> dict[str, float]:
+    """Under the names of metrics."""
+    if (number := _number(info)) is not None:
+        return {name: number}
+    found: dict[str, float] = {}
+    for key, value in as_mapping(info).items() if depth else ():
+        if key not in (INVALID, MESSAGE, TOOL_ERRORS):
+            found |= numbers_in(value, f"{name}/{key}", depth - 1)
+    return found
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, np.generic | np.ndarray | Tensor) and value.ndim == 0:
+        value = value.item()
+    return float(value) if isinstance(value, Real) and abs(value) < LARGEST else None  # type: ignore[operator]

@@ -1,0 +1,155 @@
+"""The episode loop: the model and an env take turns."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from env_runners.engines.base import Completion, Engine
+from env_runners.episodes import infos
+from env_runners.episodes.envs import TURN, EnvFailure, EnvThread
+from env_runners.episodes.observations import to_turn
+from env_runners.episodes.rules import Played, Rules, whole_row
+from env_runners.prompts.chat import Context, TooLong, Turn
+from env_runners.prompts.row import Message
+from env_runners.prompts.vision import Memo
+from env_runners.records import Dropped, Ending, Episode, Task, TokenPath, derive_seed
+from env_runners.weights.routing import NO_ROUTES, Routes
+from rewards.errors import InputError, blaming
+
+
+class _Step(NamedTuple):
+    turn: Turn
+    reward: float | None
+    ending: Ending | None
+    message: Message | None  # the reply, with its calls read
+    invalid: bool
+    tool_errors: int
+    metrics: dict[str, float]
+
+
+@dataclass(eq=False)
+class _Play:
+    """An episode in progress."""
+
+    first: Turn
+    context: Context
+    sampled: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    routes: Routes = NO_ROUTES
+    cut: bool = False
+    invalid_actions: int = 0
+    tool_errors: int = 0
+    ending: Ending = "failed"
+
+    def add(self, reply: Completion, text: str) -> None:
+        ids, visual = self.context
+        self.sampled += range(len(ids), len(ids) + len(reply.ids))
+        self.context = Context(ids + reply.ids, visual)
+        self.logprobs += reply.logprobs
+        self.versions += reply.versions
+        self.messages.append({"role": "assistant", "content": text})
+        self.routes = reply.routes
+        self.cut |= reply.cut
+
+    def episode(self) -> Episode:
+        ids, sampled, versions = map(np.array, (self.context.ids, self.sampled, self.versions))
+        logprobs = np.array(self.logprobs, dtype=np.float32)
+        path = TokenPath(ids, sampled, logprobs, versions, self.context.visual, self.routes)
+        reward = sum(self.rewards) if self.rewards else None
+        counts = self.invalid_actions, self.tool_errors
+        return Episode([path], self.messages, self.ending, self.cut, reward, *counts)
+
+
+class EnvEpisodes:
+    def __init__(self, rules: Rules, engine: Engine) -> None:
+        self._rules, self._chat, self._engine = rules, rules.chat, engine
+        self._envs: set[EnvThread] = set()
+
+    @property
+    def due(self) -> float:
+        return max((env.due for env in self._envs.copy()), default=0.0)
+
+    async def play(self, task: Task, index: int, shown: Turn, memo: Memo) -> Played | Dropped:
+        self._envs.add(env := EnvThread(self._rules.make_env, self._rules.timeout_s))
+        try:
+            try:
+                first, metrics = await env.run(lambda own: reset(own, task, shown))
+            except EnvFailure as failure:
+                return Dropped(task, "failed", f"The env's reset, on {task.row.origin}, {failure}")
+            try:
+                with blaming(task.row.origin):
+                    context = self._chat.begin(first, memo, self._rules.max_prompt_length)
+            except TooLong:
+                return Dropped(task, "too_long", f"{task.row.origin} has more tokens")
+            play, failed = _Play(first, context, metrics=metrics), ""
+            try:
+                play.ending = await self._take_turns(env, play, task, index, memo)
+            except EnvFailure as failure:
+                failed = f"The env's step, on {task.row.origin}, {failure}"
+            return Played(play.episode(), self._chat.complete(first), play.metrics, failed)
+        finally:
+            self._envs.remove(env)
+            env.close()
+
+    async def _take_turns(
+        self, env: EnvThread, play: _Play, task: Task, index: int, memo: Memo
+    ) -> Ending:
+        """Each turn is appended to the sampled ids, so no text is ever tokenised twice."""
+        turns, limit = self._rules.max_turns, self._rules.max_prompt_length
+        for number in range(1, turns + 1):
+            seed, (ids, visual) = derive_seed(task.seed, index, number), play.context
+            owner = play if turns > 1 else None
+            reply = await self._engine.generate(
+                ids, task.sampling, seed, visual, play.routes, owner
+            )
+            prefill = play.first.prefill if number == 1 else None
+            play.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
+
+            step = await env.run(lambda own: _step(own, action))
+            play.rewards += [] if step.reward is None else [step.reward]
+            play.invalid_actions += step.invalid
+            play.tool_errors += step.tool_errors
+            play.metrics |= step.metrics
+            play.messages[-1] = step.message or play.messages[-1]
+            if step.ending:
+                return step.ending
+            if reply.ids[-1] in self._chat.stop_ids - self._chat.eos_ids:
+                return "placeholder"
+            if number == turns:
+                break
+            try:
+                play.context = self._chat.follow(play.context, step.turn, memo, limit)
+            except TooLong:
+                return "context"
+            except InputError as error:
+                raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
+            play.messages += step.turn.messages
+        return "turn_limit"
+
+    def close(self) -> None:
+        """Each env is closed with its episode."""
+
+
+def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
+    own = getattr(env, "shows_prompt", False)
+    options = {TURN: shown} if own else whole_row(task.row, shown) or None
+    # Many envs hand the seed to libraries that take 32 bits.
+    observation, info = env.reset(seed=task.seed % 2**31, options=options)
+    return to_turn(observation), infos.numbers_in(infos.as_mapping(info))
+
+
+def _step(env: Any, action: str) -> _Step:
+    """Runs in the env's thread, and nothing of the env's own leaves it."""
+    observation, given, terminated, truncated, info = env.step(action)
+    if (reward := None if given is None else float(given)) and not math.isfinite(reward):
+        raise ValueError(f"The reward is {reward}.")
+    ending: Ending | None = "terminated" if terminated else "truncated" if truncated else None
+    turn, info = Turn("") if ending else to_turn(observation), infos.as_mapping(info)
+    tools = info.get(infos.MESSAGE), infos.is_invalid(info), info.get(infos.TOOL_ERRORS, 0)
+    return _Step(turn, reward, ending, *tools, infos.numbers_in(info))

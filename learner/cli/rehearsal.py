@@ -1,0 +1,89 @@
+"""For `cohort check`: one task, played and scored with stand-ins for the model's replies."""
+
+import asyncio
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from env_runners.engines.base import Completion
+from env_runners.episodes.agents.playing import AgentEpisodes
+from env_runners.episodes.player import reward_request
+from env_runners.episodes.rules import Played, row_turn
+from env_runners.prompts.chat import Chat, Turn
+from env_runners.records import Episode, Task, TokenPath
+from learner.plan.parts import TaskPart
+from rewards.errors import InputError
+from rewards.scorer import Scorer
+
+STAND_INS = ("I don't know.", "The answer is 42.")
+
+
+class Canned:
+    """In place of an engine."""
+
+    def __init__(self, chat: Chat, text: str) -> None:
+        self._ids = chat.tokenizer.encode(text, add_special_tokens=False)
+        self.prompts: list[list[int]] = []
+
+    async def generate(self, ids: list[int], *args: Any, **kwargs: Any) -> Completion:
+        self.prompts.append(ids)
+        return Completion(list(self._ids), [0.0] * len(self._ids), [0] * len(self._ids))
+
+
+def rehearse(part: TaskPart, task: Task) -> Iterator[str]:
+    chat = part.rules.chat
+    if part.rules.agent:
+        first, ids = yield from _agent(part, task)
+    else:
+        ids = chat.begin(turn := part.first_turn(task)).ids
+        first = chat.complete(turn)
+        yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
+    if not part.rules.rewards:
+        return
+
+    def stand_in(text: str) -> Episode:
+        reply = chat.tokenizer.encode(text, add_special_tokens=False)
+        sampled, zeros = np.arange(len(reply)) + len(ids), np.zeros(len(reply))
+        path = TokenPath(np.array(ids + reply), sampled, zeros, zeros)
+        return Episode([path], [{"role": "assistant", "content": text}], "terminated")
+
+    replies = [stand_in(STAND_INS[index % 2]) for index in range(task.size)]
+    request = reward_request(task, first, replies, row_turn(task.row))
+    yield "\nReward functions get lists of these, one item for each completion:"
+    given = {"prompts": request.prompt, "completions": STAND_INS[0], **request.columns}
+    for name, value in given.items():
+        yield f"  {name} = {value!r:.300}"
+    with closing(Scorer(part.rules.rewards, part.rules.reward_timeout_s, workers=1)) as scorer:
+        scores = scorer.score(request, strict=True)
+    yield f"For the stand-in completions {' and '.join(map(repr, STAND_INS))} they return:"
+    for reward in part.rules.rewards:
+        yield f"  {reward.name} (weight {reward.weight:g}): {scores.by_function[reward.name][:2]}"
+    yield from scores.notes
+
+
+def _agent(part: TaskPart, task: Task) -> Generator[str, None, tuple[Turn, list[int]]]:
+    """Returns its first prompt."""
+    canned = Canned(part.rules.chat, STAND_INS[1])
+
+    async def play() -> Played:
+        with closing(AgentEpisodes(part.rules, canned)) as episodes:
+            return await episodes.play(task, 0, row_turn(task.row), {})
+
+    episode, first, _, failure, notes = asyncio.run(play())
+    if not episode.paths:
+        nothing = f"The agent, on {task.row.origin}, ended as {episode.ending} with no reply."
+        raise InputError("\n".join([failure or nothing, *notes]))
+    shown = part.rules.chat.tokenizer.decode(ids := canned.prompts[0])
+    yield f"\nThe agent's first call, on {task.row.origin}, as the model sees it:\n{shown}"
+    yield (
+        f"\nWith {STAND_INS[1]!r} for every reply, it returned {episode.env_reward} and ended as "
+        f"{episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
+    )
+    if failure:  # A real reply might not have caused it.
+        yield f"Warning: {failure}"
+    elif episode.ending == "terminated" and episode.env_reward is None and not part.rules.rewards:
+        yield "Warning: rewards is empty, so such an episode would have no reward."
+    yield from notes
+    return first, ids

@@ -1,0 +1,42 @@
+"""The key `tools`, as what a model is told about them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from env_runners.episodes.calls import tool_schema
+from learner.settings.validation import Settings
+from rewards.errors import InputError, blaming
+from rewards.user_code.loading import load
+
+
+def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
+    """The functions, and the JSON schemas of those and of the env's own tools, by name."""
+    functions, schemas = {}, {}
+    for entry in settings.tools:
+        tool = load(entry) if isinstance(entry, str) else entry
+        for one in tool if isinstance(tool, list) else [tool]:
+            with blaming("tools"):
+                schema = tool_schema(one) if isinstance(one, dict) else _described(one)
+            if (name := schema["name"]) in schemas:
+                raise InputError(f"tools has two named {name}. Give each a name of its own.")
+            schemas[name] = schema
+            if callable(one):
+                functions[name] = one
+            elif settings.env is None:
+                raise InputError(
+                    f"tools: {name} is a schema, which an env must run. Set env, or use a function."
+                )
+    return functions, schemas
+
+
+def _described(function: Any) -> dict[str, Any]:
+    if not getattr(function, "__name__", "").isidentifier():
+        raise InputError(f"{function!r:.80} is neither a JSON schema nor a function with a name.")
+    try:
+        return get_json_schema(function)["function"]
+    except Exception as error:  # transformers' errors for these share no base class.
+        raise InputError(
+            f"{error}\nA tool needs type hints, and a docstring with an `Args:` section."
+        ) from None
