@@ -4,9 +4,9 @@ import asyncio
 import time
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 from env_runners.engines.base import Generating
-from env_runners.episodes.agents.endpoint import MODEL, Endpoint
 from env_runners.episodes.agents.host import Job, Returned
 from env_runners.episodes.agents.processes import AgentProcesses
 from env_runners.episodes.agents.session import Session, Setup
@@ -25,7 +25,7 @@ class AgentEpisodes:
     def __init__(self, rules: Rules, engine: Generating) -> None:
         self._rules, self._engine = rules, engine
         self._setups = lru_cache(SETUPS_KEPT)(partial(Setup, rules.chat))
-        self._endpoint: Endpoint | None = None
+        self._endpoint: Any = None
         self._processes: AgentProcesses | None = None
         self._dues: dict[Session, float] = {}
 
@@ -34,6 +34,9 @@ class AgentEpisodes:
         return max(self._dues.copy().values(), default=0.0)
 
     async def play(self, task: Task, index: int, shown: Turn, memo: Memo) -> Played:
+        # Here, so that a run without an agent needs no web server.
+        from env_runners.episodes.agents.endpoint import MODEL, Endpoint
+
         assert self._rules.agent is not None
         endpoint = self._endpoint = self._endpoint or Endpoint()
         if self._processes is None or self._processes.failure:
