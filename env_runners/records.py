@@ -13,6 +13,7 @@ from env_runners.weights.routing import NO_ROUTES, Routes
 from rewards.records import Scores
 
 MAIN = "main"  # the part that the top-level keys describe
+ENV = "env"  # stands for the env's or the agent's reward, among the functions' names
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class TokenPath:
     versions: np.ndarray  # [N] of the weights that sampled each token
     visual: Visual | None = None
     routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
+    turns: Sequence[int] = ()  # which of an agent's replies each unbroken run of `sampled` is
 
 
 class AgentCall(NamedTuple):
@@ -83,6 +85,7 @@ class Episode:
     env_reward: float | None = None
     invalid_actions: int = 0
     tool_errors: int = 0
+    turn_rewards: Sequence[float] = ()  # the env's, for each step that it finished
     # An agent writes its own prompt, and may go back to any message.
     prompt: Sequence[Message] = ()
     calls: Sequence[AgentCall] = ()
@@ -103,13 +106,21 @@ class Episode:
         return np.concatenate([np.zeros(0, int), *(path.versions for path in self.paths)])
 
     @property
+    def spans(self) -> list[tuple[int, np.ndarray]]:
+        """For each reply in turn: its path's number, and its places in that path's `sampled`."""
+        spans: list[tuple[int, np.ndarray]] = []
+        turns: list[int] = []
+        for number, path in enumerate(self.paths):
+            breaks = np.flatnonzero(np.diff(path.sampled) > 1) + 1
+            spans += [(number, run) for run in np.split(np.arange(len(path.sampled)), breaks)]
+            turns += path.turns
+        return [spans[index] for index in np.argsort(turns)] if turns else spans
+
+    @property
     def replies(self) -> list[list[int]]:
-        """The sampled ids, in unbroken runs."""
-        return [
-            path.ids[run].tolist()
-            for path in self.paths
-            for run in np.split(path.sampled, np.flatnonzero(np.diff(path.sampled) > 1) + 1)
-        ]
+        """The sampled ids of each."""
+        paths = self.paths
+        return [paths[n].ids[paths[n].sampled[places]].tolist() for n, places in self.spans]
 
 
 @dataclass(frozen=True)
@@ -133,8 +144,13 @@ class Group:
         return [lowest if f else reward for f, reward in zip(failed, rewards, strict=True)]
 
     @property
-    def is_informative(self) -> bool:
-        return len(set(self.rewards) - {None}) > 1
+    def all_scores(self) -> dict[str, list[float | None]]:
+        """Each function's, and the env's or agent's."""
+        return {ENV: [episode.env_reward for episode in self.episodes]} | self.scores.by_function
+
+    def varies(self, name: str | None = None) -> bool:
+        """Whether the episodes differ in one of those, or else in their rewards."""
+        return len(set(self.all_scores[name] if name else self.rewards) - {None}) > 1
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,7 @@ class GRPO(Algorithm):
         self._callback("on_evaluate_start", metrics_logger=self.metrics)
         sampler, diagnoses = self._workers.sampler, self._driver.diagnoses
         metrics, sets = evaluation.evaluate(self._plan, sampler, diagnoses, self.iteration)
+        metrics |= self._driver.compare_with_teacher(sets)
         self._keeper.add_evaluation(self.iteration, sets)
         self._callback("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=metrics)
         return metrics

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 
 from env_runners.prompts.chat import Context
@@ -16,6 +17,7 @@ from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
+Advantage = float | np.ndarray  # an episode's, or each of its tokens', reply after reply
 
 
 class PartPlace(TypedDict):
@@ -40,7 +42,7 @@ class Progress(NamedTuple):
 
 class TrainBatch(NamedTuple):
     groups: list[Group]
-    advantages: list[list[float]]  # for each group's episodes
+    advantages: list[list[Advantage]]  # for each group's episodes
     after: Progress  # once it has been trained on
     too_long: int  # rows passed over
     replaced: list[Group]  # by dynamic sampling
@@ -82,6 +84,7 @@ class LearnerSpec(NamedTuple):
     parks: bool  # the frozen weights, likewise
     shares_gpu: bool
     threads: int
+    teacher: ModelSpec | None = None
 
 
 class LearnerInfo(NamedTuple):

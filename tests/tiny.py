@@ -162,10 +162,12 @@ def weighed(samples, loss, limit):
     ]
 
 
-def run_update(policy, optimizer, work, objective=None, reference=None, *, max_tokens, **others):
+def run_update(
+    policy, optimizer, work, objective=None, reference=None, *, max_tokens, teacher=None, **others
+):
     """The update without RLlib, and its metrics."""
     tally, objective = Tally(), objective or Objective()
-    passes = plain_passes(policy, objective, tally)._replace(reference=reference)
+    passes = plain_passes(policy, objective, tally)._replace(reference=reference, teacher=teacher)
     Update(policy, optimizer, passes, tally, Room(max_tokens), **others).run(work)
     return metrics.report(tally.summaries(), len(work.learning_rates))
 

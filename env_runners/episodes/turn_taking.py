@@ -39,7 +39,7 @@ class _Play:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+    rewards: list[float | None] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     routes: Routes = NO_ROUTES
     cut: bool = False
@@ -61,9 +61,10 @@ class _Play:
         ids, sampled, versions = map(np.array, (self.context.ids, self.sampled, self.versions))
         logprobs = np.array(self.logprobs, dtype=np.float32)
         path = TokenPath(ids, sampled, logprobs, versions, self.context.visual, self.routes)
-        reward = sum(self.rewards) if self.rewards else None
+        each = [reward or 0.0 for reward in self.rewards]
+        reward = sum(each) if set(self.rewards) - {None} else None
         counts = self.invalid_actions, self.tool_errors
-        return Episode([path], self.messages, self.ending, self.cut, reward, *counts)
+        return Episode([path], self.messages, self.ending, self.cut, reward, *counts, each)
 
 
 class EnvEpisodes:
@@ -112,7 +113,7 @@ class EnvEpisodes:
             play.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
 
             step = await env.run(lambda own: _step(own, action))
-            play.rewards += [] if step.reward is None else [step.reward]
+            play.rewards.append(step.reward)
             play.invalid_actions += step.invalid
             play.tool_errors += step.tool_errors
             play.metrics |= step.metrics

@@ -32,6 +32,8 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
     base = total - trained if model.spec.lora else total
     yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
     yield _path(plan)
+    if teacher := plan.teacher:
+        yield f"Teacher: {teacher.spec.model_id}, {teacher.shape.whole.total:,} parameters."
     yield f"Run: {plan.recipe.iterations} iterations."
     for part in plan.parts.values():
         if part.mixed:

@@ -21,6 +21,7 @@ from learner.plan.plan import Plan
 from rewards.errors import InputError
 
 CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
+HEADLINES = ("reward", "teacher_kl")
 
 
 def train(terminal: Terminal, values: dict[str, Any]) -> None:
@@ -62,12 +63,12 @@ def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
 
 def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
     def shown(key: str) -> bool:
-        return key.rpartition("/")[2] == "reward" and "data_source/" not in key
+        return key.rpartition("/")[2] in HEADLINES and "data_source/" not in key
 
     evaluated = result.get("evaluation", {})
     parts = [
         f"iteration {result['training_iteration']}/{total}",
-        f"reward {result['reward']:.3f}" if "reward" in result else "no reward",
+        *([f"{key} {result[key]:.3f}" for key in HEADLINES if key in result] or ["no reward"]),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
         f"{tqdm.format_interval(seconds_left)} left",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, nll_loss
+from torch.utils.checkpoint import checkpoint
 
 from env_runners.weights.families import LOGIT_CAPS, family
 from learner.core import compiling
@@ -87,12 +88,19 @@ def _fold(sums: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform) 
 
 
 def _logit_gradient(
-    upstream: Tensor, normaliser: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform
+    upstream: Tensor,
+    normaliser: Tensor,
+    hidden: Tensor,
+    tile: _Tile,
+    transform: LogitTransform,
+    of_entropy: tuple[Tensor, Tensor] | None = None,  # the gradient from above, and its value
 ) -> Tensor:
     logits, column, hit = tile.logits(hidden, transform)
-    factor = upstream * transform.slope(logits) if transform.softcap else upstream
-    grad = logits.sub_(normaliser).exp_().scatter_add_(1, column, -hit.float())
-    return grad.mul_(-factor).to(hidden.dtype)
+    slope = transform.slope(logits) if transform.softcap else 1.0
+    logprobs = logits.sub_(normaliser)
+    bonus = of_entropy and (logprobs + of_entropy[1]) * logprobs.exp() * of_entropy[0] * slope
+    grad = logprobs.exp_().scatter_add_(1, column, -hit.float()).mul_(-upstream * slope)
+    return (grad if bonus is None else grad.sub_(bonus)).to(hidden.dtype)
 
 
 def _kernel(function: Callable[..., Tensor], fused: bool) -> Callable[..., Tensor]:
@@ -117,21 +125,23 @@ class _TiledHead(torch.autograd.Function):
         top, total, weighted, chosen = sums[..., 0]
         normaliser = top + total.log()
         entropy = normaliser - weighted / total
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser[:, None])
+        ctx.save_for_backward(hidden, weight, bias, targets, normaliser[:, None], entropy)
         ctx.transform, ctx.fused = transform, fused
-        ctx.mark_non_differentiable(entropy)
+        ctx.set_materialize_grads(False)  # The entropy's gradient costs only a loss that uses it.
         return chosen - normaliser, entropy
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser = ctx.saved_tensors
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         transform, gradient = ctx.transform, _kernel(_logit_gradient, ctx.fused)
-        upstream = gradients[0][:, None] * (transform.scale / transform.temperature)
+        factor, (own, bonus) = transform.scale / transform.temperature, gradients
+        upstream = torch.zeros_like(normaliser) if own is None else own[:, None] * factor
+        of_entropy = None if bonus is None else (bonus[:, None] * factor, entropy.detach()[:, None])
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, tile in _tiles(hidden, weight, bias, targets):
-            grad = gradient(upstream, normaliser, hidden.detach(), tile, transform)
+            grad = gradient(upstream, normaliser, hidden.detach(), tile, transform, of_entropy)
             hidden_grad += grad @ tile.weight
             if weight_grad is not None:
                 weight_grad[words] = grad.T @ hidden
@@ -152,8 +162,12 @@ def tiled_scores(
     return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform, fused))
 
 
+def _entropy(logprobs: Tensor) -> Tensor:
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # A model may mask with -inf.
+
+
 def plain_scores(logits: Tensor, targets: Tensor, temperature: float) -> Likelihoods:
     """The same from whole logits [N, V]."""
     logprobs = (logits.float() / temperature).log_softmax(-1)
-    entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
+    entropy = checkpoint(_entropy, logprobs, use_reentrant=False)  # which keeps nothing more
     return Likelihoods(-nll_loss(logprobs, targets, reduction="none"), entropy)

@@ -25,6 +25,10 @@ class Tokens(NamedTuple):
     advantages: Tensor
     epsilon: float
     epsilon_high: float
+    # For users' own losses.
+    entropy: Tensor
+    token_ids: Tensor
+    sequence_ids: Tensor  # alike within a sample, which is never split
 
 
 class Counts(NamedTuple):
@@ -76,6 +80,21 @@ LOSSES = {
 }
 
 
+class Correction(NamedTuple):
+    """How the learner's probability over the sampler's weighs the loss."""
+
+    whole_samples: bool
+    masks: bool  # where it is over the cap, rather than truncating it
+
+
+CORRECTIONS = {
+    "token_truncate": Correction(whole_samples=False, masks=False),
+    "token_mask": Correction(whole_samples=False, masks=True),
+    "sequence_truncate": Correction(whole_samples=True, masks=False),
+    "sequence_mask": Correction(whole_samples=True, masks=True),
+}
+
+
 @dataclass(frozen=True)
 class Objective:
     loss: Loss = LOSSES["dapo"]
@@ -84,6 +103,16 @@ class Objective:
     sequence_ratio: bool = False
     beta: float = 0.0
     sampler_cap: float | None = 3.0  # None turns the sampler correction off
+    correction: Correction = CORRECTIONS["token_truncate"]
+    off_policy_threshold: float | None = None
+    entropy_coef: float = 0.0
+    teacher_weight: float | None = None  # None without a teacher
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a token without one adds nothing."""
+        others = self.beta or self.entropy_coef or self.teacher_weight is not None
+        return not others and self.loss in LOSSES.values()
 
     def __call__(self, scores: Likelihoods, batch: MicroBatch, tally: Tally) -> Tensor:
         """This micro-batch's part of the step's loss."""
@@ -100,16 +129,29 @@ class Objective:
 
         # Zeroed on the way in as well as out: a masked NaN still gives a NaN gradient.
         usable = policy_ratio.isfinite() & gap.exp().isfinite()
+        advantages = batch["advantages"]
+        if self.teacher_weight is not None:
+            tally.add(metrics.TEACHER_KL, behind := teacher_gap(old, batch["teacher_logprobs"]))
+            usable &= behind.isfinite()
+            advantages = advantages - self.teacher_weight * behind.where(usable, 0.0)
         logprobs, old, gap = (x.where(usable, 0.0) for x in (scores.logprobs, old, gap))
         log_ratio = (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-        ratio = (_sample_means(log_ratio, batch) if self.sequence_ratio else log_ratio).exp()
+        ratio = (
+            _by_sequence(log_ratio, advantages, batch) if self.sequence_ratio else log_ratio
+        ).exp()
         highs = (self.epsilon_high, self.loss.epsilon_high, self.epsilon)
         epsilon_high = next(high for high in highs if high is not None)
-        tokens = Tokens(logprobs, old, ratio, batch["advantages"], self.epsilon, epsilon_high)
+        named = scores.entropy, batch["targets"], batch["sample"]
+        tokens = Tokens(logprobs, old, ratio, advantages, self.epsilon, epsilon_high, *named)
 
         losses = self.loss.term(tokens)
+        if self.off_policy_threshold is not None:
+            fallen = _sample_means(old - gap - logprobs.detach(), batch)
+            masked = (advantages < 0) & (fallen > self.off_policy_threshold)
+            tally.add(metrics.OFF_POLICY_MASKED, masked)
+            losses = losses.where(~masked, 0.0)
         if self.sampler_cap is not None:
-            losses = losses * gap.exp().clamp(max=self.sampler_cap)
+            losses = losses * self._correction(gap, self.sampler_cap, batch, tally)
         if self.beta:
             drift = (batch["reference_logprobs"] - logprobs).clamp(max=MAX_LOG_RATIO)
             kl = (drift.expm1() - drift) * log_ratio.exp()
@@ -119,11 +161,37 @@ class Objective:
             low, high = self.loss.clipping(tokens)
             for name, clipped in {"low": low, "high": high, "region": low | high}.items():
                 tally.add(f"clip_ratio/{name}_mean", clipped)
-        return (losses.where(usable, 0.0) * batch["weights"]).sum()
+        losses = losses * batch["weights"]
+        if self.entropy_coef:  # A mean over tokens, whatever the loss is divided by.
+            losses = losses - self.entropy_coef * scores.entropy * batch["shares"][batch["sample"]]
+        return losses.where(usable, 0.0).sum()
+
+    def _correction(self, gap: Tensor, cap: float, batch: MicroBatch, tally: Tally) -> Tensor:
+        ratio = (_sample_sums(gap, batch) if self.correction.whole_samples else gap).exp()
+        if not self.correction.masks:
+            return ratio.clamp(max=cap)
+        tally.add(metrics.CORRECTION_MASKED, ratio > cap)
+        return ratio.where(ratio <= cap, 0.0)
+
+
+def teacher_gap(own: Tensor, teachers: Tensor) -> Tensor:
+    """Over the model's own samples, its mean is the reverse KL."""
+    return (own - teachers).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+
+
+def _by_sequence(log_ratio: Tensor, advantages: Tensor, batch: MicroBatch) -> Tensor:
+    """Each sample's mean. Its gradient is spread evenly, unless the advantages differ by token."""
+    means, sample = _sample_means(log_ratio, batch), batch["sample"]
+    changes = (advantages != advantages.roll(1)) & (sample == sample.roll(1))
+    own = means.detach() + (log_ratio - log_ratio.detach())
+    return torch.where(_sample_sums(changes.float(), batch) > 0, own, means)
+
+
+def _sample_sums(values: Tensor, batch: MicroBatch) -> Tensor:
+    """Replaces each token's value by the sum over its sample."""
+    sample = batch["sample"]
+    return torch.zeros_like(batch["rewards"]).index_add(0, sample, values)[sample]
 
 
 def _sample_means(values: Tensor, batch: MicroBatch) -> Tensor:
-    """Replaces each token's value by the mean over its sample."""
-    sample, zeros = batch["sample"], torch.zeros_like(batch["rewards"])
-    lengths = zeros.index_add(0, sample, torch.ones_like(values))
-    return zeros.index_add(0, sample, values)[sample] / lengths[sample]
+    return _sample_sums(values, batch) / _sample_sums(torch.ones_like(values), batch)

@@ -7,8 +7,14 @@ SAMPLER_RATIO = "sampling/importance_sampling_ratio"
 GAP = "sampling/sampling_logp_difference"
 FRESH_GAP = "sampling/fresh_logp_difference"
 REROUTED = "sampling/routing_difference"
+CORRECTION_MASKED = "sampling/correction_masked_ratio"
+OFF_POLICY_MASKED = "sampling/off_policy_masked_ratio"
+TEACHER_KL = "teacher_kl"
 
 MEANS = (
+    CORRECTION_MASKED,
+    OFF_POLICY_MASKED,
+    TEACHER_KL,
     REROUTED,
     "entropy",
     "kl",

@@ -107,6 +107,7 @@ def _assemble(
         weights=joined([s.weights for s in samples], torch.float32),
         sampler_logprobs=joined([s.sampler_logprobs for s in samples], torch.float32),
         fresh=joined([s.fresh for s in samples], torch.bool),
+        shares=torch.tensor([s.share for s in samples], dtype=torch.float32),
     )
     if routed := [(s.routes, path) for s, path in zip(samples, paths, strict=True) if s.routes]:
         routes = np.full((ids.size, *routed[0][0][0].shape[1:]), OWN_CHOICE, dtype=np.int16)

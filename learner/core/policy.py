@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -106,6 +106,15 @@ class Policy(nn.Module):
             return Likelihoods(logprobs, entropy)
         rerouted = torch.stack([*reading.rerouted.values()]).any(0)
         return Likelihoods(logprobs, entropy, rerouted[batch["rows"]])
+
+    def as_stranger(self, batch: MicroBatch) -> Likelihoods:
+        """Scores another model's samples. It chooses its own experts, and may have fewer ids."""
+        last = self.model.get_input_embeddings().num_embeddings - 1
+        obs = batch["obs"] | {"input_ids": batch["obs"]["input_ids"].clamp(max=last)}
+        own = {name: value for name, value in batch.items() if name != "routes"}
+        own |= {"obs": obs, "targets": batch["targets"].clamp(max=last)}
+        scores = self(cast(MicroBatch, own))
+        return scores._replace(logprobs=scores.logprobs.where(batch["targets"] <= last, -torch.inf))
 
     def _score(self, batch: MicroBatch) -> Likelihoods:
         rows, targets, obs = batch["rows"], batch["targets"], batch["obs"]

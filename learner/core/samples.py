@@ -24,6 +24,7 @@ class Sample:
     reward: float = 0.0
     visual: Visual | None = None
     routes: Routes = NO_ROUTES  # of its inputs, where the engine gave them
+    share: float = 0.0  # of each of its tokens in a mean over the optimizer step's
 
     @classmethod
     def untrained(cls, ids: np.ndarray, first: int, visual: Visual | None = None) -> "Sample":
@@ -59,12 +60,14 @@ class MicroBatch(TypedDict):
     weights: Tensor  # [N]
     sampler_logprobs: Tensor  # [N]
     fresh: Tensor  # [N]
+    shares: Tensor  # [S]
     routes: NotRequired[Tensor]  # [the model's flattened inputs, layers with experts, K]
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
+    teacher_logprobs: NotRequired[Tensor]  # [N]
 
 
 class Likelihoods(NamedTuple):
     logprobs: Tensor  # [N]
-    entropy: Tensor  # [N] carries no gradient
+    entropy: Tensor  # [N]
     rerouted: Tensor | None = None  # [N] whether the model itself would have chosen other experts

@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from learner.core import compiling
+from learner.core import compiling, metrics
+from learner.core.losses import teacher_gap
 from learner.core.policy import Policy
 from learner.core.ranks import FILLER, Pass, Ranks, local
 from learner.core.room import Room, out_of_memory
@@ -38,6 +39,7 @@ class Passes(NamedTuple):
     place: Callable[[MicroBatch], MicroBatch]  # the device check
     train: Callable[[MicroBatch], tuple[Likelihoods, Tensor]]  # the forward pass and its loss
     reference: Callable[[MicroBatch], Likelihoods] | None = None
+    teacher: Policy | None = None
 
 
 class _RanOut(Exception):
@@ -53,6 +55,7 @@ class Update:
     room: Room
     grad_clip: float | None = 1.0
     ranks: Ranks = field(default_factory=Ranks)
+    _packing_s: float = field(default=0.0, init=False)
 
     @compiling.naming_the_remedy()
     def run(self, work: Work) -> None:
@@ -62,6 +65,10 @@ class Update:
             if self.passes.reference is not None:
                 fixed["reference_logprobs"] = self._fitting(
                     samples, self._score, self.passes.reference
+                )
+            if self.passes.teacher is not None:
+                fixed["teacher_logprobs"] = self._fitting(
+                    samples, self._taught, self.passes.teacher
                 )
             if index > 0:  # The first one's come with its training pass.
                 fixed["old_logprobs"] = self._fitting(samples, self._score, self.policy)
@@ -73,14 +80,29 @@ class Update:
             self._step(learning_rate, norm)
         self.tally.note("seconds", time.perf_counter() - start - self._packing_s)
 
+    @compiling.naming_the_remedy()
+    def compare_with_teacher(self, samples: Sequence[Sample]) -> None:
+        """Tallies the KL on samples that aren't trained on."""
+        teachers = self._fitting(samples, self._taught, self.passes.teacher)
+        own = self._fitting(samples, self._score, self.policy)
+        for key in map(id, samples):
+            self.tally.add(metrics.TEACHER_KL, teacher_gap(own[key], teachers[key]))
+
+    def _taught(self, samples: Sequence[Sample], teacher: Policy) -> Column:
+        return self._score(samples, teacher.as_stranger, teacher)
+
     @torch.no_grad()
-    def _score(self, samples: Sequence[Sample], model: Callable[..., Likelihoods]) -> Column:
+    def _score(
+        self, samples: Sequence[Sample], model: Callable[..., Likelihoods], on: Policy | None = None
+    ) -> Column:
+        """`on` packs the samples its own way: a teacher may share prefixes, or not."""
         logprobs: Column = {}
+        policy = on or self.policy
 
         def score(part: list[Sample]) -> None:
-            logprobs.update(_by_sample(part, model(self._load(part, {})).logprobs))
+            logprobs.update(_by_sample(part, model(self._load(part, {}, policy)).logprobs))
 
-        self._each(samples, score)
+        self._each(samples, score, policy)
         return logprobs
 
     def _gradient(
@@ -90,7 +112,7 @@ class Update:
         logprobs: Column = {}
 
         def train(part: list[Sample]) -> None:
-            batch = self._load(part, fixed)
+            batch = self._load(part, fixed, self.policy)
             likelihoods, loss = self.passes.train(batch)
             (loss * self.ranks.loss_scale).backward()
             logprobs.update(_by_sample(part, likelihoods.logprobs.detach()))
@@ -104,7 +126,7 @@ class Update:
             )
             return math.inf if read.non_finite else read.total
 
-        self._each(samples, train)
+        self._each(samples, train, self.policy)
         self._together(partial(self.ranks.align, list(self.policy.parameters())))
         self.ranks.add_up(self._gradients())
         return logprobs, self.ranks.norm(self._together(squares))
@@ -124,18 +146,18 @@ class Update:
     def _gradients(self) -> list[Tensor]:
         return [local(p.grad) for p in self.policy.parameters() if p.grad is not None]
 
-    def _each(self, samples: Sequence[Sample], run: Pass) -> None:
-        parts = self.policy.packer.split(samples, self.room.max_tokens, self.policy.device)
+    def _each(self, samples: Sequence[Sample], run: Pass, policy: Policy) -> None:
+        parts = policy.packer.split(samples, self.room.max_tokens, policy.device)
 
         def all_parts() -> None:
-            with self.policy.cast_once():
+            with policy.cast_once():
                 self.ranks.each(parts, run)
 
         self._together(all_parts)
 
-    def _load(self, part: list[Sample], fixed: dict[str, Column]) -> MicroBatch:
+    def _load(self, part: list[Sample], fixed: dict[str, Column], policy: Policy) -> MicroBatch:
         began = time.perf_counter()
-        batch = self.passes.place(self.policy.packer.pack(part, self.policy.device))
+        batch = self.passes.place(policy.packer.pack(part, policy.device))
         for name, column in fixed.items():
             own = [batch["weights"]] if part is FILLER else [column[id(sample)] for sample in part]
             cast(dict, batch)[name] = torch.cat(own)

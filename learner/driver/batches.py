@@ -47,14 +47,16 @@ class Batches:
                 cursor = outcome.task.number + 1
                 self._watch(outcome)
                 if isinstance(outcome, Group):
-                    (kept if outcome.is_informative else flat).append(outcome)
+                    (kept if self._plan.parts[outcome.task.part].teaches(outcome) else flat).append(
+                        outcome
+                    )
                     tokens += sum(len(p.ids) for episode in outcome.episodes for p in episode.paths)
                 elif outcome.reason == "failed":
                     failed.append(outcome)
         # Out of tries, groups with nothing to teach keep the batch at its size.
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
-        advantages = self._plan.recipe.advantages([group.rewards for group in groups])
+        advantages = self._plan.credit(groups)
         too_long = cursor - progress.cursor - len(kept) - len(flat) - len(failed)
         after = Progress(iteration + 1, cursor, tokens, places)
         return TrainBatch(groups, advantages, after, too_long, flat[filling:], failed)

@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from env_runners.records import Group
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.monitoring.logs import activity, logger
 from learner.monitoring.trackers import Trackers
 from learner.plan.plan import Plan
-from learner.records import Progress, Snapshot, TrainBatch
+from learner.records import Advantage, Progress, Snapshot, TrainBatch
 from learner.settings.config_files import FORMAT_VERSION, describe
 from learner.settings.validation import Settings
 from learner.storage import checkpoints, model_folder
@@ -22,6 +24,10 @@ from learner.storage.run_folder import RunFolder
 from rewards.errors import InputError
 
 STAMP = "cohort.json"  # in model/: which iteration it is from
+
+
+def _mean(advantage: Advantage) -> float:
+    return float(np.sum(advantage) / max(1, np.size(advantage)))
 
 
 class Keeper:
@@ -71,7 +77,8 @@ class Keeper:
 
     def add_iteration(self, batch: TrainBatch, metrics: dict[str, Any]) -> None:
         if self._folder:
-            iteration, extras = batch.after.iteration, [{"advantages": a} for a in batch.advantages]
+            iteration = batch.after.iteration
+            extras = [{"advantages": [*map(_mean, own)]} for own in batch.advantages]
             self._folder.write_rollouts(f"{iteration:06}", batch.groups, extras)
             self._folder.add_metrics({"training_iteration": iteration, **metrics})
             self._trackers.log(iteration, metrics)

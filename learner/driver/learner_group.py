@@ -13,6 +13,9 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
+from learner.core.division import deal
+from learner.core.metrics import TEACHER_KL
+from learner.core.samples import Sample
 from learner.core.tally import Summary
 from learner.core.update import Work
 from learner.driver.cluster import Reservation
@@ -96,6 +99,15 @@ class GRPOLearnerGroup(LearnerGroup):
         logged = self._begin(GRPOLearner.update, [(own,) for own in work], {})()
         return add_up([own.pop(TALLIES) for own in logged]), logged
 
+    def teacher_kl(self, samples: list[Sample]) -> dict[str, float]:
+        """As a metric, which is absent if no token has a finite one."""
+        activity.info("comparing with the teacher")
+        hands = [(hand,) for hand in deal(samples, max(1, len(self)))]
+        tallies = self._begin(GRPOLearner.compare_with_teacher, hands, {})()
+        ranks = [own[TEACHER_KL] for own in tallies if TEACHER_KL in own]
+        tokens = sum(rank.finite for rank in ranks)
+        return {TEACHER_KL: sum(rank.total for rank in ranks) / tokens} if tokens else {}
+
     def holds(self, version: int) -> bool:
         """After an update that broke off: whether its weights and optimizer are untouched."""
         return not self._is_shut_down and set(self.call(GRPOLearner.version)) == {version}
@@ -150,7 +162,8 @@ class GRPOLearnerGroup(LearnerGroup):
         """The live module if it is in this process, and else a copy on the CPU."""
         if self.is_local:
             return self._learner.own_module
-        spec, whole = self.config.get_default_rl_module_spec(), self._spec._replace(sharded=False)
+        spec = self.config.get_default_rl_module_spec()
+        whole = self._spec._replace(sharded=False, teacher=None)
         spec.model_config = {"spec": whole, "device": torch.device("cpu")}
         copy = spec.build()
         copy.set_state(self.get_weights()[DEFAULT_MODULE_ID])

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import TypeVar
 
+from env_runners.records import Group
 from learner.core import metrics as update_metrics
 from learner.driver.batches import Batches
 from learner.driver.faults import LearnerLost, holding_ctrl_c
@@ -20,6 +21,7 @@ from learner.monitoring.figures import Figures
 from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
+from learner.plan.recipe import untrained_samples
 from learner.records import Progress, Snapshot, TrainBatch
 
 T = TypeVar("T")
@@ -117,6 +119,19 @@ class Driver:
     def send_weights(self) -> None:
         self.workers.send_weights(self.progress.iteration)
         self.state = State.READY
+
+    def compare_with_teacher(self, sets: dict[str, list[Group]]) -> dict[str, float]:
+        """An evaluation's figures that only the learners can give."""
+        if self._plan.teacher is None:
+            return {}
+        self.workers.yield_gpus()
+        metrics: dict[str, float] = {}
+        for name, groups in sets.items():
+            figures = self.workers.learners.teacher_kl(untrained_samples(groups))
+            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
+        if self.workers.placement.shared:
+            self.send_weights()
+        return metrics
 
     def record(self) -> None:
         """Stores the latest update's rollouts and metrics, whatever went wrong after it."""

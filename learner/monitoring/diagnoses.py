@@ -77,7 +77,7 @@ class Diagnoses:
             )
         for group in groups:
             for name, scores in group.scores.by_function.items():
-                self._groups[group.task.part, name] += 1
+                self._groups[group.task.part, name] += group.task.size > 1
                 if len(set(scores) - {None}) > 1:
                     self._varied.add((group.task.part, name))
         for (part, name), count in self._groups.items():
@@ -87,9 +87,9 @@ class Diagnoses:
                     f"The score of reward {name} has never varied within a group{where}, so it "
                     "teaches nothing. Look at what it is given in rollouts/."
                 )
-        if "reward" not in metrics:
+        if "reward" not in metrics and settings.teacher_model_id is None:
             self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
-        if metrics["frac_reward_zero_std"] == 1:
+        if metrics["frac_reward_zero_std"] == 1 and settings.teacher_model_id is None:
             self.say(
                 "In one iteration every group's rewards were all equal, so it taught nothing. If "
                 "that is common, raise num_generations or temperature, or set "

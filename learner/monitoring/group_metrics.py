@@ -13,7 +13,7 @@ from learner.records import TrainBatch
 
 # Built-in names that an iteration may lack, or that are only added to its result.
 RESERVED = re.compile(
-    r"reward(_std|_stderr)?|pass@\d+(_stderr)?|loss|entropy|kl|grad_norm|idle/(learners|runners)"
+    r"reward(_std|_stderr)?|pass@\d+(_stderr)?|loss|entropy|(teacher_)?kl|grad_norm|idle/(learners|runners)"
     r"|clip_ratio/(low|high|region)_mean|(policy_ratio|sampling/\w+(ratio|difference))/(min|mean|max)"
     r"|evaluation(/.*)?|env_runners(/episode_return_mean)?|learners|done|should_checkpoint|"
     + "|".join(AUTO_RESULT_KEYS)
@@ -99,7 +99,7 @@ def source_metrics(groups: list[Group]) -> dict[str, float]:
 
 
 def _flat_share(groups: list[Group]) -> dict[str, float]:
-    return {"frac_reward_zero_std": fmean(not group.is_informative for group in groups)}
+    return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
 def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:

@@ -32,7 +32,8 @@ def _level(lines: Lines, key: str) -> float | None:
 
 
 def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
-    if (share := _level(lines, "frac_reward_zero_std") or 0) >= MAX_EQUAL_GROUPS:
+    share = _level(lines, "frac_reward_zero_std") or 0
+    if share >= MAX_EQUAL_GROUPS and not settings.get("teacher_model_id"):
         text = (
             f"In {share:.0%} of groups every completion gets the same reward, so they teach "
             "nothing. Raise num_generations, temperature or dynamic_sampling_rounds, or choose a "

@@ -125,6 +125,7 @@ def _remedies(learner: Footprint, room: float, least: int) -> list[str]:
         "set beta to 0": full and settings.beta,
         "set load_in_4bit": not full and not work.model.four_bit,
         "shard it over more GPUs, with total_gpus or num_learners": not work.model.four_bit,
+        "use a smaller teacher_model_id": work.teacher,
         "use a smaller model_id": True,
     }
     return [remedy for remedy, helpful in helps.items() if helpful]

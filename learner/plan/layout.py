@@ -140,6 +140,7 @@ def _update_time(work: Workload, placement: Placement, fitted: Budget) -> float:
     if fitted.sharded:  # in each micro-batch, and the weights too, twice
         exchanged = math.ceil(tokens / fitted.max_tokens) * (exchanged // 2 + 4 * shape.whole.total)
     step = 2 * passes * shape.whole.total * tokens / FLOPS + exchanged / LINK_RATE
+    step += 2 * work.teacher.whole.total * tokens / FLOPS if work.teacher else 0
     moved = 2 * learner.optimizer * fitted.offloads + learner.frozen * fitted.parks
     steps = settings.num_epochs * settings.prompts_per_iteration / groups
     return steps * step + moved / HOST_RATE

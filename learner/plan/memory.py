@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     prompt: int  # the longest that was measured
     longest: int  # sample to expect, with its prompt
     vllm: bool = True  # whether the engine is expected to be that
+    teacher: Shape | None = None
 
 
 def gib(size: float) -> str:
@@ -62,9 +63,10 @@ class Footprint:
 
     @property
     def frozen(self) -> float:
-        """LoRA's base, or the reference."""
-        held = self.work.model.lora or self.work.settings.beta
-        return base_bytes(self.work, self.width) / self.shards if held else 0
+        """LoRA's base or the reference, and the teacher."""
+        work = self.work
+        own = base_bytes(work, self.width) if work.model.lora or work.settings.beta else 0
+        return (own + (self.width * work.teacher.whole.total if work.teacher else 0)) / self.shards
 
     @property
     def optimizer(self) -> float:
@@ -100,7 +102,16 @@ class Footprint:
         if self.shards > 1:
             in_the_last_layer += 3 * width * shape.layer.total + self._to_scatter(shape.layer)
             at_the_embedding = width * shape.root.trained + self._to_scatter(shape.root)
-        return self.state + max(root + at_the_head, root + in_the_last_layer, at_the_embedding)
+        moments = root + at_the_head, root + in_the_last_layer, at_the_embedding
+        return self.state + max(*moments, self._teaching(tokens, tiles))
+
+    def _teaching(self, tokens: int, tiles: int) -> float:
+        """The teacher's forward pass keeps nothing, and comes before there are gradients."""
+        if (shape := self.work.teacher) is None:
+            return 0
+        gathered = 2 * shape.root.total + 3 * shape.layer.total if self.shards > 1 else 0
+        layer = tokens * (3 * shape.inner + 6 * shape.hidden + 3 * shape.queries + shape.mixed)
+        return self.width * (gathered + layer) + tiles - self.weights
 
     def _to_scatter(self, part: Part) -> float:
         """FSDP copies a unit's whole gradient to fp32, and gets its own share back."""

@@ -11,12 +11,11 @@ from typing import Any
 from env_runners.episodes.envs import EnvFailure, EnvThread
 from env_runners.episodes.rules import Rules, row_turn
 from env_runners.episodes.turn_taking import reset
-from env_runners.prompts.chat import USUAL_CHARACTERS, Turn
+from env_runners.prompts.chat import USUAL_CHARACTERS, Chat, Turn
 from env_runners.prompts.messages import text_of
-from env_runners.records import Sampling, Task, derive_seed
+from env_runners.records import ENV, Group, Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
-from learner.models.source import ModelSource
 from learner.monitoring.logs import logger
 from learner.plan import environments
 from learner.settings.validation import Settings
@@ -39,15 +38,17 @@ def checked_rewards(settings: Settings, training: bool) -> list[Reward]:
         raise InputError(
             "dataset isn't set. Give a file, a folder or a Hub id, or set env or agent."
         )
-    if not settings.plays and not settings.rewards:
+    if not settings.is_rewarded and not (training and settings.teacher_model_id):
         raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
     rewards = prepare(settings.rewards)
     names = [reward.name for reward in rewards]
-    if settings.pass_reward not in (None, *names):
-        raise InputError(
-            f"pass_reward is {settings.pass_reward!r}, but the rewards are {', '.join(names)}."
-            + suggestion(settings.pass_reward, names)
-        )
+    known = {"pass_reward": names, "dynamic_sampling_reward": names + [ENV] * settings.plays}
+    for key, names in known.items():
+        if (name := getattr(settings, key)) not in (None, *names):
+            raise InputError(
+                f"{key} is {name!r}, but the rewards are {', '.join(names) or 'none'}."
+                + suggestion(name, names)
+            )
     return rewards
 
 
@@ -70,10 +71,10 @@ class TaskPart:
         weight: float,
         settings: Settings,
         rewards: list[Reward],
-        model: ModelSource,
+        chat: Chat,
+        context: int,
     ) -> "TaskPart":
-        limit = _prompt_limit(settings, model.context)
-        rules = environments.rules(settings, rewards, model.chats[name], limit)
+        rules = environments.rules(settings, rewards, chat, _prompt_limit(settings, context))
         closer = settings.chat_template and rules.chat.turns.unknown_closer()
         if closer and closer not in (settings.stop or ()):
             logger.warning(
@@ -85,6 +86,16 @@ class TaskPart:
     @property
     def context(self) -> int:
         return self.rules.max_prompt_length + self.settings.max_completion_length
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        own = {ENV: 1.0} if self.settings.plays else {}
+        return own | {reward.name: reward.weight for reward in self.rules.rewards}
+
+    def teaches(self, group: Group) -> bool:
+        """Whether dynamic sampling keeps it. One that only a teacher can score is always kept."""
+        compared = self.settings.is_rewarded and self.settings.num_generations > 1
+        return not compared or group.varies(self.settings.dynamic_sampling_reward)
 
     def lengths(self, trains: bool) -> tuple[int, int]:
         """The longest prompt and sample to expect. What comes between the replies is unknown."""
@@ -120,7 +131,7 @@ class TaskPart:
         if not s.can_evaluate:
             return {}
         named = type(s.eval_dataset) is dict and "source" not in s.eval_dataset
-        default = s.temperature if s.num_generations_eval > 1 else 0
+        default = s.temperature if s.num_generations_eval > 1 or not s.is_rewarded else 0
         temperature = default if s.eval_temperature is None else s.eval_temperature
         rest = s.num_generations_eval, replace(self.sampling, temperature=temperature)
         seed = derive_seed(self._seed, 0, 0)  # unrelated to any training task's

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import islice
 
 from learner.data.mixture import Mixture
 from learner.data.tasks import TaskSource
 from learner.models import lora
 from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
+from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
+from learner.plan.credit import Credit
 from learner.plan.memory import Workload
 from learner.plan.parts import TaskPart, checked_rewards, within
 from learner.plan.recipe import Recipe
+from learner.records import Progress
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 
@@ -23,6 +27,7 @@ class Plan:
     model: ModelSource
     parts: dict[str, TaskPart]
     trains: bool
+    teacher: ModelSource | None = None
 
     @classmethod
     def of(cls, settings: Settings, training: bool = True) -> "Plan":
@@ -39,14 +44,24 @@ class Plan:
         if training and settings.optim == "adamw_8bit":
             need_bitsandbytes("optim: adamw_8bit")
         trackers.check_installed(settings.report_to if training else ())
-        model = inspect_model(settings)
+        model, teacher, note = inspect_model(settings), None, None
+        if training and settings.teacher_model_id:
+            teacher, note = inspect_teacher(settings, model)
+        context = min(model.context, (teacher or model).context)
         for name, (weight, keys) in given.items():
             with within(name, mixed):
-                parts[name] = part = TaskPart.of(name, mixed, weight, keys, rewards[name], model)
+                parts[name] = part = TaskPart.of(
+                    name, mixed, weight, keys, rewards[name], model.chats[name], context
+                )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
-        plan = cls(settings, model, parts, training)
-        _ = training and plan.recipe
-        for warning in settings.ignored():
+        plan = cls(settings, model, parts, training, teacher)
+        _ = training and (plan.recipe, plan.credit)
+        if teacher and plan.has_images:
+            check_sight(teacher, model)
+        rewarded = any(keys.is_rewarded for _, keys in given.values())
+        if training and rewarded and settings.num_generations == 1 and not settings.advantage_fn:
+            logger.warning("With num_generations: 1, rewards are reported but teach nothing.")
+        for warning in filter(None, [note, *settings.ignored()]):
             logger.warning(warning)
         if training and model.spec.lora and (frozen := lora.left_out(model.skeleton)):
             logger.info(f"LoRA leaves out {', '.join(frozen)}.")
@@ -69,7 +84,11 @@ class Plan:
         lengths = (part.lengths(self.trains) for part in self.parts.values())
         prompt, longest = max(lengths, key=lambda pair: pair[1])
         vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
-        return Workload(settings, model.spec, model.shape, self.context, prompt, longest, vllm)
+        sizes, teacher = (
+            (self.context, prompt, longest),
+            self.teacher.shape if self.teacher else None,
+        )
+        return Workload(settings, model.spec, model.shape, *sizes, vllm, teacher)
 
     @property
     def has_images(self) -> bool:
@@ -101,3 +120,9 @@ class Plan:
             -self.training.one_pass // settings.prompts_per_iteration
         )
         return Recipe.of(settings, iterations)
+
+    @cached_property
+    def credit(self) -> Credit:
+        weights = {name: part.reward_weights for name, part in self.parts.items()}
+        first = islice(self.training.tasks(Progress()), self.settings.prompts_per_iteration)
+        return Credit.of(self.settings, weights, (task for task, _ in first))

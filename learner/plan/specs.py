@@ -41,4 +41,5 @@ def learner_spec(plan: Plan, placement: Placement, budget: Budget) -> LearnerSpe
         parks=budget.parks,
         shares_gpu=placement.shared,
         threads=placement.learners.threads,
+        teacher=plan.teacher.spec if plan.teacher else None,
     )

@@ -39,6 +39,8 @@ CHARTS = (
     (r"env/(.+)", r"Env: \1", "", ""),
     (r"entropy", "Entropy", "", ""),
     (r"kl", "KL from the reference model", "", ""),
+    (r"(?:(evaluation.*)/)?teacher_kl", "KL to the teacher", r"\1", ""),
+    (r"sampling/(\w+)_masked_ratio", "Share of tokens masked", r"\1", ""),
     (r"policy_ratio/mean", "Policy ratio: min, mean, max", "", "range"),
     (r"sampling/importance_sampling_ratio/mean", "Sampler ratio: min, mean, max", "", "range"),
     (r"grad_norm", "Gradient norm", "", ""),

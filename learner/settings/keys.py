@@ -72,6 +72,12 @@ _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
 _ONE_TURN = Ignored(lambda s: not (s.plays or s.tools), "none of env, tools and agent is set")
 _NO_EVALUATION = Ignored(lambda s: not s.can_evaluate, "eval_dataset isn't set")
 _OWN_ADVANTAGE = Ignored(lambda s: s.advantage_fn, "advantage_fn is set")
+_GDPO = Ignored(
+    lambda s: s.multi_objective_aggregation == "normalize_then_sum" and not s.advantage_fn,
+    "normalize_then_sum has its own scaling",
+)
+_NO_TEACHER = Ignored(lambda s: s.teacher_model_id is None, "teacher_model_id isn't set")
+_NO_ROUNDS = Ignored(lambda s: not s.dynamic_sampling_rounds, "dynamic_sampling_rounds is 0")
 _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
 _NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss has no lower clip")
 _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
@@ -110,6 +116,10 @@ class Keys(BaseModel):
     """The tower is always frozen under LoRA, and in a run without images."""
     processor_kwargs: Exported[dict[str, Any]] = {}
     """Options of the image processor, for engine and learner alike."""
+    teacher_model_id: Annotated[Text | None, Trait.PATH] = None
+    """A model of the same vocabulary to [distil](distillation.md). `rewards` may then be empty."""
+    teacher_weight: Annotated[NonNegative, _NO_TEACHER] = 1.0
+    """A token's advantage gains this times the teacher's log-prob minus the model's own."""
 
     # Prompts and rewards
     dataset: Own[Free[Annotated[Any, Trait.DATA]]] = None
@@ -159,8 +169,8 @@ class Keys(BaseModel):
     """For vLLM's `EngineArgs`. Those that another key sets are refused."""
     prompts_per_iteration: Count = 8
     """Groups in an iteration, over all runners and learners."""
-    num_generations: Annotated[Int, Field(ge=2)] = 8
-    """Completions in a group."""
+    num_generations: Count = 8
+    """Completions in a group: at least 2, unless there is a teacher."""
     max_prompt_length: Own[Count | None] = None
     """By default what the context leaves. Longer prompts are counted and passed over, never cut.
     Setting it saves engine memory."""
@@ -178,6 +188,8 @@ class Keys(BaseModel):
     """Strings that end a reply, and stay in it."""
     dynamic_sampling_rounds: Natural = 0
     """How many times an iteration replaces groups whose rewards are all equal."""
+    dynamic_sampling_reward: Own[Annotated[Text | None, _NO_ROUNDS]] = None
+    """The function, or `env`, whose scores must differ for that; by default the whole reward."""
 
     # Update
     lr: Free[NonNegative] = 1e-6
@@ -200,8 +212,14 @@ class Keys(BaseModel):
     """One of the [losses](losses.md) `dapo`, `grpo`, `dr_grpo`, `cispo` and `sapo`, or your own."""
     advantage_fn: Annotated[Code | None, Trait.CODE] = None
     """A function in place of the group-relative advantage."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], _SCALE, _OWN_ADVANTAGE] = "group"
+    scale_rewards: Annotated[Literal["group", "batch", "none"], _SCALE, _OWN_ADVANTAGE, _GDPO] = (
+        "group"
+    )
     """Whose standard deviation advantages are divided by."""
+    multi_objective_aggregation: Annotated[
+        Literal["sum_then_normalize", "normalize_then_sum"], _OWN_ADVANTAGE
+    ] = "sum_then_normalize"
+    """The second is GDPO, which [normalises each reward on its own](losses.md#several-rewards)."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` is GSPO."""
     epsilon: Annotated[Fraction, _NO_LOW_CLIP] = 0.2
@@ -210,12 +228,22 @@ class Keys(BaseModel):
     """And above 1 + this; by default `epsilon`. Under `cispo` it is the cap, by default 5."""
     beta: NonNegative = 0.0
     """The weight of the KL to the starting model. Without LoRA, that takes a frozen copy."""
+    entropy_coef: Float = 0.0
+    """This times the mean entropy of the trained tokens is taken off the loss."""
     mask_truncated_completions: bool = False
     """Trains on no completion that reached `max_completion_length`."""
     sampler_correction: bool = True
     """Weighs each token by the learner's probability over the sampler's."""
     sampler_correction_cap: Annotated[Float, Field(ge=1), _UNCORRECTED] = 3.0
-    """Where that weight is truncated."""
+    """Where that weight is truncated, or above which it is masked."""
+    sampler_correction_mode: Annotated[
+        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"], _UNCORRECTED
+    ] = "token_truncate"
+    """Whether the weight is a token's or a completion's, and whether the cap
+    [truncates or masks](losses.md#stale-samples) it."""
+    off_policy_mask_threshold: NonNegative | None = None
+    """Leaves out negative advantages in a completion whose log-probs have fallen below the
+    sampler's by more than this, on average."""
     max_logprob_gap: Free[Annotated[Positive | None, _FILTERED]] = None
     """The run stops if sampler and learner differ by more, on average, on the same weights. By
     default 0.02 in fp32 and 0.25 in bf16, divided by a temperature below 1."""
@@ -239,7 +267,7 @@ class Keys(BaseModel):
     eval_temperature: Own[
         Free[Annotated[Literal[0] | Temperature | None, _GREEDY_TOO, _NO_EVALUATION]]
     ] = None
-    """By default 0 for one completion, and `temperature` for several."""
+    """By default 0 for one completion, and `temperature` for several or for a teacher alone."""
     max_eval_prompts: Own[Free[Annotated[Count | None, _NO_EVALUATION]]] = None
     """For each set. An env without a dataset plays 100 by default."""
     pass_reward: Own[Free[Annotated[Text | None, _NO_EVALUATION]]] = None

@@ -70,6 +70,11 @@ class Settings(Keys):
         return self.env is not None or self.agent is not None
 
     @property
+    def is_rewarded(self) -> bool:
+        """If not, only a teacher teaches."""
+        return bool(self.rewards) or self.plays
+
+    @property
     def can_evaluate(self) -> bool:
         """An env or an agent without a dataset is evaluated on seeds of its own."""
         if self.mixture:
@@ -116,6 +121,11 @@ class Settings(Keys):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        if self.num_generations == 1 and self.teacher_model_id is None:
+            raise InputError(
+                "num_generations is 1, but must be greater than or equal to 2: completions are "
+                "compared within their group. Only with teacher_model_id will 1 do."
+            )
         batch = self.prompts_per_iteration * self.num_generations
         if (size := self.minibatch_size) and (size % self.num_generations or batch % size):
             raise InputError(

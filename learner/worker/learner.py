@@ -22,9 +22,9 @@ from learner.core.adam import Adam
 from learner.core.device import to_device
 from learner.core.ranks import Ranks
 from learner.core.room import Room
-from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.shards import Shards
-from learner.core.tally import REDUCERS, Tally
+from learner.core.tally import REDUCERS, Summary, Tally
 from learner.core.update import Passes, Update, Work
 from learner.models import tensor_streams
 from learner.records import LearnerInfo, LearnerSpec
@@ -85,13 +85,8 @@ class GRPOLearner(TorchLearner):
         self.before_gradient_based_update(timesteps={})
         self.optimizer.come()
         self._parking.come()
-        module, keys = self.own_module, self.spec.settings
-        passes = Passes(self._place, self._train, module.reference if keys.beta else None)
-        limits = self._room, keys.grad_clip
         with self.optimizer.register_step_pre_hook(advance):
-            Update(module.policy, self.optimizer, passes, self._tally, *limits, self.ranks).run(
-                work
-            )
+            self._assemble(self._tally).run(work)
         advance()  # even if every step was skipped
         self.after_gradient_based_update(timesteps={})
         self._make_room()
@@ -102,6 +97,19 @@ class GRPOLearner(TorchLearner):
         logged = self.metrics.reduce()
         self.metrics.delete(TALLIES)  # One that the next update doesn't make would read NaN.
         return logged
+
+    def compare_with_teacher(self, samples: list[Sample]) -> dict[str, Summary]:
+        self._parking.come()
+        self._assemble(tally := Tally()).compare_with_teacher(samples)
+        self._make_room()
+        return tally.summaries()
+
+    def _assemble(self, tally: Tally) -> Update:
+        module, keys = self.own_module, self.spec.settings
+        reference = module.reference if keys.beta else None
+        passes = Passes(self._place, self._train, reference, module.teacher)
+        limits = self._room, keys.grad_clip
+        return Update(module.policy, self.optimizer, passes, tally, *limits, self.ranks)
 
     def version(self) -> int | None:
         """After an update that broke off, this is still its own only if no weight has changed."""

@@ -1,4 +1,4 @@
-"""The RLlib module: the policy being trained, and the reference that it is held near."""
+"""The RLlib module: the policy being trained, the reference that it is held near, and a teacher."""
 
 from typing import Any, cast
 
@@ -7,7 +7,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch.distributed.device_mesh import init_device_mesh
 
 from env_runners.weights import quantised
-from env_runners.weights.models import cast_parameters
+from env_runners.weights.models import ModelSpec, cast_parameters
 from learner.core.policy import Policy
 from learner.core.probe import choose_path
 from learner.core.ranks import local, own_part
@@ -22,13 +22,18 @@ class GRPOModule(TorchRLModule):
 
     def setup(self) -> None:
         self.spec: LearnerSpec = self.model_config["spec"]
-        self.policy, keys = self._load(trained=True), self.spec.settings
+        self.policy, keys = self._load(self.spec.model, trained=True), self.spec.settings
         self.policy.recomputes = self.spec.recomputes
         self.note = choose_path(self.policy, self.spec.pictured, keys.share_prefixes)
         self.frozen: Policy | None = None
         if keys.beta and not self.spec.model.lora:
-            self.frozen = self._load(trained=False)
+            self.frozen = self._load(self.spec.model, trained=False)
             self.frozen.use(self.policy.path)
+        self.teacher: Policy | None = None
+        if self.spec.teacher:
+            self.teacher = self._load(self.spec.teacher, trained=False)
+            if note := choose_path(self.teacher, self.spec.pictured, keys.share_prefixes):
+                self.note = f"{self.note or ''} As for the teacher: {note}".strip()
 
     @property
     def model(self) -> Any:
@@ -37,7 +42,7 @@ class GRPOModule(TorchRLModule):
 
     @property
     def policies(self) -> list[Policy]:
-        return [self.policy] if self.frozen is None else [self.policy, self.frozen]
+        return [one for one in (self.policy, self.frozen, self.teacher) if one is not None]
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The trained parameters. RLlib's own would take the frozen ones too, and fails on bf16."""
@@ -59,8 +64,8 @@ class GRPOModule(TorchRLModule):
         with lora.as_reference(self.policy):
             return self._forward(batch)
 
-    def _load(self, trained: bool) -> Policy:
-        spec, keys, device = self.spec.model, self.spec.settings, self.model_config["device"]
+    def _load(self, spec: ModelSpec, trained: bool) -> Policy:
+        keys, device = self.spec.settings, self.model_config["device"]
         dtype = spec.dtype(device)
         # In the stored dtype the weights stay mapped from disk, until each layer's turn comes.
         model = spec.load("auto").requires_grad_(trained)

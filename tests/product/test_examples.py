@@ -43,13 +43,14 @@ def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
         if config.processor_kwargs
         else save_tiny_model(tmp_path, template=TEMPLATE)
     )
-    algorithm = config.training(model_id=model, **SMALL).build_algo()
+    teacher = config.teacher_model_id and model
+    algorithm = config.training(model_id=model, teacher_model_id=teacher, **SMALL).build_algo()
     try:
         result = algorithm.train()
     finally:
         algorithm.stop()
     assert result["done"]
-    assert -0.5 <= result["reward"] <= 1
+    assert abs(result["teacher_kl"]) < 1e-5 if teacher else -0.5 <= result["reward"] <= 1
     assert result["sampling/sampling_logp_difference/mean"] < 0.05
 
 

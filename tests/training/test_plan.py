@@ -79,11 +79,15 @@ def test_a_filter_is_warned_about_by_name(plan, said, key):
 
 def test_by_default_a_run_is_one_shuffled_pass(plan):
     made = plan(iterations=None, prompts_per_iteration=4)
-    answers = [int(task.row.columns["answer"]) for task in islice(made.training.tasks(), 20)]
+    answers = [
+        int(task.row.columns["answer"]) for task in islice(made.parts["main"].training.tasks(), 20)
+    ]
     assert made.recipe.iterations == 3
     assert sorted(answers[:10]) == sorted(answers[10:]) == list(range(1, 11))
     assert answers[:10] != answers[10:]
-    assert list(islice(made.training.tasks(7), 5)) == list(islice(made.training.tasks(), 7, 12))
+    assert list(islice(made.parts["main"].training.tasks(7), 5)) == list(
+        islice(made.parts["main"].training.tasks(), 7, 12)
+    )
 
 
 def test_three_layouts_give_the_same_ids(plan, tmp_path):
@@ -103,7 +107,7 @@ def test_three_layouts_give_the_same_ids(plan, tmp_path):
 
     def ids_and_answers(path):
         made = plan(dataset=path)
-        rows = [task.row for task in islice(made.training.tasks(), 10)]
+        rows = [task.row for task in islice(made.parts["main"].training.tasks(), 10)]
         return [
             (made.model.chat.begin(Turn(row.prompt)).ids, row.columns["answer"]) for row in rows
         ]

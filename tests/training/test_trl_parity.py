@@ -9,9 +9,10 @@ import torch
 from datasets import Dataset
 
 from env_runners.prompts.row import Row
-from env_runners.records import Episode, Group, Sampling, Task, TokenPath
-from learner.core.losses import LOSSES
+from env_runners.records import MAIN, Episode, Group, Sampling, Task, TokenPath
+from learner.core.losses import CORRECTIONS, LOSSES
 from learner.core.policy import FAST, Policy
+from learner.plan.credit import Credit
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
@@ -20,11 +21,20 @@ from tests.folders import tiny_tokenizer
 
 GROUPS, SIZE, LONGEST, TEMPERATURE = 2, 4, 8, 0.9
 PROMPTS = ["A first prompt", "Another"]
-REWARDS = [[0.0, 1.0, None, 0.25], [2.0, -1.0, 0.5, 0.5]]
+SHAPE = {"prompts_per_iteration": GROUPS, "num_generations": SIZE, "max_completion_length": LONGEST}
+SCORES = {
+    "right": [[0.0, 1.0, None, 0.25], [2.0, -1.0, 0.5, 0.5]],
+    "short": [[30.0, 10.0, None, None], [4.0, 4.0, 4.0, 4.0]],
+}
+WEIGHTS = {"right": 1.0, "short": 0.25}
 
 
-def rewarded(completions, **kwargs):
-    return [reward for group in REWARDS for reward in group]
+def right(completions, **kwargs):
+    return [score for group in SCORES["right"] for score in group]
+
+
+def short(completions, **kwargs):
+    return [score for group in SCORES["short"] for score in group]
 
 
 def shifted(model, seed):
@@ -50,11 +60,12 @@ def trl_trainer(folder, model_folder, **keys):
         bf16=False,
         gradient_checkpointing=False,
         report_to=[],
+        reward_weights=list(WEIGHTS.values()),
         **keys,
     )
     dataset = Dataset.from_dict({"prompt": PROMPTS})
     trainer = GRPOTrainer(
-        model_folder, rewarded, config, dataset, processing_class=tiny_tokenizer()
+        model_folder, [right, short], config, dataset, processing_class=tiny_tokenizer()
     )
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
@@ -71,10 +82,14 @@ def as_groups(batch, sampler_logprobs):
         logprobs, versions = sampler_logprobs[row][kept].numpy(), np.zeros(len(sampled))
         episodes.append(Episode([TokenPath(ids, sampled, logprobs, versions)], [], "terminated"))
     task = Task(0, 0, Row("", {}, ""), SIZE, Sampling(LONGEST))
-    return [
-        Group(task, "", episodes[index * SIZE :][:SIZE], Scores(rewards, {}, {}), LONGEST)
-        for index, rewards in enumerate(REWARDS)
-    ]
+    groups = []
+    for index in range(GROUPS):
+        own = {name: scores[index] for name, scores in SCORES.items()}
+        pairs = zip(own["right"], own["short"], strict=True)
+        totals = [None if a is None else a + WEIGHTS["short"] * (b or 0) for a, b in pairs]
+        played = episodes[index * SIZE :][:SIZE]
+        groups.append(Group(task, "", played, Scores(totals, own, {}), LONGEST))
+    return groups
 
 
 class Drift(tiny.Recorder):
@@ -96,6 +111,60 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("parity"), attention_dropout=0.0)
 
 
+def in_trls_words(keys):
+    mode = keys.get("sampler_correction_mode", "token_truncate")
+    theirs = {key: value for key, value in keys.items() if key != "sampler_correction_mode"}
+    return theirs | {"vllm_importance_sampling_mode": mode}
+
+
+def trls_run(folder, tmp_path, keys):
+    """Two steps on one batch, the second from other weights. Returns what Cohort needs for them."""
+    trainer = trl_trainer(tmp_path, folder, **in_trls_words(keys))
+    start = tiny.tiny_model(attention_dropout=0.0)
+    later, reference = shifted(start, 1), shifted(start, 2)
+    if keys.get("beta"):
+        trainer.ref_model.load_state_dict(reference.state_dict())
+    torch.manual_seed(0)
+    batch = trainer._generate_and_score_completions(
+        [{"prompt": p} for p in PROMPTS for _ in range(SIZE)]
+    )
+    assert len(set(batch["completion_mask"].sum(1).tolist())) > 1
+
+    # TRL corrects for the sampler only with vLLM, though its loss needs no more than this column.
+    sampler = batch["old_per_token_logps"] + torch.randn_like(batch["old_per_token_logps"])
+    trainer.use_vllm, batch["sampling_per_token_logps"] = True, sampler
+    losses, gradients = [], []
+    for weights in (start, later):
+        trainer.model.load_state_dict(weights.state_dict())
+        losses.append(trainer._compute_loss(trainer.model, batch))
+        losses[-1].backward()
+        gradients.append(tiny.gradient(trainer.model))
+
+    groups, settings = as_groups(batch, sampler), Settings(num_epochs=2, **SHAPE, **keys)
+    advantages = Credit(settings, {MAIN: WEIGHTS}, None)(groups)
+    ours = Recipe.of(settings, iterations=1), groups, advantages, (start, later, reference)
+    return [loss.item() for loss in losses], gradients, ours
+
+
+def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
+    losses, gradients, (recipe, groups, advantages, models) = trls_run(folder, tmp_path, keys)
+    (work,) = recipe.work(groups, advantages, 0, ranks=1)
+    for max_tokens in splits:
+        start, later, reference = copy.deepcopy(models)
+        policy, frozen = Policy(start, TEMPERATURE), Policy(reference, TEMPERATURE)
+        policy.use(FAST)
+        frozen.use(FAST)
+        optimizer = Drift(policy, later)
+        options = {"max_tokens": max_tokens, "grad_clip": None}
+        options["reference"] = frozen if keys.get("beta") else None
+        report = tiny.run_update(policy, optimizer, work, recipe.objective, **options)
+
+        assert report["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
+        for actual, expected in zip(optimizer.gradients, gradients, strict=True):
+            assert tiny.relative_error(actual, expected) < 1e-5
+    return report
+
+
 @pytest.mark.parametrize(
     ("loss_type", "level", "scale", "beta"),
     list(product(LOSSES, ["token", "sequence"], ["group", "batch", "none"], [0.0, 0.3])),
@@ -109,42 +178,39 @@ def test_loss_and_gradients_are_trls(folder, tmp_path, loss_type, level, scale, 
         "epsilon": 0.05,
         "epsilon_high": 1.1 if loss_type == "cispo" else 0.08,
     }
-    trainer = trl_trainer(tmp_path, folder, vllm_importance_sampling_mode="token_truncate", **keys)
-    start = tiny.tiny_model(attention_dropout=0.0)
-    later, reference = shifted(start, 1), shifted(start, 2)
-    if beta:
-        trainer.ref_model.load_state_dict(reference.state_dict())
-    torch.manual_seed(0)
-    batch = trainer._generate_and_score_completions(
-        [{"prompt": p} for p in PROMPTS for _ in range(SIZE)]
-    )
-    assert len(set(batch["completion_mask"].sum(1).tolist())) > 1
-
-    # TRL corrects for the sampler only with vLLM, though its loss needs no more than this column.
-    sampler = batch["old_per_token_logps"] + torch.randn_like(batch["old_per_token_logps"])
-    trainer.use_vllm, batch["sampling_per_token_logps"] = True, sampler
-    expected_losses, expected_gradients = [], []
-    for weights in (start, later):
-        trainer.model.load_state_dict(weights.state_dict())
-        expected_losses.append(trainer._compute_loss(trainer.model, batch))
-        expected_losses[-1].backward()
-        expected_gradients.append(tiny.gradient(trainer.model))
-
-    shape = {
-        "prompts_per_iteration": GROUPS,
-        "num_generations": SIZE,
-        "max_completion_length": LONGEST,
-    }
-    recipe = Recipe.of(Settings(num_epochs=2, **shape, **keys), iterations=1)
-    (work,) = recipe.work(as_groups(batch, sampler), recipe.advantages(REWARDS), 0, ranks=1)
-    policy, frozen = Policy(start, TEMPERATURE), Policy(reference, TEMPERATURE)
-    policy.use(FAST)
-    frozen.use(FAST)
-    optimizer = Drift(policy, later)
-    options = {"max_tokens": 30, "grad_clip": None, "reference": frozen if beta else None}
-    report = tiny.run_update(policy, optimizer, work, recipe.objective, **options)
-
-    assert report["loss"] == pytest.approx(sum(expected_losses).item() / 2, abs=1e-5)
-    for actual, expected in zip(optimizer.gradients, expected_gradients, strict=True):
-        assert tiny.relative_error(actual, expected) < 1e-5
+    report = assert_as_trl(folder, tmp_path, keys)
     assert report.get("clip_ratio/region_mean", 1) > 0 or level == "sequence"
+
+
+OPTIONS = [
+    *({"sampler_correction_mode": mode} for mode in CORRECTIONS),
+    {"off_policy_mask_threshold": 0.05},
+    {"entropy_coef": 0.5},
+    {"multi_objective_aggregation": "normalize_then_sum"},
+]
+ALL_AT_ONCE = {key: value for option in OPTIONS for key, value in option.items()}
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
+@pytest.mark.parametrize("option", [*OPTIONS, ALL_AT_ONCE | {"beta": 0.3}], ids=str)
+def test_each_option_is_trls_under_any_split(folder, tmp_path, loss_type, option):
+    report = assert_as_trl(folder, tmp_path, option | {"loss_type": loss_type}, (1, 30, 1000))
+    masks = [key for key in option if "mask" in f"{key}{option[key]}"]
+    shares = [value for key, value in report.items() if key.endswith("masked_ratio")]
+    assert len(shares) == len(masks) and all(0 < share < 1 for share in shares)
+
+
+@pytest.mark.cluster
+def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
+    from tests.runs import weights
+
+    keys = ALL_AT_ONCE | {"loss_type": "grpo"}
+    losses, gradients, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
+    own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
+    two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
+    work = [one._replace(learning_rates=[0.0]) for one in recipe.work(groups, advantages, 0, 2)]
+    summaries, _ = two.learner_group.update(work)
+    # With beta1 of 0, Adam's first moment is the gradient.
+    moments = [t.flatten() for n, t in weights(two, "state").items() if n.startswith("exp_avg/")]
+    assert summaries["loss"].total == pytest.approx(losses[0], abs=1e-5)
+    assert tiny.relative_error(torch.cat(moments), gradients[0]) < 1e-5

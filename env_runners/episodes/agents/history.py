@@ -77,7 +77,8 @@ class History:
             parent = exchange.parent
             earlier = chains.pop(parent, []) if parent and parent.readable else []
             chains[exchange] = [*earlier, exchange]
-        return [_path(chain) for chain in chains.values()]
+        turns = {exchange: turn for turn, exchange in enumerate(self.delivered)}
+        return [_path(chain, [turns[one] for one in chain]) for chain in chains.values()]
 
     def transcript(self) -> tuple[list[Message], list[AgentCall]]:
         """Each message once, in the order of the calls."""
@@ -118,7 +119,7 @@ def _likeness(exchange: Exchange, message: Message) -> int:
     return same_calls + same_text + bool(thought and thought in exchange.said.thought)
 
 
-def _path(chain: list[Exchange]) -> TokenPath:
+def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
     def joined(parts: Iterator[Iterable[float]], dtype: type) -> np.ndarray:
         return np.array([value for part in parts for value in part], dtype)
 
@@ -131,4 +132,5 @@ def _path(chain: list[Exchange]) -> TokenPath:
         versions=joined((one.completion.versions for one in chain), int),
         visual=last.prompt.visual,
         routes=last.completion.routes,
+        turns=turns,
     )

@@ -1,0 +1,54 @@
+"""The key `teacher_model_id`: whether that model can score the student's tokens."""
+
+from typing import Any
+
+from learner.models.source import ModelSource, inspect_model
+from learner.settings.validation import Settings
+from rewards.errors import InputError
+
+SHARED_KEYS = ("precision", "trust_remote_code")
+
+
+def inspect_teacher(settings: Settings, student: ModelSource) -> tuple[ModelSource, str | None]:
+    """Reads no weights. Also gives a warning, if the teacher lacks some of the student's tokens."""
+    keys = {key: getattr(settings, key) for key in SHARED_KEYS}
+    try:
+        teacher = inspect_model(Settings(model_id=settings.teacher_model_id, **keys))
+    except InputError as error:
+        raise InputError(f"teacher_model_id: {str(error).removeprefix('model_id: ')}") from None
+    if teacher.spec.adapter_id:
+        raise InputError("teacher_model_id is a LoRA adapter. Give the model with it merged in.")
+    ours, theirs = (_by_id(model.chat.tokenizer) for model in (student, teacher))
+    if odd := [number for number in ours.keys() & theirs if ours[number] != theirs[number]]:
+        first = min(odd)
+        raise InputError(
+            f"teacher_model_id has another vocabulary: id {first} is {theirs[first]!r} there and "
+            f"{ours[first]!r} in model_id, and {len(odd):,} ids differ in all. Choose a teacher of "
+            "the same family."
+        )
+    lacking = sorted(ours.keys() - theirs - {student.chat.tokenizer.pad_token_id})
+    names = ", ".join(repr(ours[number]) for number in lacking[:5])
+    warning = (
+        f"The teacher lacks {len(lacking)} of the model's tokens, and will punish them: {names}."
+    )
+    return teacher, warning if lacking else None
+
+
+def check_sight(teacher: ModelSource, student: ModelSource) -> None:
+    """In a run with images, the teacher is given the student's processed ones."""
+
+    def processing(model: ModelSource) -> Any:
+        tower = getattr(model.config, "vision_config", None)
+        sizes = (getattr(tower, key, None) for key in ("image_size", "patch_size"))
+        tokens = getattr(model.config, "image_token_id", None)
+        return model.chat.vision and (type(model.chat.vision.processor), tokens, *sizes)
+
+    if processing(teacher) != processing(student):
+        raise InputError(
+            "teacher_model_id doesn't take images as model_id does, and this run may show some. "
+            "Choose a teacher of the same family."
+        )
+
+
+def _by_id(tokenizer: Any) -> dict[int, str]:
+    return {number: token for token, number in tokenizer.get_vocab().items()}

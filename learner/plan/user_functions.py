@@ -1,0 +1,62 @@
+"""A loss or an advantage function of the user's, called with the keywords that it names."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from learner.core.losses import LOSSES
+from learner.core.room import out_of_memory
+from rewards.errors import InputError, suggestion
+from rewards.user_code.loading import is_reference, load, user_traceback
+from rewards.user_code.shipping import Frozen
+
+
+class UserFunction:
+    """`**keywords` gets only the `basic` ones, so offering another changes nothing for it."""
+
+    def __init__(
+        self, key: str, source: Any, basic: Collection[str], more: Collection[str]
+    ) -> None:
+        if isinstance(source, str) and not is_reference(source):
+            known = list(LOSSES) if key == "loss_type" else []
+            raise InputError(
+                f"{key} is {source!r}, but must be {', '.join([*known, 'file.py:function'])} or a "
+                f"function.{suggestion(source, known)}"
+            )
+        function = load(source) if isinstance(source, str) else source
+        if not callable(function):
+            raise InputError(f"{key} is {source!r}, which isn't a function.")
+        self._key, self._function = key, Frozen(function, key)
+        self.keywords: set[str] = set()
+        for name, parameter in inspect.signature(function).parameters.items():
+            required = parameter.default is parameter.empty
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.keywords.update(basic)
+            # With a default of its own, such as `entropy=0.01`, it is an option and not a request.
+            elif name in basic or (name in more and (required or parameter.default is None)):
+                self.keywords.add(name)
+            elif required and parameter.kind is not parameter.VAR_POSITIONAL:
+                offered = [*basic, *more]
+                raise InputError(
+                    f"{key} takes {name!r}, but may name only {', '.join(offered)}."
+                    + suggestion(name, offered)
+                )
+
+    def __call__(self, shapes: Mapping[torch.Size, str], **arguments: Any) -> Tensor:
+        """`shapes` are those that the result may have, with what it then has a value for."""
+        try:
+            result = torch.as_tensor(self._function(**{k: arguments[k] for k in self.keywords}))
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            raise InputError(f"{self._key} failed:\n{user_traceback(error)}") from None
+        if result.shape not in shapes:
+            wanted = ", or ".join(f"each {unit}: {list(shape)}" for shape, unit in shapes.items())
+            raise InputError(
+                f"{self._key} returned shape {list(result.shape)}, but must return one value for "
+                f"{wanted}."
+            )
+        return result
