@@ -8,11 +8,10 @@ import numpy as np
 
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.pictures import Visual
-from env_runners.prompts.row import Message, Row
+from env_runners.prompts.row import MAIN, Message, Row
 from env_runners.weights.routing import NO_ROUTES, Routes
 from rewards.records import Scores
 
-MAIN = "main"  # the part that the top-level keys describe
 ENV = "env"  # stands for the env's or the agent's reward, among the functions' names
 
 

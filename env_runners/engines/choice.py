@@ -23,7 +23,7 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
     """The engine's name and why. Runs on the runner, whose machine may be unlike the driver's."""
     if spec.name == "transformers":
         name, reason = spec.name, "as configured"
-    elif (obstacle := _vllm_obstacle(spec) or _vllm_drawback(spec)) is None:
+    elif (obstacle := _vllm_obstacle(spec)) is None:
         return (
             "vllm",
             "as configured" if spec.name == "vllm" else "it is installed and can run here",
@@ -36,13 +36,6 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
         key = "engine_args" if spec.args else "num_gpus_per_env_runner above 1"
         raise InputError(f"{key} needs vLLM, but the engine is transformers ({reason}).")
     return name, reason
-
-
-def _vllm_drawback(spec: EngineSpec) -> str | None:
-    """Where it runs, but only if it is asked for."""
-    if spec.name == "auto" and not spec.gpus and is_recurrent(spec.model.skeleton()):
-        return "on a CPU, vLLM computes a recurrent model's prompt again for each completion"
-    return None
 
 
 def _vllm_obstacle(spec: EngineSpec) -> str | None:
@@ -61,7 +54,7 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
             )
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
     config = (skeleton := spec.model.skeleton()).config
-    has_experts = experts.blocks(skeleton)
+    has_experts, in_fp32 = experts.blocks(skeleton), spec.model.dtype(spec.device) == torch.float32
     if not (theirs := vllm_engine.model_class(config)[1]):
         return f"vLLM doesn't implement {config.model_type} models"
     if spec.in_driver and theirs.__name__.startswith("Transformers"):
@@ -71,7 +64,7 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         )
     if spec.model.lora and not supports_lora(theirs):
         return f"vLLM has no LoRA for {config.model_type} models"
-    if spec.gpus and spec.model.lora and spec.model.dtype(spec.device) == torch.float32:
+    if spec.gpus and spec.model.lora and in_fp32:
         return "vLLM's LoRA kernels need bf16"
     if family(config).dense_experts and (spec.model.lora or {}).get("target_parameters"):
         return (
@@ -80,14 +73,11 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         )
     if spec.model.lora and has_experts and not HAS_TRITON:
         return "vLLM needs Triton for LoRA on a mixture of experts"
-    if (
-        "delta_net" in (family(config).mixer or "")
-        and spec.model.dtype(spec.device) == torch.float32
-    ):
+    if "delta_net" in (family(config).mixer or "") and in_fp32:
         return "vLLM computes Gated DeltaNet in bf16 only"
     if spec.model.four_bit and find_spec("vllm_bnb_plugin") is None:
         return "a 4-bit base needs vLLM's plugin (it is Cohort's `vllm-bitsandbytes` extra)"
-    if spec.model.four_bit and spec.model.dtype(spec.device) == torch.float32:
+    if spec.model.four_bit and in_fp32:
         return "vLLM computes a 4-bit base in bf16 only"
     if not spec.gpus:
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
@@ -99,6 +89,8 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
             return "vLLM has no CPU kernel for experts without a gate"
         if spec.images and _images_attend_both_ways(config):
             return "this model's image tokens attend both ways, which vLLM ignores on a CPU"
+        if spec.name == "auto" and is_recurrent(skeleton):  # It runs there, if it is asked for.
+            return "on a CPU, vLLM computes a recurrent model's prompt again for each completion"
     return None
 
 

@@ -18,8 +18,8 @@ def for_vllm(skeleton: Any, tensors: Chunk) -> Chunk:
     converted = Chunk(tensors)
     for block in experts.blocks(skeleton).values():
         for adapter in experts.adapters(block.experts):
-            a, b = (names[part["default"].weight] for part in (adapter.lora_A, adapter.lora_B))
             if hasattr(experts.bare(adapter), "up_proj"):
+                a, b = (names[part["default"].weight] for part in (adapter.lora_A, adapter.lora_B))
                 converted.update(_one_by_one(adapter, a, converted.pop(a), converted.pop(b)))
     if family(skeleton.config).rotary_pairs:
         half = head_size(skeleton.config.get_text_config()) // 2

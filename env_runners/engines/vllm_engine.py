@@ -105,8 +105,7 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
             "enable_chunked_prefill": False,
             "max_num_batched_tokens": max(4096, spec.context),
         }
-        if family(skeleton.config).mixer == "short_convolution":
-            # The CPU's kernel would rotate only the first of LFM2's heads.
+        if family(skeleton.config).broken_cpu_rotary:
             arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     else:
         arguments |= {

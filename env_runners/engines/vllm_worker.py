@@ -52,7 +52,8 @@ def merge_bypassed(worker: Any, adapter_id: int) -> None:
     for name, wrapper in manager.modules.items():
         if name in adapters and wrapper.base_layer in bare:
             weight, adapter = wrapper.base_layer.weight, adapters.pop(name)
-            base = vars(wrapper).setdefault("cohort_base", weight.clone())
+            if (base := vars(wrapper).get("cohort_base")) is None:
+                base = vars(wrapper)["cohort_base"] = weight.clone()
             change = adapter.lora_b.float() @ adapter.lora_a.float() * adapter.scaling
             weight.copy_(base + change.to(weight.device))
             wrapper.reset_lora(manager.lora_index_to_id.index(adapter_id))

@@ -7,6 +7,8 @@ from typing import Any
 
 Message = dict[str, Any]
 
+MAIN = "main"  # the one part of a run that has no mixture
+
 MAX_ROW_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
 MAX_NESTING = 200  # The JSON parser's own limit, which we apply to rows from Python too.

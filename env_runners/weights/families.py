@@ -29,6 +29,7 @@ class Family(NamedTuple):
     dense_experts: bool = False  # It runs every expert on every token, with most inputs zeroed.
     reloads_experts_singly: bool = False  # vLLM loses them if they come as one tensor.
     rotary_pairs: bool = False  # vLLM reorders its queries' and keys' weights, but no adapter's.
+    broken_cpu_rotary: bool = False  # vLLM's kernel would rotate only the first of its heads.
     no_lora: tuple[str, ...] = ()  # linear layers that peft refuses
 
 
@@ -37,8 +38,8 @@ FAMILIES = {
     "qwen3_5_text": Family(mixer="delta_net"),
     "qwen3_5_moe_text": Family(mixer="delta_net"),
     "qwen3_next": Family(mixer="interleaved_delta_net"),
-    "lfm2": Family(mixer="short_convolution"),
-    "lfm2_moe": Family(mixer="short_convolution"),
+    "lfm2": Family(mixer="short_convolution", broken_cpu_rotary=True),
+    "lfm2_moe": Family(mixer="short_convolution", broken_cpu_rotary=True),
     "granitemoehybrid": Family(mixer="mamba2"),
     "nemotron_h": Family(mixer="mamba2", no_lora=("out_proj",)),
     "gpt_oss": Family(reloads_experts_singly=True),

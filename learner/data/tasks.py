@@ -12,8 +12,8 @@ from env_runners.episodes.rules import row_turn
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.images import read_image
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.row import Row
-from env_runners.records import MAIN, Sampling, Task, derive_seed
+from env_runners.prompts.row import MAIN, Row
+from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows
 from rewards.errors import InputError, blaming
 

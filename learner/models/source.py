@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 from env_runners.episodes.calls import described
 from env_runners.prompts.chat import Chat, Context, Turn
 from env_runners.prompts.images import open_photo
+from env_runners.prompts.row import MAIN
 from env_runners.prompts.vision import Vision
-from env_runners.records import MAIN
 from env_runners.weights import quantised
 from env_runners.weights.anatomy import text_layers
 from env_runners.weights.models import ModelSpec, sees_images

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError, model_validator
 
-from env_runners.records import MAIN
+from env_runners.prompts.row import MAIN
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
 from rewards.errors import InputError, blaming

@@ -37,7 +37,8 @@ def assert_disjoint(result):
 
 
 @pytest.mark.cluster
-def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
+@pytest.mark.thorough
+def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_folder):
     start_ray(gpus=8)
     config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)
     algorithm = CpuGRPO(config)
@@ -46,13 +47,21 @@ def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_fol
         assert_disjoint(algorithm.train())
     finally:
         algorithm.stop()
+
+
+@pytest.mark.cluster
+def test_a_trials_learners_and_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
+    start_ray(gpus=8)
+    config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)
     run = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
     (trial,) = tune.Tuner(CpuGRPO, param_space=config, run_config=run).fit()
     assert_disjoint(trial.metrics)
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(("gpus", "keys"), [(1, {}), (2, {"num_learners": 2})])
+@pytest.mark.parametrize(
+    ("gpus", "keys"), [(1, {}), pytest.param(2, {"num_learners": 2}, marks=pytest.mark.thorough)]
+)
 def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, gpus, keys):
     start_ray(gpus)
     algorithm = CpuGRPO(tiny_config(model_id=model_folder, **AUTO | keys))

@@ -42,8 +42,16 @@ def each_ranks_weights(algorithm):
     return [answer.get() for answer in algorithm.learner_group.foreach_learner(own)]
 
 
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp"])
-@pytest.mark.parametrize("keys", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    ("parallelism", "keys"),
+    [
+        ("ddp", {}),
+        ("fsdp", {"lora_rank": 4}),
+        pytest.param("ddp", {"lora_rank": 4}, marks=pytest.mark.thorough),
+        pytest.param("fsdp", {}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
 def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, keys):
     keys = KEYS | keys | {"beta": 0.1, "lr": 1e-2, "gradient_checkpointing": bool(keys)}
     one = build(**keys)

@@ -63,7 +63,10 @@ def two_nodes(no_ray):
 
 @pytest.mark.parametrize(
     "scale",
-    [{"num_learners": 1}, {"num_learners": 2, "parallelism": "fsdp"}],
+    [
+        pytest.param({"num_learners": 1}, marks=pytest.mark.thorough),
+        {"num_learners": 2, "parallelism": "fsdp"},
+    ],
     ids=["one_learner", "fsdp"],
 )
 def test_a_run_survives_every_kind_of_death(two_nodes, model_folder, tmp_path, scale):

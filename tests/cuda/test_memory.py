@@ -1,7 +1,6 @@
 """The plan's estimate against the peak of an update, at real models' full size."""
 
 import gc
-import os
 
 import pytest
 
@@ -15,8 +14,14 @@ from tests.cuda.learners import learner_on_gpu, long_samples
 pytestmark = pytest.mark.fake_gpu
 
 LORA = {"lora_rank": 16}
-# The same ways to train as below, at sizes that take minutes.
-LARGER = [("8B", {}, 1, False, 8192), ("32B", {}, 1, True, 16_384), ("32B", LORA, 1, False, 2048)]
+# The same ways to train as below, at other sizes.
+MORE = [
+    ("1.5B", {}, 4, False, 16_384),
+    ("8B", {}, 1, False, 8192),
+    ("8B", {}, 8, False, 1024),
+    ("32B", {}, 1, True, 16_384),
+    ("32B", LORA, 1, False, 2048),
+]
 
 
 def tracked_peak(size, keys, shards, recomputes, tokens):
@@ -34,11 +39,9 @@ def tracked_peak(size, keys, shards, recomputes, tokens):
     [
         ("1.5B", {"optim": "adamw_8bit"}, 1, False, 2048),
         ("1.5B", LORA, 1, False, 8192),
-        ("1.5B", {}, 4, False, 16_384),
         ("8B", LORA | {"load_in_4bit": True}, 1, False, 2048),
-        ("8B", {}, 8, False, 1024),
         ("32B", {}, 8, True, 4096),
-        *(LARGER if os.environ.get("COHORT_SIZES") == "all" else ()),
+        *(pytest.param(*case, marks=pytest.mark.thorough) for case in MORE),
     ],
     ids=str,
 )

@@ -8,8 +8,8 @@ import pytest
 import torch
 from datasets import Dataset
 
-from env_runners.prompts.row import Row
-from env_runners.records import MAIN, Episode, Group, Sampling, Task, TokenPath
+from env_runners.prompts.row import MAIN, Row
+from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.losses import CORRECTIONS, LOSSES
 from learner.core.policy import FAST, Policy
 from learner.plan.credit import Credit

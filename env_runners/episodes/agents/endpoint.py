@@ -74,17 +74,18 @@ class Endpoint:
             raise Refusal(too_large, "context_length_exceeded") from None
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
         try:
-            request, answer = await session.ask(body, is_retry)
+            form, answer = await session.ask(body, is_retry)
         except Refusal:
             raise
         except Exception as error:  # It ends the episode's task, and isn't held against the agent.
             if not session.fault.done():
                 session.fault.set_exception(error)
             raise Refusal(f"The runner failed: {error}", status=500) from None
-        if not request.stream:
+        if not form.stream:
             return web.json_response(answer)
-        events = as_events(answer, bool(request.stream_options.get("include_usage")))
-        return web.Response(body=events, content_type="text/event-stream")
+        return web.Response(
+            body=as_events(answer, form.with_usage), content_type="text/event-stream"
+        )
 
     def close(self) -> None:
         if self._server.done():

@@ -11,6 +11,13 @@ from env_runners.records import derive_seed
 from rewards.thoughts import after_thinking, split_thought, without_markers
 
 
+class Form(NamedTuple):
+    """How a reply is to be sent."""
+
+    stream: bool
+    with_usage: bool
+
+
 class Said(NamedTuple):
     """A reply, read."""
 

@@ -1,9 +1,9 @@
 """One episode's side of the endpoint: from a request to its reply, within the run's limits."""
 
 import asyncio
+import hashlib
 import json
 import zlib
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,7 +53,7 @@ class _Prompt(NamedTuple):
 class Attempt:
     """A request, which goes on being answered if its client gives up, and may be asked again."""
 
-    request: ChatRequest
+    form: replies.Form
     answer: asyncio.Task[tuple[dict[str, Any], list[Exchange]]]
     listeners: int = 0
     delivered: bool = False
@@ -71,8 +71,7 @@ class Session:
     ) -> None:
         self._rules, self._setups, self._engine = rules, setups, engine
         self._sampling, self._seed, self._memo = sampling, seed, memo
-        self._attempts: dict[bytes, list[Attempt]] = {}  # by the request's body
-        self._seen: Counter[int] = Counter()
+        self._attempts: dict[bytes, list[Attempt]] = {}  # by the hash of their body
         self._photos: dict[str, Photo] = {}
         self.history = History()
         self.calls = 0
@@ -85,13 +84,13 @@ class Session:
         """Whether the agent is waiting for the model."""
         return any(one.listeners for same in self._attempts.values() for one in same)
 
-    async def ask(self, body: bytes, is_retry: bool) -> tuple[ChatRequest, dict[str, Any]]:
+    async def ask(self, body: bytes, is_retry: bool) -> tuple[replies.Form, dict[str, Any]]:
         """The same request again is a retry if it says so, or if its client has given up."""
-        same = self._attempts.get(body, [])
+        same = self._attempts.get(digest := hashlib.sha256(body).digest(), [])
         undelivered = [one for one in same if not one.delivered]
         earlier = [one for one in undelivered if not one.listeners]
         earlier = earlier or ((undelivered or same[-1:]) if is_retry else [])
-        attempt = earlier[0] if earlier else self._begin(body)
+        attempt = earlier[0] if earlier else self._begin(body, digest)
         attempt.listeners += 1
         try:
             answer, exchanges = await asyncio.shield(attempt.answer)
@@ -100,9 +99,9 @@ class Session:
         attempt.delivered = True
         for exchange in exchanges:
             exchange.delivered = True
-        return attempt.request, answer
+        return attempt.form, answer
 
-    def _begin(self, body: bytes) -> Attempt:
+    def _begin(self, body: bytes, digest: bytes) -> Attempt:
         request, overridden = read_request(body)
         for name in overridden:
             self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
@@ -123,11 +122,11 @@ class Session:
             ) from None
         self.calls, self.limit = self.calls + 1, None
         # By what is asked, so that calls side by side get the same seeds in whichever order.
-        self._seen[mark := zlib.crc32(body)] += 1
-        seed = derive_seed(self._seed, mark, self._seen[mark])
-        attempt = Attempt(request, asyncio.create_task(self._answer(request, prompt, seed)))
-        self._attempts.setdefault(body, []).append(attempt)
-        return attempt
+        same = self._attempts.setdefault(digest, [])
+        seed = derive_seed(self._seed, zlib.crc32(body), len(same) + 1)
+        form = replies.Form(request.stream, bool(request.stream_options.get("include_usage")))
+        same.append(Attempt(form, asyncio.create_task(self._answer(request, prompt, seed))))
+        return same[-1]
 
     def _prompt(self, request: ChatRequest) -> _Prompt:
         setup, limit = self._setups(request.setup), self._rules.max_prompt_length
