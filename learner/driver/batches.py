@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from dataclasses import replace
 from itertools import count, islice
+from math import inf
 
 from env_runners.records import Dropped, Group
 from learner.driver.sampler import Sampler
@@ -12,6 +13,7 @@ from learner.records import PartPlaces, Progress, TrainBatch
 from rewards.errors import InputError
 
 MAX_FAILED_IN_A_ROW = 16  # groups
+MAX_AGENTS_TOO_LONG = 100  # in a row; each group of those has started its processes to find out
 
 
 class Batches:
@@ -73,5 +75,8 @@ class Batches:
             if streak["failed"] >= MAX_FAILED_IN_A_ROW:
                 what = "agent" if part.rules.agent else "env"
                 raise InputError(f"The {what} keeps failing. The latest: {outcome.detail}")
-            if streak["too_long"] >= part.training.patience:
+            patience = part.training.patience
+            if streak["too_long"] >= min(
+                patience, MAX_AGENTS_TOO_LONG if part.rules.agent else inf
+            ):
                 raise part.training.nothing_fits(outcome.detail)

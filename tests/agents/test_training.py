@@ -242,6 +242,13 @@ def test_an_agent_that_never_gets_a_reply_stops_the_run(build, agent):
         build(**agent("silent"), num_generations=2).train()
 
 
+def test_an_agent_whose_prompts_never_fit_stops_the_run_soon(build, agent, monkeypatch):
+    monkeypatch.setattr("learner.driver.batches.MAX_AGENTS_TOO_LONG", 4)
+    rows = [{"size": 999, "stops": 0}] * 1000
+    with pytest.raises(InputError, match="no prompt fits max_prompt_length"):
+        build(**agent("endless"), dataset=rows, num_generations=2).train()
+
+
 def test_check_runs_one_episode_against_a_canned_reply(model_folder, agent):
     def checked(name):
         return "\n".join(findings(KEYS | {"model_id": model_folder, "dataset": ROWS} | agent(name)))

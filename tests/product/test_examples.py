@@ -41,10 +41,11 @@ def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
     model = (
         vlm_folder("idefics3")
         if config.processor_kwargs
-        else save_tiny_model(tmp_path, template=TEMPLATE)
+        else save_tiny_model(tmp_path, template=TEMPLATE, max_position_embeddings=1024)
     )
     teacher = config.teacher_model_id and model
-    algorithm = config.training(model_id=model, teacher_model_id=teacher, **SMALL).build_algo()
+    keys = SMALL | ({"max_prompt_length": 1000} if config.agent else {})  # in bytes, here
+    algorithm = config.training(model_id=model, teacher_model_id=teacher, **keys).build_algo()
     try:
         result = algorithm.train()
     finally:

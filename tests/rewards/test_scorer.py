@@ -112,7 +112,7 @@ def test_weights_options_none_and_logs():
         verl_row = {"reward_model": {"ground_truth": "5"}, "extra_info": {"level": 9}, "level": 1}
         verl_scores = scorer.score(group("4", "5", "x", **verl_row))
     assert scores.totals == [5, 0, None]
-    assert scores.metrics == {"level": [2]}
+    assert scores.metrics == {"level": [2], "seen": [2, 2, 2]}
     assert json.loads(json.dumps(scores.extras, allow_nan=False)) == {
         "seen": [{"text": "4", "bad": None}, "{1}", None],
         "verl/seen": [2, 2, 2],

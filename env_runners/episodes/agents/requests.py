@@ -46,19 +46,19 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class _Function(BaseModel):
+class _Called(BaseModel):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
 class _ToolCall(BaseModel):
     id: str = ""
-    function: _Function
+    function: _Called
 
 
 class _NamedChoice(BaseModel):
     type: Literal["function"]
-    function: _Function
+    function: _Called
 
 
 class _ImageAddress(BaseModel):
