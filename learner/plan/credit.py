@@ -35,7 +35,9 @@ class Credit:
         if (own := settings.advantage_fn) is None:
             return cls(settings, weights, None)
         credit = cls(settings, weights, UserFunction("advantage_fn", own, ["rewards"], OFFERED))
-        credit([_made_up(task, weights[task.part], n) for n, task in enumerate(tasks)])
+        shape = settings.prompts_per_iteration, settings.num_generations
+        rows = torch.linspace(0, 1, math.prod(shape)).view(shape).tolist()
+        credit([_made_up(t, weights[t.part], row) for t, row in zip(tasks, rows, strict=True)])
         return credit
 
     def __call__(self, groups: list[Group]) -> list[list[Advantage]]:
@@ -129,9 +131,8 @@ def _turns(groups: list[Group], rewards: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(lengths).view(shape), torch.from_numpy(given).view(shape)
 
 
-def _made_up(task: Task, names: Iterable[str], number: int) -> Group:
-    """Its episodes differ in every score, and in their lengths."""
-    values: list[float | None] = [(number + index / task.size) / 10 for index in range(task.size)]
+def _made_up(task: Task, names: Iterable[str], values: list[float | None]) -> Group:
+    """Its episodes have `values` for every score, and differ in their lengths."""
     sampled = (np.arange(1, 3 + index) for index in range(task.size))
     paths = (TokenPath(np.arange(len(s) + 1), s, 0.0 * s, 0 * s) for s in sampled)
     episodes = [Episode([path], [], "terminated") for path in paths]

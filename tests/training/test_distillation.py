@@ -1,6 +1,7 @@
 """A teacher, alone and beside rewards."""
 
 import copy
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -95,6 +96,17 @@ def test_a_teacher_adds_to_the_rewards_and_changes_nothing_when_it_agrees(
     alone, _ = gradient(teacher_model_id=teacher, rewards=[])
     both, _ = gradient(teacher_model_id=teacher, teacher_weight=0.25)
     assert tiny.relative_error(both, plain + 0.25 * alone) < 1e-4
+
+
+def test_engines_that_share_a_gpu_wake_again_after_the_teacher_has_evaluated(build, teacher):
+    keys = {"teacher_model_id": teacher, "eval_dataset": ROWS[:2]}
+    plain, sharing = build(**keys), build(**keys)
+    sharing._workers.placement = replace(sharing._workers.placement, shared=True)
+    asleep, learners = [], sharing.learner_group
+    compare, engine = learners.teacher_kl, sharing.env_runner.engine
+    learners.teacher_kl = lambda samples: asleep.append(engine._asleep) or compare(samples)
+    assert sharing.evaluate()["teacher_kl"] > 0 and asleep == [True]
+    assert sharing.train()["grad_norm"] == plain.train()["grad_norm"]
 
 
 def test_a_teacher_with_less_padding_punishes_the_ids_that_it_lacks(build, tmp_path):
