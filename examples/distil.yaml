@@ -3,8 +3,10 @@ model_id: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher_model_id: HuggingFaceTB/SmolLM2-360M-Instruct
 dataset: sums.py:train
 eval_dataset: sums.py:held_out
-prompts_per_iteration: 16
-num_generations: 1
-max_completion_length: 16
-lr: 1e-5
-iterations: 15
+system_prompt: Answer briefly.
+prompts_per_iteration: 8
+num_generations: 4
+max_completion_length: 12
+lr: 2e-5
+lr_scheduler_type: linear
+iterations: 20

@@ -67,11 +67,13 @@ def _drift(lines: Lines, settings: Mapping[str, Any]) -> Found:
     if settings.get("top_k") or settings.get("min_p") or settings.get("top_p", 1.0) < 1:
         limit += _level(lines[:FIRST], key) or 0  # a filter opens a gap by design
     if (gap := _level(lines, key) or 0) > limit:
-        remedy = (
-            "Lower max_staleness or lr."
-            if settings.get("max_staleness")
-            else "Set precision: fp32, or remove engine_args that change the model."
-        )
+        # docs/learning.md compares the corrections.
+        if not settings.get("max_staleness"):
+            remedy = "Set precision: fp32, or remove engine_args that change the model."
+        elif settings.get("sampler_correction", True):
+            remedy = "Lower max_staleness or lr, which close the gap; no mask or mode does."
+        else:
+            remedy = "Set sampler_correction: true, without which stale samples can undo a run."
         text = (
             "The sampler and the learner are drifting apart: their log-probs differ by "
             f"{gap:.2g} a token, where up to {limit:.2g} is usual. {remedy}"

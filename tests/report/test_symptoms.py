@@ -9,6 +9,7 @@ from tests.report.stored import healthy
 DEFAULTS = dict(Settings())
 RUN = [healthy(iteration) for iteration in range(1, 201)]
 GAP = "sampling/sampling_logp_difference/mean"
+UNCORRECTED = {"max_staleness": 4, "sampler_correction": False}
 
 
 def ending_in(changes):
@@ -28,6 +29,7 @@ def test_a_healthy_run_shows_none_at_any_point():
         ({"entropy": 0.04}, {}, "entropy_collapse", "0.04", "epsilon_high"),
         ({GAP: 0.3}, {}, "sampler_drift", "0.3", "precision"),
         ({GAP: 0.3}, {"max_staleness": 4}, "sampler_drift", "0.3", "max_staleness"),
+        ({GAP: 0.3}, UNCORRECTED, "sampler_drift", "0.3", "sampler_correction"),
         ({"rewards/judge/failures": 12}, {}, "reward_failures/judge", "12", "reward_timeout_s"),
         ({"idle/learners": 0.9}, {}, "idle_learners", "90%", "max_staleness"),
         ({"idle/runners": 0.85}, {"max_staleness": 1}, "idle_runners", "85%", "num_learners"),
