@@ -198,7 +198,7 @@ class Chat:
         return list(marked[: marked.index(self._ids("a")[0])])
 
     def _ids(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def render(
         self, messages: list[Message], add_generation_prompt: bool = True, continues: bool = False

@@ -97,8 +97,8 @@ class Turns:
         named = {"name": "unknown", "tool_call_id": calling([("", {})])["tool_calls"][0]["id"]}
         results = [named | result for result in results]
         text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results], True)
-        closer = next((token for token in self._added(text[:NEAR]) if token in closers), None)
-        if closer is None:
+        marks = (self._added_tokens.get(token, "") for token in closers)
+        own = min((m for m in marks if m.strip() and m in text[:NEAR]), key=text.find, default=None)
+        if own is None:
             return self.before(results, last, closers)
-        own = self._added_tokens[closer]
         return ("" if last in closers else own) + text.partition(own)[2]

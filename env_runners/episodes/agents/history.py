@@ -4,9 +4,9 @@ Replies are recognised by their text and their calls, and then stand for the ids
 So nothing is tokenised twice, and a thought that the agent doesn't send back stays in the context.
 """
 
-import json
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -106,8 +106,13 @@ def _key(message: Message) -> Hashable:
         content = content.strip()
     if role != "assistant":
         return role, content, message.get("name")
-    calls = [call["function"] for call in message.get("tool_calls", ())]
-    return role, content, (calls and json.dumps(calls, sort_keys=True)) or ""
+    return role, content, *(_frozen(call["function"]) for call in message.get("tool_calls", ()))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset([(key, _frozen(item)) for key, item in value.items()])
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def _likeness(exchange: Exchange, message: Message) -> int:

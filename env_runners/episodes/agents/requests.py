@@ -1,6 +1,7 @@
 """A request for a chat completion, in OpenAI's form: checked, and put as chat templates want it."""
 
 import json
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import jiter
@@ -141,12 +142,13 @@ class ChatRequest(BaseModel, extra="forbid"):
             if given.tool_calls:
                 message["tool_calls"] = [_as_template_call(call) for call in given.tool_calls]
                 names |= {call.id: call.function.name for call in given.tool_calls}
-            rest = {
-                "name": given.name or names.get(given.tool_call_id),
-                "tool_call_id": given.tool_call_id,
-                "reasoning_content": given.reasoning_content or given.reasoning,
-            }
-            history.append(message | {key: value for key, value in rest.items() if value})
+            if name := given.name or names.get(given.tool_call_id):
+                message["name"] = name
+            if given.tool_call_id:
+                message["tool_call_id"] = given.tool_call_id
+            if thought := given.reasoning_content or given.reasoning:
+                message["reasoning_content"] = thought
+            history.append(message)
         return history
 
 
@@ -194,12 +196,16 @@ def _content(content: list[_TextPart | _ImagePart] | str | None) -> str | list[d
 
 
 def _as_template_call(call: _ToolCall) -> dict[str, Any]:
-    arguments = call.function.arguments or "{}"
-    try:
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        arguments = jiter.from_json(text.encode(), allow_inf_nan=False)
-        json.dumps(arguments, allow_nan=False)
-    except ValueError as error:
-        raise Refusal(f"A tool call's arguments aren't JSON: {error}.", param="messages") from None
+    given = call.function.arguments or "{}"
+    arguments = _arguments(given if isinstance(given, str) else json.dumps(given))
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
+
+
+@lru_cache(maxsize=4096)  # Every request brings all the earlier calls again.
+def _arguments(text: str) -> Any:
+    try:
+        json.dumps(arguments := jiter.from_json(text.encode()), allow_nan=False)
+    except ValueError as error:
+        raise Refusal(f"A tool call's arguments aren't JSON: {error}.", param="messages") from None
+    return arguments
