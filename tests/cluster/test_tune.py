@@ -21,8 +21,10 @@ def config(local_ray, model_folder, tmp_path, monkeypatch):
     return GRPOConfig.from_yaml("project/run.yaml")
 
 
-def tuner(space, tmp_path, checkpoint_frequency=0, **options):
-    checkpoints = tune.CheckpointConfig(checkpoint_frequency=checkpoint_frequency)
+def tuner(space, tmp_path, checkpoint_frequency=0, at_end=None, **options):
+    checkpoints = tune.CheckpointConfig(
+        checkpoint_frequency=checkpoint_frequency, checkpoint_at_end=at_end
+    )
     run = tune.RunConfig("sweep", str(tmp_path), verbose=0, checkpoint_config=checkpoints)
     settings = tune.TuneConfig(metric="reward", mode="max", **options)
     return tune.Tuner(GRPO, param_space=space, tune_config=settings, run_config=run)
@@ -59,7 +61,8 @@ def test_pbt_carries_weights_over_with_a_new_lr(config, tmp_path, model_folder):
         synch=True,
         log_config=False,
     )
-    results = tuner(space, tmp_path, scheduler=pbt).fit()
+    # A copier that starts late would be given the other trial's last checkpoint instead.
+    results = tuner(space, tmp_path, at_end=False, scheduler=pbt).fit()
     assert not results.errors
     (copier,) = (result for result in results if result.metrics["learning_rate"] == 1e-9)
     run = tmp_path / "runs" / Path(copier.path).name
