@@ -1,4 +1,4 @@
-"""What crosses between the driver and the runners."""
+"""Tasks, and the groups that runners make of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import MAIN, Message, Row
 from env_runners.weights.routing import NO_ROUTES, Routes
 from rewards.records import Scores
-
-ENV = "env"  # stands for the env's or the agent's reward, among the functions' names
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,9 @@ class Task:
     step: int = 0
     max_steps: int = 0
     epoch: float = 0.0
+
+
+Lot = dict[int, Task]  # by ticket: tasks that go to a runner, and come back, together
 
 
 # The first two are gymnasium's. See docs/environments.md.
@@ -142,15 +143,6 @@ class Group:
         failed = (episode.ending == "failed" for episode in self.episodes)
         return [lowest if f else reward for f, reward in zip(failed, rewards, strict=True)]
 
-    @property
-    def all_scores(self) -> dict[str, list[float | None]]:
-        """Each function's, and the env's or agent's."""
-        return {ENV: [episode.env_reward for episode in self.episodes]} | self.scores.by_function
-
-    def varies(self, name: str | None = None) -> bool:
-        """Whether the episodes differ in one of those, or else in their rewards."""
-        return len(set(self.all_scores[name] if name else self.rewards) - {None}) > 1
-
 
 @dataclass(frozen=True)
 class Dropped:
@@ -159,16 +151,6 @@ class Dropped:
     task: Task
     reason: Literal["too_long", "failed"]
     detail: str
-
-
-@dataclass(frozen=True)
-class Report:
-    """A runner's answer to being polled."""
-
-    advanced: bool  # since the last report; or it is waiting for code that has a time limit
-    busy_s: float  # for how long it has had any group in hand, since its last report
-    engine_s: float  # how much of that its engine spent computing
-    groups: dict[int, Group | Dropped]  # by the ticket they were asked under
 
 
 def derive_seed(*parts: int) -> int:

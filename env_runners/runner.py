@@ -4,9 +4,11 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
+import ray
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env import INPUT_ENV_SPACES
@@ -18,12 +20,15 @@ from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.threads import dismiss_workers
 from env_runners.episodes.envs import PromptEnv
-from env_runners.episodes.player import Player
+from env_runners.episodes.player import Player, together
 from env_runners.episodes.rules import Rules
-from env_runners.records import Dropped, Group, Report, Task
+from env_runners.outlines import Outline, Report
+from env_runners.records import Dropped, Group, Lot, Task
+from env_runners.rollouts import Rollout, rollout
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+Playing = asyncio.Task[dict[int, Group | Dropped]]  # a lot
 
 
 class RunnerSpec(NamedTuple):
@@ -49,7 +54,9 @@ class GRPOEnvRunner(EnvRunner):
         super().__init__(config=config, **kwargs)
         self.engine: Engine
         self._players: dict[str, Player] = {}
-        self._groups: dict[int, Future[Group | Dropped]] = {}
+        self._lots: set[Playing] = set()
+        self._finished: SimpleQueue[Playing | None] = SimpleQueue()
+        self._node = ray.get_runtime_context().get_node_id()
         self._playing = 0
         self._busy_s, self._clock = 0.0, time.monotonic()
         self._reported = 0.0, 0.0  # seconds busy, and in the engine
@@ -71,23 +78,45 @@ class GRPOEnvRunner(EnvRunner):
             self._players[part] = Player(rules, self.engine)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
-    def sample(self, tasks: dict[int, Task] | None = None, wait_s: float = 0.0) -> Report:
-        """Starts `tasks`, and returns what has finished, waiting up to `wait_s` for any to."""
-        if tasks:
-            dismiss_workers()  # A learner in this process computes on the calling thread.
-            # In one turn of the loop, so that the engine's batches don't depend on timing.
-            self._on_loop(self._begin, tasks)
-        wait(self._groups.values(), wait_s, FIRST_COMPLETED)
-        done = [ticket for ticket, future in self._groups.items() if future.done()]
-        groups = {ticket: self._groups.pop(ticket).result() for ticket in done}
+    def begin(self, lots: list[Lot]) -> None:
+        dismiss_workers()  # A learner in this process computes on the calling thread.
+        # In one turn of the loop, so that the engine's batches don't depend on timing.
+        self._on_loop(self._begin, lots)
+
+    def sample(self, wait_s: float = 0.0) -> tuple[Report, dict[int, Group], dict[int, Rollout]]:
+        """The next lot to finish within `wait_s`, if any. Other calls may go on meanwhile.
+
+        The driver reads the report. The other two stay in the object store, by ticket.
+        """
+        try:
+            finished = self._finished.get(timeout=wait_s)
+        except Empty:
+            finished = None
+        outcomes = finished.result() if finished else {}
+        groups = {ticket: one for ticket, one in outcomes.items() if isinstance(one, Group)}
+        told = {
+            t: Outline.of(one) if isinstance(one, Group) else one for t, one in outcomes.items()
+        }
         before, self._reported = self._reported, (self._busy_s, self.engine.compute_s)
         busy_s, engine_s = (now - then for now, then in zip(self._reported, before, strict=True))
         waiting = any(player.due > time.monotonic() for player in self._players.values())
-        return Report(bool(groups or engine_s or waiting), busy_s, engine_s, groups)
+        report = Report(bool(told or engine_s or waiting), busy_s, engine_s, self._node, told)
+        return report, groups, {ticket: rollout(group) for ticket, group in groups.items()}
 
-    def _begin(self, tasks: dict[int, Task]) -> None:
-        for ticket, task in tasks.items():
-            self._groups[ticket] = asyncio.run_coroutine_threadsafe(self._play(task), self._loop)
+    def _begin(self, lots: list[Lot]) -> None:
+        for lot in lots:
+            self._lots.add(playing := self._loop.create_task(self._play_lot(lot)))
+            playing.add_done_callback(self._hand_in)
+
+    def _hand_in(self, playing: Playing) -> None:
+        if playing in self._lots:
+            self._lots.remove(playing)
+            self._finished.put(playing)
+        elif not playing.cancelled():
+            playing.exception()  # It failed as it was cancelled, which asyncio would complain of.
+
+    async def _play_lot(self, lot: Lot) -> dict[int, Group | Dropped]:
+        return dict(zip(lot, await together(map(self._play, lot.values())), strict=True))
 
     async def _play(self, task: Task) -> Group | Dropped:
         self._count(+1)
@@ -104,9 +133,17 @@ class GRPOEnvRunner(EnvRunner):
             dismiss_workers()
 
     def cancel(self) -> None:
-        self._on_loop(lambda: None)  # so that tasks from a call that was interrupted have begun
-        while self._groups:
-            self._groups.popitem()[1].cancel()
+        """Drops all lots, and ends a `sample` that is waiting."""
+        self._on_loop(self._cancel)
+
+    def _cancel(self) -> None:
+        while self._lots:
+            self._lots.pop().cancel()
+        with suppress(Empty):
+            while True:
+                if dropped := self._finished.get_nowait():
+                    self._hand_in(dropped)
+        self._finished.put(None)
 
     def on_engine(self, method: Callable[[Any, *Ts], None], *args: *Ts) -> None:
         """Calls one of `Engine`'s methods, between two decoding steps."""

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import torch
 
+from env_runners.outlines import Outline
 from env_runners.prompts.chat import Context
-from env_runners.records import Dropped, Group
+from env_runners.records import Dropped, Task
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.experts import on_experts
 from env_runners.weights.models import ModelSpec
@@ -17,7 +18,8 @@ from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
-Advantage = float | np.ndarray  # an episode's, or each of its tokens', reply after reply
+# An episode's; or each of its turns'; or each of its tokens', reply after reply.
+Advantage = float | tuple[float, ...] | np.ndarray
 
 
 class PartPlace(TypedDict):
@@ -40,13 +42,56 @@ class Progress(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value is not None}
 
 
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A finished lot, by ticket. From an actor these are references, which outlive its process."""
+
+    groups: Any
+    rollouts: Any
+    node: str
+
+
+class Sampled(NamedTuple):
+    """A group, as the driver has it."""
+
+    task: Task
+    outline: Outline
+    parcel: Parcel
+    ticket: int
+
+
+class Pick(NamedTuple):
+    """Some of a group's episodes, for a learner to train on."""
+
+    groups: Any  # its parcel's
+    ticket: int
+    group: int  # its place in the optimizer step
+    episodes: Sequence[int]
+    advantages: Sequence[Advantage]  # of all the group's episodes, as are the weights
+    weights: Sequence[float]
+    share: float  # of each token in a mean over the step's
+
+
+class Order(NamedTuple):
+    """What a learner makes its `Work` from."""
+
+    minibatches: Sequence[Sequence[Pick]]
+    learning_rates: Sequence[float] = ()
+    version: int = 0
+
+
 class TrainBatch(NamedTuple):
-    groups: list[Group]
+    groups: list[Sampled]
     advantages: list[list[Advantage]]  # for each group's episodes
     after: Progress  # once it has been trained on
     too_long: int  # rows passed over
-    replaced: list[Group]  # by dynamic sampling
+    replaced: list[Outline]  # by dynamic sampling
     failed: list[Dropped]
+
+    @property
+    def outlines(self) -> list[Outline]:
+        """Of all that was sampled for it."""
+        return [group.outline for group in self.groups] + self.replaced
 
 
 @dataclass(frozen=True)

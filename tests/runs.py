@@ -82,3 +82,12 @@ def weights(algorithm, kind="merged"):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def update(group, work):
+    """Has each rank of a learner group do its own `Work`. Returns their tallies."""
+    from learner.core.tally import add_up
+    from learner.worker.learner import TALLIES, GRPOLearner
+
+    logged = group._begin(GRPOLearner.update, [(own,) for own in work], {})()
+    return add_up(own[TALLIES] for own in logged)

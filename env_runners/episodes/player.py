@@ -1,9 +1,10 @@
 """Plays a group of episodes, with an env or an agent, and has them scored."""
 
 import asyncio
+from collections.abc import Awaitable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from env_runners.engines.base import Engine
 from env_runners.episodes.agents.playing import AgentEpisodes, settled
@@ -20,6 +21,18 @@ from rewards.scorer import Scorer
 
 # These threads only wait for reward workers.
 SCORING_THREADS = 256
+
+T = TypeVar("T")
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """`asyncio.gather`, but one's failure cancels the others."""
+    tasks = [*map(asyncio.ensure_future, work)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class Player:
@@ -39,7 +52,7 @@ class Player:
         with blaming(task.row.origin):
             shown = row_turn(task.row)
         playing = (self._episodes.play(task, index, shown, memo) for index in range(task.size))
-        outcomes = await asyncio.gather(*playing)
+        outcomes = await together(playing)
         if dropped := next((o for o in outcomes if isinstance(o, Dropped)), None):
             return dropped
         plays = [outcome for outcome in outcomes if isinstance(outcome, Played)]

@@ -1,16 +1,19 @@
 """Divides an optimizer step's samples: first the loss by its divisors, then the work by rank."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
+from env_runners.prefixes import depth_first, shared_length
 from learner.core.losses import Counts, Loss
 from learner.core.samples import Sample
-from learner.core.tree import depth_first, shared_length, tree_size
 
 # Groups are split, which computes a prompt twice, only while a rank has this much over the mean.
 TOLERATED_LOAD = 1.1
+LOTS_TO_BALANCE = 4  # for each rank
 
 
 def token_weights(lengths: Sequence[int], limits: Sequence[int], loss: Loss) -> list[float]:
@@ -21,44 +24,72 @@ def token_weights(lengths: Sequence[int], limits: Sequence[int], loss: Loss) -> 
 
 
 def with_shared_routes(samples: Sequence[Sample]) -> list[Sample]:
-    """Gives each token of a shared prefix one route, so that no split can change the update.
+    """Gives each token of a shared prefix one route, so that it is computed once.
 
     An engine that computed a prefix twice may have rounded it differently.
     """
     shared = list(samples)
     routed = [index for index, sample in enumerate(samples) if sample.routes]
-    order = [routed[n] for n in depth_first([samples[index].keys for index in routed])]
+    order = [routed[n] for n in depth_first([samples[index].contents for index in routed])]
     for before, index in pairwise(order):
-        length = shared_length(samples[before].keys, samples[index].keys)
+        length = shared_length(samples[before].contents, samples[index].contents)
         routes = shared[before].routes.split(length)[0].then(samples[index].routes.split(length)[1])
         shared[index] = replace(samples[index], routes=routes)
     return shared
 
 
+class Cutting(NamedTuple):
+    """Some of a group's episodes. Their tree has the `stem`, and a branch for each."""
+
+    group: int
+    episodes: Sequence[int]
+    stem: int
+    branches: Sequence[int]  # of all the group's episodes
+
+    @property
+    def tokens(self) -> int:
+        return self.stem + sum(map(self.branches.__getitem__, self.episodes))
+
+
 class _Unit(NamedTuple):
     tokens: int
-    samples: list[Sample]
+    cuttings: Sequence[Cutting]
+
+    @classmethod
+    def of(cls, *cuttings: Cutting) -> "_Unit":
+        return cls(sum(cutting.tokens for cutting in cuttings), cuttings)
+
+    @property
+    def divisible(self) -> bool:
+        return len(self.cuttings) > 1 or len(self.cuttings[0].episodes) > 1
+
+    def halves(self) -> list["_Unit"]:
+        if len(self.cuttings) > 1:
+            return [_Unit.of(*self.cuttings[start::2]) for start in (0, 1)]
+        (one,) = self.cuttings
+        return [_Unit.of(one._replace(episodes=one.episodes[start::2])) for start in (0, 1)]
 
 
-def deal(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-    """Balances tree tokens over ranks, keeping groups whole where that is nearly as even."""
+def deal(lots: Sequence[Sequence[Cutting]], ranks: int) -> list[list[Cutting]]:
+    """Balances tree tokens over ranks, keeping lots and groups whole where that is nearly as even.
 
-    def unit(members: list[Sample]) -> _Unit:
-        return _Unit(tree_size([sample.keys for sample in members]), members)
-
-    units = [unit(list(group)) for _, group in groupby(samples, key=lambda sample: sample.group)]
-    tried = []
+    A rank has to fetch all of a lot to get at any of it.
+    """
+    if len(lots) < LOTS_TO_BALANCE * ranks:
+        lots = [[cutting] for lot in lots for cutting in lot]
+    units, tried = [_Unit.of(*lot) for lot in lots], []
     while True:
         hands: list[list[_Unit]] = [[] for _ in range(ranks)]
-        loads = [0] * ranks
+        lightest = [(0, rank) for rank in range(ranks)]
         for one in sorted(units, key=lambda one: -one.tokens):
-            hands[lightest := loads.index(min(loads))].append(one)
-            loads[lightest] += one.tokens
+            load, rank = lightest[0]
+            hands[rank].append(one)
+            heapq.heapreplace(lightest, (load + one.tokens, rank))
+        loads = [load for load, _ in sorted(lightest, key=itemgetter(1))]
         tried.append(([loads.count(0), *sorted(loads, reverse=True)], hands))
-        divisible = [one for one in hands[loads.index(max(loads))] if len(one.samples) > 1]
+        divisible = [one for one in hands[loads.index(max(loads))] if one.divisible]
         if not divisible or max(loads) <= TOLERATED_LOAD * sum(loads) / ranks:
-            _, best = min(tried, key=lambda attempt: attempt[0])
-            return [[sample for one in hand for sample in one.samples] for hand in best]
+            _, best = min(tried, key=itemgetter(0))
+            return [[cutting for one in hand for cutting in one.cuttings] for hand in best]
         whole = divisible[-1]
-        units = [one for one in units if one is not whole]
-        units += [unit(whole.samples[::2]), unit(whole.samples[1::2])]
+        units = [one for one in units if one is not whole] + whole.halves()

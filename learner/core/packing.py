@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from env_runners.prefixes import depth_first, new_tokens, tree_size
 from env_runners.prompts.pictures import model_inputs
 from env_runners.weights.routing import OWN_CHOICE
 from learner.core import attention, compiling, fused_attention, tree
@@ -28,21 +29,21 @@ class Packer(NamedTuple):
 def _split_trees(
     samples: Sequence[Sample], budget: int, device: torch.device
 ) -> list[list[Sample]]:
-    ordered = [samples[index] for index in tree.depth_first([s.keys for s in samples])]
+    ordered = [samples[index] for index in depth_first([s.keys for s in samples])]
     parts: list[list[Sample]] = []
     used = 0
 
     def cost(run: list[Sample]) -> int:
         """The tokens that a run adds to the current part."""
         sequences = [sample.keys for sample in [parts[-1][-1], *run]]
-        return sum(tree.new_tokens(sequences)[1:])
+        return sum(new_tokens(sequences)[1:])
 
     for _, members in groupby(ordered, key=lambda sample: sample.group):
         group = list(members)
         # A group that fits is kept together, so that its prompt is computed once.
-        fits = tree.tree_size([sample.keys for sample in group]) <= budget
+        fits = tree_size([sample.keys for sample in group]) <= budget
         for run in [group] if fits else [[sample] for sample in group]:
-            alone = tree.tree_size([sample.keys for sample in run])
+            alone = tree_size([sample.keys for sample in run])
             added = cost(run) if parts else alone
             wanted = used < ENOUGH[device.type] or alone - added >= WORTH_SHARING * alone
             if parts and wanted and used + added <= budget:

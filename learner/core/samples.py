@@ -1,6 +1,7 @@
 """What the update consumes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -38,9 +39,18 @@ class Sample:
         """The ids that the model reads. The last one is only ever a target."""
         return self.ids[:-1]
 
-    @property
+    @cached_property
     def keys(self) -> np.ndarray:
-        """What prefixes are matched on. Paths part at an image's first token or not within it."""
+        """What prefixes are matched on. A token is shared only by paths that route it alike."""
+        if not self.routes:
+            return self.contents
+        choices = np.concatenate(self.routes).reshape(len(self.inputs), -1)
+        factors = np.random.default_rng(0).integers(1 << 62, size=choices.shape[1])
+        return self.contents + choices @ factors  # a hash, which wraps around
+
+    @property
+    def contents(self) -> np.ndarray:
+        """The inputs and images. Paths part at an image's first token or not within it."""
         if self.visual is None:
             return self.inputs
         keys = self.inputs.copy()

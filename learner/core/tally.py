@@ -1,9 +1,9 @@
 """Statistics that add up over micro-batches and ranks, and that NaNs can't spoil."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from math import inf, isfinite
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +23,17 @@ class Summary(NamedTuple):
         return self.total / self.finite
 
 
-# How the summaries of several ranks add up.
-REDUCERS = {"total": "sum", "finite": "sum", "non_finite": "sum", "low": "min", "high": "max"}
+def add_up(tallies: Iterable[Mapping[str, Summary]]) -> dict[str, Summary]:
+    """Of several micro-batches, or ranks."""
+    by_name: dict[str, list[Summary]] = {}
+    for tally in tallies:
+        for name, summary in tally.items():
+            by_name.setdefault(name, []).append(summary)
+    summaries = {}
+    for name, rows in by_name.items():
+        total, finite, non_finite, low, high = zip(*rows, strict=True)
+        summaries[name] = Summary(sum(total), sum(finite), sum(non_finite), min(low), max(high))
+    return summaries
 
 
 class Tally:
@@ -64,14 +73,7 @@ class Tally:
 
     def summaries(self) -> dict[str, Summary]:
         self._fetch()
-        by_name: dict[str, list[Any]] = {}
-        for name, row in self._rows:
-            by_name.setdefault(name, []).append(row)
-        summaries = {}
-        for name, rows in by_name.items():
-            total, finite, non_finite, low, high = zip(*rows, strict=True)
-            summaries[name] = Summary(sum(total), sum(finite), sum(non_finite), min(low), max(high))
-        return summaries
+        return add_up({name: cast(Summary, row)} for name, row in self._rows)
 
 
 def _figures(values: Tensor, where: Tensor | None) -> Tensor:

@@ -22,6 +22,11 @@ MAX_CHARACTERS_PER_TOKEN = 64
 MAX_DROPPED_IN_A_ROW = 10_000
 
 
+def _at_most(row: Row) -> int:
+    """The tokens that a row adds to its template: each holds a byte, which `ascii` spells out."""
+    return len(ascii(row.prompt))
+
+
 @lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
@@ -77,11 +82,13 @@ class TaskSource:
 
     def tasks(self, start: int = 0) -> Iterator[Task]:
         """From number `start` on. A prompt over the limit is passed over, never cut."""
-        dropped = 0
+        dropped, shortest = 0, self.max_prompt_length
         for number in count(start):
-            row = self.row(number)
-            # The runners measure what has to be decoded or played first.
-            length = self.prompt_length(row) if self.shown and not row.images else 0
+            row, length = self.row(number), 0
+            # The runners measure all prompts, and alone what has to be decoded or played first.
+            # Any prompt is longer than its template, so most needn't be tokenised here.
+            if self.shown and not row.images and shortest + _at_most(row) > self.max_prompt_length:
+                shortest = min(shortest, length := self.prompt_length(row))
             if length <= self.max_prompt_length:
                 dropped = 0
                 seed, epoch = derive_seed(self.seed, number), number / len(self.rows)

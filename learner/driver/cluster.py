@@ -63,6 +63,10 @@ def nodes() -> list[Resources]:
     return max(possible, alive, key=len)
 
 
+def living_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
 def this_machine() -> Resources:
     """What Ray would find if it started here."""
     return {"CPU": ray._private.utils.get_num_cpus(), "GPU": torch.cuda.device_count()}

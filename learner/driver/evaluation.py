@@ -4,18 +4,20 @@ import math
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from env_runners.records import Dropped, Group
+from env_runners.outlines import Outline
+from env_runners.records import Dropped
 from learner.driver.sampler import Sampler
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
 from learner.plan.plan import Plan
+from learner.records import Sampled
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 
 def evaluate(
     plan: Plan, sampler: Sampler, diagnoses: Diagnoses, step: int = 0
-) -> tuple[dict[str, float], dict[str, list[Group]]]:
+) -> tuple[dict[str, float], dict[str, list[Sampled]]]:
     """The metrics, and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
         raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
@@ -26,15 +28,16 @@ def evaluate(
         tasks, too_long = source.one_pass(settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
         outcomes = sampler.collect(tickets)
-        groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Group)]
+        groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Sampled)]
         dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
         if not groups[name]:
             raise InputError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
         failed = sum(outcome.reason == "failed" for outcome in dropped)
         counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
-        figures = _measure(groups[name], settings) | source_metrics(groups[name]) | counts
-        figures |= logged_metrics(groups[name], figures)
-        diagnoses.relay_notes(groups[name])
+        outlines = [group.outline for group in groups[name]]
+        figures = _measure(outlines, settings) | source_metrics(outlines) | counts
+        figures |= logged_metrics(outlines, figures)
+        diagnoses.relay_notes(outlines)
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics | _overall(metrics, plan), groups
 
@@ -52,7 +55,7 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _measure(groups: list[Group], settings: Settings) -> dict[str, float]:
+def _measure(groups: list[Outline], settings: Settings) -> dict[str, float]:
     size = settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
     by_prompt: dict[str, list[float]] = {}

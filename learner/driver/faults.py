@@ -1,7 +1,8 @@
 """Which failures are worth another try, and how many tries there are."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from threading import current_thread, main_thread
 from typing import NoReturn
@@ -27,6 +28,10 @@ OUT_OF_MEMORY = {
 
 class LearnerLost(RuntimeError):
     """A learner died or failed, so that the group can't go on."""
+
+
+class GroupsLost(RuntimeError):
+    """Sampled groups went with their node before the learners had them."""
 
 
 class Interrupted(Exception):
@@ -78,23 +83,31 @@ def holding_ctrl_c() -> Iterator[None]:
 
 
 class Failures:
-    """Counts recoveries since the run last got further than it had been."""
+    """Counts recoveries since the run last got further than it had been.
+
+    Among hundreds of runners a few are always failing. So theirs count only as often as one
+    suspect comes up: the same slot, or the same tasks.
+    """
 
     def __init__(self, limit: int) -> None:
         self.total = 0
-        self._limit, self._recent, self._furthest = limit, 0, 0
+        self._limit, self._general, self._furthest = limit, 0, 0
+        self._suspects: Counter[str] = Counter()
 
     def reached(self, iteration: int) -> None:
         if iteration > self._furthest:
-            self._furthest, self._recent = iteration, 0
+            self._furthest, self._general = iteration, 0
+            self._suspects.clear()
 
-    def record(self, error: Exception) -> None:
+    def record(self, error: Exception, suspects: Collection[str] = ()) -> None:
         self.total += 1
-        self._recent += 1
-        if self._recent > self._limit:
+        self._general += not suspects
+        self._suspects.update(suspects)
+        recent = self._general + max(self._suspects.values(), default=0)
+        if recent > self._limit:
             raise RuntimeError(
-                f"Giving up after {self._recent} failures with no progress between them "
+                f"Giving up after {recent} failures with no progress between them "
                 f"(max_failures is {self._limit}). The last: {error}"
             ) from error
-        tries = f"{self._recent} of {self._limit} tries"
+        tries = f"{recent} of {self._limit} tries"
         logger.warning(f"Recovering ({tries}): {error}", exc_info=error.__cause__)

@@ -2,32 +2,29 @@
 
 import json
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from env_runners.records import Group
 from learner.driver.learner_group import GRPOLearnerGroup
+from learner.driver.scribe import Scribe
 from learner.monitoring.logs import activity, logger
 from learner.monitoring.trackers import Trackers
+from learner.plan.credit import mean_advantage
 from learner.plan.plan import Plan
-from learner.records import Advantage, Progress, Snapshot, TrainBatch
+from learner.records import Advantage, Progress, Sampled, Snapshot, TrainBatch
 from learner.settings.config_files import FORMAT_VERSION, describe
 from learner.settings.validation import Settings
 from learner.storage import checkpoints, model_folder
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.folder import Folder
-from learner.storage.run_files import ADAPTER, MODEL
+from learner.storage.rollouts import Entry
+from learner.storage.run_files import ADAPTER, MODEL, ROLLOUTS
 from learner.storage.run_folder import RunFolder
 from rewards.errors import InputError
 
 STAMP = "cohort.json"  # in model/: which iteration it is from
-
-
-def _mean(advantage: Advantage) -> float:
-    return float(np.sum(advantage) / max(1, np.size(advantage)))
 
 
 class Keeper:
@@ -68,6 +65,7 @@ class Keeper:
             name = self._trial[1] if self._trial else path.name
             self._trackers = Trackers(settings.report_to, path, name, describe(settings))
             self._resources.callback(self._trackers.close)
+            self._scribe = self._resources.enter_context(closing(Scribe(path / ROLLOUTS)))
 
     def forget_after(self, iteration: int) -> None:
         """Once there is something to take their place, drops the records of a lost course."""
@@ -75,19 +73,27 @@ class Keeper:
             self._folder.rewind(iteration)
             self._rewound = True
 
-    def add_iteration(self, batch: TrainBatch, metrics: dict[str, Any]) -> None:
+    def begin_iteration(self, batch: TrainBatch) -> None:
+        """Its rollouts are written during its update."""
         if self._folder:
-            iteration = batch.after.iteration
-            extras = [{"advantages": [*map(_mean, own)]} for own in batch.advantages]
-            self._folder.write_rollouts(f"{iteration:06}", batch.groups, extras)
+            pairs = zip(batch.groups, batch.advantages, strict=True)
+            self._scribe.begin([self._entry(group, own) for group, own in pairs])
+
+    def add_iteration(self, iteration: int, metrics: dict[str, Any]) -> None:
+        if self._folder:
+            self._scribe.finish(f"{iteration:06}.jsonl")
             self._folder.add_metrics({"training_iteration": iteration, **metrics})
             self._trackers.log(iteration, metrics)
 
-    def add_evaluation(self, iteration: int, sets: dict[str, list[Group]]) -> None:
+    def add_evaluation(self, iteration: int, sets: dict[str, list[Sampled]]) -> None:
         if self._folder:
-            extras = [{"set": name} for name in sets for _ in sets[name]]
-            groups = [group for name in sets for group in sets[name]]
-            self._folder.write_rollouts(f"{iteration:06}-evaluation", groups, extras)
+            entries = [self._entry(group, set=name) for name in sets for group in sets[name]]
+            self._scribe.write(f"{iteration:06}-evaluation.jsonl", entries)
+
+    def _entry(self, group: Sampled, advantages: Iterable[Advantage] = (), **labels: str) -> Entry:
+        part = {"part": group.task.part} if self._plan.settings.mixture else {}
+        means = [*map(mean_advantage, advantages, group.outline.turn_lengths)]
+        return Entry(group.parcel.rollouts, group.ticket, part | labels, means)
 
     def after_iteration(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
         every = self._plan.settings.checkpoint_interval

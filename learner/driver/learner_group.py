@@ -9,31 +9,21 @@ import torch
 from ray.exceptions import RayError
 from ray.rllib.core import COMPONENT_LEARNER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
-from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
-from learner.core.division import deal
 from learner.core.metrics import TEACHER_KL
-from learner.core.samples import Sample
-from learner.core.tally import Summary
-from learner.core.update import Work
+from learner.core.tally import Summary, add_up
 from learner.driver.cluster import Reservation
-from learner.driver.faults import LearnerLost, raise_if_final, refusal, unwrap
+from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
+from learner.driver.sampler import POLL_S
 from learner.models import tensor_streams
 from learner.monitoring.logs import activity
-from learner.records import LearnerSpec
+from learner.records import LearnerSpec, Order
 from learner.worker.learner import TALLIES, GRPOLearner
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def add_up(tallies: list[dict[str, Any]]) -> dict[str, Summary]:
-    """Over the ranks, each of which logged its own."""
-    logger = MetricsLogger(root=True)
-    logger.aggregate(tallies)
-    return {name: Summary(**fields) for name, fields in logger.peek().items()}
 
 
 class GRPOLearnerGroup(LearnerGroup):
@@ -68,10 +58,17 @@ class GRPOLearnerGroup(LearnerGroup):
         self, method: Callable[Concatenate[GRPOLearner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
         """Calls every rank alike, and returns their answers."""
-        return self._begin(method, [args] * max(1, len(self)), kwargs)()
+        return self._begin(method, self._alike(*args), kwargs)()
+
+    def _alike(self, *args: Any) -> list[tuple[Any, ...]]:
+        return [args] * max(1, len(self))
 
     def _begin(
-        self, method: Callable[..., T], each: list[Any], kwargs: dict[str, Any]
+        self,
+        method: Callable[..., T],
+        each: list[Any],
+        kwargs: dict[str, Any],
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Callable[[], list[T]]:
         """Actors start at once. The function returned waits for their answers."""
         ranks = () if self.is_local else zip(self._workers, each, strict=True)
@@ -83,8 +80,9 @@ class GRPOLearnerGroup(LearnerGroup):
                     return [getattr(self._learner, method.__name__)(*each[0], **kwargs)]
                 pending = answers
                 while pending:
-                    ready, pending = ray.wait(pending)
+                    ready, pending = ray.wait(pending, timeout=POLL_S)
                     ray.get(ready)
+                    meanwhile()
                 return ray.get(answers)
             except Exception as error:
                 if len(self) > 1:
@@ -93,20 +91,25 @@ class GRPOLearnerGroup(LearnerGroup):
 
         return finish
 
-    def update(self, work: Sequence[Work]) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
-        """The tallies of all ranks together, and whatever else each one logged."""
-        activity.info("updating")
-        logged = self._begin(GRPOLearner.update, [(own,) for own in work], {})()
-        return add_up([own.pop(TALLIES) for own in logged]), logged
+    def receive(self, orders: Sequence[Order]) -> None:
+        """Each rank fetches its groups. No weight changes, so a loss here costs only sampling."""
+        failures = self._begin(GRPOLearner.receive, [(own,) for own in orders], {})()
+        if failure := next(filter(None, failures), None):
+            raise GroupsLost(f"sampled groups were lost: {failure}")
 
-    def teacher_kl(self, samples: list[Sample]) -> dict[str, float]:
-        """As a metric, which is absent if no token has a finite one."""
+    def update(
+        self, meanwhile: Callable[[], None] = lambda: None
+    ) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
+        """On what was received. All ranks' tallies together, and all else that each logged."""
+        activity.info("updating")
+        logged = self._begin(GRPOLearner.update_received, self._alike(), {}, meanwhile)()
+        return add_up(own.pop(TALLIES) for own in logged), logged
+
+    def teacher_kl(self) -> dict[str, float]:
+        """On what was received. As a metric, which is absent if no token has a finite one."""
         activity.info("comparing with the teacher")
-        hands = [(hand,) for hand in deal(samples, max(1, len(self)))]
-        tallies = self._begin(GRPOLearner.compare_with_teacher, hands, {})()
-        ranks = [own[TEACHER_KL] for own in tallies if TEACHER_KL in own]
-        tokens = sum(rank.finite for rank in ranks)
-        return {TEACHER_KL: sum(rank.total for rank in ranks) / tokens} if tokens else {}
+        summary = add_up(self.call(GRPOLearner.compare_with_teacher)).get(TEACHER_KL)
+        return {TEACHER_KL: summary.mean} if summary and summary.finite else {}
 
     def holds(self, version: int) -> bool:
         """After an update that broke off: whether its weights and optimizer are untouched."""
@@ -131,7 +134,7 @@ class GRPOLearnerGroup(LearnerGroup):
     def _stream(self, select: Callable[[GRPOLearner], Any], broadcast: bool) -> Iterator[Any]:
         """Actors make the next chunk while the caller is busy with this one, and no more."""
         self.call(GRPOLearner.open_stream, select, broadcast)
-        ask = partial(self._begin, GRPOLearner.next_chunk, [()] * max(1, len(self)), {})
+        ask = partial(self._begin, GRPOLearner.next_chunk, self._alike(), {})
         answer = ask()
         while chunks := answer()[0]:
             # Two NCCL communicators at work on one GPU can wait for each other for ever.

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import TypeVar
 
-from env_runners.records import Group
 from learner.core import metrics as update_metrics
 from learner.driver.batches import Batches
-from learner.driver.faults import LearnerLost, holding_ctrl_c
+from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
 from learner.driver.keeper import Keeper
 from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses, check_gap
@@ -21,8 +20,8 @@ from learner.monitoring.figures import Figures
 from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.plan.recipe import untrained_samples
-from learner.records import Progress, Snapshot, TrainBatch
+from learner.plan.recipe import scoring_orders
+from learner.records import Progress, Sampled, Snapshot, TrainBatch
 
 T = TypeVar("T")
 
@@ -52,7 +51,7 @@ class Driver:
         self._unrecorded: TrainBatch | None = None
 
     def run(self, action: Callable[[], T], needs: State = State.READY, trains: bool = False) -> T:
-        """Recovers, then acts. If a learner is lost on the way, both start again."""
+        """Recovers, then acts. If a learner or a batch is lost on the way, both start again."""
         while True:
             try:
                 self._recover(needs, trains)
@@ -60,10 +59,12 @@ class Driver:
             except LearnerLost as error:
                 self.state = State.LOST
                 self.workers.failures.record(error)
-            except BaseException:
+            except BaseException as error:
                 if self.state is needs is State.READY:
                     self.state = State.UNSYNCED
-                raise
+                if not isinstance(error, GroupsLost):
+                    raise
+                self.workers.failures.record(error)
 
     def _recover(self, needs: State, trains: bool) -> None:
         if self.state is State.STOPPED:
@@ -99,11 +100,13 @@ class Driver:
 
     def update(self, batch: TrainBatch) -> None:
         recipe, workers, version = self._plan.recipe, self.workers, self.progress.iteration
-        work = recipe.work(batch.groups, batch.advantages, version, workers.ranks)
+        orders = recipe.orders(batch.groups, batch.advantages, version, workers.ranks)
+        self._keeper.begin_iteration(batch)
+        workers.learners.receive(orders)
         workers.yield_gpus()
         with holding_ctrl_c():
             self.state = State.UPDATING
-            tallies, logged = workers.learners.update(work)
+            tallies, logged = workers.learners.update(workers.meanwhile)
             metrics = update_metrics.report(tallies, recipe.steps_per_iteration)
             if note := update_metrics.retry_note(tallies):
                 logger.warning(note)
@@ -112,7 +115,7 @@ class Driver:
             check_gap(metrics, recipe.settings, workers.precision)
             self.progress, self.iteration = batch.after, batch.after.iteration
             self.state, self._unrecorded = State.UNSYNCED, batch
-            self._figures.log(metrics | {"learning_rate": work[0].learning_rates[-1]})
+            self._figures.log(metrics | {"learning_rate": orders[0].learning_rates[-1]})
             self._figures.logger.aggregate(logged, key="learners")
             self._keeper.forget_after(version)
 
@@ -120,14 +123,15 @@ class Driver:
         self.workers.send_weights(self.progress.iteration)
         self.state = State.READY
 
-    def compare_with_teacher(self, sets: dict[str, list[Group]]) -> dict[str, float]:
+    def compare_with_teacher(self, sets: dict[str, list[Sampled]]) -> dict[str, float]:
         """An evaluation's figures that only the learners can give."""
         if self._plan.teacher is None:
             return {}
         self.workers.yield_gpus()
         metrics: dict[str, float] = {}
         for name, groups in sets.items():
-            figures = self.workers.learners.teacher_kl(untrained_samples(groups))
+            self.workers.learners.receive(scoring_orders(groups, self.workers.ranks))
+            figures = self.workers.learners.teacher_kl()
             metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
         if self.workers.placement.shared:
             self.send_weights()
@@ -142,9 +146,9 @@ class Driver:
         added = batch_metrics(batch, figures["step_time"], self._plan.settings.mixture)
         added |= self.workers.utilisation(figures)
         added["recoveries"] = self.workers.failures.total
-        self._figures.log(added | logged_metrics(batch.groups + batch.replaced, figures | added))
+        self._figures.log(added | logged_metrics(batch.outlines, figures | added))
         figures = self._figures.latest()
-        self._keeper.add_iteration(batch, figures)
+        self._keeper.add_iteration(batch.after.iteration, figures)
         self.diagnoses.observe(batch, figures, self._plan.settings)
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -1,33 +1,56 @@
 """The driver's side of the runners."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, TypeVarTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cached_property
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import ray
 from ray.exceptions import GetTimeoutError
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from env_runners.engines.base import Engine
+from env_runners.outlines import Report
+from env_runners.records import Lot
 from env_runners.runner import EngineInfo, GRPOEnvRunner, RunnerSpec
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
 from learner.driver.cluster import Reservation
 from learner.driver.faults import raise_if_final, refusal, unwrap
 from learner.monitoring.logs import activity
+from learner.records import Parcel
 from rewards.errors import InputError
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
+REPORTS = "reports"  # a concurrency group
+REPORTS_IN_A_TIMEOUT = 4
+
+
+class _Question(NamedTuple):
+    answer: Future[Any]
+    others: tuple[Any, ...]  # references to the call's other results, which the driver never reads
+
 
 class GRPORunnerGroup(EnvRunnerGroup):
-    """Runners by slot. One that dies, hangs or fails is set aside in `lost` until replaced."""
+    """Runners by slot. One that dies, hangs or fails is set aside in `lost` until replaced.
+
+    Its replacement is `starting` until its engine has loaded, and `idle` until it has weights.
+    """
 
     def __init__(self, config: GRPOConfig, spec: RunnerSpec, reservation: Reservation) -> None:
         self._spec, self._reservation = spec, reservation
         self._call_timeout_s = config.stall_timeout_s
         self._runners: dict[int, Any] = {}
         self.lost: dict[int, str] = {}  # and why
+        self.starting: dict[int, float] = {}  # and by when
+        self.idle: set[int] = set()
+        self._open: dict[int, _Question] = {}  # at most one for each runner
+        self._answered: SimpleQueue[tuple[int, Future[Any]]] = SimpleQueue()
         role = reservation.placement.runners
         super().__init__(
             config=config.replaced(num_env_runners=role.actors), local_env_runner=False
@@ -41,7 +64,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         else:
             extras = dict(self._reservation.placement.runners.request)
             variables = self._reservation.runner_environment(slot)
-            actor = ray.remote(self.env_runner_cls).options(
+            actor = self._actor_class.options(
                 num_cpus=extras.pop("CPU"),
                 num_gpus=extras.pop("GPU", 0),
                 resources=extras,
@@ -51,45 +74,133 @@ class GRPORunnerGroup(EnvRunnerGroup):
             self._runners[slot] = actor.remote(config=config, worker_index=worker_index)
         return self._runners[slot]
 
+    @cached_property
+    def _actor_class(self) -> Any:
+        return ray.remote(concurrency_groups={REPORTS: 1})(self.env_runner_cls)
+
     @property
     def slots(self) -> list[int]:
-        """Of the runners that are in working order, as far as is known."""
-        return [slot for slot in self._runners if slot not in self.lost]
+        """Of the runners whose engines are in working order, as far as is known."""
+        return [s for s in self._runners if s not in self.lost and s not in self.starting]
 
-    def start(self, slots: Iterable[int]) -> EngineInfo | None:
+    @property
+    def working(self) -> list[int]:
+        """Of those, the ones that can sample."""
+        return [slot for slot in self.slots if slot not in self.idle]
+
+    def start(self) -> EngineInfo:
         """Loads the engines, which stay paused until they get weights."""
         activity.info("starting the engines")
-        timeout_s = self._reservation.timeout_s
-        infos = self.call(GRPOEnvRunner.start, dict.fromkeys(slots, (self._spec,)), timeout_s)
-        if len({info.name for info in infos.values()}) > 1:
-            raise InputError("engine: auto chose differently on different nodes. Name one engine.")
-        return next(iter(infos.values()), None)
+        arguments = dict.fromkeys(self.slots, (self._spec,))
+        if not (infos := self.call(GRPOEnvRunner.start, arguments, self._reservation.timeout_s)):
+            raise RuntimeError(f"No runner started: {self.loss()}") from self.loss()
+        self.info = next(iter(infos.values()))
+        for info in infos.values():
+            self._check(info)
+        return self.info
 
-    def replace_lost(self) -> list[int]:
-        self._reservation.wait()
-        slots = list(self.lost)
-        for slot in slots:
-            actors = self._worker_manager.actors()
-            self._worker_manager.remove_actor(
-                next(key for key in actors if actors[key] is self._runners[slot])
-            )
-            runner = self._make_worker(worker_index=slot + 1, config=self._remote_config_obj_ref)
-            self._worker_manager.add_actors([runner])
-        self.lost.clear()
-        self.start(slots)
-        return slots
+    def _check(self, info: EngineInfo) -> None:
+        if info.name != self.info.name:
+            raise InputError("engine: auto chose differently on different nodes. Name one engine.")
+
+    def replace_lost(self) -> None:
+        """Doesn't wait for the new ones. `reports` notices when they have started."""
+        for slot in list(self.lost):
+            self._replace(slot)
+            self.starting[slot] = time.monotonic() + self._reservation.timeout_s
+            self._ask(slot, self._runners[slot].start.remote(self._spec))
+            del self.lost[slot]
+
+    def _replace(self, slot: int) -> None:
+        actors = self._worker_manager.actors()
+        for key in [key for key in actors if actors[key] is self._runners[slot]]:
+            self._worker_manager.remove_actor(key)
+        runner = self._make_worker(worker_index=slot + 1, config=self._remote_config_obj_ref)
+        self._worker_manager.add_actors([runner])
 
     def lose(self, slot: int, reason: str, cause: Exception | None = None) -> None:
         if self.local_env_runner is not None:
             raise RuntimeError(f"The runner {reason}.")
         ray.kill(self._runners[slot])
         self.lost[slot], self._cause = f"runner {slot + 1} {reason}", cause
+        self.starting.pop(slot, None)
+        self._open.pop(slot, None)
+        self.idle.discard(slot)
+
+    def _fail(self, slot: int, error: Exception) -> None:
+        if slot not in self.starting:  # A runner that raised a final error is still of use.
+            raise_if_final(error, "runner")
+        if self.local_env_runner is not None:
+            raise error
+        self.lose(slot, f"failed: {unwrap(error)}", error)
+        raise_if_final(error, "runner")
 
     def loss(self) -> Exception:
         """What became of the lost runners, with the latest one's traceback."""
         error = RuntimeError("; ".join(self.lost.values()))
         error.__cause__ = self._cause
         return error
+
+    def begin(self, slot: int, lots: list[Lot]) -> None:
+        """If the runner has died, that shows in its next report."""
+        runner = self._runners[slot]
+        (runner.begin if self.local_env_runner is not None else runner.begin.remote)(lots)
+
+    def listen(self, slot: int) -> None:
+        """For a runner's next report. It waits on a thread of its own, and so holds up no call."""
+        if self.local_env_runner is None and slot not in self._open:
+            sample = self._runners[slot].sample.options(concurrency_group=REPORTS, num_returns=3)
+            self._ask(slot, *sample.remote(self._call_timeout_s / REPORTS_IN_A_TIMEOUT))
+
+    def _ask(self, slot: int, answer: ray.ObjectRef, *others: ray.ObjectRef) -> None:
+        self._open[slot] = _Question(future := answer.future(), others)
+        future.add_done_callback(lambda done, put=self._answered.put: put((slot, done)))
+
+    def reports(self, wait_s: float) -> Iterator[tuple[int, Report, Parcel]]:
+        """All that have come in. Waits up to `wait_s` for the first, from whichever runner."""
+        if self.local_env_runner is not None:
+            yield from self._local_reports(wait_s)
+            return
+        for slot, question in self._answers(wait_s):
+            try:
+                answer = question.answer.result()
+                if slot in self.starting:
+                    self._check(answer)
+            except Exception as error:
+                self._fail(slot, error)
+                continue
+            if self.starting.pop(slot, None):
+                self.idle.add(slot)
+            else:
+                yield slot, answer, Parcel(question.others[0], question.others[1], answer.node)
+        for slot in [slot for slot, due in self.starting.items() if due < time.monotonic()]:
+            self.lose(slot, f"didn't start within {self._reservation.timeout_s:g} s")
+
+    def _answers(self, wait_s: float) -> Iterator[tuple[int, _Question]]:
+        with suppress(Empty):
+            while True:
+                slot, future = self._answered.get(timeout=wait_s)
+                wait_s = 0
+                if slot in self._open and self._open[slot].answer is future:
+                    yield slot, self._open.pop(slot)
+
+    def _local_reports(self, wait_s: float) -> Iterator[tuple[int, Report, Parcel]]:
+        while True:
+            try:
+                report, groups, rollouts = self._runners[0].sample(wait_s)
+            except Exception as error:
+                raise_if_final(error, "runner")
+                raise
+            yield 0, report, Parcel(groups, rollouts, report.node)
+            if not report.outcomes:
+                return
+            wait_s = 0
+
+    def cancel(self) -> None:
+        """A question left open would take the report of a later lot, so each is heard out."""
+        self.call(GRPOEnvRunner.cancel, dict.fromkeys(self.slots, ()))
+        asked = [self._open.pop(slot).answer for slot in self.slots if slot in self._open]
+        wait(asked, self._call_timeout_s)
 
     def call(
         self,
@@ -111,10 +222,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
             except GetTimeoutError:
                 self.lose(s, f"didn't answer for {timeout_s:g} s")
             except Exception as error:
-                raise_if_final(error, "runner")
-                if local:
-                    raise
-                self.lose(s, f"failed: {unwrap(error)}", error)
+                self._fail(s, error)
         return answers
 
     def on_engines(

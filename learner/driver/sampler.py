@@ -1,82 +1,124 @@
-"""Hands tasks to whichever runner is free, and takes their groups back as they finish."""
+"""Hands lots of tasks to whichever runner is freest, and hears of them as they finish."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
 from itertools import count
 
-from env_runners.records import Dropped, Group, Report, Task
-from env_runners.runner import GRPOEnvRunner
+from env_runners.outlines import Outline
+from env_runners.records import Dropped, Lot, Task
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.monitoring.logs import activity
+from learner.records import Parcel, Sampled
+from learner.settings.validation import Settings
 
 POLL_S = 0.1
+# A lot costs the driver about a millisecond, however many groups it has.
+LOTS_IN_A_BATCH = 512
 
 
 class Sampler:
-    """`attend` is called between polls. It must replace lost runners, and may raise to stop."""
+    """`attend` is called while it waits. It must replace lost runners, and may raise to stop."""
 
     def __init__(
-        self,
-        runners: GRPORunnerGroup,
-        attend: Callable[[], object],
-        groups_per_runner: int,
-        stall_timeout_s: float,
+        self, runners: GRPORunnerGroup, attend: Callable[[], object], settings: Settings
     ) -> None:
         self._runners, self._attend = runners, attend
-        self._capacity, self._stall_timeout_s = groups_per_runner, stall_timeout_s
+        self._capacity = settings.max_groups_per_env_runner
+        self._stall_timeout_s = settings.stall_timeout_s
+        lots = max(LOTS_IN_A_BATCH, 2 * len(runners.slots))
+        self._lot_size = max(1, min(settings.prompts_per_iteration // lots, self._capacity // 4))
         self._tickets = count()
         self.busy_s = self.engine_s = 0.0  # summed over the runners
-        self._unsent: dict[int, Task] = {}
-        self._sent: dict[int, dict[int, Task]] = defaultdict(dict)  # by slot
-        self._finished: dict[int, Group | Dropped] = {}
+        self.unsent: dict[int, Lot] = {}  # by first ticket
+        self._sent: dict[int, dict[int, Lot]] = defaultdict(dict)  # likewise, by slot
+        self._loads: Counter[int] = Counter()  # groups, by slot
+        self._heard: dict[int, float] = {}  # when each busy runner last advanced, latest last
+        self._finished: dict[int, Sampled | Dropped] = {}
 
     def submit(self, tasks: Iterable[Task]) -> list[int]:
-        """Returns a ticket for each. Nothing is sent before the next `collect`."""
-        new = {next(self._tickets): task for task in tasks}
-        self._unsent |= new
-        return list(new)
+        """Returns a ticket for each. Nothing is sent before the next `poll`."""
+        new = [(next(self._tickets), task) for task in tasks]
+        for start in range(0, len(new), self._lot_size):
+            self.unsent[new[start][0]] = dict(new[start : start + self._lot_size])
+        return [ticket for ticket, _ in new]
 
-    def collect(self, tickets: list[int]) -> list[Group | Dropped]:
-        since: dict[int, float] = {}  # when each busy runner last advanced
-        waiting = True
-        while waiting:
-            self._attend()
-            finished = sum(ticket in self._finished for ticket in tickets)
-            activity.info(f"sampling: {finished} of {len(tickets)} groups")
-            waiting = finished < len(tickets)
-            # Polls even if there is nothing to wait for, to send the runners their next tasks.
-            reports, now = self._poll(POLL_S if waiting else 0), time.monotonic()
-            since = {s: now if r.advanced else since.get(s, now) for s, r in reports.items()}
-            for slot in [s for s, at in since.items() if now - at > self._stall_timeout_s]:
-                self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
-                del since[slot]
+    def collect(self, tickets: list[int]) -> list[Sampled | Dropped]:
+        self._heard = dict.fromkeys(self._heard, time.monotonic())  # Nobody has been listening.
+        self._attend()
+        self.poll(0)  # even if there is nothing to wait for, to send the runners their next tasks
+        # Twice over, since a finished group can be lost with its node.
+        while waiting := {ticket for ticket in tickets if ticket not in self._finished}:
+            while waiting:
+                activity.info(f"sampling: {len(tickets) - len(waiting)} of {len(tickets)} groups")
+                self._attend()
+                waiting.difference_update(self.poll(POLL_S))
+                self._lose_stalled()
         return [self._finished.pop(ticket) for ticket in tickets]
 
-    def _poll(self, wait_s: float) -> dict[int, Report]:
-        slots = self._runners.slots
-        new: dict[int, dict[int, Task]] = {slot: {} for slot in slots}
-        for ticket in sorted(self._unsent) if slots else ():
-            freest = min(slots, key=lambda slot: len(self._sent[slot]))
-            if len(self._sent[freest]) >= self._capacity:
-                break
-            new[freest][ticket] = self._sent[freest][ticket] = self._unsent.pop(ticket)
-        busy = {slot: (new[slot], wait_s) for slot in slots if self._sent[slot]}
-        reports = self._runners.call(GRPOEnvRunner.sample, busy)
-        for slot, report in reports.items():
-            self._finished |= report.groups
+    def poll(self, wait_s: float) -> list[int]:
+        """Sends what the runners have room for. Returns the tickets that finish within `wait_s`."""
+        self._dispatch()
+        finished: list[int] = []
+        for slot, report, parcel in self._runners.reports(wait_s):
             self.busy_s += report.busy_s
             self.engine_s += report.engine_s
-            for ticket in report.groups:
-                del self._sent[slot][ticket]
-        return reports
+            lot = self._sent[slot].pop(min(report.outcomes)) if report.outcomes else {}
+            self._loads[slot] -= len(lot)
+            for ticket, one in report.outcomes.items():
+                self._finished[ticket] = (
+                    Sampled(lot[ticket], one, parcel, ticket) if isinstance(one, Outline) else one
+                )
+            finished += lot
+            if report.advanced:
+                self._heard.pop(slot, None)
+            self._await(slot)
+        return finished
 
-    def take_back(self, slots: Iterable[int]) -> None:
-        """So that what lost runners were sampling is sampled again."""
+    def _dispatch(self) -> None:
+        if not self.unsent or not (slots := self._runners.working):
+            return
+        new: dict[int, list[Lot]] = defaultdict(list)
+        for first in sorted(self.unsent):
+            freest = min(slots, key=self._loads.__getitem__)
+            if self._loads[freest] + len(self.unsent[first]) > self._capacity:
+                break
+            new[freest].append(lot := self.unsent.pop(first))
+            self._sent[freest][first] = lot
+            self._loads[freest] += len(lot)
+        for slot, lots in new.items():
+            self._runners.begin(slot, lots)
+            self._await(slot)
+
+    def _await(self, slot: int) -> None:
+        if self._sent[slot]:
+            self._heard.setdefault(slot, time.monotonic())
+            self._runners.listen(slot)
+
+    def _lose_stalled(self) -> None:
+        slot = next(iter(self._heard), None)
+        if slot is not None and time.monotonic() - self._heard[slot] > self._stall_timeout_s:
+            del self._heard[slot]
+            self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
+
+    def take_back(self, slots: Iterable[int], nodes: Collection[str]) -> list[int]:
+        """What lost runners were sampling is sampled again. Returns its lots' first tickets.
+
+        So are finished groups, unless they lie on one of `nodes`.
+        """
+        suspects: dict[int, Lot] = {}
         for slot in slots:
-            self._unsent |= self._sent.pop(slot, {})
+            suspects |= self._sent.pop(slot, {})
+            del self._loads[slot]
+            self._heard.pop(slot, None)
+        gone: dict[Parcel, Lot] = defaultdict(dict)
+        for ticket, one in list(self._finished.items()):
+            if isinstance(one, Sampled) and one.parcel.node not in nodes:
+                gone[one.parcel][ticket] = self._finished.pop(ticket).task
+        self.unsent |= suspects | {min(lot): lot for lot in gone.values()}
+        return list(suspects)
 
     def clear(self) -> None:
-        self._runners.call(GRPOEnvRunner.cancel, dict.fromkeys(self._runners.slots, ()))
-        for store in (self._unsent, self._sent, self._finished):
+        self._runners.cancel()
+        for store in (self.unsent, self._sent, self._loads, self._heard, self._finished):
             store.clear()

@@ -18,7 +18,7 @@ from learner.driver import cluster, placing
 from learner.driver.faults import Failures, Interrupted, LearnerLost
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
-from learner.driver.sampler import Sampler
+from learner.driver.sampler import POLL_S, Sampler
 from learner.models import lora
 from learner.monitoring.logs import logger
 from learner.plan import specs
@@ -48,6 +48,7 @@ class Workers:
         self.ranks = max(1, self.placement.learners.actors)
         self._on_replaced = on_replaced
         self.interrupted = False
+        self._postponed: Exception | None = None
         self._version = 0  # of the weights that the engines should have
         self._linked: object = None  # whom NCCL last joined, and when
         self._plan, self._resources = plan, ExitStack()
@@ -70,13 +71,9 @@ class Workers:
         spec = specs.runner_spec(plan, self.placement, self._budget)
         self.runners = GRPORunnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.runners.stop)
-        if (info := self.runners.start(self.runners.slots)) is None:
-            raise RuntimeError(f"No runner started: {self.runners.loss()}") from self.runners.loss()
-        self.engine = info
-        logger.info(f"Engine: {info.name}, {info.reason}.")
-        self.sampler = Sampler(
-            self.runners, self.attend, settings.max_groups_per_env_runner, settings.stall_timeout_s
-        )
+        self.engine = self.runners.start()
+        logger.info(f"Engine: {self.engine.name}, {self.engine.reason}.")
+        self.sampler = Sampler(self.runners, self.attend, settings)
 
     def start_learners(self) -> None:
         """Also replaces a group that has failed. The new one holds the initial weights."""
@@ -86,9 +83,10 @@ class Workers:
             self.learners.shutdown()
         self.sampler.clear()
         # Learners take any free bundle, so every runner must be in its own before they start.
-        while self.runners.lost:
-            self._replace_runners()
         self._reservation.wait()
+        while self.runners.lost or self.runners.starting:
+            self._replace_runners()
+            self._await_runners()
         self.yield_gpus()
         spec = specs.learner_spec(self._plan, self.placement, self._budget)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
@@ -110,12 +108,14 @@ class Workers:
     def yield_gpus(self) -> None:
         """Before the learners need theirs. The next weights wake the engines."""
         if self.placement.shared:
+            self._await_runners()
             self.runners.on_engines(self.runners.slots, Engine.sleep)
 
     def send_weights(self, version: int, slots: list[int] | None = None) -> None:
-        self._version, slots = version, self.runners.slots if slots is None else slots
+        nccl = self._plan.settings.weight_transport == "nccl"
+        self._version, slots = version, self.runners.slots if slots is None or nccl else slots
         try:
-            if self._plan.settings.weight_transport == "nccl":
+            if nccl:
                 self._broadcast()
             elif self._plan.trains:
                 self.runners.send_weights(self._stream(broadcast=False), version, slots)
@@ -125,6 +125,9 @@ class Workers:
                 self.runners.on_engines(slots, Engine.keep_weights)
         except RayError as error:  # A chunk is gone with the learner that made it.
             raise LearnerLost(f"a learner failed: {error}") from error
+        if joined := sorted(self.runners.idle.intersection(slots)):
+            self.runners.idle.difference_update(joined)
+            self._on_replaced([slot + 1 for slot in joined])
 
     def _stream(self, broadcast: bool) -> Iterator[Any]:
         if self._plan.model.spec.lora:
@@ -152,19 +155,41 @@ class Workers:
         check()
 
     def attend(self) -> None:
-        """Replaces lost runners, which get the current weights before anything else."""
-        while self.runners.lost and not self.interrupted:
-            self.send_weights(self._version, self._replace_runners())
+        """A replacement waits for the next weights, unless there are tasks for it now."""
+        error, self._postponed = self._postponed, None
+        if error is not None:
+            raise error
         if self.interrupted:
             self.interrupted = False
             raise Interrupted
+        self._replace_runners()
+        if self.runners.idle and self.sampler.unsent:
+            self.send_weights(self._version, sorted(self.runners.idle))
 
-    def _replace_runners(self) -> list[int]:
-        self.failures.record(self.runners.loss())
-        self.sampler.take_back(self.runners.lost)
-        slots = self.runners.replace_lost()
-        self._on_replaced([slot + 1 for slot in slots])
-        return slots
+    def meanwhile(self) -> None:
+        """Keeps the runners at work during an update, which their errors mustn't break off."""
+        actors = self.placement.runners.actors and not self.placement.shared
+        if actors and self._postponed is None:
+            try:
+                self._replace_runners()
+                self.sampler.poll(0)
+            except Exception as error:
+                self._postponed = error
+
+    def _replace_runners(self) -> None:
+        """Their tasks go to the living."""
+        if not (lost := list(self.runners.lost)):
+            return
+        lots = self.sampler.take_back(lost, cluster.living_nodes())
+        suspects = [*(f"runner {slot}" for slot in lost), *(f"lot {first}" for first in lots)]
+        self.failures.record(self.runners.loss(), suspects)
+        if self.placement.shared or not self.runners.slots:
+            self._reservation.wait()
+        self.runners.replace_lost()
+
+    def _await_runners(self) -> None:
+        while self.runners.starting:
+            self.sampler.poll(POLL_S)
 
     def close(self) -> None:
         self._resources.close()

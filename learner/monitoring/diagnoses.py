@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from env_runners.records import Group
+from env_runners.outlines import Outline
 from learner.core.metrics import FRESH_GAP, GAP, REROUTED, SAMPLER_RATIO
 from learner.monitoring.logs import logger
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
@@ -48,7 +48,7 @@ class Diagnoses:
             self._said.add(topic or message)
             logger.warning(message)
 
-    def relay_notes(self, groups: list[Group]) -> None:
+    def relay_notes(self, groups: list[Outline]) -> None:
         for group in groups:
             for note in group.scores.notes:
                 self.say(note, note.partition("\n")[0])
@@ -65,7 +65,7 @@ class Diagnoses:
             )
 
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
-        groups = batch.groups + batch.replaced
+        groups = batch.outlines
         self.relay_notes(groups)
         self._history.append(metrics)
         del self._history[FIRST:-LATEST]
@@ -76,10 +76,10 @@ class Diagnoses:
                 f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"
             )
         for group in groups:
-            for name, scores in group.scores.by_function.items():
-                self._groups[group.task.part, name] += group.task.size > 1
-                if len(set(scores) - {None}) > 1:
-                    self._varied.add((group.task.part, name))
+            for name in group.scores.by_function:
+                self._groups[group.part, name] += len(group.rewards) > 1
+                if group.varies(name):
+                    self._varied.add((group.part, name))
         for (part, name), count in self._groups.items():
             if count >= GROUPS_TO_JUDGE_VARIANCE and (part, name) not in self._varied:
                 where = f" of {part}" if settings.mixture else ""

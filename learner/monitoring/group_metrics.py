@@ -1,14 +1,15 @@
 """Figures about sampled groups. One that has nothing behind it is left out."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from statistics import fmean, stdev
 from typing import Any, get_args
 
-import numpy as np
 from ray.tune.result import AUTO_RESULT_KEYS
 
-from env_runners.records import Ending, Group
+from env_runners.outlines import Outline
+from env_runners.records import Ending
 from learner.records import TrainBatch
 
 # Built-in names that an iteration may lack, or that are only added to its result.
@@ -26,11 +27,11 @@ def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, fl
     return figures | ({std: stdev(given)} if len(given) > 1 else {})
 
 
-def function_names(groups: list[Group]) -> list[str]:
+def function_names(groups: list[Outline]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group.scores.by_function))
 
 
-def logged_metrics(groups: list[Group], built_in: Collection[str]) -> dict[str, float]:
+def logged_metrics(groups: list[Outline], built_in: Collection[str]) -> dict[str, float]:
     """What reward functions and envs logged. A built-in metric's name moves under `logged/`."""
     functions = (*function_names(groups), "env")
     taken = {*built_in, *(f"rewards/{name}/{end}" for name in functions for end in ("mean", "std"))}
@@ -42,73 +43,72 @@ def logged_metrics(groups: list[Group], built_in: Collection[str]) -> dict[str, 
     return metrics
 
 
-def group_metrics(groups: list[Group]) -> dict[str, float]:
+def group_metrics(groups: list[Outline]) -> dict[str, float]:
     """Each reward function's scores, and how the episodes went."""
-    episodes = [episode for group in groups for episode in group.episodes]
-    lengths = [len(episode.versions) for episode in episodes]
+    lengths = [length for group in groups for length in group.lengths]
+    endings = Counter(ending for group in groups for ending in group.endings)
     return _by_function(groups) | {
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": fmean(episode.cut for episode in episodes),
-        "episodes/mean_turns": fmean(len(episode.turns) for episode in episodes),
-        "episodes/invalid_actions": sum(episode.invalid_actions for episode in episodes),
-        "episodes/tool_errors": sum(episode.tool_errors for episode in episodes),
-        **{f"episodes/{end}": sum(e.ending == end for e in episodes) for end in get_args(Ending)},
+        "completions/clipped_ratio": sum(sum(group.cut) for group in groups) / len(lengths),
+        "episodes/mean_turns": sum(group.turns for group in groups) / len(lengths),
+        "episodes/invalid_actions": sum(group.invalid_actions for group in groups),
+        "episodes/tool_errors": sum(group.tool_errors for group in groups),
+        **{f"episodes/{ending}": endings[ending] for ending in get_args(Ending)},
     }
 
 
-def _by_function(groups: list[Group]) -> dict[str, float]:
+def _by_function(groups: list[Outline]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name in function_names(groups):
         scored = [group.scores for group in groups if name in group.scores.by_function]
         scores = (score for own in scored for score in own.by_function[name])
         metrics |= _spread(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
         metrics[f"rewards/{name}/failures"] = sum(own.failures[name] for own in scored)
-    returns = (episode.env_reward for group in groups for episode in group.episodes)
+    returns = (reward for group in groups for reward in group.env_rewards)
     return metrics | _spread(returns, "rewards/env/mean", "rewards/env/std")
 
 
-def _totals(groups: list[Group]) -> dict[str, float]:
+def _totals(groups: list[Outline]) -> dict[str, float]:
     return _spread((reward for group in groups for reward in group.rewards), "reward", "reward_std")
 
 
-def _under(prefix: str, groups: list[Group], figures: dict[str, float]) -> dict[str, float]:
+def _under(prefix: str, groups: list[Outline], figures: dict[str, float]) -> dict[str, float]:
     figures = figures | _totals(groups) | {"groups": len(groups)}
     return {f"{prefix}/{k}": v for k, v in (figures | logged_metrics(groups, figures)).items()}
 
 
-def part_metrics(groups: list[Group], parts: Iterable[str]) -> dict[str, float]:
+def part_metrics(groups: list[Outline], parts: Iterable[str]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name in parts:
-        own = [group for group in groups if group.task.part == name]
+        own = [group for group in groups if group.part == name]
         figures = group_metrics(own) | _flat_share(own) if own else {}
         metrics |= _under(f"mixture/{name}", own, figures)
     return metrics
 
 
-def source_metrics(groups: list[Group]) -> dict[str, float]:
+def source_metrics(groups: list[Outline]) -> dict[str, float]:
     """Rewards by verl's `data_source` column."""
-    by_source: dict[str, list[Group]] = {}
+    by_source: dict[str, list[Outline]] = {}
     for group in groups:
-        if isinstance(name := group.task.row.columns.get("data_source"), str) and name:
-            by_source.setdefault(name, []).append(group)
+        if group.source:
+            by_source.setdefault(group.source, []).append(group)
     metrics: dict[str, float] = {}
     for name, own in sorted(by_source.items()):
         metrics |= _under(f"data_source/{name}", own, _by_function(own))
     return metrics
 
 
-def _flat_share(groups: list[Group]) -> dict[str, float]:
+def _flat_share(groups: list[Outline]) -> dict[str, float]:
     return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
 def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
     """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
-    groups = batch.groups + batch.replaced
-    rewards = _totals(groups)
-    tokens = sum(len(episode.versions) for group in groups for episode in group.episodes)
-    trained = [episode.versions for group in batch.groups for episode in group.episodes]
-    staleness = batch.after.iteration - 1 - np.concatenate(trained)
+    groups, trained = batch.outlines, [group.outline for group in batch.groups]
+    rewards, version = _totals(groups), batch.after.iteration - 1
+    tokens, trained_tokens = (sum(sum(g.lengths) for g in some) for some in (groups, trained))
+    lag = version * trained_tokens - sum(group.version_sum for group in trained)
     return {
         **group_metrics(groups),
         **rewards,
@@ -122,6 +122,6 @@ def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> di
         "prompts/too_long": batch.too_long,
         "prompts/failed": len(batch.failed),
         "prompts/replaced": len(batch.replaced),
-        "staleness/mean": float(staleness.mean()),
-        "staleness/max": int(staleness.max()),
+        "staleness/mean": lag / trained_tokens,
+        "staleness/max": version - min(group.oldest_version for group in trained),
     }

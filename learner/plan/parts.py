@@ -11,9 +11,10 @@ from typing import Any
 from env_runners.episodes.envs import EnvFailure, EnvThread
 from env_runners.episodes.rules import Rules, row_turn
 from env_runners.episodes.turn_taking import reset
+from env_runners.outlines import ENV, Outline
 from env_runners.prompts.chat import USUAL_CHARACTERS, Chat, Turn
 from env_runners.prompts.messages import text_of
-from env_runners.records import ENV, Group, Sampling, Task, derive_seed
+from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
 from learner.monitoring.logs import logger
@@ -92,7 +93,7 @@ class TaskPart:
         own = {ENV: 1.0} if self.settings.plays else {}
         return own | {reward.name: reward.weight for reward in self.rules.rewards}
 
-    def teaches(self, group: Group) -> bool:
+    def teaches(self, group: Outline) -> bool:
         """Whether dynamic sampling keeps it. One that only a teacher can score is always kept."""
         compared = self.settings.is_rewarded and self.settings.num_generations > 1
         return not compared or group.varies(self.settings.dynamic_sampling_reward)

@@ -1,23 +1,20 @@
-"""Turns an iteration's scored groups into each learner's work."""
+"""Turns an iteration's scored groups into each learner's order."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from env_runners.records import Group
-from learner.core.division import deal, token_weights, with_shared_routes
+from learner.core.division import Cutting, deal, token_weights
 from learner.core.losses import CORRECTIONS, LOSSES, Loss, Objective, Tokens
-from learner.core.samples import Sample
-from learner.core.update import Work
-from learner.plan.credit import by_path
 from learner.plan.user_functions import UserFunction
-from learner.records import Advantage
+from learner.records import Advantage, Order, Parcel, Pick, Sampled
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 
@@ -86,58 +83,76 @@ class Recipe:
 
         return [self.settings.lr * share(iteration * steps + step) for step in range(steps)]
 
-    def work(
-        self, groups: list[Group], advantages: list[list[Advantage]], version: int, ranks: int
-    ) -> list[Work]:
-        size, hands = self.settings.prompts_per_step, []
-        for start in range(0, len(groups), size):
-            step = slice(start, start + size)
-            samples = list(self._samples(groups[step], advantages[step], version))
-            if self.objective.needs_advantage:
-                # These add nothing to the gradient. One stays, to measure the sampler's gap on.
-                samples = [sample for sample in samples if sample.advantages.any()] or samples[:1]
-            hands.append(deal(with_shared_routes(samples), ranks))
-        rates = self.learning_rates(version)
-        return [Work([hand[rank] for hand in hands], rates, version) for rank in range(ranks)]
-
-    def _samples(
-        self, groups: list[Group], advantages: list[list[Advantage]], version: int
-    ) -> Iterator[Sample]:
-        """Of one optimizer step. Divisors count all of it, before anything is skipped or dealt."""
-        members = [
-            (index, *member)
-            for index, group in enumerate(groups)
-            for member in zip(group.episodes, group.rewards, advantages[index], strict=True)
+    def orders(
+        self, groups: list[Sampled], advantages: list[list[Advantage]], version: int, ranks: int
+    ) -> list[Order]:
+        size = self.settings.prompts_per_step
+        steps = [
+            self._step(groups[start : start + size], advantages[start : start + size], ranks)
+            for start in range(0, len(groups), size)
         ]
-        masking = self.settings.mask_truncated_completions
-        lengths = [0 if masking and e.cut else len(e.versions) for _, e, _, _ in members]
-        limits = [groups[index].token_limit for index, *_ in members]
-        weights = token_weights(lengths, limits, self.objective.loss)
-        share = 1 / max(1, sum(lengths))
-        for (index, episode, reward, advantage), weight in zip(members, weights, strict=True):
-            paths = zip(episode.paths, by_path(episode, advantage), strict=True)
-            for path, own in paths if weight else ():
-                yield Sample(
-                    ids=path.ids,
-                    trained=path.sampled,
-                    sampler_logprobs=path.logprobs,
-                    fresh=path.versions == version,
-                    advantages=own,
-                    weights=np.full(len(path.sampled), weight, np.float32),
-                    group=index,
-                    reward=math.nan if reward is None else reward,
-                    visual=path.visual,
-                    routes=path.routes,
-                    share=share,
-                )
+        rates = self.learning_rates(version)
+        return [Order([step[rank] for step in steps], rates, version) for rank in range(ranks)]
+
+    def _step(
+        self, groups: list[Sampled], advantages: list[list[Advantage]], ranks: int
+    ) -> list[list[Pick]]:
+        """Divisors count all of an optimizer step, before anything is skipped or dealt."""
+        outlines, masking = [g.outline for g in groups], self.settings.mask_truncated_completions
+        lengths = [
+            0 if masking and cut else length
+            for outline in outlines
+            for length, cut in zip(outline.lengths, outline.cut, strict=True)
+        ]
+        limits = [outline.token_limit for outline in outlines for _ in outline.lengths]
+        flat = iter(token_weights(lengths, limits, self.objective.loss))
+        weights = [list(islice(flat, len(outline.lengths))) for outline in outlines]
+        trained = [[index for index, weight in enumerate(own) if weight] for own in weights]
+        if self.objective.needs_advantage:
+            trained = _with_an_advantage(trained, advantages)
+        return _dealt(groups, trained, advantages, weights, 1 / max(1, sum(lengths)), ranks)
 
 
-def untrained_samples(groups: list[Group]) -> list[Sample]:
-    """For scoring the sampled tokens."""
-    return [
-        Sample(path.ids, path.sampled, zeros, zeros, zeros, zeros, number, visual=path.visual)
-        for number, group in enumerate(groups)
-        for episode in group.episodes
-        for path in episode.paths
-        for zeros in [np.zeros(len(path.sampled))]
-    ]
+def _with_an_advantage(
+    trained: list[list[int]], advantages: list[list[Advantage]]
+) -> list[list[int]]:
+    """The others add nothing to the gradient. One stays, to measure the sampler's gap on."""
+
+    def counts(advantage: Advantage) -> object:
+        return advantage if isinstance(advantage, float) else np.any(advantage)
+
+    pairs = zip(trained, advantages, strict=True)
+    kept = [[index for index in episodes if counts(own[index])] for episodes, own in pairs]
+    if not any(kept) and any(trained):
+        first = next(number for number, episodes in enumerate(trained) if episodes)
+        kept[first] = trained[first][:1]
+    return kept
+
+
+def _dealt(
+    groups: list[Sampled],
+    chosen: list[list[int]],
+    advantages: Sequence[Sequence[Advantage]],
+    weights: Sequence[Sequence[float]],
+    share: float,
+    ranks: int,
+) -> list[list[Pick]]:
+    lots: dict[Parcel, list[Cutting]] = {}
+    for index, (group, episodes) in enumerate(zip(groups, chosen, strict=True)):
+        if episodes:
+            cutting = Cutting(index, episodes, group.outline.stem, group.outline.branches)
+            lots.setdefault(group.parcel, []).append(cutting)
+
+    def pick(cutting: Cutting) -> Pick:
+        index, group = cutting.group, groups[cutting.group]
+        own = cutting.episodes, advantages[index], weights[index]
+        return Pick(group.parcel.groups, group.ticket, index, *own, share)
+
+    return [[*map(pick, hand)] for hand in deal(list(lots.values()), ranks)]
+
+
+def scoring_orders(groups: list[Sampled], ranks: int) -> list[Order]:
+    """For scoring every sampled token, and training none."""
+    zeros = [[0.0] * len(group.outline.lengths) for group in groups]
+    chosen = [list(range(len(own))) for own in zeros]
+    return [Order([hand]) for hand in _dealt(groups, chosen, zeros, zeros, 0.0, ranks)]

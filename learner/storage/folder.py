@@ -1,6 +1,9 @@
 """A folder on any file system that pyarrow knows, with writes that are whole or absent."""
 
 import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,9 @@ import pyarrow as pa
 from pyarrow import fs
 
 from rewards.errors import InputError
+
+OBJECT_STORES = ("s3", "gcs", "abfs")
+PROBE = "probe"
 
 
 @dataclass(frozen=True)
@@ -46,17 +52,22 @@ class Folder:
             return bytes(file.read())
 
     def write(self, name: str, data: bytes | pa.Buffer) -> None:
-        self.system.create_dir(self.path)
+        with self.writing(name) as file:
+            file.write(data)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[pa.NativeFile]:
         target, partial = (self / name).path, (self / f".{name}.partial").path
-        # An object store shows an object only once it is complete, and has no cheap rename.
-        direct = self.system.type_name in ("s3", "gcs", "abfs")
+        # An object store has no folders to make and no cheap rename, and shows only whole objects.
+        if not (direct := self.system.type_name in OBJECT_STORES):
+            self.system.create_dir(self.path)
         try:
             with self.system.open_output_stream(
                 target if direct else partial, compression=None
             ) as file:
-                file.write(data)
-        except OSError:
-            if self.has(f".{name}.partial"):
+                yield file
+        except Exception:
+            with suppress(OSError):  # The first error is the one to report.
                 self.system.delete_file(partial)
             raise
         if isinstance(self.system, fs.LocalFileSystem):
@@ -72,3 +83,29 @@ class Folder:
             self.system.delete_dir(path)
         elif kind == fs.FileType.File:
             self.system.delete_file(path)
+
+    @property
+    def travels(self) -> bool:
+        """Whether it can mean the same in another process. One that Python implements may not."""
+        system = getattr(self.system, "base_fs", self.system)
+        return system.type_name in ("local", "hdfs", *OBJECT_STORES)
+
+    def is_shared(self, ask: Callable[[Callable[[], bool]], list[bool]]) -> bool:
+        """Whether other processes can write here. `ask` calls a function in each of them."""
+        if not self.travels:
+            return False
+        probe = self / (name := f".{PROBE}-{uuid.uuid4().hex}")
+        probe.write(PROBE, b"")
+        try:
+            return all(ask(probe._answer))
+        finally:
+            self.delete(name)
+
+    def _answer(self) -> bool:
+        """The same path on another machine may be another disk, which mustn't be written to."""
+        try:
+            if seen := self.has(PROBE):
+                self.write(uuid.uuid4().hex, b"")
+        except OSError:
+            return False
+        return seen

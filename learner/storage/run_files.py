@@ -1,7 +1,7 @@
-"""The names in a run's folder, and how its lines are read. Imports nothing heavy."""
+"""The names in a run's folder, and the form of its lines. Imports nothing heavy."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,10 @@ from rewards.errors import InputError
 
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
 MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
+
+
+def json_line(record: Mapping[str, Any]) -> bytes:
+    return (json.dumps(record, allow_nan=False, default=str) + "\n").encode()
 
 
 def is_run(folder: Path) -> bool:

@@ -1,17 +1,14 @@
 """`output_dir`: a run's config, metrics, rollouts, checkpoints and model."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from env_runners.prompts.row import Message
-from env_runners.records import Episode, Group
 from learner.settings import config_files
 from learner.settings.validation import Settings
 from learner.storage.checkpoints import SHARED, Checkpoint, Series
@@ -20,11 +17,11 @@ from learner.storage.run_files import (
     ADAPTER,
     CHECKPOINTS,
     CONFIG,
-    IMAGES,
     METRICS,
     MODEL,
     ROLLOUTS,
     is_run,
+    json_line,
     read_metrics,
 )
 from rewards.errors import InputError
@@ -93,7 +90,7 @@ class RunFolder:
         """Forgets later iterations, which are about to be run again."""
         if (self.path / METRICS).exists():
             kept = (m for m in read_metrics(self.path) if m["training_iteration"] <= iteration)
-            Folder.at(self.path).write(METRICS, _lines(kept))
+            Folder.at(self.path).write(METRICS, b"".join(map(json_line, kept)))
         for file in (self.path / ROLLOUTS).glob("*.jsonl"):
             match = re.fullmatch(r"(\d{6,})(-evaluation)?", file.stem)
             if match and int(match[1]) > iteration:
@@ -101,75 +98,6 @@ class RunFolder:
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         with (self.path / METRICS).open("ab") as file:
-            file.write(_lines([metrics]))
+            file.write(json_line(metrics))
             file.flush()
             os.fsync(file.fileno())  # before a checkpoint says that this iteration happened
-
-    def write_rollouts(self, stem: str, groups: list[Group], extras: list[dict[str, Any]]) -> None:
-        """`extras` hold each group's `advantages` in training, and its `set` in evaluation."""
-        visuals = (
-            p.visual for group in groups for episode in group.episodes for p in episode.paths
-        )
-        folder = Folder.at(self.path / ROLLOUTS / IMAGES)
-        for key, picture in {p.key: p for v in visuals if v for p in v.pictures}.items():
-            if not folder.has(name := f"{key:016x}.jpg"):
-                folder.write(name, picture.thumbnail)
-        if self._settings.mixture:
-            extras = [{"part": g.task.part} | e for g, e in zip(groups, extras, strict=True)]
-        rows = (_rollout(group, **extra) for group, extra in zip(groups, extras, strict=True))
-        Folder.at(self.path / ROLLOUTS).write(f"{stem}.jsonl", _lines(rows))
-
-
-def _lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
-    return "".join(json.dumps(row, allow_nan=False, default=str) + "\n" for row in rows).encode()
-
-
-def _rollout(group: Group, advantages: list[float] | None = None, **labels: str) -> dict[str, Any]:
-    scores, rewards = group.scores, group.rewards
-    asked = [] if isinstance(group.prompt, str) else group.prompt
-    completions = [
-        {
-            "messages": _with_files(asked + episode.messages, episode)[len(asked) :],
-            "reward": rewards[index],
-            "rewards": {name: values[index] for name, values in scores.by_function.items()},
-            "advantage": advantages and advantages[index],
-            "length": len(episode.versions),
-            "cut": episode.cut,
-            "ending": episode.ending,
-            "versions": sorted(set(episode.versions.tolist())),
-            "extras": {name: values[index] for name, values in scores.extras.items()},
-            **_calls(episode, asked),
-        }
-        for index, episode in enumerate(group.episodes)
-    ]
-    prompt = _with_files(asked, group.episodes[0]) or group.prompt
-    place = {"task": group.task.number, "row": group.task.row.origin}
-    return labels | place | {"prompt": prompt, "completions": completions}
-
-
-def _calls(episode: Episode, asked: list[Message]) -> dict[str, Any]:
-    """An agent's, and its own prompt if that isn't the group's."""
-    if not episode.calls:
-        return {}
-    own = {} if episode.prompt == asked else {"prompt": _with_files([*episode.prompt], episode)}
-    return own | {"calls": [call._asdict() for call in episode.calls]}
-
-
-def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
-    """Points each image part at its thumbnail. An agent's name theirs, and others come in order."""
-    visual = episode.paths[-1].visual if episode.paths else None
-    keys = (picture.key for picture in (visual.pictures if visual else ()))
-
-    def filed(part: dict[str, Any]) -> dict[str, Any]:
-        if part["type"] != "image":
-            return part
-        key = part["key"] if "key" in part else next(keys)
-        return {"type": "image", "file": f"{IMAGES}/{key:016x}.jpg"}
-
-    def shown(message: Message) -> Message:
-        content = message.get("content", "")
-        return (
-            message if isinstance(content, str) else message | {"content": [*map(filed, content)]}
-        )
-
-    return list(map(shown, messages))

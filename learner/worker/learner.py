@@ -6,6 +6,7 @@ from typing import Any
 import ray
 import torch
 import torch.distributed as dist
+from ray.exceptions import RayError
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.learner.training_data import TrainingData
@@ -22,13 +23,14 @@ from learner.core.adam import Adam
 from learner.core.device import to_device
 from learner.core.ranks import Ranks
 from learner.core.room import Room
-from learner.core.samples import Likelihoods, MicroBatch, Sample
+from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.shards import Shards
-from learner.core.tally import REDUCERS, Summary, Tally
+from learner.core.tally import Summary, Tally
 from learner.core.update import Passes, Update, Work
 from learner.models import tensor_streams
-from learner.records import LearnerInfo, LearnerSpec
+from learner.records import LearnerInfo, LearnerSpec, Order
 from learner.worker.module import GRPOModule
+from learner.worker.orders import work_of
 from learner.worker.parking import Parking
 
 TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
@@ -42,6 +44,7 @@ class GRPOLearner(TorchLearner):
         set_num_threads(self.spec.threads)
         self._room = Room(self.spec.max_tokens)
         self._chunks: Iterator[Chunk] = iter(())
+        self._received: list[Work] = []
         # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
         self._version: int | None = None
         with hushed(self.config.log_level):
@@ -75,6 +78,17 @@ class GRPOLearner(TorchLearner):
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.register_optimizer(module_id=module_id, optimizer=self.optimizer, params=trained)
 
+    def receive(self, order: Order) -> str | None:
+        """Says why, if a group couldn't be fetched."""
+        try:
+            self._received = [work_of(order)]
+        except RayError as error:
+            return str(error)
+        return None
+
+    def update_received(self) -> dict[str, Any]:
+        return self.update(self._received.pop())
+
     def update(self, work: Work) -> dict[str, Any]:
         """RLlib's own would step once for each slice of rows, and can't accumulate gradients."""
 
@@ -91,16 +105,11 @@ class GRPOLearner(TorchLearner):
         self.after_gradient_based_update(timesteps={})
         self._make_room()
         # Sums and counts, since RLlib's means weigh all ranks alike and hide NaNs.
-        for name, summary in self._tally.summaries().items():
-            for field, value in summary._asdict().items():
-                self.metrics.log_value((TALLIES, name, field), value, reduce=REDUCERS[field])
-        logged = self.metrics.reduce()
-        self.metrics.delete(TALLIES)  # One that the next update doesn't make would read NaN.
-        return logged
+        return self.metrics.reduce() | {TALLIES: self._tally.summaries()}
 
-    def compare_with_teacher(self, samples: list[Sample]) -> dict[str, Summary]:
+    def compare_with_teacher(self) -> dict[str, Summary]:
         self._parking.come()
-        self._assemble(tally := Tally()).compare_with_teacher(samples)
+        self._assemble(tally := Tally()).compare_with_teacher(self._received.pop().minibatches[0])
         self._make_room()
         return tally.summaries()
 

@@ -10,8 +10,8 @@ import pytest
 
 from env_runners.episodes.agents.session import Session, Setup
 from env_runners.episodes.rules import Rules
+from env_runners.prefixes import tree_size
 from env_runners.records import Sampling
-from learner.core import tree
 from learner.core.division import with_shared_routes
 from learner.core.policy import FAST, PLAIN
 from learner.core.samples import Sample
@@ -86,7 +86,7 @@ def test_the_tree_of_an_agents_calls_has_the_gradient_of_each_call_alone(rig, se
     expected, _ = gradient_of(rig.model, alone, PLAIN, 1000)
     assert tiny.relative_error(actual, expected) < 1e-4
     assert report["sampling/sampling_logp_difference/max"] < 1e-4
-    assert report["learner/computed_tokens"] == tree.tree_size([one.keys for one in alone])
+    assert report["learner/computed_tokens"] == tree_size([one.keys for one in alone])
 
     # Random bytes don't survive being decoded, so only ids that were kept can match here.
     ends = [ids + reply.ids for ids, reply in calls]

@@ -1,11 +1,12 @@
 import math
+from itertools import groupby
 
 import numpy as np
 import pytest
 import torch
 
-from learner.core import attention, tree
-from learner.core.division import deal
+from env_runners.prefixes import shared_length, tree_size
+from learner.core import attention, division, tree
 from learner.core.packing import PADDED, TREE
 from tests import tiny
 
@@ -19,7 +20,7 @@ def test_a_token_sees_exactly_its_path(seed):
     sequences = [rng.choice([0, 1, 256], rng.integers(1, 7)) for _ in range(12)]
     layout = tree.lay_out(sequences)
     prefixes = {tuple(s[: n + 1]) for s in sequences for n in range(len(s))}
-    assert len(layout.ends) == tree.tree_size(sequences) == len(prefixes)
+    assert len(layout.ends) == tree_size(sequences) == len(prefixes)
     nodes = {}
     for sequence, path in zip(sequences, layout.paths, strict=True):
         for depth, token in enumerate(path):
@@ -64,6 +65,28 @@ def test_attention_cost_follows_the_path_and_not_the_pack():
     assert max(keys) < 50 + attention.BLOCK_SIZE
 
 
+def deal(samples, ranks, lot=1):
+    """Each group's samples are its episodes."""
+    groups = [list(own) for _, own in groupby(samples, key=lambda sample: sample.group)]
+    cuttings = []
+    for number, own in enumerate(groups):
+        stem = min(shared_length(own[0].keys, sample.keys) for sample in own)
+        branches = [len(sample.keys) - stem for sample in own]
+        cuttings.append(division.Cutting(number, range(len(own)), stem, branches))
+    hands = division.deal([cuttings[n : n + lot] for n in range(0, len(groups), lot)], ranks)
+    return [[groups[one.group][n] for one in hand for n in one.episodes] for hand in hands]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_large_batchs_lots_go_whole_to_evenly_loaded_ranks(seed):
+    lengths = np.random.default_rng(seed).lognormal(4, 0.5, 128).astype(int)
+    samples = [tiny.sample([group] * (2 + n), group=group) for group, n in enumerate(lengths)]
+    hands = deal(samples, 4, lot=4)
+    assert sum(len({sample.group // 4 for sample in hand}) for hand in hands) == 32
+    loads = [sum(len(sample.keys) for sample in hand) for hand in hands]
+    assert max(loads) < 1.05 * np.mean(loads)
+
+
 def test_ranks_are_balanced_by_tree_tokens():
     # Group 0 has the most tokens by far, but nearly all of them are shared.
     samples = [tiny.sample([0] * 100 + [i, i], 100, group=0) for i in range(1, 9)]
@@ -87,7 +110,7 @@ def test_groups_are_split_so_that_no_rank_gets_far_more_than_the_mean(
         for index in range(8)
     ]
     hands = deal(samples, ranks)
-    loads = [tree.tree_size([sample.keys for sample in hand]) for hand in hands]
+    loads = [tree_size([sample.keys for sample in hand]) for hand in hands]
     assert sorted(id(sample) for hand in hands for sample in hand) == sorted(map(id, samples))
     assert max(loads) <= 1.25 * np.mean(loads)
     assert max(loads) <= math.ceil(groups / ranks) * (prompt + 8 * completion)  # whole groups

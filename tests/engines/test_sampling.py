@@ -13,6 +13,7 @@ from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
+from tests import handing
 from tests.engines.driving import random_prompts
 from tests.folders import END, EOS
 
@@ -34,7 +35,7 @@ def learners_samples(rig, size, max_tokens):
     )
     player.close()
     recipe = Recipe.of(Settings(prompts_per_iteration=1, num_generations=size), iterations=1)
-    (work,) = recipe.work([group], [[1.0] * size], rig.version, ranks=1)
+    work = handing.work(recipe, [group], [[1.0] * size], rig.version)
     return group, work.minibatches[0]
 
 

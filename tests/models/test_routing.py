@@ -20,6 +20,7 @@ from tests import tiny
 from tests.engines import interpreted
 from tests.engines.driving import Rig, random_prompts
 from tests.folders import save_tiny_model
+from tests.handing import groups_of
 
 ROUTED = ["qwen3_moe", "gpt_oss", "llama4_text", "gemma4_text", "nemotron_h", "granitemoehybrid"]
 
@@ -72,8 +73,9 @@ def test_given_experts_are_weighed_by_the_learners_own_gates(recomputes):
     tiny.assert_matches(policy, model, [replace(sample, routes=Routes([order[:-1, :, :2]]))])
 
 
+@pytest.mark.parametrize("agreed", [with_shared_routes, list], ids=["one_group", "several"])
 @pytest.mark.parametrize("seed", range(3))
-def test_no_split_changes_the_update_where_routes_of_a_prefix_disagree(seed):
+def test_no_split_changes_the_update_where_routes_of_a_prefix_disagree(seed, agreed):
     rng, gradients = np.random.default_rng(seed), []
     samples = [
         replace(s, routes=Routes([rng.random((len(s.inputs), 2, 4)).argsort(-1)[..., :2]]))
@@ -82,7 +84,7 @@ def test_no_split_changes_the_update_where_routes_of_a_prefix_disagree(seed):
     for max_tokens in (1, 80, 10_000):
         policy = Policy(tiny.tiny_model("qwen3_moe"))
         policy.use(FAST)
-        recorder, work = tiny.Recorder(policy), Work([with_shared_routes(samples)], [0.0])
+        recorder, work = tiny.Recorder(policy), Work([agreed(samples)], [0.0])
         metrics = tiny.run_update(policy, recorder, work, max_tokens=max_tokens, grad_clip=None)
         gradients.append((recorder.gradients[0], metrics["sampling/routing_difference"]))
     for gradient, share in gradients[1:]:
@@ -150,7 +152,7 @@ def test_replay_narrows_the_gap_that_rounding_leaves(build, tmp_path, monkeypatc
 def test_a_group_sends_its_prompts_routes_once(build, tmp_path):
     folder = save_tiny_model(tmp_path, "qwen3_moe")
     algorithm = build(model_id=folder, dataset=[{"prompt": "long " * 50}])
-    (group, _) = algorithm._driver.sample().groups
+    (group, _) = groups_of(algorithm._driver.sample())
     episodes = pickle.loads(pickle.dumps(group)).episodes
     paths = [episode.paths[0] for episode in episodes]
     assert all(path.routes.length == len(path.ids) - 1 for path in paths)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from learner.core.room import Room
 from learner.core.update import Work
 from learner.worker.learner import GRPOLearner
-from tests import tiny
+from tests import runs, tiny
 from tests.runs import weights
 
 GRADIENT_KEYS = ("loss", "entropy", "kl", "grad_norm")
@@ -65,7 +65,7 @@ def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, key
     def update(rank=0, points=()):
         group.load_state(start)
         each(lambda own: setattr(own, "points", points if own._learner_index == rank else ()))
-        summaries, _ = group.update(work)
+        summaries = runs.update(group, work)
         state = {name: t for chunk in group.fetch(group.state()) for name, t in chunk.items()}
         changes = [(state[n] - t).flatten() for c in start for n, t in c.items() if "weights/" in n]
         return torch.cat(changes), summaries

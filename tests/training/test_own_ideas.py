@@ -15,6 +15,7 @@ from rewards.errors import InputError
 from tests import tiny
 from tests.agents.test_training import AGENTS
 from tests.episodes.test_envs import NO_DATA, Counting
+from tests.handing import groups_of
 from tests.runs import ROWS, rollouts
 
 MANUAL = Path(__file__).parents[2] / "docs" / "losses.md"
@@ -30,10 +31,10 @@ def manual(tmp_path):
 
 def watched(algorithm):
     """An iteration's groups and samples."""
-    seen, credit, learners = {}, algorithm._driver.update, algorithm.learner_group
-    update = learners.update
-    algorithm._driver.update = lambda batch: seen.update(groups=batch.groups) or credit(batch)
-    learners.update = lambda work: seen.update(samples=work[0].minibatches[0]) or update(work)
+    seen, credit, learner = {}, algorithm._driver.update, algorithm.learner_group._learner
+    update = learner.update
+    algorithm._driver.update = lambda batch: seen.update(groups=groups_of(batch)) or credit(batch)
+    learner.update = lambda work: seen.update(samples=work.minibatches[0]) or update(work)
     algorithm.train()
     return seen["groups"], seen["samples"]
 

@@ -14,7 +14,7 @@ from learner.core.update import Work
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
-from tests import tiny
+from tests import handing, tiny
 from tests.core.test_update import UNCORRECTED, gradient_of
 
 
@@ -43,7 +43,7 @@ def test_an_episode_of_several_paths_trains_each_token_once_as_one_completion(
     group = Group(task, "", episodes, Scores([1.0, 0.0], {}, {}), token_limit=12)
     keys = {"loss_type": loss_type, "sampler_correction": False}
     recipe = Recipe.of(Settings(prompts_per_iteration=1, num_generations=2, **keys), iterations=1)
-    (work,) = recipe.work([group], [[2.0, -1.0]], version=0, ranks=1)
+    work = handing.work(recipe, [group], [[2.0, -1.0]])
     model = tiny.tiny_model()
     actual, report = gradient_of(model, work.minibatches[0], FAST, max_tokens, recipe.objective)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from datasets import Dataset
 
+from env_runners.outlines import Outline
 from env_runners.prompts.row import MAIN, Row
 from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.losses import CORRECTIONS, LOSSES
@@ -16,7 +17,7 @@ from learner.plan.credit import Credit
 from learner.plan.recipe import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
-from tests import tiny
+from tests import handing, tiny
 from tests.folders import tiny_tokenizer
 
 GROUPS, SIZE, LONGEST, TEMPERATURE = 2, 4, 8, 0.9
@@ -141,14 +142,14 @@ def trls_run(folder, tmp_path, keys):
         gradients.append(tiny.gradient(trainer.model))
 
     groups, settings = as_groups(batch, sampler), Settings(num_epochs=2, **SHAPE, **keys)
-    advantages = Credit(settings, {MAIN: WEIGHTS}, None)(groups)
+    advantages = Credit(settings, {MAIN: WEIGHTS}, None)([], [*map(Outline.of, groups)])
     ours = Recipe.of(settings, iterations=1), groups, advantages, (start, later, reference)
     return [loss.item() for loss in losses], gradients, ours
 
 
 def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
     losses, gradients, (recipe, groups, advantages, models) = trls_run(folder, tmp_path, keys)
-    (work,) = recipe.work(groups, advantages, 0, ranks=1)
+    work = handing.work(recipe, groups, advantages)
     for max_tokens in splits:
         start, later, reference = copy.deepcopy(models)
         policy, frozen = Policy(start, TEMPERATURE), Policy(reference, TEMPERATURE)
@@ -208,8 +209,9 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     losses, gradients, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
     own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
-    work = [one._replace(learning_rates=[0.0]) for one in recipe.work(groups, advantages, 0, 2)]
-    summaries, _ = two.learner_group.update(work)
+    orders = handing.orders(recipe, groups, advantages, ranks=2)
+    two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in orders])
+    summaries, _ = two.learner_group.update()
     # With beta1 of 0, Adam's first moment is the gradient.
     moments = [t.flatten() for n, t in weights(two, "state").items() if n.startswith("exp_avg/")]
     assert summaries["loss"].total == pytest.approx(losses[0], abs=1e-5)

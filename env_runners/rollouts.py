@@ -1,0 +1,66 @@
+"""A group as it is stored: plain data, which can be written without importing this package."""
+
+from typing import Any
+
+from env_runners.prompts.row import Message
+from env_runners.records import Episode, Group
+
+Rollout = tuple[dict[str, Any], dict[str, bytes]]  # a line of rollouts/, and thumbnails by file
+
+
+def rollout(group: Group) -> Rollout:
+    """Advantages are known only once the batch is, and are filled in then."""
+    scores, rewards = group.scores, group.rewards
+    asked = [] if isinstance(group.prompt, str) else group.prompt
+    completions = [
+        {
+            "messages": _with_files(asked + episode.messages, episode)[len(asked) :],
+            "reward": rewards[index],
+            "rewards": {name: values[index] for name, values in scores.by_function.items()},
+            "advantage": None,
+            "length": len(episode.versions),
+            "cut": episode.cut,
+            "ending": episode.ending,
+            "versions": sorted(set(episode.versions.tolist())),
+            "extras": {name: values[index] for name, values in scores.extras.items()},
+            **_calls(episode, asked),
+        }
+        for index, episode in enumerate(group.episodes)
+    ]
+    prompt = _with_files(asked, group.episodes[0]) or group.prompt
+    line = {"task": group.task.number, "row": group.task.row.origin, "prompt": prompt}
+    visuals = (path.visual for episode in group.episodes for path in episode.paths)
+    thumbnails = {_file(p.key): p.thumbnail for v in visuals if v for p in v.pictures}
+    return line | {"completions": completions}, thumbnails
+
+
+def _file(key: int) -> str:
+    return f"images/{key:016x}.jpg"
+
+
+def _calls(episode: Episode, asked: list[Message]) -> dict[str, Any]:
+    """An agent's, and its own prompt if that isn't the group's."""
+    if not episode.calls:
+        return {}
+    own = {} if episode.prompt == asked else {"prompt": _with_files([*episode.prompt], episode)}
+    return own | {"calls": [call._asdict() for call in episode.calls]}
+
+
+def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
+    """Points each image part at its thumbnail. An agent's name theirs, and others come in order."""
+    visual = episode.paths[-1].visual if episode.paths else None
+    keys = (picture.key for picture in (visual.pictures if visual else ()))
+
+    def filed(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image":
+            return part
+        key = part["key"] if "key" in part else next(keys)
+        return {"type": "image", "file": _file(key)}
+
+    def shown(message: Message) -> Message:
+        content = message.get("content", "")
+        return (
+            message if isinstance(content, str) else message | {"content": [*map(filed, content)]}
+        )
+
+    return list(map(shown, messages))

@@ -1,0 +1,40 @@
+"""Writes a file of rollouts, one lot at a time. Imports little, since it runs as a Ray task."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+
+from learner.storage.folder import Folder
+from learner.storage.run_files import json_line
+
+
+class Entry(NamedTuple):
+    rollouts: Any  # a lot's, by ticket; or a reference to them
+    ticket: int
+    labels: dict[str, str]
+    advantages: Sequence[float] = ()
+
+
+def write(folder: Folder, name: str, entries: list[Entry]) -> int:
+    """Returns how many groups are missing, because their node has gone."""
+    missing = 0
+    with folder.writing(name) as file:
+        for lot, own in groupby(entries, key=lambda entry: entry.rollouts):
+            try:
+                rollouts = ray.get(lot) if isinstance(lot, ray.ObjectRef) else lot
+            except RayError:
+                missing += len(list(own))
+                continue
+            for entry in own:
+                line, thumbnails = rollouts[entry.ticket]
+                for path, thumbnail in thumbnails.items():
+                    if not folder.has(path):
+                        images, _, picture = path.partition("/")
+                        (folder / images).write(picture, thumbnail)
+                for completion, value in zip(line["completions"], entry.advantages, strict=False):
+                    completion["advantage"] = value
+                file.write(json_line(entry.labels | line))
+    return missing
