@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 	--constraints deploy/constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-update bench-agents bench-gpu
+.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-update bench-agents bench-scale bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -46,6 +46,9 @@ bench-update: .venv/installed
 
 bench-agents: .venv/installed
 	$(BIN)/python -m benchmarks.agents $(ARGS)
+
+bench-scale: .venv/installed
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 bench-gpu: .venv/installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -21,7 +21,7 @@ from env_runners.weights.chunks import chunked
 from learner.config import GRPOConfig
 from learner.driver import evaluation, placing
 from learner.driver.faults import refusal
-from learner.driver.keeper import Keeper
+from learner.driver.keeper import Keeper, Trial, known_commits
 from learner.driver.machine import Driver, State
 from learner.driver.workers import Workers
 from learner.monitoring import logs
@@ -57,14 +57,16 @@ class GRPO(Algorithm):
         self.callbacks = [callback() for callback in force_list(config.callbacks_class)]
         self.evaluation_config = config
         self._set_up_metrics()
-        self._figures, self._plan = Figures(self.metrics), Plan.of(config.settings())
+        settings, self._figures = config.settings(), Figures(self.metrics)
+        folder = self._trial_folder(settings.output_dir)
+        self._plan = Plan.of(settings, known=known_commits(settings, folder) | config._commits)
         trial = ray.util.get_current_placement_group() if self._storage else None
         with ExitStack() as stack:
-            self._keeper = Keeper(self._plan, self._trial_folder(), stack)
+            self._keeper = Keeper(self._plan, folder, stack)
             self._workers = Workers(config, self._plan, trial, self._runners_replaced)
             stack.enter_context(closing(self._workers)).start_runners()
             self._driver = Driver(self._plan, self._workers, self._keeper, self._figures)
-            self._driver.run(self._keeper.begin)
+            self._driver.start()
             stack.callback(self._driver.stop)
             self._resources = stack.pop_all()
         self._callback("on_algorithm_init", metrics_logger=self.metrics)
@@ -118,17 +120,20 @@ class GRPO(Algorithm):
 
     def save_model(self, path: Address) -> None:
         """Writes a Hugging Face model folder, with any adapter merged in."""
-        model_folder.refuse_occupied(Path(path))
-        self._reading(lambda: self._keeper.save_model(Path(path), self.learner_group))
+        folder = model_folder.vacant(path)
+        self._reading(lambda: self._keeper.save_model(folder, self.learner_group))
 
     def save_to_path(
         self, path: Address | None = None, *, filesystem: fs.FileSystem | None = None
     ) -> str:
         """Writes a checkpoint to a folder, local or at any address that pyarrow knows."""
         address = os.fspath(path or tempfile.mkdtemp(prefix="cohort-checkpoint-"))
-        folder = Folder.at(address, filesystem)
-        self._reading(lambda: self._keeper.save(folder, self.learner_group, self._driver.progress))
+        self._save(folder := Folder.at(address, filesystem), stays=True)
         return address if "://" in address else folder.path
+
+    def _save(self, folder: Folder, stays: bool) -> None:
+        keeper, driver = self._keeper, self._driver
+        self._reading(lambda: keeper.save(folder, self.learner_group, driver.progress, stays))
 
     def restore_from_path(self, path: Address, *, filesystem: fs.FileSystem | None = None) -> None:
         """Takes weights, optimizer and position from a checkpoint. This config's keys hold."""
@@ -142,9 +147,10 @@ class GRPO(Algorithm):
         """`keys` replace stored ones, and must bring back whatever came from Python."""
         if isinstance(path, tune.Checkpoint):
             path, filesystem = path.path, path.filesystem
-        stored = Checkpoint.open(Folder.at(path, filesystem)).settings
-        # The run that wrote it keeps its folder to itself.
-        values = stored | {"output_dir": None, "checkpoint_dir": None} | keys
+        stored = Checkpoint.open(Folder.at(path, filesystem))
+        # The run that wrote it keeps its folder, and its trackers, to itself.
+        own: dict[str, Any] = {"output_dir": None, "checkpoint_dir": None, "report_to": []}
+        values = stored.settings | own | keys | {"_commits": stored.commits}
         algorithm = cls(config=cls.get_default_config().update_from_dict(values))
         try:
             algorithm.restore_from_path(path, filesystem=filesystem)
@@ -154,9 +160,7 @@ class GRPO(Algorithm):
         return algorithm
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        last = self._keeper.last
-        self.save_to_path(checkpoint_dir)
-        self._keeper.last = last  # Tune moves this one away.
+        self._save(Folder.at(checkpoint_dir), stays=False)  # Tune moves it away.
 
     def load_checkpoint(self, checkpoint_dir: str) -> None:
         self.restore_from_path(checkpoint_dir)
@@ -231,13 +235,12 @@ class GRPO(Algorithm):
         metrics = tune.Trainable.get_auto_filled_metrics(self, *args, **kwargs)
         return {**metrics, "config": config_files.describe(self._plan.settings)}
 
-    def _trial_folder(self) -> tuple[Path, str] | None:
-        """With the trial's name."""
+    def _trial_folder(self, output_dir: str | None) -> Trial | None:
         if self._storage is None:
             return None
         name = self._storage.trial_dir_name
-        if self._plan.settings.output_dir:
-            return Path(self._plan.settings.output_dir) / name, name
+        if output_dir:
+            return Path(output_dir) / name, name
         local = isinstance(self._storage.storage_filesystem, fs.LocalFileSystem)
         return Path(self._storage.trial_fs_path if local else self.logdir) / "run", name
 

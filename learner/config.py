@@ -59,6 +59,7 @@ class GRPOConfig(AlgorithmConfig):
         self._dont_auto_sync_env_runner_states = True
         self.log_sys_usage = False
         self._folder = str(Path.cwd())
+        self._commits: dict[str, str] = {}  # of the Hub's models, from a checkpoint
         self.__dict__.update(Settings())
 
     @classmethod
@@ -92,7 +93,7 @@ class GRPOConfig(AlgorithmConfig):
     def settings(self) -> Settings:
         """The keys, checked."""
         values = {key: getattr(self, key) for key in KEYS}
-        config_files.refuse_python_marks(values)
+        config_files.refuse_marks(values)
         return Settings.parse(config_files.anchor(values, Path(self._folder)))
 
     def validate(self) -> None:
@@ -100,7 +101,7 @@ class GRPOConfig(AlgorithmConfig):
         self._validate_callbacks_settings()
         defaults = vars(type(self)())
         # `policies` holds objects that never compare equal; the rest are internal.
-        exempt = {*KEYS, *RLLIB_KEYS, "policies", "algo_class", "_folder", "_is_frozen"}
+        exempt = {*KEYS, *RLLIB_KEYS, "policies", "algo_class", "_folder", "_commits", "_is_frozen"}
         refuse_unknown([key for key in vars(self) if key not in defaults], KEYS)
         for key, default in defaults.items():
             if key not in exempt and getattr(self, key) != default:

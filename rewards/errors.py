@@ -5,9 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rewards.secrets import hidden
+
 
 class InputError(ValueError):
     """A mistake in the config, the data or the user's own code, which no retry will mend."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(hidden(one) if isinstance(one, str) else one for one in arguments))
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     has_experts = bool(experts.blocks(skeleton))
     arguments: dict[str, Any] = {
         "model": spec.model.model_id,
-        "trust_remote_code": spec.model.trust_remote_code,
+        **spec.model.loading,
+        "tokenizer_revision": spec.model.revision,
         # Beside these files, vLLM would prefer Mistral's, which name the weights differently.
         **dict.fromkeys(("config_format", "load_format", "tokenizer_mode"), "hf"),
         "dtype": dtype,

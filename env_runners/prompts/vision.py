@@ -100,7 +100,7 @@ class Vision:
         self, ids: list[int], columns: dict[str, np.ndarray], pictures: Sequence[Picture]
     ) -> dict[str, np.ndarray]:
         """For rotary positions with several axes. They follow the path, not the pack."""
-        rope_index = _rope_index(self.model.model_id, self.model.trust_remote_code)
+        rope_index = _rope_index(self.model.model_id, **self.model.loading)
         if rope_index is None:
             return {}
         inputs = {name: torch.from_numpy(values)[None] for name, values in columns.items()}
@@ -111,6 +111,6 @@ class Vision:
 
 
 @lru_cache(maxsize=1)
-def _rope_index(model_id: str, trust_remote_code: bool) -> Any:
-    skeleton = ModelSpec(model_id, trust_remote_code=trust_remote_code).skeleton()
+def _rope_index(model_id: str, **loading: Any) -> Any:
+    skeleton = ModelSpec(model_id, **loading).skeleton()
     return getattr(skeleton.base_model, "get_rope_index", None)

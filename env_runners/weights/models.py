@@ -26,9 +26,16 @@ class ModelSpec:
     lora: dict[str, Any] | None = None  # arguments of peft's LoraConfig
     adapter_id: str | None = None  # an existing adapter to start from
     four_bit: bool = False  # whether the base is to be `quantised`
+    revision: str | None = None  # the commit of `model_id`, unless that is a folder
+    adapter_revision: str | None = None
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """For everything that reads `model_id`."""
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def config(self) -> Any:
-        return AutoConfig.from_pretrained(self.model_id, trust_remote_code=self.trust_remote_code)
+        return AutoConfig.from_pretrained(self.model_id, **self.loading)
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """What to compute in. `auto` takes bf16 only where that is the faster."""
@@ -51,8 +58,8 @@ class ModelSpec:
             self.model_id,
             dtype=dtype,
             attn_implementation="eager" if capped else None,
-            trust_remote_code=self.trust_remote_code,
             output_loading_info=True,
+            **self.loading,
         )
         if missing := sorted(report["missing_keys"]):
             raise InputError(

@@ -15,7 +15,7 @@ from learner.data.tasks import TaskSource
 from learner.driver import cluster, placing
 from learner.plan.budget import budget
 from learner.plan.parts import within
-from learner.plan.placement import Resources, TooSmall
+from learner.plan.placement import ROOMY_CLUSTER, Resources, TooSmall
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
 from learner.shadowing import refuse_shadowing
@@ -23,7 +23,6 @@ from rewards.errors import InputError
 
 ROWS_MEASURED = 5000
 IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
-ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
 
 
 def findings(values: dict[str, Any]) -> Iterator[str]:

@@ -35,6 +35,7 @@ def _command(function: Callable[..., None]) -> click.Command:
         refuse_shadowing(_Refusal)
         from learner.cli.terminal import Terminal
         from rewards.errors import InputError
+        from rewards.secrets import hidden
 
         terminal = Terminal(verbose)
         try:
@@ -45,7 +46,7 @@ def _command(function: Callable[..., None]) -> click.Command:
         except Exception as error:
             mistake = isinstance(error, InputError)
             if verbose or terminal.log or not mistake:
-                traceback.print_exc()
+                print(hidden(traceback.format_exc()), file=sys.stderr)
             terminal.say(f"{'Error' if mistake else type(error).__name__}: {error}", error=True)
             if terminal.log and not mistake:
                 terminal.say(f"The traceback is in {terminal.log}", error=True)
@@ -64,7 +65,7 @@ def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings.validation import Settings
 
     values = config_files.read_file(config) | config_files.read_arguments(overrides)
-    config_files.refuse_python_marks(values)
+    config_files.refuse_marks(values)
     Settings.parse(values)
     return values
 
@@ -102,11 +103,11 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
 
 @_command
 @click.argument("run")
-@click.argument("destination", metavar="DEST", type=click.Path(path_type=Path))
+@click.argument("destination", metavar="DEST")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--adapter", is_flag=True, help="Write the LoRA adapter alone, not merged.")
 def export(
-    terminal: "Terminal", run: str, destination: Path, overrides: tuple[str, ...], adapter: bool
+    terminal: "Terminal", run: str, destination: str, overrides: tuple[str, ...], adapter: bool
 ) -> None:
     """Write a run's last checkpoint, or any other, as a Hugging Face folder."""
     from learner.settings.config_files import read_arguments

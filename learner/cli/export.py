@@ -11,6 +11,7 @@ from env_runners.weights.anatomy import stored_tensors
 from env_runners.weights.chunks import chunked
 from learner.core.ranks import Ranks
 from learner.models import lora, tensor_streams
+from learner.models.identity import Commits
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
 from learner.settings import config_files
@@ -19,20 +20,24 @@ from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, Series
 from learner.storage.folder import Folder
-from learner.storage.run_files import CHECKPOINTS, CONFIG, is_run
+from learner.storage.run_files import CONFIG, is_run
+from learner.storage.run_folder import checkpoint_folder, read_record
 from rewards.errors import InputError
 
 MODEL_KEYS = tuple(keys_with(Trait.EXPORTED))
 
 
-def export(run: str, destination: Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:
+def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:
     """`keys` replace stored ones, for a base model or a template that has moved."""
     if others := sorted(keys.keys() - MODEL_KEYS):
         raise InputError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
-    model_folder.refuse_occupied(destination)
+    destination = model_folder.vacant(address)
     checkpoint = _find(run)
     stored = {key: value for key, value in checkpoint.settings.items() if key in MODEL_KEYS}
-    source = inspect_model(settings := Settings.parse(stored | dict(keys)))
+    settings = Settings.parse(stored | dict(keys))
+    source = inspect_model(settings, Commits(checkpoint.commits))
+    if source.spec.lora:
+        checkpoint.check_base(source.base)
     if as_adapter and not source.spec.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
 
@@ -64,7 +69,7 @@ def _find(run: str) -> Checkpoint:
         return Checkpoint.open(folder)
     if is_run(path := Path(run)):
         elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
-        folder = Folder.at(elsewhere or path / CHECKPOINTS)
+        folder = checkpoint_folder(path, elsewhere, read_record(path).get("trial"))
     if Path(run).is_file() or (latest := Series(folder, None).latest()) is None:
         raise InputError(
             f"{folder} holds no checkpoint. Name a run's output_dir, or a folder with a {MANIFEST}."

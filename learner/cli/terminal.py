@@ -6,7 +6,6 @@ import re
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from learner.monitoring import logs
 from rewards.errors import InputError
+from rewards.secrets import hidden
 
 # Prompts and completions may hold escape sequences, which a terminal would obey.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -63,6 +63,7 @@ class Terminal(logging.Handler):
                     folder.rmdir()
 
     def say(self, text: str, error: bool = False) -> None:
+        text = hidden(text)
         with tqdm.external_write_mode(self._err):
             print(printable(text), file=self._err if error else self._out, flush=True)
         if self.log is not None:
@@ -74,8 +75,8 @@ class Terminal(logging.Handler):
         else:
             warning = "Warning: " if record.levelno >= logging.WARNING else ""
             self.say(warning + record.getMessage(), error=True)
-            if record.exc_info and (self.log or self.verbose):
-                traceback.print_exception(record.exc_info[1])
+            if record.exc_text and (self.log or self.verbose):
+                print(record.exc_text, file=sys.stderr)
 
     @contextmanager
     def bar(self, total: int | None = None, initial: int = 0) -> Iterator[tqdm]:

@@ -89,16 +89,9 @@ class Adam(torch.optim.Optimizer):
                 common |= {"amsgrad": False, "maximize": False}
                 torch._fused_adamw_(weights, gradients, means, squares, (), steps, **common)
 
-    def entries(self, parameter: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """A parameter's state in fp32 on the host, so that any layout and `optim` can load it."""
-        state = self.state[parameter]
-        yield "step", state["step"].cpu()
-        for kind in MOMENTS:
-            values = state[kind].cpu()
-            if _is_coded(state):
-                scales = state[f"{kind}_scales"].cpu().repeat_interleave(BLOCK)[: values.numel()]
-                values = _code(kind, values.device)[values.int()] * scales.view_as(values)
-            yield kind, values
+    def copy(self, parameter: Tensor) -> dict[str, Tensor]:
+        """Of a parameter's state, on the host. `entries` reads it."""
+        return {kind: own.to("cpu", copy=True) for kind, own in self.state[parameter].items()}
 
     def load(self, parameter: Tensor, kind: str, values: Tensor) -> None:
         """Takes back one of `entries`."""
@@ -107,6 +100,17 @@ class Adam(torch.optim.Optimizer):
             values, scales = _encode(values.cpu(), _code(kind, torch.device("cpu")))
             state[f"{kind}_scales"].copy_(scales)
         state[kind].copy_(values)
+
+
+def entries(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """A parameter's state in fp32 on the host, so that any layout and `optim` can load it."""
+    yield "step", state["step"].cpu()
+    for kind in MOMENTS:
+        values = state[kind].cpu()
+        if _is_coded(state):
+            scales = state[f"{kind}_scales"].cpu().repeat_interleave(BLOCK)[: values.numel()]
+            values = _code(kind, values.device)[values.int()] * scales.view_as(values)
+        yield kind, values
 
 
 def _is_coded(state: dict[str, Tensor]) -> bool:

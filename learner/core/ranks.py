@@ -14,6 +14,8 @@ from learner.core.samples import Sample
 FILLER = [Sample.untrained(np.zeros(2, np.int64), first=2)]
 
 Pass = Callable[[list[Sample]], None]  # over one micro-batch
+Part = tuple[int, int]  # of each tensor: a rank's, and how many there are
+WHOLE = (0, 1)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -21,12 +23,19 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def rows_of(length: int, part: Part) -> range:
+    """As FSDP divides them, which may leave the last ranks none."""
+    rank, ranks = part
+    each = -(-length // ranks)
+    return range(length)[each * rank : each * (rank + 1)]
+
+
 def own_part(whole: Tensor, like: Any) -> Tensor:
     """The rows that this rank holds, if the parameter `like` is sharded. Adam's step has none."""
     if local(like) is like or not whole.ndim:
         return whole
-    rows = -(-len(whole) // like.device_mesh.size())
-    return whole[rows * like.device_mesh.get_local_rank() :][:rows]
+    rows = rows_of(len(whole), (like.device_mesh.get_local_rank(), like.device_mesh.size()))
+    return whole[rows.start : rows.stop]
 
 
 class Ranks:

@@ -3,6 +3,7 @@
 `datasets` and pyarrow take seconds to import, so only the sources that need them do.
 """
 
+import codecs
 import logging
 import re
 import sys
@@ -23,6 +24,10 @@ logger = logging.getLogger("cohort")
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 _SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
 _FILE_LIKE = (*_SUFFIXES, ".py", ".txt", ".xlsx", ".arrow", ".gz", ".zip")
+_READING_OPTIONS = (
+    *("field", "encoding_errors", "names", "column_names", "header", "usecols", "index_col"),
+    *("skiprows", "skipfooter", "nrows", "comment", "quotechar", "quoting", "escapechar"),
+)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FORMS = "a file, a folder, a Hub id, `file.py:function`, a Dataset or a list of rows"
 
@@ -136,11 +141,12 @@ class Opener:
         builder = _attempt(datasets.load_dataset_builder, source, self.spec.subset)
         files = builder.config.data_files or {}  # Offline, only prepared splits are known.
         split = self._choose_split(files or builder.info.splits, source)
-        if folder:
+        plain = not _has_reading_options(builder.config)
+        if folder and plain:
             _warn_of_strays(folder, builder)
             for path in map(Path, files[split]):
                 yield self._file(path, str(path).removeprefix(f"{folder}/"))
-        elif files and all(url.lower().endswith(_TEXT_SUFFIXES) for url in files[split]):
+        elif plain and files and all(url.lower().endswith(_TEXT_SUFFIXES) for url in files[split]):
             for url in files[split]:
                 path = Path(_attempt(datasets.DownloadManager().download, url))
                 yield self._file(path, f"{source} {Path(url).name}")
@@ -148,7 +154,8 @@ class Opener:
             from learner.data.tables import read_dataset
 
             dataset = _attempt(datasets.load_dataset, source, self.spec.subset, split=split)
-            yield read_dataset(dataset, f"{source} {split}")
+            shard = read_dataset(dataset, f"{source} {split}")
+            yield replace(shard, folder=folder) if folder else shard
 
     def _choose_split(self, splits: Iterable[Any], name: str) -> str:
         names = [str(split) for split in splits]
@@ -163,6 +170,18 @@ class Opener:
         # `datasets` calls the only split of a file "train", and people write that by habit.
         if not has_splits and self.spec.split not in (None, "train"):
             raise InputError(f"{name} has no splits. Remove `split: {self.spec.split}`.")
+
+
+def _has_reading_options(config: Any) -> bool:
+    """Whether a card has its files read in a way that our readers wouldn't find."""
+    if not hasattr(config, "encoding"):  # It is neither JSON nor CSV.
+        return False
+    stock = type(config)()
+    set_ = (name for name in _READING_OPTIONS if hasattr(stock, name))
+    encoding = codecs.lookup(config.encoding or "utf-8").name
+    return not encoding.startswith("utf-8") or any(
+        getattr(config, n) != getattr(stock, n) for n in set_
+    )
 
 
 def _is(value: Any, *classes: str) -> bool:

@@ -114,6 +114,13 @@ def _csv_records(path: Path, name: str, prompt_headers: set[str]) -> Iterator[tu
                         f"{len(names)} headers. Give each row every cell, and put a cell that "
                         f"holds {delimiter!r} or a line break in double quotes."
                     )
+                if delimiter == "\t" and _are_rows(cells):
+                    raise InputError(
+                        f"{name} line {number}: a double quote here and one on line "
+                        f"{skipped + reader.line_num} join the rows between them into one. Put "
+                        'such cells in double quotes, and write each one inside them as "". If '
+                        "it is meant to be one row, save the file as CSV."
+                    )
                 record = dict(zip(names, cells, strict=False))
                 for column in unnamed:
                     if not record[column].strip():
@@ -125,6 +132,13 @@ def _csv_records(path: Path, name: str, prompt_headers: set[str]) -> Iterator[tu
             f"{name} line {number}: broken quoting ({error}). Put a cell that holds double quotes "
             'in double quotes, and write each one inside it as "".'
         ) from None
+
+
+def _are_rows(cells: list[str]) -> bool:
+    """Whether each line of a record is a whole row. Many writers of TSV quote nothing."""
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    whole = (line.count("\t") == len(cells) - 1 and line[0] != "\t" for line in lines)
+    return len(lines) > 1 and len(cells) > 1 and all(whole)
 
 
 def _find_header(top: list[str], delimiters: str, prompt_headers: set[str]) -> tuple[int, str]:

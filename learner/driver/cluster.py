@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from ray.util.scheduling_strategies import (
 
 from learner.monitoring.logs import logger
 from learner.plan.budget import Card
-from learner.plan.placement import Placement, Resources, Role
+from learner.plan.placement import Placement, Resources, Role, fits
 from rewards.errors import InputError
 
 # How many nodes an autoscaler's group with no limit counts as.
@@ -61,6 +62,22 @@ def nodes() -> list[Resources]:
     ]
     # The groups include the nodes that are up, but the head may belong to none.
     return max(possible, alive, key=len)
+
+
+def may_grow() -> bool:
+    """Whether `nodes` may fall short. KubeRay's autoscaler doesn't say what it can add."""
+    started_here = ray._private.worker.global_worker.node.is_head()
+    return not started_here and not ray._private.state.state.get_cluster_config()
+
+
+def grow(bundles: list[Resources], timeout_s: float) -> None:
+    """Asks an autoscaler, if there is one, for room, and waits until the cluster has it."""
+    request, deadline = ray.util.placement_group(bundles), time.monotonic() + timeout_s
+    try:
+        while not fits(bundles, nodes()) and time.monotonic() < deadline:
+            time.sleep(1)
+    finally:
+        ray.util.remove_placement_group(request)
 
 
 def living_nodes() -> set[str]:

@@ -1,12 +1,12 @@
 """What a run stores and when, and where it goes on from."""
 
-import json
-from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from learner.driver.checkpointer import Checkpointer, read
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.scribe import Scribe
 from learner.monitoring.logs import activity, logger
@@ -14,42 +14,50 @@ from learner.monitoring.trackers import Trackers
 from learner.plan.credit import mean_advantage
 from learner.plan.plan import Plan
 from learner.records import Advantage, Progress, Sampled, Snapshot, TrainBatch
-from learner.settings.config_files import FORMAT_VERSION, describe
+from learner.settings.config_files import describe
 from learner.settings.validation import Settings
-from learner.storage import checkpoints, model_folder
-from learner.storage.checkpoints import Checkpoint
+from learner.storage import model_folder
+from learner.storage.checkpoints import Checkpoint, Draft
 from learner.storage.folder import Folder
 from learner.storage.rollouts import Entry
-from learner.storage.run_files import ADAPTER, MODEL, ROLLOUTS
-from learner.storage.run_folder import RunFolder
+from learner.storage.run_files import ADAPTER, MODEL, ROLLOUTS, read_metrics
+from learner.storage.run_folder import RunFolder, stored_commits
+from learner.storage.tensor_files import Damaged
 from rewards.errors import InputError
 
-STAMP = "cohort.json"  # in model/: which iteration it is from
+Trial = tuple[Path, str]  # a Tune trial's folder and name
+
+
+def known_commits(settings: Settings, trial: Trial | None) -> dict[str, str]:
+    if trial is not None:
+        return stored_commits(trial[0], settings.checkpoint_dir, trial[1])
+    path = settings.output_dir
+    return stored_commits(Path(path), settings.checkpoint_dir, None) if path else {}
 
 
 class Keeper:
     """Without an `output_dir` it writes only when asked to.
 
-    A Tune `trial` has a folder and a name, and leaves resuming and the last checkpoint to Tune.
+    A Tune `trial` leaves resuming and the last checkpoint to Tune.
     """
 
-    def __init__(self, plan: Plan, trial: tuple[Path, str] | None, resources: ExitStack) -> None:
+    def __init__(self, plan: Plan, trial: Trial | None, resources: ExitStack) -> None:
         self._plan, self._trial, self._resources = plan, trial, resources
         settings = plan.settings
-        self.last: Snapshot | None = None  # what learners go back to; if None, the start
+        self.checkpointer = Checkpointer()
+        self._last: Snapshot | None = None  # what learners go back to; if None, the start
         self._folder: RunFolder | None = None
         self._rewound = False
         self._checkpointed = self._modelled = 0  # the iterations that the folder has them for
+        self._base = plan.model.base
         if trial is not None:
-            address = settings.checkpoint_dir and f"{settings.checkpoint_dir}/{trial[1]}"
-            self._folder = RunFolder(trial[0], address, settings, resources)
+            self._folder = RunFolder(*trial, settings, resources)
         elif settings.output_dir is not None:
-            path = Path(settings.output_dir)
-            self._folder = RunFolder(path, settings.checkpoint_dir, settings, resources)
-            self.last = self._folder.resume_point(plan.training.fingerprint)
-            self._checkpointed = self.last.progress.iteration if self.last else 0
-            if (stamp := path / MODEL / STAMP).exists():
-                self._modelled = json.loads(stamp.read_bytes())["iteration"]
+            self._folder = RunFolder(Path(settings.output_dir), None, settings, resources)
+            if last := self._folder.resume_point(plan.training.fingerprint):
+                self._check_base(last)
+                self._last, self._checkpointed = last, last.progress.iteration
+            self._modelled = self._folder.modelled()
         elif settings.checkpoint_dir or settings.report_to:
             raise InputError("checkpoint_dir and report_to need output_dir. Set that too.")
         else:
@@ -57,13 +65,21 @@ class Keeper:
                 if getattr(settings, key) not in (0, None, getattr(Settings(), key)):
                     logger.warning(f"{key} has no effect, since output_dir isn't set.")
 
+    def _check_base(self, checkpoint: Checkpoint) -> None:
+        """Otherwise the checkpoint has all the weights that matter."""
+        settings = self._plan.settings
+        if self._plan.model.spec.lora or settings.beta or settings.freeze_vision_tower:
+            checkpoint.check_base(self._base)
+
     def begin(self) -> None:
         """Once the run has started: a start that failed leaves no config to be held to."""
         if self._folder:
-            settings, path = self._plan.settings, self._folder.path
-            self._folder.write_config()
-            name = self._trial[1] if self._trial else path.name
-            self._trackers = Trackers(settings.report_to, path, name, describe(settings))
+            settings, path, last = self._plan.settings, self._folder.path, self._last
+            unwritten = last.unwritten_metrics if isinstance(last, Checkpoint) else []
+            self._folder.begin(self._plan.commits, unwritten)
+            name, done = self._trial[1] if self._trial else path.name, self._checkpointed
+            earlier = (m for m in read_metrics(path) if m["training_iteration"] <= done)
+            self._trackers = Trackers(settings.report_to, path, name, describe(settings), earlier)
             self._resources.callback(self._trackers.close)
             self._scribe = self._resources.enter_context(closing(Scribe(path / ROLLOUTS)))
 
@@ -71,7 +87,7 @@ class Keeper:
         """Once there is something to take their place, drops the records of a lost course."""
         if self._folder and not self._rewound:
             self._folder.rewind(iteration)
-            self._rewound = True
+            self._rewound, self._modelled = True, 0
 
     def begin_iteration(self, batch: TrainBatch) -> None:
         """Its rollouts are written during its update."""
@@ -81,9 +97,11 @@ class Keeper:
 
     def add_iteration(self, iteration: int, metrics: dict[str, Any]) -> None:
         if self._folder:
-            self._scribe.finish(f"{iteration:06}.jsonl")
-            self._folder.add_metrics({"training_iteration": iteration, **metrics})
             self._trackers.log(iteration, metrics)
+            try:
+                self._folder.add_metrics({"training_iteration": iteration, **metrics})
+            finally:
+                self._scribe.finish(f"{iteration:06}.jsonl")
 
     def add_evaluation(self, iteration: int, sets: dict[str, list[Sampled]]) -> None:
         if self._folder:
@@ -97,6 +115,7 @@ class Keeper:
 
     def after_iteration(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
         every = self._plan.settings.checkpoint_interval
+        self.checkpointer.settle(wait=False)
         if every and progress.iteration % every == 0:
             self._checkpoint(learners, progress)
         if progress.iteration == self._plan.recipe.iterations:
@@ -105,59 +124,94 @@ class Keeper:
     def finish(self, learners: GRPOLearnerGroup, progress: Progress, with_model: bool) -> None:
         if not self._trial:
             self._checkpoint(learners, progress)
-        if self._folder and with_model and progress.iteration != self._modelled:
+        self.checkpointer.settle()
+        if self._folder and with_model and progress.iteration not in (0, self._modelled):
             path, model = self._folder.path, self._plan.model
             if model.spec.lora:
                 adapter = learners.fetch(learners.adapter())
-                model_folder.write_adapter(path / ADAPTER, model, adapter)
-            self.save_model(path / MODEL, learners)
-            stamp = {"format_version": FORMAT_VERSION, "iteration": progress.iteration}
-            Folder.at(path / MODEL).write(STAMP, json.dumps(stamp).encode())
+                model_folder.write_adapter(Folder.at(path / ADAPTER), model, adapter)
+            self.save_model(Folder.at(path / MODEL), learners)
+            self._folder.stamp_model(progress.iteration)
             self._modelled = progress.iteration
 
     def _checkpoint(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
-        if self._folder and progress.iteration != self._checkpointed:
-            series = self._folder.checkpoints
-            series.refuse_strangers()
-            self.save(series.at(progress.iteration), learners, progress)
-            self._checkpointed = progress.iteration
-            series.prune(self._plan.settings.save_total_limit, progress.iteration)
+        self.checkpointer.settle()
+        if (folder := self._folder) is None or progress.iteration == self._checkpointed:
+            return
 
-    def save(self, folder: Folder, learners: GRPOLearnerGroup, progress: Progress) -> None:
-        activity.info("writing a checkpoint")
-        checkpoints.save(
+        def done(checkpoint: Checkpoint) -> None:
+            self._last, self._checkpointed = checkpoint, progress.iteration
+            series.claim(progress.iteration)
+            if not folder.unwritten:  # or its disk is full
+                folder.note(saved=True)
+
+        series, limit = folder.checkpoints, self._plan.settings.save_total_limit
+        series.refuse_strangers()
+        draft = self._draft(series.at(progress.iteration), progress, learners, folder.unwritten)
+        prune = partial(series.prune, limit, progress.iteration)
+        self.checkpointer.save(learners, draft, done, prune)
+
+    def save(
+        self, folder: Folder, learners: GRPOLearnerGroup, progress: Progress, stays: bool
+    ) -> None:
+        """Learners may go back to one that `stays` where it is."""
+
+        def done(checkpoint: Checkpoint) -> None:
+            self._last = checkpoint if stays else self._last
+
+        self.checkpointer.settle()
+        self.checkpointer.save(learners, self._draft(folder, progress, learners, []), done)
+        self.checkpointer.settle()
+
+    def _draft(
+        self, folder: Folder, progress: Progress, learners: GRPOLearnerGroup, unwritten: list[Any]
+    ) -> Draft:
+        return Draft.at(
             folder,
-            learners.fetch(learners.state()),
             progress,
             settings=describe(self._plan.settings),
             dataset_fingerprint=self._plan.training.fingerprint,
+            commits=self._plan.commits,
+            base=self._base,
+            unwritten_metrics=unwritten,
             shapes=learners.info.shapes,
         )
-        self.last = Checkpoint.open(folder)
 
-    def save_model(self, path: Path, learners: GRPOLearnerGroup) -> None:
+    def save_model(self, folder: Folder, learners: GRPOLearnerGroup) -> None:
         activity.info("writing the model")
         chunks, plan = learners.fetch(learners.merged()), self._plan
-        model_folder.write_model(path, plan.model, chunks, plan.settings.save_precision)
+        model_folder.write_model(folder, plan.model, chunks, plan.settings.save_precision)
 
     def load(self, learners: GRPOLearnerGroup) -> Progress:
-        """Brings learners to `last`. Without one, they must have just started."""
+        """Brings learners to the last state. Without one, they must have just started."""
         self._rewound = False
-        if (last := self.last) is None:
-            return Progress()
-        logger.info(f"Going on from iteration {last.progress.iteration}, in {last.origin}.")
-        last.check_shapes(learners.info.shapes)
-        learners.load_state(last.chunks())
-        return last.progress
+        self.checkpointer.look()
+        while (last := self._last) is not None:
+            iteration = last.progress.iteration
+            logger.info(f"Going on from iteration {iteration}, in {last.origin}.")
+            last.check_shapes(learners.info.shapes)
+            try:
+                read(learners, last, loads=True)
+                return last.progress
+            except Damaged as error:
+                if self._folder is None or iteration != self._checkpointed:
+                    raise
+                self._last = self._folder.checkpoints.instead_of(iteration, error)
+                self._checkpointed = self._last.progress.iteration
+        return Progress()
 
-    def go_on_from(self, snapshot: Snapshot) -> None:
+    def go_on_from(self, snapshot: Snapshot, learners: GRPOLearnerGroup) -> None:
+        """All that can refuse it comes before anything changes."""
+        self.checkpointer.close()
+        snapshot.check_shapes(learners.info.shapes)
         if not self._trial and self._checkpointed > snapshot.progress.iteration:
             raise InputError(
                 f"output_dir holds iteration {self._checkpointed}, which going on from "
                 f"{snapshot.progress.iteration} would overwrite. Choose another output_dir."
             )
-        deque(snapshot.chunks(), maxlen=0)  # Damage must show while the learners are still whole.
-        ours = self._plan.training.fingerprint
-        if isinstance(snapshot, Checkpoint) and snapshot.dataset_fingerprint != ours:
-            logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
-        self.last, self._checkpointed, self._modelled = snapshot, 0, 0
+        if isinstance(snapshot, Checkpoint):
+            self._check_base(snapshot)
+            read(learners, snapshot, loads=False)
+            if snapshot.dataset_fingerprint != self._plan.training.fingerprint:
+                logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
+        self._last, self._checkpointed, self._modelled = snapshot, 0, 0

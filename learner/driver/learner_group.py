@@ -111,6 +111,10 @@ class GRPOLearnerGroup(LearnerGroup):
         summary = add_up(self.call(GRPOLearner.compare_with_teacher)).get(TEACHER_KL)
         return {TEACHER_KL: summary.mean} if summary and summary.finite else {}
 
+    def ask(self, question: Callable[[], bool]) -> list[bool]:
+        """In each rank's process."""
+        return self.call(GRPOLearner.ask, question)
+
     def holds(self, version: int) -> bool:
         """After an update that broke off: whether its weights and optimizer are untouched."""
         return not self._is_shut_down and set(self.call(GRPOLearner.version)) == {version}

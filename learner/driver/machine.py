@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class State(Enum):
     LOST = auto()  # There are no learners, or none whose weights can be trusted.
-    UNLOADED = auto()  # The learners are up, and have yet to load `keeper.last`.
+    UNLOADED = auto()  # The learners are up, and have yet to load the last stored state.
     UNSYNCED = auto()  # They hold `progress`. The engines and the issued tasks may not agree.
     READY = auto()  # All agree.
     UPDATING = auto()  # Only the learners know whether their weights have changed.
@@ -45,10 +45,19 @@ class Driver:
     def __init__(self, plan: Plan, workers: Workers, keeper: Keeper, figures: Figures) -> None:
         self._plan, self.workers, self._keeper, self._figures = plan, workers, keeper, figures
         self.state = State.LOST
-        self.progress = keeper.last.progress if keeper.last else Progress()
-        self.iteration = self.progress.iteration
+        self.progress, self.iteration = Progress(), 0
         self.diagnoses = Diagnoses()
         self._unrecorded: TrainBatch | None = None
+
+    def start(self) -> None:
+        """Where a run resumes is known only once its checkpoint has proved undamaged."""
+        self.run(self._load, State.UNLOADED)
+        self.iteration = self.progress.iteration
+        self.run(self._keeper.begin)
+
+    def _load(self) -> None:
+        self.progress = self._keeper.load(self.workers.learners)
+        self.state = State.UNSYNCED
 
     def run(self, action: Callable[[], T], needs: State = State.READY, trains: bool = False) -> T:
         """Recovers, then acts. If a learner or a batch is lost on the way, both start again."""
@@ -73,9 +82,10 @@ class Driver:
         if self.state is State.LOST:
             self.workers.start_learners()
             self.state = State.UNLOADED
+        if needs is State.UNLOADED:
+            return
         if self.state is State.UNLOADED:
-            self.progress = self._keeper.load(self.workers.learners)
-            self.state = State.UNSYNCED
+            self._load()
         if self.progress.iteration != self.iteration:
             lost = (
                 f"The weights of iteration {self.iteration} were lost with the learners. train() "
@@ -152,12 +162,8 @@ class Driver:
         self.diagnoses.observe(batch, figures, self._plan.settings)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """All that can refuse it comes before anything changes."""
-        snapshot.check_shapes(self.workers.learners.info.shapes)
-        self._keeper.go_on_from(snapshot)
-        self.iteration = snapshot.progress.iteration
-        if self.state not in (State.LOST, State.STOPPED):
-            self.state = State.UNLOADED
+        self.run(lambda: self._keeper.go_on_from(snapshot, self.workers.learners), State.UNLOADED)
+        self.iteration, self.state = snapshot.progress.iteration, State.UNLOADED
         self.run(lambda: None)
 
     def stop(self) -> None:
@@ -169,3 +175,4 @@ class Driver:
                 self._keeper.finish(self.workers.learners, self.progress, self.state is State.READY)
         finally:
             self.state = State.STOPPED
+            self._keeper.checkpointer.close()

@@ -6,12 +6,23 @@ from ray.util.placement_group import PlacementGroup
 
 from learner.config import GRPOConfig
 from learner.driver import cluster
+from learner.monitoring.logs import logger
 from learner.plan.budget import Card
 from learner.plan.layout import lay_out
 from learner.plan.memory import Workload
-from learner.plan.placement import Extras, Placement, Resources, gpus_in, place
+from learner.plan.placement import (
+    Extras,
+    Placement,
+    Resources,
+    added_up,
+    fits,
+    gpus_in,
+    place,
+    to_ask_for,
+)
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
+from rewards.errors import InputError
 
 
 def on(
@@ -32,7 +43,7 @@ def of_run(config: GRPOConfig, plan: Plan, trial: PlacementGroup | None) -> Plac
     if trial is None:
         own = cluster.is_own()
         card = cluster.own_card if own else cluster.some_card
-        return on(plan.workload, cluster.nodes(), own, card, _extras(config))
+        return _growing(config, lambda nodes: on(plan.workload, nodes, own, card, _extras(config)))
     # A trial has only what Tune reserved for it. Its own bundle comes first.
     nodes = trial.bundle_specs
     if plan.settings.total_gpus is None:
@@ -45,9 +56,29 @@ def of_trials(config: GRPOConfig) -> Placement:
     """What Tune should reserve. Model and data are read only if the layout depends on them."""
     cluster.connect()
     if (settings := config.settings()).total_gpus is None:
-        return place(settings, cluster.nodes(), _extras(config))
+        return _growing(config, lambda nodes: place(settings, nodes, _extras(config)))
     work = Plan.of(settings).workload
-    return on(work, cluster.nodes(), False, cluster.some_card, _extras(config))
+    return _growing(
+        config, lambda nodes: on(work, nodes, False, cluster.some_card, _extras(config))
+    )
+
+
+def _growing(config: GRPOConfig, lay: Callable[[Sequence[Resources]], Placement]) -> Placement:
+    """A cluster that may grow can't be told from one that won't, except by waiting."""
+    try:
+        return lay(nodes := cluster.nodes())
+    except InputError:
+        settings = config.settings()
+        bundles = to_ask_for(settings, nodes, _extras(config)) if cluster.may_grow() else []
+        if fits(bundles, nodes):
+            raise
+    needed = ", ".join(f"{amount:g} {name}" for name, amount in added_up(*bundles).items())
+    logger.warning(
+        f"This run needs {needed}, which the cluster lacks. Waiting up to startup_timeout_s "
+        f"({settings.startup_timeout_s:g} s) for nodes to be added."
+    )
+    cluster.grow(bundles, settings.startup_timeout_s)
+    return lay(cluster.nodes())
 
 
 def idle_note(

@@ -119,8 +119,8 @@ class Workers:
                 self._broadcast()
             elif self._plan.trains:
                 self.runners.send_weights(self._stream(broadcast=False), version, slots)
-            elif adapter_id := self._plan.model.spec.adapter_id:
-                self.runners.send_weights([Chunk(lora.stored_adapter(adapter_id))], 0, slots)
+            elif (spec := self._plan.model.spec).adapter_id:
+                self.runners.send_weights([Chunk(lora.stored_adapter(spec))], 0, slots)
             else:
                 self.runners.on_engines(slots, Engine.keep_weights)
         except RayError as error:  # A chunk is gone with the learner that made it.

@@ -126,10 +126,10 @@ def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
     return {key: existing[key] for key in CARRIED if existing.get(key) is not None}
 
 
-def stored_adapter(adapter_id: str) -> dict[str, torch.Tensor]:
+def stored_adapter(spec: ModelSpec) -> dict[str, torch.Tensor]:
     from peft import load_peft_weights
 
-    return dict(load_peft_weights(adapter_id, device="cpu"))
+    return dict(load_peft_weights(spec.adapter_id, device="cpu", revision=spec.adapter_revision))
 
 
 def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
@@ -137,7 +137,7 @@ def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
     wrapper = spec.with_adapter(model)
     if spec.adapter_id is None:
         return
-    stored, names = stored_adapter(spec.adapter_id), ["default"]
+    stored, names = stored_adapter(spec), ["default"]
     if with_reference:
         wrapper.add_adapter(REFERENCE, wrapper.peft_config["default"])
         wrapper.set_adapter("default")
@@ -149,8 +149,7 @@ def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
 
 def check_fit(skeleton: Any, spec: ModelSpec) -> None:
     """Of an existing adapter, once `skeleton` has been given its layers."""
-    assert spec.adapter_id is not None
-    ours, stored = adapter_tensors(skeleton), stored_adapter(spec.adapter_id)
+    ours, stored = adapter_tensors(skeleton), stored_adapter(spec)
     ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     odd = [name for name, layer in layers(skeleton).items() if layer in ends]
     for number, block in experts.blocks(skeleton).items():

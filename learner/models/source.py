@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from env_runners.weights import quantised
 from env_runners.weights.anatomy import text_layers
 from env_runners.weights.models import ModelSpec, sees_images
 from learner.models import lora
+from learner.models.identity import Commits, fingerprint
 from learner.models.shape import Shape
 from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
@@ -45,6 +47,11 @@ class ModelSource:
         limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return int(limit or DEFAULT_CONTEXT)
 
+    @cached_property
+    def base(self) -> str:
+        """Tells the weights that it starts from apart from others under the same name."""
+        return fingerprint(self.spec.model_id, self.spec.revision)
+
     def pictured_prompts(self) -> list[Context]:
         """Two with the same text and different images, for the start-up probe."""
         assert self.chat.vision is not None
@@ -53,16 +60,22 @@ class ModelSource:
         return [self.chat.begin(Turn(text, [open_photo(pixels)])) for pixels in noise]
 
 
-def inspect_model(settings: Settings) -> ModelSource:
-    model_id = settings.model_id
+def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSource:
+    """`commits` may hold those of an earlier start, and gains this one's."""
+    model_id, commits = settings.model_id, Commits() if commits is None else commits
     if model_id is None:
         raise InputError("model_id isn't set. Give a Hub id or a model's folder.")
     if model_id.startswith("/") and not Path(model_id).is_dir():
         raise InputError(f"model_id: there is no folder {model_id}.")
     try:
-        adapter = _read_json(model_id, "adapter_config.json")
-        base_id = adapter["base_model_name_or_path"] if adapter else model_id
-        base = ModelSpec(base_id, settings.precision, settings.trust_remote_code)
+        keys = settings.precision, settings.trust_remote_code
+        base = own = ModelSpec(
+            model_id, *keys, revision=commits.of(model_id, settings.model_revision)
+        )
+        if adapter := _read_json(own, "adapter_config.json"):
+            name = adapter["base_model_name_or_path"]
+            base = ModelSpec(name, *keys, revision=commits.of(name, adapter.get("revision")))
+        base_id = base.model_id
         config = base.config()
         _refuse_quantised(config)
         if not hasattr(config.get_text_config(), "num_attention_heads"):
@@ -71,16 +84,17 @@ def inspect_model(settings: Settings) -> ModelSource:
         for folder in map(Path, (base_id, model_id)):
             if folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
                 raise InputError(f"{folder} holds no weights (*.safetensors)")
-        own_tokenizer = _find(model_id, "tokenizer_config.json")
+        own_tokenizer = _find(own, "tokenizer_config.json")
+        holder = own if own_tokenizer else base
         tokenizer = AutoTokenizer.from_pretrained(
-            model_id if own_tokenizer else base_id, **_loading(base)
+            holder.model_id, **_loading(base) | holder.loading
         )
-        vision = _vision(settings, base, model_id) if sees_images(config) else None
+        vision = _vision(settings, base, own) if sees_images(config) else None
         if vision:
             vision.processor.tokenizer = tokenizer
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError("it has no tokenizer files. Save the tokenizer beside the model")
-        generation = _read_json(model_id, GENERATION) or _read_json(base_id, GENERATION)
+        generation = _read_json(own, GENERATION) or _read_json(base, GENERATION)
     except (OSError, ValueError, HFValidationError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"model_id: can't use {model_id}: {reason}") from error
@@ -88,10 +102,10 @@ def inspect_model(settings: Settings) -> ModelSource:
     if settings.chat_template is not None:
         tokenizer.chat_template = _template(settings.chat_template)
     else:
-        own = tokenizer.chat_template if own_tokenizer and adapter else None
+        adapters = tokenizer.chat_template if own_tokenizer and adapter else None
         processors = vision and vision.processor.chat_template
         tokenizer.chat_template = (
-            _own_template(model_id) or own or processors or tokenizer.chat_template
+            _own_template(own) or adapters or processors or tokenizer.chat_template
         )
     if vision:
         vision.processor.chat_template = tokenizer.chat_template
@@ -102,12 +116,11 @@ def inspect_model(settings: Settings) -> ModelSource:
     )
     chat, chats = _chats(settings, tokenizer, vision, generation_config)
 
-    spec = ModelSpec(
-        base_id,
-        settings.precision,
-        settings.trust_remote_code,
+    spec = replace(
+        base,
         lora=lora.arguments(settings, skeleton, adapter),
         adapter_id=model_id if adapter else None,
+        adapter_revision=own.revision if adapter else None,
         four_bit=settings.load_in_4bit,
     )
     if spec.four_bit:
@@ -157,24 +170,24 @@ def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation:
 
 def _loading(spec: ModelSpec) -> dict[str, Any]:
     """Beside Mistral's own files, transformers would pick a tokenizer that has no template."""
-    own = {"mistral_format": False} if _find(spec.model_id, "tekken.json") else {}
-    return own | {"trust_remote_code": spec.trust_remote_code}
+    own = {"mistral_format": False} if _find(spec, "tekken.json") else {}
+    return own | spec.loading
 
 
-def _own_template(model_id: str) -> str | None:
+def _own_template(model: ModelSpec) -> str | None:
     """An adapter may have this file and no tokenizer. Named ones beside it are left to that."""
-    if not _find(model_id, "adapter_config.json") or _find(model_id, "tokenizer_config.json"):
+    if not _find(model, "adapter_config.json") or _find(model, "tokenizer_config.json"):
         return None
-    path = _find(model_id, "chat_template.jinja")
+    path = _find(model, "chat_template.jinja")
     return path and _template(path)
 
 
-def _image_options(model_id: str) -> dict[str, Any] | None:
-    nested = (_read_json(model_id, "processor_config.json") or {}).get("image_processor")
-    return nested or _read_json(model_id, "preprocessor_config.json")
+def _image_options(model: ModelSpec) -> dict[str, Any] | None:
+    nested = (_read_json(model, "processor_config.json") or {}).get("image_processor")
+    return nested or _read_json(model, "preprocessor_config.json")
 
 
-def _vision(settings: Settings, spec: ModelSpec, model_id: str) -> Vision:
+def _vision(settings: Settings, spec: ModelSpec, named: ModelSpec) -> Vision:
     def load(options: dict[str, Any]) -> Any:
         return AutoProcessor.from_pretrained(spec.model_id, **_loading(spec), **options)
 
@@ -185,20 +198,22 @@ def _vision(settings: Settings, spec: ModelSpec, model_id: str) -> Vision:
     for key in options.keys() - known:
         raise InputError(f"its image processor has no option {key!r}.{suggestion(key, known)}")
     # An adapter's own settings, as options: vLLM loads the base's processor, and takes these too.
-    own = _image_options(model_id) if model_id != spec.model_id else None
+    own = _image_options(named) if named != spec else None
     bases = json.loads(processor.image_processor.to_json_string())
     if changed := {k: v for k, v in (own or {}).items() if k in known and v != bases.get(k)}:
         processor = load(options := changed | options)
     return Vision(spec, processor, options)
 
 
-def _find(model_id: str, name: str) -> str | None:
-    path = cached_file(model_id, name, _raise_exceptions_for_missing_entries=False)
+def _find(model: ModelSpec, name: str) -> str | None:
+    path = cached_file(
+        model.model_id, name, revision=model.revision, _raise_exceptions_for_missing_entries=False
+    )
     return None if path is None else str(path)
 
 
-def _read_json(model_id: str, name: str) -> dict[str, Any] | None:
-    path = _find(model_id, name)
+def _read_json(model: ModelSpec, name: str) -> dict[str, Any] | None:
+    path = _find(model, name)
     return None if path is None else dict(json.loads(Path(path).read_bytes()))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from learner.models.identity import Commits
 from learner.models.source import ModelSource, inspect_model
 from learner.settings.validation import Settings
 from rewards.errors import InputError
@@ -9,11 +10,13 @@ from rewards.errors import InputError
 SHARED_KEYS = ("precision", "trust_remote_code")
 
 
-def inspect_teacher(settings: Settings, student: ModelSource) -> tuple[ModelSource, str | None]:
+def inspect_teacher(
+    settings: Settings, student: ModelSource, commits: Commits
+) -> tuple[ModelSource, str | None]:
     """Reads no weights. Also gives a warning, if the teacher lacks some of the student's tokens."""
     keys = {key: getattr(settings, key) for key in SHARED_KEYS}
     try:
-        teacher = inspect_model(Settings(model_id=settings.teacher_model_id, **keys))
+        teacher = inspect_model(Settings(model_id=settings.teacher_model_id, **keys), commits)
     except InputError as error:
         raise InputError(f"teacher_model_id: {str(error).removeprefix('model_id: ')}") from None
     if teacher.spec.adapter_id:

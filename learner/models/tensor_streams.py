@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from env_runners.weights import experts, quantised
 from env_runners.weights.anatomy import adapter_tensors, stored_tensors
 from env_runners.weights.chunks import Chunk
-from learner.core.adam import Adam
+from learner.core.adam import Adam, entries
 from learner.core.ranks import Ranks, local, own_part
 from learner.models import lora
 
@@ -81,7 +81,7 @@ def state(model: Any, optimizer: Adam, ranks: Ranks) -> Named:
     """On the host, named `weights/<parameter>` and `<Adam's name for it>/<parameter>`."""
     for name, parameter in trained(model).items():
         yield f"weights/{name}", ranks.on_host(local(parameter), parameter)
-        for kind, own in optimizer.entries(parameter):
+        for kind, own in entries(optimizer.state[parameter]):
             yield f"{kind}/{name}", ranks.on_host(own, parameter)
 
 
@@ -105,12 +105,16 @@ def begin_state(model: Any, optimizer: Adam) -> None:
 
 @torch.no_grad()
 def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
-    """Each rank takes its own part, however many ranks the state came from."""
+    """From this rank's own rows of each tensor."""
     parameters = trained(model)
-    for key, tensor in chunk.items():
+    for key, own in chunk.items():
         kind, _, name = key.partition("/")
-        own = own_part(tensor, parameters[name])
         if kind == "weights":
             local(parameters[name]).copy_(own)
         else:
             optimizer.load(parameters[name], kind, own)
+
+
+def own_rows(model: Any, whole: Chunk) -> Chunk:
+    parameters = trained(model)
+    return Chunk((k, own_part(t, parameters[k.partition("/")[2]])) for k, t in whole.items())

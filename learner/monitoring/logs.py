@@ -1,8 +1,21 @@
 """Where Cohort's messages go."""
 
 import logging
+import traceback
+
+from rewards.secrets import hidden
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = hidden(record.getMessage()), ()
+    if record.exc_info:
+        record.exc_text = hidden("".join(traceback.format_exception(record.exc_info[1])))
+        record.exc_info = None
+    return True
+
 
 logger = logging.getLogger("cohort")
+logger.addFilter(_hide_secrets)
 
 # What the run is doing just now. Only the command line's progress bar shows it.
 activity = logging.getLogger("cohort.activity")

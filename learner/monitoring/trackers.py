@@ -7,9 +7,10 @@ each library's client is used. A tracker is a generator: it is sent iterations, 
 import math
 import os
 import re
+import shutil
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -34,12 +35,17 @@ class Run(NamedTuple):
     name: str
     settings: dict[str, Any]
     id: str  # the same after resuming
+    earlier: Iterable[Mapping[str, Any]]  # the lines of metrics from before it resumed
 
 
 def _plain(name: str) -> str:
     """A name that TensorBoard and MLflow take: `pass@1` becomes `pass_at_1`."""
     parts = re.sub(r"[^\w./-]", "_", name.replace("@", "_at_")).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
+
+
+def _finite(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {k: float(v) for k, v in metrics.items() if isinstance(v, Real) and math.isfinite(v)}
 
 
 def _tensorboard(run: Run) -> Tracker:
@@ -65,11 +71,16 @@ def _wandb(run: Run) -> Tracker:
     offline = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
     if not offline and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("not logged in. Set WANDB_API_KEY, or WANDB_MODE=offline")
+    folder = Path(os.environ.get("WANDB_DIR", run.folder))
+    # Offline, W&B can't resume, and a second record's steps would clash with the first's when both
+    # are synced. So the new one has all the run's lines, and takes the old one's place.
+    for old in folder.glob(f"wandb/offline-run-*-{run.id}") if offline else ():
+        shutil.rmtree(old)
     tracked = wandb.init(
         id=os.environ.get("WANDB_RUN_ID", run.id),
         name=os.environ.get("WANDB_NAME", run.name),
         project=os.environ.get("WANDB_PROJECT", "cohort"),
-        dir=os.environ.get("WANDB_DIR", run.folder),
+        dir=folder,
         resume=None if offline else "allow",
         reinit="create_new",
         settings=wandb.Settings(console="off", silent=True),
@@ -78,6 +89,8 @@ def _wandb(run: Run) -> Tracker:
         tracked.config.update(run.settings, allow_val_change=True)
         # W&B's own step can't go back, and would drop the iterations that a recovery repeats.
         tracked.define_metric("*", step_metric="training_iteration")
+        for line in run.earlier if offline else ():
+            tracked.log(_finite(line) | {"training_iteration": line["training_iteration"]})
         while True:
             iteration, metrics = yield
             tracked.log(metrics | {"training_iteration": iteration})
@@ -156,14 +169,19 @@ class Trackers:
     """Each tracker has a thread of its own, so one that fails or hangs holds up nothing."""
 
     def __init__(
-        self, names: Sequence[str], folder: Path, run_name: str, settings: Mapping[str, Any]
+        self,
+        names: Sequence[str],
+        folder: Path,
+        run_name: str,
+        settings: Mapping[str, Any],
+        earlier: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         self._warned: set[str] = set()
         self._workers: dict[str, tuple[Thread, SimpleQueue[Entry | None]]] = {}
         if not names:
             return
         try:
-            run = Run(folder, run_name, dict(settings), _stored_id(folder))
+            run = Run(folder, run_name, dict(settings), _stored_id(folder), earlier)
         except OSError as error:
             self._warn(", ".join(names), f"can't start ({error})")
             return
@@ -177,11 +195,8 @@ class Trackers:
             thread.start()
 
     def log(self, iteration: int, metrics: Mapping[str, float]) -> None:
-        finite = {
-            k: float(v) for k, v in metrics.items() if isinstance(v, Real) and math.isfinite(v)
-        }
         for _, queue in self._workers.values():
-            queue.put((iteration, finite))
+            queue.put((iteration, _finite(metrics)))
 
     def close(self) -> None:
         workers, self._workers = self._workers, {}

@@ -15,6 +15,7 @@ Extras = tuple[Resources | None, Resources | None]  # a runner's and a learner's
 # Small, so that a driver and three actors fit two cores. Threads are set apart from these.
 ACTOR_CPUS = 0.25
 DRIVER_CPUS = 0.5
+ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
 
 
 class TooSmall(InputError):
@@ -44,7 +45,7 @@ class Placement:
 
     def fitting(self, nodes: Sequence[Resources]) -> "Placement":
         """Itself, if the nodes have room for it."""
-        check_fit([*self.bundles, _total({"GPU": self.driver.get("GPU", 0)})], nodes)
+        check_fit([*self.bundles, added_up({"GPU": self.driver.get("GPU", 0)})], nodes)
         return self
 
     def __str__(self) -> str:
@@ -89,7 +90,7 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
         busy = max(runners, 1) + max(learners, 1) if settings.max_staleness else max(actors, 1)
         threads = max(1, int(_unless_auto(cpus, cores // busy)))
         request = {"CPU": _unless_auto(cpus, ACTOR_CPUS), "GPU": reserved}
-        return Role(actors, gpus, _total(request, extra or {}), threads)
+        return Role(actors, gpus, added_up(request, extra or {}), threads)
 
     reserved: tuple[float, float] = runner_gpus, learner_gpus
     if shared:
@@ -99,10 +100,10 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
     learner = role(learners, learner_gpus, reserved[1], settings.num_cpus_per_learner, extras[1])
     _check(settings, runner, learner, shared)
     # One bundle is the only way to tell Ray who shares a card.
-    teams = [_total(runner.request, *[learner.request] * runner_gpus)] * runners
+    teams = [added_up(runner.request, *[learner.request] * runner_gpus)] * runners
     bundles = teams if shared else [runner.request] * runners + [learner.request] * learners
     local = [role.request for role in (runner, learner) if not role.actors]
-    driver = _total({"CPU": DRIVER_CPUS}, *local)
+    driver = added_up({"CPU": DRIVER_CPUS}, *local)
     return Placement(runner, learner, shared, driver, bundles)
 
 
@@ -114,7 +115,7 @@ def _unless_auto(value: Any, default: Any) -> Any:
     return default if value == "auto" else value
 
 
-def _total(*parts: Resources) -> Resources:
+def added_up(*parts: Resources) -> Resources:
     sums: Counter[str] = Counter()
     for part in parts:
         sums.update(part)
@@ -167,6 +168,23 @@ def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> Non
         raise InputError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
 
 
+def fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
+    try:
+        check_fit(bundles, nodes)
+    except TooSmall:
+        return False
+    return True
+
+
+def to_ask_for(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> list[Resources]:
+    """The bundles to ask a cluster for, if it has too little and may add whatever is asked."""
+    if isinstance(settings.total_gpus, int) and settings.total_gpus > gpus_in(nodes):
+        return [{"GPU": 1}] * settings.total_gpus
+    keys = settings.num_gpus_per_env_runner, settings.num_gpus_per_learner
+    on_gpus = gpus_in(nodes) or any(gpus not in ("auto", 0) for gpus in keys)
+    return arrange(settings, ROOMY_CLUSTER if on_gpus else nodes, extras).bundles
+
+
 def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
     """Ray itself would wait for ever."""
     free = [dict(node) for node in nodes]
@@ -175,7 +193,7 @@ def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
         if (node := next(fitting, None)) is not None:
             node.update({name: node[name] - amount for name, amount in bundle.items()})
             continue
-        needed, there = _total(*bundles), _total(*nodes)
+        needed, there = added_up(*bundles), added_up(*nodes)
         short = [
             f"{amount:g} {name} and the cluster has {there.get(name, 0):g}"
             for name, amount in needed.items()

@@ -1,5 +1,6 @@
 """Everything that is read and checked before a model loads or an actor starts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from itertools import islice
 from learner.data.mixture import Mixture
 from learner.data.tasks import TaskSource
 from learner.models import lora
+from learner.models.identity import Commits
 from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
 from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
@@ -27,10 +29,14 @@ class Plan:
     model: ModelSource
     parts: dict[str, TaskPart]
     trains: bool
+    commits: dict[str, str]
     teacher: ModelSource | None = None
 
     @classmethod
-    def of(cls, settings: Settings, training: bool = True) -> "Plan":
+    def of(
+        cls, settings: Settings, training: bool = True, known: Mapping[str, str] | None = None
+    ) -> "Plan":
+        """`known` are the Hub's commits that the run began with."""
         activity.info("reading the model's config and the data")
         given, mixed, rewards, parts = settings.parts(), bool(settings.mixture), {}, {}
         if not training and not settings.can_evaluate:
@@ -44,9 +50,10 @@ class Plan:
         if training and settings.optim == "adamw_8bit":
             need_bitsandbytes("optim: adamw_8bit")
         trackers.check_installed(settings.report_to if training else ())
-        model, teacher, note = inspect_model(settings), None, None
+        commits = Commits(known)
+        model, teacher, note = inspect_model(settings, commits), None, None
         if training and settings.teacher_model_id:
-            teacher, note = inspect_teacher(settings, model)
+            teacher, note = inspect_teacher(settings, model, commits)
         context = min(model.context, (teacher or model).context)
         for name, (weight, keys) in given.items():
             with within(name, mixed):
@@ -54,7 +61,7 @@ class Plan:
                     name, mixed, weight, keys, rewards[name], model.chats[name], context
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
-        plan = cls(settings, model, parts, training, teacher)
+        plan = cls(settings, model, parts, training, dict(commits), teacher)
         _ = training and (plan.recipe, plan.credit)
         if teacher and plan.has_images:
             check_sight(teacher, model)

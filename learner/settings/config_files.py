@@ -1,33 +1,25 @@
 """Settings as text: YAML files, `key=value` arguments, and the record that a run keeps."""
 
-import io
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
+from learner.settings import yaml_text
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import Trait
-from learner.settings.validation import KEYS, Settings, keys_with, marks
+from learner.settings.validation import DATA_KEYS, KEYS, Settings, keys_with, marks, without_secrets
+from rewards import secrets
 from rewards.errors import InputError, blaming
 from rewards.user_code.loading import is_reference
 from rewards.user_code.shipping import name_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FILE_BYTES = 1 << 20
-MAX_VALUES = 100_000  # YAML aliases can make a small file stand for billions
 
 TEXT_KEYS = keys_with(Trait.VERBATIM, Trait.PATH, Trait.FOLDER)
-DATA_KEYS = keys_with(Trait.DATA)
 PYTHON_MARK = "<from Python: "
-
-
-def _yaml() -> YAML:
-    """YAML 1.2, where 2e-5 is a number, `no` is a word and a repeated key is an error."""
-    return YAML(typ="safe", pure=True)
 
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -41,15 +33,14 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
             line = text.count("\n", 0, found.end()) + 1
             raise InputError(f"line {line} has a no-break space where YAML needs a plain one")
-        values = _yaml().load(text)
+        values = yaml_text.load(text)
         if not isinstance(values, dict):
             raise InputError("a config must be lines of the form `key: value`")
-        _check_size(values)
     except UnicodeDecodeError:
         raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Can't read the config {path}: {error.strerror}.") from None
-    except (YAMLError, ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     check_version(values.pop("format_version", FORMAT_VERSION), path)
     with blaming(path):
@@ -57,22 +48,11 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     return anchor(values, path.resolve().parent)
 
 
-def _check_size(values: Any) -> None:
-    pending = [values]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-    raise InputError(f"a config may hold {MAX_VALUES:,} values at most")
-
-
 def check_version(version: Any, where: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{where} has format_version {version!r}, and this Cohort reads {FORMAT_VERSION}. "
-            "Upgrade Cohort."
+            f"{where} has format_version {version!r}, and this Cohort reads up to "
+            f"{FORMAT_VERSION}. Upgrade Cohort."
         )
 
 
@@ -83,9 +63,11 @@ def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"{argument!r} must have the form key=value.")
         try:
-            values[key] = text if key in TEXT_KEYS and text != "null" else _yaml().load(text)
-        except (YAMLError, ValueError, RecursionError):  # A date such as 2024-13-01 is the second.
-            raise InputError(f"{argument!r}: the value isn't YAML. Put text in quotes.") from None
+            values[key] = text if key in TEXT_KEYS and text != "null" else yaml_text.load(text)
+        except ValueError as error:
+            raise InputError(
+                f"{key}: the value isn't YAML ({error}). Put text in quotes."
+            ) from None
     return anchor(values, Path.cwd())
 
 
@@ -157,7 +139,7 @@ def changed(stored: Mapping[str, Any], settings: Settings) -> list[str]:
 
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
     """What may not change, with each part's keys as `mixture.name.key`."""
-    values = _without_folders(values)
+    values = _without_folders(without_secrets(values))  # Format 1 has them.
     keys = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
     fixed = {key: values[key] for key in keys}
     for name, own in fixed.pop("mixture").items() if type(values["mixture"]) is dict else ():
@@ -167,7 +149,7 @@ def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(settings: Settings) -> dict[str, Any]:
-    """The settings as plain data. Python objects are recorded by name."""
+    """The settings as plain data. Python objects are recorded by name, and secrets not at all."""
 
     def plain(value: Any, rows: bool) -> Any:
         if value is None or isinstance(value, str | int | float):
@@ -182,27 +164,31 @@ def describe(settings: Settings) -> dict[str, Any]:
         return {key: plain(value, key in DATA_KEYS) for key, value in values.items()}
 
     values = described({key: getattr(settings, key) for key in KEYS} | {"mixture": {}})
-    return values | {"mixture": _map_parts(settings.mixture, described)}
+    return without_secrets(values | {"mixture": _map_parts(settings.mixture, described)})
 
 
-def refuse_python_marks(values: Mapping[str, Any]) -> None:
-    def marked(value: Any, rows: bool) -> bool:
+def refuse_marks(values: Mapping[str, Any]) -> None:
+    """Of what a run couldn't store."""
+
+    def marked(value: Any, rows: bool, mark: str) -> bool:
         if type(value) is dict or (isinstance(value, list) and not rows):
             items = value.values() if isinstance(value, dict) else value
-            return any(marked(item, rows) for item in items)
-        return isinstance(value, str) and value.startswith(PYTHON_MARK)
+            return any(marked(item, rows, mark) for item in items)
+        return isinstance(value, str) and mark in value
 
-    _map_parts(values.get("mixture"), refuse_python_marks)
-    keys = [k for k, value in values.items() if k != "mixture" and marked(value, k in DATA_KEYS)]
-    if keys:
+    _map_parts(values.get("mixture"), refuse_marks)
+    own = {key: value for key, value in values.items() if key != "mixture"}
+    if keys := [key for key in own if marked(own[key], key in DATA_KEYS, PYTHON_MARK)]:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )
+    if keys := [
+        key
+        for key in own
+        if key not in TEXT_KEYS and marked(own[key], key in DATA_KEYS, secrets.MARK)
+    ]:
+        raise InputError(f"{', '.join(keys)} held a secret, which wasn't stored. Pass it again.")
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
-    yaml, text = _yaml(), io.StringIO()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump({"format_version": FORMAT_VERSION, **values}, text)
-    return text.getvalue()
+    return yaml_text.dump({"format_version": FORMAT_VERSION, **values})

@@ -76,6 +76,7 @@ _GDPO = Ignored(
     lambda s: s.multi_objective_aggregation == "normalize_then_sum" and not s.advantage_fn,
     "normalize_then_sum has its own scaling",
 )
+_IN_A_FOLDER = Ignored(lambda s: str(s.model_id).startswith("/"), "model_id is a folder")
 _NO_TEACHER = Ignored(lambda s: s.teacher_model_id is None, "teacher_model_id isn't set")
 _NO_ROUNDS = Ignored(lambda s: not s.dynamic_sampling_rounds, "dynamic_sampling_rounds is 0")
 _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
@@ -98,6 +99,8 @@ class Keys(BaseModel):
     # Model
     model_id: Exported[Annotated[Text | None, Trait.PATH]] = None
     """A Hub id or a folder. A LoRA adapter's is trained further. Quantised models are refused."""
+    model_revision: Exported[Annotated[Text | None, Trait.VERBATIM, _IN_A_FOLDER]] = None
+    """A branch, tag or commit of a Hub model. A run keeps to the commit that it began with."""
     precision: Free[Literal["auto", "bf16", "fp32"]] = "auto"
     """What to compute in. `auto` is bf16 on GPUs that have it, and on CPUs where it is faster:
     Intel's with AMX, AMD's with AVX-512. On a CPU without AVX-512, `bf16` is many times slower.

@@ -10,6 +10,7 @@ from env_runners.prompts.row import MAIN
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
 from rewards.errors import InputError, blaming
+from rewards.secrets import masked
 
 KEYS = tuple(Keys.model_fields)
 
@@ -38,14 +39,27 @@ def keys_with(*traits: Trait) -> list[str]:
 
 # What comes from users is shared, not copied, and reaches actors only inside their specs.
 USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS, Trait.PARTS)
+DATA_KEYS = keys_with(Trait.DATA)
 PART_KEYS = keys_with(Trait.OF_PART)
 _WEIGHT: TypeAdapter[float] = TypeAdapter(Positive)
+
+
+def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Rows are left alone: they may be millions, and are never stored."""
+
+    def own(key: str, value: Any) -> Any:
+        if key == "mixture" and type(value) is dict:
+            return {n: without_secrets(k) if type(k) is dict else k for n, k in value.items()}
+        return value if key in DATA_KEYS and isinstance(value, list | tuple) else masked(value, key)
+
+    return {key: own(key, value) for key, value in values.items()}
 
 
 class Settings(Keys):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """A mistake's message gives the key, the value and what would do."""
+        without_secrets(values)  # so that no message from here on has one
         refuse_unknown(values, KEYS)
         try:
             return cls(**values)

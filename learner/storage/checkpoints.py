@@ -1,26 +1,26 @@
-"""Checkpoints: safetensors files, and a manifest that is written last and makes them count.
-
-Tensors are stored whole and pass through the driver a chunk at a time. So any number of learners
-can read them, and no learner needs to reach the storage.
-"""
+"""Checkpoints: tensor files, and a manifest that is written last and makes them count."""
 
 import contextlib
 import json
+import logging
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
-
-import safetensors.torch
-from safetensors import SafetensorError
+from typing import Any, NamedTuple
 
 from env_runners.weights.chunks import Chunk
+from learner.core.ranks import WHOLE, Part
+from learner.models.identity import differ
 from learner.records import Progress, Snapshot
 from learner.settings.config_files import FORMAT_VERSION, check_version
+from learner.storage import tensor_files
 from learner.storage.folder import Folder
+from learner.storage.tensor_files import Damaged, TensorFile
 from rewards.errors import InputError
+
+logger = logging.getLogger("cohort")
 
 MANIFEST = "checkpoint.json"
 TENSORS = re.compile("tensors-[0-9a-f]{12}")  # the folder of one save
@@ -29,8 +29,14 @@ SHARED = "checkpoint_dir: {} holds the checkpoints of the run in {}. Give each r
 
 @dataclass(frozen=True)
 class Checkpoint(Snapshot):
+    folder: Folder
+    files: list[TensorFile]
     settings: dict[str, Any]
     dataset_fingerprint: str
+    # Format 1 has none of these.
+    commits: dict[str, str] = field(default_factory=dict)
+    base: str = ""
+    unwritten_metrics: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint":
@@ -38,44 +44,62 @@ class Checkpoint(Snapshot):
             raise InputError(f"{folder} isn't a finished checkpoint: it has no {MANIFEST}.")
         try:
             fields = json.loads(folder.read(MANIFEST))
-            check_version(fields.pop("format_version"), folder)
+            check_version(version := fields.pop("format_version"), folder)
             fields["progress"] = Progress(**fields["progress"])
-            return cls(str(folder), chunks=partial(_read, folder, fields.pop("files")), **fields)
+            fields["files"] = [
+                TensorFile(file) if version == 1 else TensorFile(**file) for file in fields["files"]
+            ]
+            chunks = partial(tensor_files.read, folder, fields["files"], fields["shapes"], WHOLE)
+            return cls(str(folder), chunks=chunks, folder=folder, **fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise InputError(f"{folder / MANIFEST} is damaged: {error}") from None
+            raise Damaged(f"{folder / MANIFEST} is damaged: {error}.") from None
 
-
-def _read(folder: Folder, files: list[str]) -> Iterator[Chunk]:
-    for name in files:
-        try:
-            yield Chunk(safetensors.torch.load(folder.read(name)))
-        except (FileNotFoundError, SafetensorError) as error:
+    def check_base(self, ours: str) -> None:
+        if differ(self.base, ours):
             raise InputError(
-                f"The checkpoint {folder} is damaged, at {name}: {error}. Remove it to go on from "
-                "an earlier one."
-            ) from None
+                f"model_id isn't the model that {self.origin} began with, which has {self.base}; "
+                f"this one has {ours}. Set model_id and model_revision to that one."
+            )
+
+    def read(self, part: Part) -> Iterator[Chunk]:
+        return tensor_files.read(self.folder, self.files, self.shapes, part)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        for file in self.files[rank::ranks]:
+            tensor_files.load(self.folder, file)
 
 
-def serialise(chunk: Chunk) -> bytes:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in chunk.items()}
-    return safetensors.torch.save(tensors, {"format": "pt"})
+class Draft(NamedTuple):
+    """A checkpoint in the making. An earlier one in its folder stays whole until this one is."""
 
+    folder: Folder
+    own: str  # the name of its tensors' folder
+    fields: dict[str, Any]
 
-def save(folder: Folder, chunks: Iterable[Chunk], progress: Progress, **identity: Any) -> None:
-    """An earlier checkpoint in the same folder stays whole until this one is."""
-    own, files = f"tensors-{uuid.uuid4().hex[:12]}", []
-    manifest = {"format_version": FORMAT_VERSION, "progress": progress.as_stored(), **identity}
-    try:
-        for index, chunk in enumerate(chunks):
-            (folder / own).write(f"{index:05}.safetensors", serialise(chunk))
-            files.append(f"{own}/{index:05}.safetensors")
-        folder.write(MANIFEST, json.dumps(manifest | {"files": files}).encode())
-    except Exception:
-        with contextlib.suppress(OSError):  # The first error is the one to report.
-            folder.delete(own)
-        raise
-    for name in set(filter(TENSORS.fullmatch, folder.names())) - {own}:
-        folder.delete(name)
+    @classmethod
+    def at(cls, folder: Folder, progress: Progress, **identity: Any) -> "Draft":
+        fields = {"format_version": FORMAT_VERSION, "progress": progress.as_stored(), **identity}
+        return cls(folder, f"tensors-{uuid.uuid4().hex[:12]}", fields)
+
+    def write(self, index: int, rank: int, chunk: Chunk, part: Part) -> TensorFile:
+        """Named so that the files with the same tensors' rows sort together."""
+        name = f"{self.own}/{index:05}-{rank:05}.safetensors"
+        return tensor_files.write(self.folder, name, chunk, self.fields["shapes"], part)
+
+    def finish(self, files: Iterable[TensorFile]) -> None:
+        """The files may be written only as they are asked for."""
+        try:
+            listed = [file._asdict() for file in sorted(files)]
+            self.folder.write(MANIFEST, json.dumps(self.fields | {"files": listed}).encode())
+        except Exception:
+            with contextlib.suppress(OSError):  # The first error is the one to report.
+                self.folder.delete(self.own)
+            raise
+        for name in set(filter(TENSORS.fullmatch, self.folder.names())) - {self.own}:
+            self.folder.delete(name)
+
+    def is_finished(self) -> bool:
+        return self.folder.has(MANIFEST) and self.own.encode() in self.folder.read(MANIFEST)
 
 
 class Series:
@@ -97,15 +121,32 @@ class Series:
 
     def latest(self) -> Checkpoint | None:
         finished = self._finished()
-        return Checkpoint.open(self.at(finished[-1])) if finished else None
+        return self._open(finished[-1]) if finished else None
+
+    def _open(self, number: int) -> Checkpoint:
+        try:
+            return Checkpoint.open(self.at(number))
+        except Damaged as error:
+            return self.instead_of(number, error)
+
+    def instead_of(self, number: int, damage: Damaged) -> Checkpoint:
+        """The checkpoint before a damaged one."""
+        if not (earlier := [other for other in self._finished() if other < number]):
+            raise Damaged(f"{damage} There is no earlier one to go on from.") from None
+        logger.warning(f"{damage} The one before it takes its place.")
+        return self._open(earlier[-1])
 
     def refuse_strangers(self) -> None:
         """An object store has no locks, so a second run shows only by what it writes."""
-        for number in set(self._finished()) - self._own:
+        finished = set(self._finished())
+        for number in finished - self._own:
             other = Checkpoint.open(self.at(number)).settings["output_dir"]
             if other != self._output_dir:
                 raise InputError(SHARED.format(self.folder, other))
-            self._own.add(number)
+        self._own = finished
+
+    def claim(self, number: int) -> None:
+        self._own.add(number)
 
     def prune(self, keep: int | None, newest: int) -> None:
         """Also removes what broken saves left, and later ones from a course that was given up."""
@@ -117,4 +158,3 @@ class Series:
                 folder.delete(name)
             if (ours or number < newest) and not folder.names():
                 self.folder.delete(f"{number:06}")
-            self._own.discard(number)

@@ -30,12 +30,16 @@ class Folder:
         if "://" in address:
             try:
                 return cls(*fs.FileSystem.from_uri(address))
-            except pa.ArrowInvalid as error:
+            except (pa.ArrowInvalid, OSError) as error:
                 raise InputError(f"That isn't an address of a folder: {error}") from None
         return cls(fs.LocalFileSystem(), str(Path(address).expanduser().absolute()))
 
     def __truediv__(self, name: str) -> "Folder":
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def parent(self) -> "Folder":
+        return replace(self, path=self.path.rpartition("/")[0])
 
     def __str__(self) -> str:
         return self.path
@@ -57,10 +61,11 @@ class Folder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[pa.NativeFile]:
-        target, partial = (self / name).path, (self / f".{name}.partial").path
+        folder, name = (self / name).parent, name.rpartition("/")[2]
+        target, partial = (folder / name).path, (folder / f".{name}.partial").path
         # An object store has no folders to make and no cheap rename, and shows only whole objects.
         if not (direct := self.system.type_name in OBJECT_STORES):
-            self.system.create_dir(self.path)
+            self.system.create_dir(folder.path)
         try:
             with self.system.open_output_stream(
                 target if direct else partial, compression=None
@@ -94,10 +99,16 @@ class Folder:
         """Whether other processes can write here. `ask` calls a function in each of them."""
         if not self.travels:
             return False
+        with self.probe() as probe:
+            return all(ask(probe._answer))
+
+    @contextmanager
+    def probe(self) -> Iterator["Folder"]:
+        """A folder within, with a file in it. Raises OSError if that can't be written."""
         probe = self / (name := f".{PROBE}-{uuid.uuid4().hex}")
         probe.write(PROBE, b"")
         try:
-            return all(ask(probe._answer))
+            yield probe
         finally:
             self.delete(name)
 

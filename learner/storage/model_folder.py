@@ -2,25 +2,51 @@
 
 import copy
 import json
+import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from env_runners.weights.chunks import Chunk, chunked
 from env_runners.weights.models import DTYPES
 from learner.models.source import GENERATION, ModelSource
-from learner.storage.checkpoints import serialise
+from learner.storage.folder import Folder
 from rewards.errors import InputError
 
 SHARD_BYTES = 2 << 30
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
-def refuse_occupied(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} isn't an empty folder. Choose a new one for the model.")
+def vacant(address: str | os.PathLike[str]) -> Folder:
+    folder = Folder.at(address)
+    try:
+        if folder.system.get_file_info(folder.path).is_file or folder.names():
+            raise InputError(f"{address} isn't an empty folder. Choose a new one for the model.")
+    except OSError as error:
+        raise InputError(f"Can't write a model to {address}: {error}") from None
+    return folder
+
+
+@contextmanager
+def _writing(folder: Folder, source: ModelSource) -> Iterator[tuple[Folder, Path]]:
+    """Yields where the weights go, and a local folder for the other files."""
+    if folder.system.type_name == "local":
+        with _replacing(Path(folder.path)) as path:
+            yield Folder.at(path), path
+            _save_processor(source, path)
+        return
+    # An object store can't rename a folder. Without its config, which comes last, none loads.
+    with tempfile.TemporaryDirectory() as name:
+        yield folder, (path := Path(name))
+        _save_processor(source, path)
+        files = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        for file in sorted(files, key=lambda file: file.name in (CONFIG, ADAPTER_CONFIG)):
+            folder.write(file.as_posix(), (path / file).read_bytes())
 
 
 @contextmanager
@@ -48,36 +74,39 @@ def _tensors(chunks: Iterable[Chunk], dtype: torch.dtype) -> Iterator[tuple[str,
             yield name, tensor.to("cpu", own, copy=True)  # so that the object store can let go
 
 
-def write_model(path: Path, source: ModelSource, chunks: Iterable[Chunk], precision: str) -> None:
+def _serialise(chunk: Chunk) -> bytes:
+    return safetensors.torch.save({n: t.contiguous() for n, t in chunk.items()}, {"format": "pt"})
+
+
+def write_model(
+    place: Folder, source: ModelSource, chunks: Iterable[Chunk], precision: str
+) -> None:
     dtype = DTYPES[precision]
-    with _replacing(path) as folder:
+    with _writing(place, source) as (weights, others):
         files: dict[str, str] = {}
         size = 0
         for index, shard in enumerate(chunked(_tensors(chunks, dtype), SHARD_BYTES)):
-            name = f"model-{index + 1:05}.safetensors"
-            (folder / name).write_bytes(serialise(shard))
+            weights.write(name := f"model-{index + 1:05}.safetensors", _serialise(shard))
             files |= dict.fromkeys(shard, name)
             size += sum(tensor.nbytes for tensor in shard.values())
         if len(set(files.values())) == 1:
-            (folder / name).rename(folder / "model.safetensors")
+            weights.system.move((weights / name).path, (weights / "model.safetensors").path)
         else:
             listing = {"metadata": {"total_size": size}, "weight_map": files}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
+            (others / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
         config = copy.deepcopy(source.config)
         config.dtype = dtype
-        config.save_pretrained(folder)
-        _save_processor(source, folder)
+        config.save_pretrained(others)
 
 
-def write_adapter(path: Path, source: ModelSource, chunks: Iterable[Chunk]) -> None:
-    assert source.spec.lora is not None
-    with _replacing(path) as folder:
-        (folder / "adapter_model.safetensors").write_bytes(
-            serialise(Chunk(_tensors(chunks, torch.float32)))
-        )
-        config = source.spec.lora | {"base_model_name_or_path": source.spec.model_id}
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=1))
-        _save_processor(source, folder)
+def write_adapter(place: Folder, source: ModelSource, chunks: Iterable[Chunk]) -> None:
+    spec = source.spec
+    assert spec.lora is not None
+    with _writing(place, source) as (weights, others):
+        adapter = Chunk(_tensors(chunks, torch.float32))
+        weights.write("adapter_model.safetensors", _serialise(adapter))
+        base = {"base_model_name_or_path": spec.model_id, "revision": spec.revision}
+        (others / ADAPTER_CONFIG).write_text(json.dumps(spec.lora | base, indent=1))
 
 
 def _save_processor(source: ModelSource, folder: Path) -> None:

@@ -32,8 +32,7 @@ def write(folder: Folder, name: str, entries: list[Entry]) -> int:
                 line, thumbnails = rollouts[entry.ticket]
                 for path, thumbnail in thumbnails.items():
                     if not folder.has(path):
-                        images, _, picture = path.partition("/")
-                        (folder / images).write(picture, thumbnail)
+                        folder.write(path, thumbnail)
                 for completion, value in zip(line["completions"], entry.advantages, strict=False):
                     completion["advantage"] = value
                 file.write(json_line(entry.labels | line))

@@ -8,7 +8,7 @@ from typing import Any
 from rewards.errors import InputError
 
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
-MODEL, ADAPTER, CHECKPOINTS = "model", "adapter", "checkpoints"
+MODEL, ADAPTER, CHECKPOINTS, RECORD = "model", "adapter", "checkpoints", "cohort-run.json"
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:

@@ -1,9 +1,10 @@
 """`output_dir`: a run's config, metrics, rollouts, checkpoints and model."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,17 @@ from learner.storage.run_files import (
     CONFIG,
     METRICS,
     MODEL,
+    RECORD,
     ROLLOUTS,
     is_run,
     json_line,
+    parse_line,
     read_metrics,
 )
-from rewards.errors import InputError
+from rewards.errors import InputError, blaming
 
 CHECKPOINTS_LOCK = ".checkpoints.lock"
+STAMP = "cohort.json"  # in model/: which iteration it is from
 
 
 def _lock(folder: Path, name: str, key: str) -> Any:
@@ -41,19 +45,55 @@ def _lock(folder: Path, name: str, key: str) -> Any:
         raise InputError(f"{key}: can't write to {folder}: {error.strerror}.") from None
 
 
-class RunFolder:
-    """Locked until `locks` closes."""
+def checkpoint_folder(path: Path, address: str | None, trial: str | None) -> Folder:
+    if address is None:
+        return Folder.at(path / CHECKPOINTS)
+    with blaming("checkpoint_dir"):
+        return Folder.at(address) / trial if trial else Folder.at(address)
 
-    def __init__(
-        self, path: Path, address: str | None, settings: Settings, locks: ExitStack
-    ) -> None:
-        self.path, self._settings, self._elsewhere = path, settings, address is not None
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Format 1 has none."""
+    file = path / RECORD
+    return parse_line(file.read_bytes(), "commits", dict, str(file)) if file.exists() else {}
+
+
+def stored_commits(path: Path, address: str | None, trial: str | None) -> dict[str, str]:
+    """Those that the run began with, if it has. On a new machine only its checkpoints know."""
+    if record := read_record(path):
+        return dict(record["commits"])
+    with _reaching(folder := checkpoint_folder(path, address, trial)):
+        latest = Series(folder, None).latest() if address else None
+    return latest.commits if latest else {}
+
+
+@contextmanager
+def _reaching(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"checkpoint_dir: can't write to {folder}. Check its name and your access: {error}"
+        ) from None
+
+
+class RunFolder:
+    """Locked until `locks` closes. A Tune `trial` has its name."""
+
+    def __init__(self, path: Path, trial: str | None, settings: Settings, locks: ExitStack) -> None:
+        self.path, self._settings, address = path, settings, settings.checkpoint_dir
+        self._elsewhere = address is not None
         locks.enter_context(_lock(path, ".lock", "output_dir"))
-        folder = Folder.at(address or path / CHECKPOINTS)
+        folder = checkpoint_folder(path, address, trial)
         if address and folder.system.type_name == "local":
             locks.enter_context(_lock(Path(folder.path), CHECKPOINTS_LOCK, "checkpoint_dir"))
             locks.callback(folder.delete, CHECKPOINTS_LOCK)
+        elif address:
+            with _reaching(folder), folder.probe():
+                pass
         self.checkpoints = Series(folder, settings.output_dir)
+        self._record = {"saved": False} | read_record(path) | {"trial": trial}
+        self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
 
     def resume_point(self, dataset_fingerprint: str) -> Checkpoint | None:
         """The checkpoint to go on from. Refuses a folder that holds anything but this run."""
@@ -66,6 +106,11 @@ class RunFolder:
         found = [name for name in names if (self.path / name).exists()]
         if latest is None and not found:
             return None
+        if latest is None and self._record["saved"]:
+            raise InputError(
+                f"output_dir: the run in {self.path} has saved, but {self.checkpoints.folder} "
+                "holds no checkpoint. Bring it back, or choose another output_dir to start again."
+            )
         if latest is None and (MODEL in found or ADAPTER in found or not is_run(self.path)):
             raise InputError(
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
@@ -82,22 +127,58 @@ class RunFolder:
             )
         return latest
 
-    def write_config(self) -> None:
+    def begin(self, commits: dict[str, str], unwritten: list[dict[str, Any]]) -> None:
+        """`unwritten` are those that the run's checkpoint has kept."""
         text = config_files.to_yaml(config_files.describe(self._settings))
         Folder.at(self.path).write(CONFIG, text.encode())
+        self.note(commits=commits)
+        if unwritten:
+            lines = {m["training_iteration"]: m for m in [*unwritten, *read_metrics(self.path)]}
+            self._write_metrics(lines[iteration] for iteration in sorted(lines))
+
+    def note(self, **facts: Any) -> None:
+        if (record := self._record | facts) != self._record:
+            versioned = {"format_version": config_files.FORMAT_VERSION}
+            Folder.at(self.path).write(RECORD, json_line(record | versioned))
+            self._record = record
+
+    def _write_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        Folder.at(self.path).write(METRICS, b"".join(map(json_line, lines)))
+
+    def modelled(self) -> int:
+        """The iteration that model/ is of, or 0."""
+        stamp = self.path / MODEL / STAMP
+        return json.loads(stamp.read_bytes())["iteration"] if stamp.exists() else 0
+
+    def stamp_model(self, iteration: int) -> None:
+        stamp = {"format_version": config_files.FORMAT_VERSION, "iteration": iteration}
+        Folder.at(self.path / MODEL).write(STAMP, json.dumps(stamp).encode())
 
     def rewind(self, iteration: int) -> None:
         """Forgets later iterations, which are about to be run again."""
+        self.unwritten = [m for m in self.unwritten if m["training_iteration"] <= iteration]
         if (self.path / METRICS).exists():
-            kept = (m for m in read_metrics(self.path) if m["training_iteration"] <= iteration)
-            Folder.at(self.path).write(METRICS, b"".join(map(json_line, kept)))
+            lines = read_metrics(self.path)
+            self._write_metrics(m for m in lines if m["training_iteration"] <= iteration)
+        if self.modelled() > iteration:  # or it would pass for that iteration's new model
+            (self.path / MODEL / STAMP).unlink()
         for file in (self.path / ROLLOUTS).glob("*.jsonl"):
             match = re.fullmatch(r"(\d{6,})(-evaluation)?", file.stem)
             if match and int(match[1]) > iteration:
                 file.unlink()
 
-    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with (self.path / METRICS).open("ab") as file:
-            file.write(json_line(metrics))
-            file.flush()
-            os.fsync(file.fileno())  # before a checkpoint says that this iteration happened
+    def add_metrics(self, *lines: dict[str, Any]) -> None:
+        """Whole or not at all. What fails now comes before the next."""
+        self.unwritten += lines
+        path = self.path / METRICS
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("ab") as file:
+                file.write(b"".join(map(json_line, self.unwritten)))
+                file.flush()
+                os.fsync(file.fileno())  # before a checkpoint says that this iteration happened
+        except OSError:
+            with suppress(FileNotFoundError):
+                os.truncate(path, size)
+            raise
+        self.unwritten = []

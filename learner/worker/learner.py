@@ -29,9 +29,12 @@ from learner.core.tally import Summary, Tally
 from learner.core.update import Passes, Update, Work
 from learner.models import tensor_streams
 from learner.records import LearnerInfo, LearnerSpec, Order
+from learner.storage.checkpoints import Checkpoint, Draft
+from learner.storage.tensor_files import Damaged
 from learner.worker.module import GRPOModule
 from learner.worker.orders import work_of
 from learner.worker.parking import Parking
+from learner.worker.saving import Saver
 
 TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
 
@@ -69,6 +72,9 @@ class GRPOLearner(TorchLearner):
         # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
         host: Any = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         self.ranks = Shards(host, self.own_module.policies) if self.spec.sharded else Ranks(host)
+        self._saver = Saver(
+            self._learner_index, max(1, self.config.num_learners), self.spec.sharded
+        )
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         keys, policy = self.spec.settings, self.own_module.policy
@@ -172,9 +178,33 @@ class GRPOLearner(TorchLearner):
         return state if self._learner_index == 0 else {}
 
     def load_state(self, chunk: Chunk, first: bool) -> None:
+        model = self.own_module.model
         if first:
+            tensor_streams.begin_state(model, self.optimizer)
+        tensor_streams.load_state(model, self.optimizer, tensor_streams.own_rows(model, chunk))
+
+    def ask(self, question: Callable[[], bool]) -> bool:
+        return question()
+
+    def read_checkpoint(self, checkpoint: Checkpoint, loads: bool) -> Exception | None:
+        """Loads this rank's rows, or only verifies a share of the files."""
+        try:
+            if not loads:
+                checkpoint.verify(self._learner_index, self.config.num_learners)
+                return None
             tensor_streams.begin_state(self.own_module.model, self.optimizer)
-        tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
+            for chunk in checkpoint.read(self._saver.part):
+                tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
+        except (Damaged, OSError) as error:  # The storage's fault, and not this learner's.
+            return error
+        return None
+
+    def begin_save(self, draft: Draft, then: Callable[[], None]) -> bool:
+        parameters = tensor_streams.trained(self.own_module.model)
+        return self._saver.begin(parameters, self.optimizer, draft, then)
+
+    def saved(self, wait_s: float | None) -> bool | Exception:
+        return self._saver.outcome(wait_s)
 
     def _get_optimizer_state(self) -> dict[str, Any]:
         own = (pair for pair in self.state() if not pair[0].startswith("weights/"))

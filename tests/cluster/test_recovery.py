@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 
 import psutil
 import pytest
@@ -10,7 +12,12 @@ import torch
 from ray.cluster_utils import Cluster
 
 from env_runners.engines.base import Engine
+from env_runners.runner import GRPOEnvRunner
+from learner import GRPO
+from learner.driver.faults import Failures
 from learner.worker.learner import GRPOLearner
+from rewards.errors import InputError
+from tests.cluster.logical_gpus import CpuGRPO
 from tests.runs import lines, reward_function, rollouts, tiny_config, weights
 
 pytestmark = pytest.mark.cluster
@@ -119,8 +126,6 @@ def test_a_run_survives_every_kind_of_death(two_nodes, model_folder, tmp_path, s
 
 
 def test_a_hung_runner_is_replaced_but_a_slow_one_is_not_and_tries_are_bounded(build, tmp_path):
-    import time
-
     trap, slow = tmp_path / "trap", tmp_path / "slow"
     score = trapped(trap)
 
@@ -164,3 +169,73 @@ def test_a_librarys_value_error_on_a_runner_is_survived_and_its_traceback_logged
     )
     assert algorithm.train()["recoveries"] == 1
     assert "in _advance" in caplog.text
+
+
+def slow_to_load(gate):
+    class Slow(GRPOEnvRunner):
+        def start(self, spec):
+            while gate.exists():
+                time.sleep(0.05)
+            return super().start(spec)
+
+    return Slow
+
+
+@pytest.mark.parametrize("load_s", [0, pytest.param(60, marks=pytest.mark.thorough)])
+def test_iterations_go_on_while_a_runners_replacement_loads(build, tmp_path, load_s):
+    gate, keys = tmp_path / "gate", {"prompts_per_iteration": 3, "iterations": 10_000}
+    algorithm = build(
+        num_env_runners=3, env_runner_cls=slow_to_load(gate), output_dir=tmp_path / "run", **keys
+    )
+    algorithm.train()
+    gate.touch()
+    os.kill(runner_pids(algorithm)[1], signal.SIGKILL)
+    loaded, runners = time.monotonic() + load_s, algorithm.env_runner_group
+    while algorithm.iteration < 6 or time.monotonic() < loaded:
+        assert algorithm.train()["recoveries"] == 1
+        assert runners.working == [0, 2]
+    print(f"{algorithm.iteration - 1} iterations while it loaded")
+    gate.unlink()
+    while runners.working != [0, 1, 2]:
+        algorithm.train()
+    assert algorithm.train()["sampling/sampling_logp_difference/max"] < 1e-3
+    tasks = [group["task"] for groups in rollouts(tmp_path / "run") for group in groups]
+    assert tasks == list(range(3 * algorithm.iteration))
+
+
+def test_a_job_waits_for_the_gpu_node_that_it_asks_for(no_ray, model_folder, said):
+    cluster = Cluster()
+    cluster.add_node(num_cpus=0, include_dashboard=False)
+    ray.init(address=cluster.address)
+    keys = {"model_id": model_folder, "num_learners": 1, "num_gpus_per_learner": 1}
+
+    def autoscale():
+        def asked():
+            groups = ray.util.placement_group_table().values()
+            return [b for g in groups if g["state"] == "PENDING" for b in g["bundles"].values()]
+
+        while not any(bundle.get("GPU") for bundle in asked()):
+            time.sleep(0.1)
+        cluster.add_node(num_cpus=2, num_gpus=1)
+
+    try:
+        with pytest.raises(InputError, match="and the cluster has 0"):
+            tiny_config(startup_timeout_s=1, **keys).build_algo()
+        (autoscaler := threading.Thread(target=autoscale, daemon=True)).start()
+        algorithm = CpuGRPO(tiny_config(**keys))
+        autoscaler.join()
+        assert any("for nodes to be added" in message for message in said())
+        assert GRPO.step(algorithm)["reward"] > 0
+        algorithm.stop()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def test_failures_of_different_runners_do_not_add_up_but_those_of_one_lot_do():
+    failures = Failures(limit=2)
+    for slot in range(10):
+        failures.record(RuntimeError("lost"), [f"runner {slot}", f"lot {slot}"])
+    failures.record(RuntimeError("lost"), ["runner 10", "lot 3"])
+    with pytest.raises(RuntimeError, match="Giving up after 3 failures"):
+        failures.record(RuntimeError("lost"), ["runner 11", "lot 3"])

@@ -19,10 +19,15 @@ pytestmark = pytest.mark.cluster
 KILLS = int(os.environ.get("COHORT_KILLS", "3"))
 
 
-def wait_until(condition, process):
+def wait_until(condition, process, every_s=0.0005):
     while not condition():
         assert process.poll() is None
-        time.sleep(0.0005)
+        time.sleep(every_s)
+
+
+def unfinished(run):
+    folders = (run / "checkpoints").glob("*")
+    return {folder for folder in folders if not (folder / "checkpoint.json").exists()}
 
 
 @pytest.mark.timeout(120 * (KILLS + 1))
@@ -39,12 +44,7 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
     unbroken.stop()
 
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-    rng, checkpoints, inside_a_save = random.Random(0), tmp_path / "out" / "checkpoints", 0
-
-    def unfinished():
-        folders = checkpoints.glob("*")
-        return {folder for folder in folders if not (folder / "checkpoint.json").exists()}
-
+    rng, killed, inside_a_save = random.Random(0), tmp_path / "out", 0
     for kill in range(KILLS):
         with subprocess.Popen(
             command("train", config), stdout=subprocess.PIPE, text=True
@@ -54,21 +54,21 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
             if kill % 2:
                 time.sleep(rng.random() * 0.1)
             else:
-                wait_until(lambda old=unfinished(): unfinished() - old, process)  # noqa: B008
+                wait_until(lambda old=unfinished(killed): unfinished(killed) - old, process)  # noqa: B008
             process.kill()
-        inside_a_save += bool(unfinished())
+        inside_a_save += bool(unfinished(killed))
     assert inside_a_save
     assert (
         subprocess.run(command("train", config), capture_output=True, check=False).returncode == 0
     )
 
-    killed, whole = tmp_path / "out", tmp_path / "unbroken"
+    whole = tmp_path / "unbroken"
     assert_equal(*(load_file(run / "model" / "model.safetensors") for run in (killed, whole)))
     assert rollouts(killed) == rollouts(whole)
     assert [m["training_iteration"] for m in lines(killed / "metrics.jsonl")] == [
         *range(1, iterations + 1)
     ]
-    assert not unfinished()
+    assert not unfinished(killed)
 
 
 def test_memory_stays_flat_over_500_iterations(build, record_property):

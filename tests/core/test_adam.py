@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from learner.core.adam import Adam
+from learner.core.adam import Adam, entries
 from tests import tiny
 
 
@@ -45,7 +45,7 @@ def test_8_bit_state_is_stored_in_fp32_and_goes_back_as_it_was(device, saved, lo
     start = take_steps(model, first, range(3))
     second = Adam(twin := copy.deepcopy(model), eight_bit=loaded)
     for theirs, ours in zip(model.parameters(), twin.parameters(), strict=True):
-        for kind, values in first.entries(theirs):
+        for kind, values in entries(first.copy(theirs)):
             assert values.dtype == torch.float32
             second.load(ours, kind, values)
     assert second.state[twin[0].weight]["exp_avg"].itemsize == (1 if loaded else 4)

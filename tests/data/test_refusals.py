@@ -67,6 +67,11 @@ FILES = [
     ("a.csv", "prompt\na\nCafé\n".encode("cp1252"), "a.csv line 3: byte 0xe9 is not UTF-8"),
     ("a.jsonl", '{"prompt": "a"}'.encode("utf-16"), "Save the file as UTF-8"),
     ("a.tsv", "prompt\na\n".encode("utf-16-le"), "Save the file as UTF-8"),
+    (
+        "a.tsv",
+        'prompt\tanswer\n"a\t1\nb\t2\nc 5"\t3\n',
+        "line 2: a double quote here and one on line 4",
+    ),
     ("a.csv", "prompt,answer\n", "no rows in a.csv"),
     ("a.csv", "", "no rows in a.csv"),
     ("a.jsonl", "\n", "no rows in a.jsonl"),

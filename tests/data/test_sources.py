@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -150,3 +151,15 @@ def test_the_fingerprint_is_the_same_in_a_process_without_datasets():
     )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert output.split() == [load_rows(rows).fingerprint, "False"]
+
+
+@pytest.mark.parametrize("option", ["field: data", "encoding: latin-1"])
+def test_a_cards_reading_options_hold_as_in_datasets(tmp_path, option):
+    rows, name = [{"prompt": "café", "answer": "a"}], "a.json" if "field" in option else "a.csv"
+    both = json.dumps({"notes": [{"prompt": "no"}], "data": rows}), "prompt,answer\ncafé,a\n"
+    (tmp_path / name).write_text(both[name == "a.csv"], encoding="latin-1")
+    card = f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n  {option}\n---\n"
+    (tmp_path / "README.md").write_text(card)
+    assert read(tmp_path) == datasets.load_dataset(str(tmp_path), split="train").to_list() == rows
+    shards = Opener(SourceSpec(str(tmp_path)), "train", {"prompt"})._repository(str(tmp_path), None)
+    assert [record for shard in shards for _, record in shard.records] == rows

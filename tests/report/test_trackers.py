@@ -35,7 +35,8 @@ LOGGED = [(1, 0.125), (2, 0.25), (3, 0.375), (2, 0.5), (2, 0.625), (3, 0.75)]
 
 def run_and_resume(name, folder):
     for lr, entries in ((0.1, LOGGED[:4]), (0.2, LOGGED[4:])):
-        tracking = Trackers([name], folder, "my run", {"lr": lr, "stop": None})
+        earlier = [{"training_iteration": 1, "evaluation/pass@1": 0.125}] if lr == 0.2 else []
+        tracking = Trackers([name], folder, "my run", {"lr": lr, "stop": None}, earlier)
         for iteration, value in entries:
             tracking.log(iteration, {"reward": value, "evaluation/pass@1": value, "a//b (c)": 1})
         tracking.close()
@@ -77,13 +78,12 @@ def wandb_history(path):
             yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
-def test_wandb_records_offline_under_one_id(tmp_path, said):
+def test_a_resumed_offline_wandb_run_is_one_record(tmp_path, said):
     run_and_resume("wandb", tmp_path / "run")
     assert said() == []
-    files = sorted((tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb"))
-    rows = [row for file in files for row in wandb_history(file)]
-    assert [(row["training_iteration"], row["evaluation/pass@1"]) for row in rows] == LOGGED
-    assert len({file.name for file in files}) == 1
+    (file,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    rows = [(row["training_iteration"], row["evaluation/pass@1"]) for row in wandb_history(file)]
+    assert rows == [LOGGED[0], *LOGGED[4:]]
 
 
 @pytest.mark.parametrize("when", ["start", "log", "close"])

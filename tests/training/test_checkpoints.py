@@ -179,7 +179,7 @@ def test_a_wrong_or_damaged_checkpoint_is_named(build, tmp_path):
     next(saved.rglob("*.safetensors")).write_bytes(b"cut short")
     with pytest.raises(InputError, match="damaged"):
         algorithm.restore_from_path(saved)
-    (saved / "checkpoint.json").write_text(json.dumps({"format_version": 2}))
+    (saved / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(InputError, match="Upgrade"):
         algorithm.restore_from_path(saved)
 

@@ -7,9 +7,10 @@ import pytest
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ruamel.yaml import YAML
 
 from learner import GRPO, GRPOConfig
-from learner.settings import config_files
+from learner.settings import config_files, yaml_text
 from learner.settings.foreign import FOREIGN
 from learner.settings.keys import Trait
 from learner.settings.validation import KEYS, Settings, keys_with
@@ -205,3 +206,30 @@ def test_resuming_holds_a_run_to_exactly_the_keys_that_are_not_free():
     assert changed == set(KEYS) - set(keys_with(Trait.MAY_CHANGE))
     assert {"model_id", "seed", "beta"} <= changed
     assert not {"lr", "iterations", "num_learners"} & changed
+
+
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}\n" for n in range(12)
+)
+ALIASES = f"a: &a [{'1,' * 20_000}]\nb: [{'*a,' * 25_000}]"
+
+
+@pytest.mark.parametrize(
+    "text", [MERGES, ALIASES, f"stop: [{'a,' * 500_000}]"], ids=["merges", "aliases", "list"]
+)
+def test_yaml_that_stands_for_too_many_values_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match="100,000 values"):
+        from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: [1e-3, 0x1f, 0o17, 017, 1_000, .inf, no, On, ~, '1', !!str 2, 2020-01-02, 1:30, -]",
+        "a: &a {x: 1, y: [2]}\nb: {<<: *a, x: 3}\nc: *a",
+        '---\na: |\n  one\n  two\nb: >-\n  three\n  four # five\nc: "\\u00e9\\n"\n...\n',
+        "a: https://judge.invalid:80/v1\nb: [file.py:name, {fn: file.py:name}]\nc:\nd: 'é😀'",
+    ],
+)
+def test_yaml_is_read_as_ruamel_reads_it(text):
+    assert yaml_text.load(text) == YAML(typ="safe", pure=True).load(text)

@@ -1,11 +1,13 @@
-"""What the records can carry, though no feature makes it yet."""
+"""What the records carry from runners to learners."""
 
 import copy
+import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from env_runners.outlines import Outline
 from env_runners.prompts.row import Row
 from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.losses import LOSSES
@@ -66,3 +68,14 @@ def test_each_token_has_an_advantage_of_its_own():
     logprobs = tiny.own_logprobs(model, sample.ids, sample.trained)
     (-0.5 * (logprobs[0] - 3 * logprobs[2])).backward()
     assert tiny.relative_error(recorder.gradients[0], tiny.gradient(model)) < 1e-5
+
+
+def test_what_the_driver_hears_of_a_group_does_not_grow_with_its_tokens():
+    def size(tokens):
+        said = [{"role": "assistant", "content": "x" * tokens}]
+        episodes = [Episode([path(range(tokens), range(9, tokens))], said, "terminated")] * 2
+        scores = Scores([1.0, 0.0], {}, {}, extras={"reasoning": [said, said]})
+        group = Group(Task(0, 0, Row("", {}, ""), 2, Sampling(4)), "", episodes, scores, tokens)
+        return len(pickle.dumps(Outline.of(group)))
+
+    assert size(300) == size(30_000) < 1000

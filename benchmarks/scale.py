@@ -1,0 +1,189 @@
+"""The real driver against hundreds of stand-in actors. docs/clusters.md has the figures."""
+
+import argparse
+import logging
+import random
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
+from typing import Any, NamedTuple
+from unittest import mock
+
+import psutil
+import ray
+from loky import ProcessPoolExecutor
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+from benchmarks.figures import print_table
+from benchmarks.stand_ins import Handle, Host, Learner, Pace, Runner
+from learner import GRPOConfig
+from learner.driver.learner_group import GRPOLearnerGroup
+from learner.driver.machine import State
+from learner.driver.runner_group import GRPORunnerGroup
+from learner.worker.learner import GRPOLearner
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HOSTS = 4
+RESTARTING = 1 / 20  # of the runners, at any time
+# Round figures for a small model on a large card, in tokens a second.
+SEQUENCE, ENGINE, LEARNER = 80, 4_000, 16_000
+RESTART_S = 240
+
+
+class Scenario(NamedTuple):
+    staleness: int = 2
+    restarts: bool = False
+    length: int = 8_000
+    chunks: int = 1
+    runners: int = 256
+    learners: int = 64
+    groups: int = 4096
+    speed_up: float = 20  # The driver's own time isn't sped up, so it weighs that much more.
+    warm_up: int = 2
+    iterations: int = 5
+
+    @property
+    def pace(self) -> Pace:
+        """Shorter completions come more slowly, so that an iteration takes as long."""
+        rates = (rate * self.speed_up * self.length / 8_000 for rate in (SEQUENCE, ENGINE, LEARNER))
+        return Pace(self.length, 0.5, *rates, RESTART_S / self.speed_up, self.chunks)
+
+
+SCENARIOS = {
+    "staleness 2": Scenario(),
+    "restarts at staleness 2": Scenario(restarts=True),
+    "staleness 0": Scenario(0, warm_up=1, iterations=2),
+    "restarts at staleness 0": Scenario(0, restarts=True, warm_up=1, iterations=2),
+    "staleness 8": Scenario(8, warm_up=4),
+    "an eighth of the tokens": Scenario(length=1_000),
+    "64 chunks of weights": Scenario(chunks=64, iterations=2),
+}
+
+
+@contextmanager
+def standing_in(pace: Pace) -> Iterator[None]:
+    """All that changes in the driver is how its actors are made and killed."""
+    hosts, kill = [Host.remote() for _ in range(HOSTS)], ray.kill
+
+    class Runners(GRPORunnerGroup):
+        def _make_worker(self, *, worker_index: int, **_: Any) -> Handle:
+            own = pace if worker_index - 1 in self._runners else pace._replace(restart_s=0)
+            self._runners[worker_index - 1] = handle = Handle(hosts, Runner, own)
+            return handle
+
+    class Learners(GRPOLearnerGroup):
+        def __init__(self, config: Any, spec: Any, reservation: Any) -> None:
+            self.config, self._learner, self._is_shut_down = config, None, False
+            self._workers = [
+                Handle(hosts, Learner, pace, not n) for n in range(config.num_learners)
+            ]
+            self.info = self.call(GRPOLearner.describe)[0]
+
+    with (
+        mock.patch("learner.driver.workers.GRPORunnerGroup", Runners),
+        mock.patch("learner.driver.workers.GRPOLearnerGroup", Learners),
+        mock.patch("ray.kill", Handle.kill),
+    ):
+        yield
+    for host in hosts:
+        kill(host)
+
+
+@contextmanager
+def killing(runners: GRPORunnerGroup, every_s: float) -> Iterator[None]:
+    over, rng = threading.Event(), random.Random(0)
+
+    def kill() -> None:
+        while not over.wait(every_s):
+            runners._runners[rng.choice(runners.working)].kill()
+
+    (thread := threading.Thread(target=kill)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def score(completions: list[str]) -> list[float]:
+    return [0.0] * len(completions)
+
+
+def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
+    """Means over the iterations that follow the warm-up."""
+    with ExitStack() as stack:
+        stack.enter_context(standing_in(pace := scenario.pace))
+        config = GRPOConfig().training(
+            model_id=model_id,
+            dataset=[{"question": f"What is {n} + 1?"} for n in range(50_000)],
+            rewards=[score],
+            prompts_per_iteration=scenario.groups,
+            max_completion_length=4 * scenario.length,
+            max_staleness=scenario.staleness,
+            num_env_runners=scenario.runners,
+            num_learners=scenario.learners,
+            num_cpus_per_env_runner=0.001,
+            num_cpus_per_learner=0.001,
+            output_dir=stack.enter_context(tempfile.TemporaryDirectory()),
+            checkpoint_interval=None,
+            iterations=1000,
+        )
+        algorithm = config.build_algo()
+        stack.callback(algorithm.stop)
+        stack.callback(setattr, algorithm._driver, "state", State.LOST)  # It has nothing to save.
+        if scenario.restarts:
+            every_s = pace.restart_s / (RESTARTING * scenario.runners)
+            stack.enter_context(killing(algorithm.env_runner_group, every_s))
+        before = [algorithm.train() for _ in range(scenario.warm_up)][-1]
+        cpu, start = time.process_time(), time.monotonic()
+        results = [algorithm.train() for _ in range(scenario.iterations)]
+        cpu, seconds = time.process_time() - cpu, time.monotonic() - start
+        memory = psutil.Process().memory_info()
+    count = len(results)
+    return {
+        "Seconds": seconds / count,
+        "Million tokens a second": sum(r["completions/tokens"] for r in results) / seconds / 1e6,
+        "Driver's CPU seconds": cpu / count,
+        "Driver's MiB": (memory.rss - memory.shared) / 2**20,
+        "Learners idle": 1 - fmean(r["compute/learner_s"] for r in results) * count / seconds,
+        "Runners lost": (results[-1]["recoveries"] - before["recoveries"]) / count,
+    }
+
+
+def _in_a_new_driver(name: str, model_id: str) -> dict[str, float]:
+    logging.getLogger("cohort").addHandler(logging.NullHandler())
+    ray.init(address="local", num_gpus=0, include_dashboard=False, log_to_driver=False)
+    try:
+        return simulate(SCENARIOS[name], model_id)
+    finally:
+        ray.shutdown()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=f"by default all of {list(SCENARIOS)}")
+    names = parser.parse_args().scenarios or SCENARIOS
+    with tempfile.TemporaryDirectory() as folder:
+        (tokenizer := AutoTokenizer.from_pretrained(TOKENIZER)).save_pretrained(folder)
+        sizes = {
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        }
+        config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=40_000, **sizes)
+        LlamaForCausalLM(config).save_pretrained(folder)
+
+        def row(name: str) -> dict[str, str]:
+            with ProcessPoolExecutor(1) as pool:
+                figures = pool.submit(_in_a_new_driver, name, folder).result()
+            return {"Scenario": name} | {key: f"{value:.3g}" for key, value in figures.items()}
+
+        print_table(map(row, names))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""Runners and learners that only take time, many to a process, behind handles that act as Ray's.
+
+Their calls, reports and groups go through Ray as real ones do.
+"""
+
+import asyncio
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+
+from env_runners.outlines import Outline, Report
+from env_runners.records import Lot, Task
+from env_runners.runner import EngineInfo
+from learner.core.tally import Summary
+from learner.records import LearnerInfo, Order
+from learner.worker.learner import TALLIES
+from rewards.records import Scores
+
+PROMPT = 200  # tokens
+TICK_S = 0.05
+
+
+class Pace(NamedTuple):
+    """Tokens are per second of the simulation."""
+
+    mean_length: int
+    sigma: float  # of the lengths' logarithm
+    sequence_tokens: float  # the most that one completion grows by
+    engine_tokens: float  # and all of a runner's together
+    learner_tokens: float
+    restart_s: float
+    chunks: int  # of weights
+
+
+def _outline(task: Task, pace: Pace, version: int) -> Outline:
+    rng, size, limit = np.random.default_rng(task.seed), task.size, task.sampling.max_tokens
+    drawn = rng.lognormal(np.log(pace.mean_length) - pace.sigma**2 / 2, pace.sigma, size)
+    lengths, rewards = tuple(drawn.clip(1, limit).astype(int).tolist()), rng.random(size).tolist()
+    return Outline(
+        task.part,
+        "",
+        Scores(rewards, {"score": rewards}, {"score": 0}),
+        rewards=tuple(rewards),
+        env_rewards=(None,) * size,
+        endings=("terminated",) * size,
+        cut=tuple(length == limit for length in lengths),
+        lengths=lengths,
+        turn_lengths=tuple((length,) for length in lengths),
+        turn_rewards=((),) * size,
+        turns=size,
+        invalid_actions=0,
+        tool_errors=0,
+        env_failure="",
+        token_limit=limit,
+        tokens=sum(lengths) + size * PROMPT,
+        stem=PROMPT,
+        branches=lengths,
+        version_sum=version * sum(lengths),
+        oldest_version=version,
+    )
+
+
+class Runner:
+    """All its completions grow at one rate, which falls once there are too many."""
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace, self._node = pace, ray.get_runtime_context().get_node_id()
+        self._grown, self._clock, self._busy_s = 0.0, time.monotonic(), 0.0
+        self._ends: list[float] = []  # of the completions in hand, as values of `_grown`
+        self._lots: list[tuple[float, dict[int, Outline]]] = []
+        self._finished: asyncio.Queue[Any] = asyncio.Queue()
+        self._version, self._paused = 0, True
+
+    def tick(self) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        if self._ends and not self._paused:
+            rate = min(self._pace.sequence_tokens, self._pace.engine_tokens / len(self._ends))
+            self._grown += rate * (self._clock - before)
+            self._busy_s += self._clock - before
+            del self._ends[: bisect_right(self._ends, self._grown)]
+            while self._lots and self._lots[0][0] <= self._grown:
+                self._finished.put_nowait(self._lots.pop(0)[1])
+
+    async def start(self, spec: Any) -> EngineInfo:
+        await asyncio.sleep(self._pace.restart_s)
+        return EngineInfo("stand-in", "which only takes time", torch.float32, True)
+
+    async def begin(self, lots: list[Lot]) -> None:
+        self.tick()
+        for lot in lots:
+            outlines = {t: _outline(task, self._pace, self._version) for t, task in lot.items()}
+            ends = [self._grown + n for outline in outlines.values() for n in outline.lengths]
+            self._ends = sorted(self._ends + ends)
+            self._lots = sorted([*self._lots, (max(ends), outlines)], key=lambda pair: pair[0])
+
+    async def sample(self, wait_s: float) -> tuple[Report, Any, Any]:
+        """A group takes a byte for each token in the object store, and its rollout a quarter."""
+        if isinstance(outlines := await self._finished.get(), Exception):
+            raise outlines
+        busy_s, self._busy_s = self._busy_s, 0.0
+        groups = {t: np.zeros(sum(outline.lengths), np.uint8) for t, outline in outlines.items()}
+        rollouts = {
+            ticket: ({"completions": [{"text": "x" * (n // 4)} for n in outline.lengths]}, {})
+            for ticket, outline in outlines.items()
+        }
+        return Report(True, busy_s, busy_s, self._node, outlines), groups, rollouts
+
+    async def on_engine(self, method: Any, *args: Any) -> None:
+        self.tick()
+        if self._paused and method.__name__ == "finish_weights":
+            self._version = args[0]
+        self._paused = method.__name__ != "finish_weights"
+
+    async def cancel(self) -> None:
+        self._ends, self._lots = [], []
+        self._finished.put_nowait({})
+
+    stop = cancel
+
+    def die(self) -> None:
+        self._finished.put_nowait(RuntimeError("it was killed"))
+
+
+class Learner:
+    def __init__(self, pace: Pace, first: bool) -> None:
+        self._pace, self._first = pace, first
+
+    async def describe(self) -> LearnerInfo:
+        return LearnerInfo(None, torch.float32, {})
+
+    async def receive(self, order: Order) -> None:
+        picks = [pick for picks in order.minibatches for pick in picks]
+        lots = {reference: await reference for reference in {pick.groups for pick in picks}}
+        self._tokens = sum(
+            len(lots[pick.groups][pick.ticket]) * len(pick.episodes) / len(pick.weights)
+            for pick in picks
+        )
+
+    async def update_received(self) -> dict[str, Any]:
+        await asyncio.sleep(seconds := self._tokens / self._pace.learner_tokens)
+        return {TALLIES: {"seconds": Summary(seconds, 1, 0, seconds, seconds)}}
+
+    async def open_stream(self, select: Any, broadcast: bool) -> None:
+        self._left = self._pace.chunks if self._first else 0
+
+    async def next_chunk(self) -> list[Any]:
+        self._left -= 1
+        return [ray.put(b"")] if self._left >= 0 else []
+
+
+@ray.remote(num_cpus=0, max_concurrency=10_000)
+class Host:
+    def __init__(self) -> None:
+        self._living: dict[int, Any] = {}
+        self._born: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._ticker = asyncio.ensure_future(self._tick())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for one in self._living.values():
+                if isinstance(one, Runner):
+                    one.tick()
+
+    async def add(self, number: int, kind: type, *args: Any) -> None:
+        self._living[number] = kind(*args)
+        self._born[number].set()
+
+    async def call(self, number: int, name: str, *args: Any) -> Any:
+        await self._born[number].wait()
+        if number not in self._living:
+            raise RuntimeError("it was killed")
+        return await getattr(self._living[number], name)(*args)
+
+    async def kill(self, number: int) -> None:
+        if isinstance(one := self._living.pop(number, None), Runner):
+            one.die()
+
+
+@dataclass(frozen=True)
+class _Method:
+    call: Any
+    number: int
+    name: str
+
+    def options(self, num_returns: int, **_: Any) -> "_Method":
+        return replace(self, call=self.call.options(num_returns=num_returns))
+
+    def remote(self, *args: Any) -> Any:
+        return self.call.remote(self.number, self.name, *args)
+
+
+class Handle:
+    _numbers = count()
+
+    def __init__(self, hosts: list[Any], kind: type, *args: Any) -> None:
+        self._number = next(self._numbers)
+        self._host = hosts[self._number % len(hosts)]
+        self._host.add.remote(self._number, kind, *args)
+
+    def __getattr__(self, name: str) -> _Method:
+        return _Method(self._host.call, self._number, name)
+
+    def kill(self) -> None:
+        self._host.kill.remote(self._number)
