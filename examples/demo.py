@@ -15,8 +15,8 @@ config = GRPOConfig.from_yaml(Path(__file__).with_name("sums.yaml"))
 algo = config.training(output_dir=run, seed=seed).build_algo()
 
 
-def show_accuracy(when):
-    accuracy = algo.evaluate()["reward"]
+def show_accuracy(when, evaluation):
+    accuracy = evaluation["reward"]
     print(f"\nHeld-out accuracy {when}: {accuracy:.2f}")
     rollouts = run / "rollouts" / f"{algo.iteration:06}-evaluation.jsonl"
     for group in map(json.loads, rollouts.read_text().splitlines()[:4]):
@@ -26,7 +26,7 @@ def show_accuracy(when):
     return accuracy
 
 
-before = show_accuracy("before training")
+before = show_accuracy("before training", algo.evaluate())
 while algo.iteration < algo.iterations:
     result = algo.train()
     print(
@@ -34,6 +34,6 @@ while algo.iteration < algo.iterations:
         f"length {result['completions/mean_length']:.1f}  {result['step_time']:.1f} s",
         flush=True,
     )
-after = show_accuracy("after training")
+after = show_accuracy("after training", result["evaluation"])
 algo.stop()
 print(f"Accuracy went from {before:.2f} to {after:.2f}. The model is in {run}/model")

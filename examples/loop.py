@@ -9,13 +9,13 @@ def brevity(completions):
     return [-len(text) / 1000 for text in completions]
 
 
-config = GRPOConfig.from_yaml(sys.argv[1])
+config = GRPOConfig.from_yaml(sys.argv[1]).evaluation(evaluation_interval=10)
 algo = config.training(rewards=[*config.rewards, brevity], output_dir="runs/loop").build_algo()
 best = algo.evaluate()["reward"]
 while algo.iteration < algo.iterations:
     result = algo.train()
-    if algo.iteration % 10 == 0 or result["done"]:
-        reward = algo.evaluate()["reward"]
+    if "evaluation" in result:
+        reward = result["evaluation"]["reward"]
         print(f"iteration {algo.iteration}: held-out reward {reward:.3f}")
         if reward <= best:
             break

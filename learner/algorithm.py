@@ -56,6 +56,7 @@ class GRPO(Algorithm):
         logging.getLogger("ray.rllib").setLevel(config.log_level or "WARN")
         self.callbacks = [callback() for callback in force_list(config.callbacks_class)]
         self.evaluation_config = config
+        self._evaluated: dict[str, float] = {}  # the latest evaluation
         self._set_up_metrics()
         settings, self._figures = config.settings(), Figures(self.metrics)
         folder = self._trial_folder(settings.output_dir)
@@ -83,14 +84,32 @@ class GRPO(Algorithm):
                 driver.send_weights()
 
     def step(self) -> dict[str, Any]:
+        start = self._evaluate_first()
         self._driver.run(self._iterate, trains=True)
         self._workers.failures.reached(self.iteration)
-        return self._figures.result() | {"done": self.iteration >= self.iterations}
+        # Tune refuses a result that lacks the metric which it goes by.
+        carried = {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
+        done = self.iteration >= self.iterations
+        return self._figures.result() | start | carried | {"done": done}
+
+    def _evaluate_first(self) -> dict[str, Any]:
+        settings = self._plan.settings
+        if settings.eval_on_start and self.iteration == 0:
+            self._keeper.add_start(metrics := self.evaluate())
+            return {"evaluation_on_start": metrics}
+        every = settings.evaluation_interval or 1
+        if self._storage and not self._evaluated and (self.iteration + 1) % every:
+            self.evaluate()
+        return {}
 
     def _iterate(self) -> None:
+        settings = self._plan.settings
         try:
             self.training_step()
-            if (every := self._plan.settings.evaluation_interval) and self.iteration % every == 0:
+            due = (
+                settings.evaluation_interval and self.iteration % settings.evaluation_interval == 0
+            )
+            if due or (self.iteration == self.iterations and settings.evaluates_at_end):
                 self._figures.log(self._evaluate(), "evaluation")
         finally:
             self._driver.record()
@@ -111,6 +130,8 @@ class GRPO(Algorithm):
         metrics, sets = evaluation.evaluate(self._plan, sampler, diagnoses, self.iteration)
         metrics |= self._driver.compare_with_teacher(sets)
         self._keeper.add_evaluation(self.iteration, sets)
+        self._keeper.keep_if_best(self.learner_group, self.iteration, metrics)
+        self._evaluated = metrics | {"training_iteration": self.iteration}
         self._callback("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=metrics)
         return metrics
 
@@ -138,6 +159,7 @@ class GRPO(Algorithm):
     def restore_from_path(self, path: Address, *, filesystem: fs.FileSystem | None = None) -> None:
         """Takes weights, optimizer and position from a checkpoint. This config's keys hold."""
         self._driver.restore(Checkpoint.open(Folder.at(path, filesystem)))
+        self._evaluated = {}
         self._callback("on_checkpoint_loaded")
 
     @classmethod
@@ -150,6 +172,7 @@ class GRPO(Algorithm):
         stored = Checkpoint.open(Folder.at(path, filesystem))
         # The run that wrote it keeps its folder, and its trackers, to itself.
         own: dict[str, Any] = {"output_dir": None, "checkpoint_dir": None, "report_to": []}
+        own |= {} if keys.get("output_dir") else {"metric_for_best_model": None}
         values = stored.settings | own | keys | {"_commits": stored.commits}
         algorithm = cls(config=cls.get_default_config().update_from_dict(values))
         try:

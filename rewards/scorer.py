@@ -78,7 +78,7 @@ class Scorer:
     ) -> list[Outcome]:
         """One outcome for the group or, if that fails, one for each completion."""
         self._stop_if_hopeless(function)
-        outcomes = [self._call(function, worker, request, notes)]
+        outcomes = [self._call(function, worker, request)]
         if failure := outcomes[0].failure:
             report = f"Reward {function.reward.name}, on {request.origin}, {failure}"
             if strict:
@@ -91,25 +91,18 @@ class Scorer:
                     )
                 function.last_failure = report
             singly = (replace(request, completions=[one]) for one in request.completions)
-            outcomes = [self._call(function, worker, one, notes) for one in singly]
+            outcomes = [self._call(function, worker, one) for one in singly]
         with self._lock:
             function.recent.append(sum(bool(o.failure) for o in outcomes) / len(outcomes))
         self._stop_if_hopeless(function)
         return outcomes
 
-    def _call(
-        self, function: _Function, worker: Worker, request: RewardRequest, notes: list[str]
-    ) -> Outcome:
+    def _call(self, function: _Function, worker: Worker, request: RewardRequest) -> Outcome:
         reward = function.reward
         outcome = worker.call(reward, request, function.format, self._timeout_s)
         if form := outcome.call_again_as:
-            with self._lock:
-                if form == "messages" and function.format != form:
-                    function.format = form
-                    notes.append(
-                        f"Reward {reward.name} used a string as a list of messages, so it was "
-                        "called again with messages, and gets them from now on."
-                    )
+            if form == "messages":
+                function.format = form
             outcome = worker.call(reward, request, form, self._timeout_s)
         if outcome.mistake:
             raise InputError(f"Reward {reward.name}, on {request.origin}, {outcome.mistake}")

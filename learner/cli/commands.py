@@ -28,7 +28,7 @@ def main() -> None:
 def _command(function: Callable[..., None]) -> click.Command:
     """A mistake ends with one message and status 2, and any other failure with status 1."""
 
-    @main.command()
+    @main.command(function.__name__.rstrip("_"))
     @click.option("-v", "--verbose", is_flag=True, help="Show libraries' output and tracebacks.")
     @wraps(function)
     def run(verbose: bool, **arguments: Any) -> None:
@@ -99,6 +99,14 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
     from learner.cli import running
 
     running.evaluate(terminal, values)
+
+
+@_with_config
+def import_(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
+    """Print a TRL YAML file, or a verl script, as a Cohort config."""
+    from learner.cli.importing.command import imported
+
+    terminal.say(imported(config, overrides))
 
 
 @_command

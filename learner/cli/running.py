@@ -57,22 +57,27 @@ def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
         while algorithm.iteration < total:
             result = algorithm.train()
             times.append(result["step_time"])
+            if start := result.get("evaluation_on_start"):
+                terminal.say("  ".join([f"iteration 0/{total}", *_headlines(start)]))
             terminal.say(progress_line(result, total, fmean(times) * (total - algorithm.iteration)))
             bar.update(algorithm.iteration - bar.n)
 
 
-def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
+def _headlines(evaluated: dict[str, float]) -> list[str]:
     def shown(key: str) -> bool:
         return key.rpartition("/")[2] in HEADLINES and "data_source/" not in key
 
-    evaluated = result.get("evaluation", {})
+    return [f"eval {key} {value:.3f}" for key, value in evaluated.items() if shown(key)]
+
+
+def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
     parts = [
         f"iteration {result['training_iteration']}/{total}",
         *([f"{key} {result[key]:.3f}" for key in HEADLINES if key in result] or ["no reward"]),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
         f"{tqdm.format_interval(seconds_left)} left",
-        *(f"eval {key} {value:.3f}" for key, value in evaluated.items() if shown(key)),
+        *_headlines(result.get("evaluation", {})),
     ]
     return "  ".join(parts)
 

@@ -16,6 +16,7 @@ from env_runners.prompts.messages import show
 from env_runners.prompts.row import Shard
 from learner.data.objects import read_objects
 from learner.data.text_files import read_csv, read_json
+from learner.settings.config_files import is_file_list
 from rewards.errors import InputError
 from rewards.user_code.loading import is_reference, load
 
@@ -29,7 +30,7 @@ _READING_OPTIONS = (
     *("skiprows", "skipfooter", "nrows", "comment", "quotechar", "quoting", "escapechar"),
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FORMS = "a file, a folder, a Hub id, `file.py:function`, a Dataset or a list of rows"
+_FORMS = "a file or several, a folder, a Hub id, `file.py:function`, a Dataset or a list of rows"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Opener:
 
     def shards(self, key: str) -> Iterable[Shard]:
         source, name, folder = self.spec.source, key, Path.cwd()
+        if is_file_list(source):
+            several = (replace(self, spec=replace(self.spec, source=one)) for one in source)
+            return (shard for opener in several for shard in opener.shards(key))
         if isinstance(source, (str, Path)) and is_reference(str(source)):
             source, name, folder = load(str(source)), Path(source).name, Path(source).parent
         elif isinstance(source, (str, Path)):

@@ -1,6 +1,7 @@
 """Mean reward and pass@k on held-out prompts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -9,6 +10,7 @@ from env_runners.records import Dropped
 from learner.driver.sampler import Sampler
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
+from learner.plan.criterion import pass_ks
 from learner.plan.plan import Plan
 from learner.records import Sampled
 from learner.settings.validation import Settings
@@ -38,6 +40,8 @@ def evaluate(
         figures = _measure(outlines, settings) | source_metrics(outlines) | counts
         figures |= logged_metrics(outlines, figures)
         diagnoses.relay_notes(outlines)
+        if figures.get("pass@1") == 0 and (note := _out_of_reach(outlines, settings)):
+            diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics | _overall(metrics, plan), groups
 
@@ -55,6 +59,22 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+def _graded(group: Outline, settings: Settings) -> Sequence[float | None]:
+    return group.scores.by_function[name] if (name := settings.pass_reward) else group.rewards
+
+
+def _out_of_reach(groups: list[Outline], settings: Settings) -> str | None:
+    """If all scores are the same and none is positive, the model may simply be failing."""
+    scores = {score for g in groups for score in _graded(g, settings) if score is not None}
+    if len(scores) == 1 and max(scores) <= 0:
+        return None
+    return (
+        f"pass@k is 0, since no {settings.pass_reward or 'reward'} reached pass_threshold "
+        f"({settings.pass_threshold:g}); the highest was {max(scores):.3g}. If that is a right "
+        "answer's, lower pass_threshold, or set pass_reward to the function that checks answers."
+    )
+
+
 def _measure(groups: list[Outline], settings: Settings) -> dict[str, float]:
     size = settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
@@ -62,11 +82,10 @@ def _measure(groups: list[Outline], settings: Settings) -> dict[str, float]:
     for group in groups:
         if rewards := [reward for reward in group.rewards if reward is not None]:
             by_prompt.setdefault("reward", []).append(fmean(rewards))
-        name = settings.pass_reward
-        scores = group.scores.by_function[name] if name else group.rewards
+        scores = _graded(group, settings)
         if any(score is not None for score in scores):
             passed = sum(score is not None and score >= settings.pass_threshold for score in scores)
-            for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+            for k in pass_ks(size):
                 by_prompt.setdefault(f"pass@{k}", []).append(pass_at(k, passed, size))
     metrics: dict[str, float] = {"prompts": len(groups)}
     for key, values in by_prompt.items():

@@ -20,7 +20,7 @@ from learner.storage import model_folder
 from learner.storage.checkpoints import Checkpoint, Draft
 from learner.storage.folder import Folder
 from learner.storage.rollouts import Entry
-from learner.storage.run_files import ADAPTER, MODEL, ROLLOUTS, read_metrics
+from learner.storage.run_files import ADAPTER, BEST, MODEL, ROLLOUTS, read_metrics, read_stamp
 from learner.storage.run_folder import RunFolder, stored_commits
 from learner.storage.tensor_files import Damaged
 from rewards.errors import InputError
@@ -60,6 +60,8 @@ class Keeper:
             self._modelled = self._folder.modelled()
         elif settings.checkpoint_dir or settings.report_to:
             raise InputError("checkpoint_dir and report_to need output_dir. Set that too.")
+        elif settings.metric_for_best_model:
+            raise InputError("metric_for_best_model needs output_dir, for best/. Set that too.")
         else:
             for key in ("checkpoint_interval", "save_total_limit"):
                 if getattr(settings, key) not in (0, None, getattr(Settings(), key)):
@@ -108,6 +110,24 @@ class Keeper:
             entries = [self._entry(group, set=name) for name in sets for group in sets[name]]
             self._scribe.write(f"{iteration:06}-evaluation.jsonl", entries)
 
+    def add_start(self, evaluated: dict[str, float]) -> None:
+        if self._folder:
+            self._trackers.log(0, line := {f"evaluation/{k}": v for k, v in evaluated.items()})
+            self._folder.set_start(line)
+
+    def keep_if_best(
+        self, learners: GRPOLearnerGroup, iteration: int, evaluated: dict[str, float]
+    ) -> None:
+        """The folder itself says what there is to beat, so that holds through any crash."""
+        if self._folder and (criterion := self._plan.criterion):
+            score, path = criterion.score(evaluated), self._folder.path / BEST
+            if criterion.beats(score, read_stamp(path)):
+                stamp = {"iteration": iteration, "score": score, "criterion": criterion._asdict()}
+                self.save_model(Folder.at(path), learners, **stamp)
+                logger.info(
+                    f"Iteration {iteration} is now in best/: {criterion.metric} {score:.3g}."
+                )
+
     def _entry(self, group: Sampled, advantages: Iterable[Advantage] = (), **labels: str) -> Entry:
         part = {"part": group.task.part} if self._plan.settings.mixture else {}
         means = [*map(mean_advantage, advantages, group.outline.turn_lengths)]
@@ -130,8 +150,7 @@ class Keeper:
             if model.spec.lora:
                 adapter = learners.fetch(learners.adapter())
                 model_folder.write_adapter(Folder.at(path / ADAPTER), model, adapter)
-            self.save_model(Folder.at(path / MODEL), learners)
-            self._folder.stamp_model(progress.iteration)
+            self.save_model(Folder.at(path / MODEL), learners, iteration=progress.iteration)
             self._modelled = progress.iteration
 
     def _checkpoint(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
@@ -177,10 +196,10 @@ class Keeper:
             shapes=learners.info.shapes,
         )
 
-    def save_model(self, folder: Folder, learners: GRPOLearnerGroup) -> None:
+    def save_model(self, folder: Folder, learners: GRPOLearnerGroup, **stamp: Any) -> None:
         activity.info("writing the model")
         chunks, plan = learners.fetch(learners.merged()), self._plan
-        model_folder.write_model(folder, plan.model, chunks, plan.settings.save_precision)
+        model_folder.write_model(folder, plan.model, chunks, plan.settings.save_precision, **stamp)
 
     def load(self, learners: GRPOLearnerGroup) -> Progress:
         """Brings learners to the last state. Without one, they must have just started."""

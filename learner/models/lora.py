@@ -42,7 +42,7 @@ def arguments(
     transposed = any(isinstance(layer, Conv1D) for layer in skeleton.modules())
     common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": transposed}
     if existing is not None:
-        return common | _continue(settings, existing)
+        return common | _continue(settings, skeleton, existing)
     if not settings.lora_rank:
         if settings.lora_alpha or settings.lora_target_modules:
             raise InputError("lora_alpha and lora_target_modules need lora_rank. Set that too.")
@@ -100,7 +100,7 @@ def weight_name(layer: Any) -> str:
     return str(getattr(layer, "parameter_name", "weight"))
 
 
-def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
+def _continue(settings: Settings, skeleton: Any, existing: dict[str, Any]) -> dict[str, Any]:
     from peft import LoraConfig
 
     used = [
@@ -118,12 +118,23 @@ def _continue(settings: Settings, existing: dict[str, Any]) -> dict[str, Any]:
     given = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_target_modules": "target_modules"}
     for key, name in given.items():
         ours, theirs = getattr(settings, key), existing[name]
-        same = set(ours) == set(theirs) if isinstance(ours, list) else ours in (None, theirs)
+        same = (
+            _same_layers(skeleton, ours, theirs)
+            if isinstance(ours, list)
+            else ours in (None, theirs)
+        )
         if not same:
             raise InputError(
-                f"{key} is {ours}, but the adapter in model_id has {theirs}. Remove it."
+                f"{key} is {ours}, but the adapter in model_id has {theirs!r:.300}. Remove it."
             )
     return {key: existing[key] for key in CARRIED if existing.get(key) is not None}
+
+
+def _same_layers(skeleton: Any, ours: list[str], theirs: list[str] | str) -> bool:
+    """An adapter may list each layer in full, or their kinds, or give a pattern."""
+    pattern = theirs if isinstance(theirs, str) else rf"(.*\.)?({'|'.join(map(re.escape, theirs))})"
+    adapted = {name for name in _adaptable(skeleton) if re.fullmatch(pattern, name)}
+    return set(ours) == set(theirs) or set(_targets(skeleton, ours)["target_modules"]) == adapted
 
 
 def stored_adapter(spec: ModelSpec) -> dict[str, torch.Tensor]:

@@ -15,6 +15,7 @@ from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
 from learner.plan.credit import Credit
+from learner.plan.criterion import Criterion
 from learner.plan.memory import Workload
 from learner.plan.parts import TaskPart, checked_rewards, within
 from learner.plan.recipe import Recipe
@@ -62,7 +63,7 @@ class Plan:
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
-        _ = training and (plan.recipe, plan.credit)
+        _ = training and (plan.recipe, plan.credit, plan.criterion)
         if teacher and plan.has_images:
             check_sight(teacher, model)
         rewarded = any(keys.is_rewarded for _, keys in given.values())
@@ -119,6 +120,11 @@ class Plan:
             for part in self.parts.values()
             for name, source in part.evaluation.items()
         }
+
+    @cached_property
+    def criterion(self) -> Criterion | None:
+        wanted = self.settings.metric_for_best_model
+        return Criterion.of(self.settings, self.parts, self.evaluation) if wanted else None
 
     @cached_property
     def recipe(self) -> Recipe:

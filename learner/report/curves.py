@@ -60,8 +60,15 @@ def curves(lines: Lines, budget: int) -> list[dict[str, Any]]:
 def _wanted(keys: list[str]) -> Iterator[tuple[int, Curve]]:
     for order, (pattern, chart, label, band) in enumerate(CHARTS):
         for key in keys:
-            if match := re.fullmatch(pattern, key):
+            if (match := re.fullmatch(pattern, key)) and not _is_lone_reward(key, keys):
                 yield order, Curve(match.expand(chart), key, match.expand(label), band)
+
+
+def _is_lone_reward(key: str, keys: list[str]) -> bool:
+    """Then its curve is that of the total."""
+    stem, found, _ = key.partition("rewards/")
+    rivals = (k for k in keys if k.startswith(stem + found) and k.endswith("/mean") and k != key)
+    return bool(found) and key.endswith("/mean") and f"{stem}reward" in keys and not any(rivals)
 
 
 def _trace(curve: Curve, lines: Lines, points: int) -> dict[str, Any]:
@@ -70,8 +77,10 @@ def _trace(curve: Curve, lines: Lines, points: int) -> dict[str, Any]:
     span = max(1, math.ceil(len(given) / points))
     spans = [given[start : start + span] for start in range(0, len(given), span)]
 
+    digits = 9 if curve.band == "range" else 5  # A ratio in fp32 is within 1e-5 of 1.
+
     def thin(combine: Callable[..., float], value: Callable[..., float]) -> list[float]:
-        return [float(f"{combine([value(line) for line in part]):.5g}") for part in spans]
+        return [float(f"{combine([value(line) for line in part]):.{digits}g}") for part in spans]
 
     trace = {"chart": curve.chart, "label": curve.label, "band": curve.band, "span": span}
     trace["x"] = [part[-1]["training_iteration"] for part in spans]

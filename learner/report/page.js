@@ -61,6 +61,40 @@ function showRuns() {
   byId("runs").append(table([several ? "Run" : "Model", "Iterations", "Reward, start → end", "Time"], rows));
 }
 
+function showComparisons() {
+  const interval = ({ mean, margin }, sign = "") => `${sign}${number(mean)}${margin === null ? "" : ` ± ${number(margin)}`}`;
+  const verdict = ({ mean, margin }) => (margin === null || Math.abs(mean) <= margin ? "within noise" : mean > 0 ? "better" : "worse");
+  const answer = ({ reward, reply }) => [make("div.role", `Reward ${number(reward)}`), make("div.text", reply)];
+  const all = runs.flatMap((run) =>
+    run.comparisons.map((one) => ({ ...one, name: [several && run.name, one.set].filter(Boolean).join(" · ") })),
+  );
+  const rows = all.map(({ name, prompts, iterations, before, after, change }) => [
+    `${name && `${name}, `}${plural(prompts, "prompt")}`,
+    iterations.map(count).join(" → "),
+    interval(before),
+    interval(after),
+    make("b", `${interval(change, change.mean > 0 ? "+" : "")}, ${verdict(change)}`),
+  ]);
+  const lists = all.flatMap((one) =>
+    ["won", "lost"].map((kind) => {
+      const { count: total, examples } = one[kind];
+      const cells = examples.map(([first, last]) => [[make("div.role", first.row), make("div.text", first.prompt)], answer(first), answer(last)]);
+      const title = `${one.name && `${one.name}: `}${plural(total, "prompt")} ${kind}`;
+      const cut = examples.length < total && note(`The ${count(examples.length)} that changed most.`);
+      return total && make(`details.${kind}`, [make("summary", title), cut, make("div.card.scroll", table(["Prompt", "Before", "After"], cells))]);
+    }),
+  );
+  const kept = runs.filter((run) => run.best.criterion).map(({ name, best }) =>
+    note(`${several ? `${name}: ` : ""}best/ holds iteration ${count(best.iteration)}, with ${best.criterion.metric} ${number(best.score)}.`),
+  );
+  byId("comparisons").hidden = !all.length;
+  byId("comparisons").append(
+    note("Held-out reward, with 95% confidence intervals. The change is measured prompt by prompt."),
+    make("div.card.scroll", table(["Held-out set", "Iterations", "Before", "After", "Change"], rows)),
+    make("div", [kept, lists]),
+  );
+}
+
 function showDiagnoses() {
   const cards = runs.flatMap((run) =>
     run.diagnoses.map(({ text, first, last, current }) => {
@@ -237,12 +271,14 @@ function completionView(completion, pattern) {
   const { calls, reward, rewards, advantage, length, cut, ending, versions, extras } = completion;
   const messages = ownMessages(completion);
   const turns = calls?.length ?? messages.filter((message) => message?.role === "assistant").length;
+  const logged = Object.entries(extras ?? {}).map(([name, value]) => [name, asText(value)]);
+  const isLong = ([, text]) => text.length > 60;
   const facts = [
     ...Object.entries(rewards ?? {}).map(([name, value]) => `${name} ${number(value)}`),
     plural(length ?? 0, "token"),
     turns > 1 && plural(turns, "turn"),
     versions?.length && `weights ${versions.join(", ")}`,
-    ...Object.entries(extras ?? {}).map(([name, value]) => `${name}: ${asText(value)}`),
+    ...logged.filter((extra) => !isLong(extra)).map(([name, text]) => `${name}: ${text}`),
   ];
   const warnings = [cut && "cut off", ending !== "terminated" && ending?.replaceAll("_", " ")];
   const views = messages.map((message) => messageView(message, pattern));
@@ -254,6 +290,7 @@ function completionView(completion, pattern) {
     ]),
     make("div.facts", [facts.map((fact) => fact && make("span", fact)), warnings.map((text) => text && make("span.warning", text))]),
     make("div.scroll", calls?.length ? withCalls(views, calls, calls.at(-1).reply + 1 - views.length) : views),
+    logged.filter(isLong).map(([name, text]) => make("details", [make("summary", name), make("div.text.scroll", text)])),
   ]);
 }
 
@@ -314,6 +351,7 @@ function showRollouts() {
 }
 
 showRuns();
+showComparisons();
 showDiagnoses();
 showCurves();
 showTime();

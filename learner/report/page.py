@@ -11,17 +11,19 @@ from string import Template
 from typing import Any
 
 from learner.monitoring.symptoms import FIRST, LATEST, symptoms
+from learner.report.comparison import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
 from learner.settings.config_files import read_file
-from learner.storage.run_files import CONFIG, read_metrics
+from learner.storage.run_files import BEST, CONFIG, read_metrics, read_stamp
 from rewards.errors import InputError
 
 MARK = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
 MAX_ROLLOUT_BYTES = 8_000_000
 MAX_POINTS = 150_000  # over all runs
+MAX_EXAMPLES = 300  # prompts won, and as many lost, likewise
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
@@ -29,7 +31,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     try:
         _refuse_other_file(output)
         found = find_runs(runs)
-        shown = [_describe(name, run, MAX_POINTS // len(found)) for name, run in found.items()]
+        shown = [_describe(name, run, len(found)) for name, run in found.items()]
         budget = min(MAX_ROLLOUT_BYTES, MAX_DATA_BYTES - len(encode(shown)))
         page = _render({"runs": shown, "rollouts": sample_rollouts(list(found.values()), budget)})
     except OSError as error:
@@ -55,7 +57,7 @@ def _refuse_other_file(output: Path) -> None:
         raise InputError(f"{output} exists and isn't a report. Choose another file with -o.")
 
 
-def _describe(name: str, run: Path, points: int) -> dict[str, Any]:
+def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
     settings = read_file(run / CONFIG)
     lines = [
         {key: value for key, value in line.items() if isinstance(value, int | float)}
@@ -68,7 +70,9 @@ def _describe(name: str, run: Path, points: int) -> dict[str, Any]:
         "settings": settings,
         "iterations": lines[-1]["training_iteration"] if lines else 0,
         "reward": [fmean(rewards[:ends]), fmean(rewards[-ends:])] if rewards else None,
-        "curves": curves(lines, points),
+        "curves": curves(lines, MAX_POINTS // runs),
+        "comparisons": before_and_after(run, MAX_EXAMPLES // runs),
+        "best": read_stamp(run / BEST),
         "seconds": time_spent(lines),
         "diagnoses": _diagnoses(lines, settings),
     }

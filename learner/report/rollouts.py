@@ -104,13 +104,18 @@ def _group(line: bytes, path: Path, number: int, images: dict[str, str]) -> dict
             images[value["file"]] = image
         return {key: shown(item) for key, item in value.items()}
 
+    iteration, _, kind = path.stem.partition("-")
+    group = shown(parse_group(line, path, number))
+    return group | {"iteration": int(iteration), "evaluation": bool(kind)}
+
+
+def parse_group(line: bytes, path: Path, number: int) -> dict[str, Any]:
     where = f"{path} line {number}"
     group = parse_line(line, "completions", list, where)
     for completion in group["completions"]:
         if not isinstance(completion, dict) or not isinstance(completion.get("messages"), list):
             raise InputError(f"{where} has a completion without messages. Remove that line.")
-    iteration, _, kind = path.stem.partition("-")
-    return shown(group) | {"iteration": int(iteration), "evaluation": bool(kind)}
+    return group
 
 
 def _image(folder: Path, name: str) -> str | None:

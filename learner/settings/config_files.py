@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +22,36 @@ TEXT_KEYS = keys_with(Trait.VERBATIM, Trait.PATH, Trait.FOLDER)
 PYTHON_MARK = "<from Python: "
 
 
-def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file's keys, with paths made absolute."""
-    path = Path(path)
+def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError("a config may be 1 MiB at most. Keep data in a file of its own")
-        text = path.read_text(encoding="utf-8-sig")
-        # Pasted from a web page. YAML would blame another line, or take it for part of a key.
-        if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
-            line = text.count("\n", 0, found.end()) + 1
-            raise InputError(f"line {line} has a no-break space where YAML needs a plain one")
-        values = yaml_text.load(text)
-        if not isinstance(values, dict):
-            raise InputError("a config must be lines of the form `key: value`")
+            raise InputError(
+                f"{path}: a config may be 1 MiB at most. Keep data in a file of its own"
+            )
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} isn't UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Can't read the config {path}: {error.strerror}.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        # Pasted from a web page. YAML would blame another line, or take it for part of a key.
+        if found := re.search(r"^( *| *-| *\w+:)\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            raise InputError(f"line {line} has a no-break space where YAML needs a plain one")
+        if not isinstance(values := yaml_text.load(text), dict):
+            raise InputError("a config must be lines of the form `key: value`")
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+    return values
+
+
+def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's keys, with paths made absolute."""
+    values = read_yaml(path := Path(path))
     check_version(values.pop("format_version", FORMAT_VERSION), path)
     with blaming(path):
         refuse_unknown(values, KEYS)
@@ -56,12 +66,17 @@ def check_version(version: Any, where: object) -> None:
         )
 
 
-def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
-    values = {}
+def split_arguments(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals:
             raise InputError(f"{argument!r} must have the form key=value.")
+        yield key, text
+
+
+def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for key, text in split_arguments(arguments):
         try:
             values[key] = text if key in TEXT_KEYS and text != "null" else yaml_text.load(text)
         except ValueError as error:
@@ -87,15 +102,23 @@ def _absolute(text: str, folder: Path, certain: bool) -> str:
     return os.path.normpath(path) if text.lower().endswith(suffixes) else text
 
 
+def is_file_list(source: Any) -> bool:
+    """Rather than a list of rows."""
+    listed = isinstance(source, list | tuple) and len(source) > 0
+    return listed and all(isinstance(one, str | Path) for one in source)
+
+
 def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) -> dict[str, Any]:
     def path(value: Any, certain: bool = False) -> Any:
         return change(os.fspath(value), certain) if isinstance(value, str | Path) else value
 
     def data(value: Any) -> Any:
+        if is_file_list(value):
+            return [*map(path, value)]
         if type(value) is not dict:
             return path(value)
         if "source" in value:
-            return value | {"source": path(value["source"])}
+            return value | {"source": data(value["source"])}
         return {name: data(source) for name, source in value.items()}
 
     def code(value: Any) -> Any:
@@ -156,7 +179,7 @@ def describe(settings: Settings) -> dict[str, Any]:
             return value
         if type(value) is dict:
             return {str(key): plain(item, rows) for key, item in value.items()}
-        if isinstance(value, list | tuple) and not rows:
+        if isinstance(value, list | tuple) and (not rows or is_file_list(value)):
             return [plain(item, rows) for item in value]
         return f"{PYTHON_MARK}{name_of(value) if callable(value) else type(value).__name__}>"
 

@@ -71,6 +71,7 @@ _NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
 _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
 _ONE_TURN = Ignored(lambda s: not (s.plays or s.tools), "none of env, tools and agent is set")
 _NO_EVALUATION = Ignored(lambda s: not s.can_evaluate, "eval_dataset isn't set")
+_NO_BEST = Ignored(lambda s: not s.metric_for_best_model, "metric_for_best_model isn't set")
 _OWN_ADVANTAGE = Ignored(lambda s: s.advantage_fn, "advantage_fn is set")
 _GDPO = Ignored(
     lambda s: s.multi_objective_aggregation == "normalize_then_sum" and not s.advantage_fn,
@@ -264,7 +265,15 @@ class Keys(BaseModel):
 
     # Evaluation
     evaluation_interval: Free[Natural | None] = None
-    """In iterations. Each uses the same prompts and seeds, and leaves training as it was."""
+    """In iterations. Each uses the same prompts and seeds, and leaves training as it was. A run
+    with an `eval_dataset` also evaluates after its last iteration, unless this is 0."""
+    eval_on_start: Free[bool] = False
+    """Evaluates before the first iteration too, so that the report can show before and after."""
+    metric_for_best_model: Free[Annotated[Text | None, Trait.VERBATIM]] = None
+    """One of an evaluation's metrics, such as `reward` or `pass@1`. The model that has done best by
+    it is [kept in `best/`](storage.md#the-best-model)."""
+    greater_is_better: Free[Annotated[bool | None, _NO_BEST]] = None
+    """By default true, unless that metric's name ends in `loss` or `kl`."""
     num_generations_eval: Own[Free[Annotated[Count, _NO_EVALUATION]]] = 1
     """Completions for each prompt."""
     eval_temperature: Own[
@@ -315,7 +324,8 @@ class Keys(BaseModel):
     startup_timeout_s: Free[Positive] = 1800.0
     """For getting resources, and for loading an engine."""
     max_failures: Free[Natural] = 3
-    """Recoveries in a row, with no new iteration between them."""
+    """Recoveries in a row, with no new iteration between them. Those of different runners, on
+    different tasks, don't add up."""
 
     # Run
     iterations: Free[Count | None] = None

@@ -13,6 +13,7 @@ from rewards.errors import InputError, blaming
 from rewards.secrets import masked
 
 KEYS = tuple(Keys.model_fields)
+SCHEDULING_EVALUATION = ("evaluation_interval", "eval_on_start", "metric_for_best_model")
 
 # Cohort's results rest on these, or they are secrets, which a stored config mustn't hold.
 FIXED_ENGINE_ARGS = {
@@ -95,6 +96,13 @@ class Settings(Keys):
             return any(part.can_evaluate for _, part in self.parts().values())
         return self.eval_dataset is not None or (self.plays and self.dataset is None)
 
+    @property
+    def evaluates_at_end(self) -> bool:
+        """An env can always be evaluated, so without held-out rows only if a key asks for it."""
+        held_out = any(part.eval_dataset is not None for _, part in self.parts().values())
+        asked = any(getattr(self, key) for key in SCHEDULING_EVALUATION)
+        return self.evaluation_interval != 0 and (held_out or asked)
+
     def parts(self) -> dict[str, tuple[float, Self]]:
         """Each one's weight and all its keys, in the order of their names. One, if no mixture."""
         if not self.mixture:
@@ -116,7 +124,8 @@ class Settings(Keys):
             shared = {key: getattr(self, key) for key in KEYS}
             if own.get("env", self.env) is None:  # The top level's are for the parts with an env.
                 shared |= {"env_config": {}, "env_actions": None}
-            return weight, self.parse(shared | own | {"mixture": {}, "evaluation_interval": None})
+            whole_runs = {key: Keys.model_fields[key].default for key in SCHEDULING_EVALUATION}
+            return weight, self.parse(shared | own | whole_runs | {"mixture": {}})
 
     def ignored(self) -> list[str]:
         """A warning for each key that is set in vain. A sweep over losses has such keys."""
@@ -146,8 +155,9 @@ class Settings(Keys):
                 f"minibatch_size is {size}, but must be a multiple of num_generations "
                 f"({self.num_generations}) that divides an iteration's {batch} completions."
             )
-        if not self.can_evaluate and self.evaluation_interval:  # which checks a mixture's parts
-            raise InputError("evaluation_interval is set, but eval_dataset isn't. Set that too.")
+        for key in () if self.can_evaluate else SCHEDULING_EVALUATION:  # It checks the parts too.
+            if getattr(self, key):
+                raise InputError(f"{key} is set, but eval_dataset isn't. Set that too.")
         if self.loss_type == "cispo" and self.epsilon_high is not None and self.epsilon_high < 1:
             raise InputError(
                 f"epsilon_high is {self.epsilon_high}, but under cispo it caps the ratio itself, "

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,7 +16,9 @@ import torch
 from env_runners.weights.chunks import Chunk, chunked
 from env_runners.weights.models import DTYPES
 from learner.models.source import GENERATION, ModelSource
+from learner.settings.config_files import FORMAT_VERSION
 from learner.storage.folder import Folder
+from learner.storage.run_files import STAMP, json_line
 from rewards.errors import InputError
 
 SHARD_BYTES = 2 << 30
@@ -79,8 +82,9 @@ def _serialise(chunk: Chunk) -> bytes:
 
 
 def write_model(
-    place: Folder, source: ModelSource, chunks: Iterable[Chunk], precision: str
+    place: Folder, source: ModelSource, chunks: Iterable[Chunk], precision: str, **stamp: Any
 ) -> None:
+    """`stamp` says what model it is, and appears only with the whole of it."""
     dtype = DTYPES[precision]
     with _writing(place, source) as (weights, others):
         files: dict[str, str] = {}
@@ -97,6 +101,8 @@ def write_model(
         config = copy.deepcopy(source.config)
         config.dtype = dtype
         config.save_pretrained(others)
+        if stamp:
+            (others / STAMP).write_bytes(json_line({"format_version": FORMAT_VERSION, **stamp}))
 
 
 def write_adapter(place: Folder, source: ModelSource, chunks: Iterable[Chunk]) -> None:

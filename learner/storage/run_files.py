@@ -8,7 +8,9 @@ from typing import Any
 from rewards.errors import InputError
 
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
-MODEL, ADAPTER, CHECKPOINTS, RECORD = "model", "adapter", "checkpoints", "cohort-run.json"
+MODEL, ADAPTER, BEST, CHECKPOINTS = "model", "adapter", "best", "checkpoints"
+RECORD = "cohort-run.json"
+STAMP = "cohort.json"  # in model/ and best/: which iteration it is from
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
@@ -19,6 +21,11 @@ def is_run(folder: Path) -> bool:
     """A user's own config may have the same name as the one that a run writes."""
     config = folder / CONFIG
     return config.is_file() and config.read_bytes().startswith(b"format_version:")
+
+
+def read_stamp(folder: Path) -> dict[str, Any]:
+    file = folder / STAMP
+    return parse_line(file.read_bytes(), "iteration", int, str(file)) if file.exists() else {}
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """`output_dir`: a run's config, metrics, rollouts, checkpoints and model."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,21 +15,23 @@ from learner.storage.checkpoints import SHARED, Checkpoint, Series
 from learner.storage.folder import Folder
 from learner.storage.run_files import (
     ADAPTER,
+    BEST,
     CHECKPOINTS,
     CONFIG,
     METRICS,
     MODEL,
     RECORD,
     ROLLOUTS,
+    STAMP,
     is_run,
     json_line,
     parse_line,
     read_metrics,
+    read_stamp,
 )
 from rewards.errors import InputError, blaming
 
 CHECKPOINTS_LOCK = ".checkpoints.lock"
-STAMP = "cohort.json"  # in model/: which iteration it is from
 
 
 def _lock(folder: Path, name: str, key: str) -> Any:
@@ -91,6 +92,12 @@ class RunFolder:
         elif address:
             with _reaching(folder), folder.probe():
                 pass
+        if (
+            settings.metric_for_best_model
+            and (path / BEST).exists()
+            and not read_stamp(path / BEST)
+        ):
+            raise InputError(f"output_dir: no run wrote {path / BEST}. Move it out of the way.")
         self.checkpoints = Series(folder, settings.output_dir)
         self._record = {"saved": False} | read_record(path) | {"trial": trial}
         self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
@@ -145,14 +152,14 @@ class RunFolder:
     def _write_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
         Folder.at(self.path).write(METRICS, b"".join(map(json_line, lines)))
 
+    def set_start(self, metrics: Mapping[str, Any]) -> None:
+        """The line of iteration 0. A run that starts again may have one."""
+        later = (line for line in read_metrics(self.path) if line["training_iteration"])
+        self._write_metrics([{"training_iteration": 0, **metrics}, *later])
+
     def modelled(self) -> int:
         """The iteration that model/ is of, or 0."""
-        stamp = self.path / MODEL / STAMP
-        return json.loads(stamp.read_bytes())["iteration"] if stamp.exists() else 0
-
-    def stamp_model(self, iteration: int) -> None:
-        stamp = {"format_version": config_files.FORMAT_VERSION, "iteration": iteration}
-        Folder.at(self.path / MODEL).write(STAMP, json.dumps(stamp).encode())
+        return int(read_stamp(self.path / MODEL).get("iteration", 0))
 
     def rewind(self, iteration: int) -> None:
         """Forgets later iterations, which are about to be run again."""

@@ -7,9 +7,11 @@ import re
 from typing import Annotated, Any
 
 import openai
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from rewards.builtin.judge_requests import Verdict, ask
 from rewards.errors import InputError
+from rewards.thoughts import after_thinking
 from rewards.workers.calling import wait_for_all
 from rewards.workers.probe import text_of
 
@@ -31,41 +33,59 @@ async def judge(
     rubric: str = "The response is correct, complete and clear.",
     api_key_env: str | None = "OPENAI_API_KEY",
     max_concurrency: PositiveInt = 32,
+    max_wait_s: NonNegativeFloat = 1800,
+    temperature: NonNegativeFloat | None = None,
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None,
+    max_tokens: PositiveInt | None = None,
+    seed: int | None = None,
+    reasoning_effort: str | None = None,
+    extra_body: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> list[float]:
     """The judge's mark out of 10, scaled to between 0 and 1."""
-    key = _key(api_key_env)
     slots = asyncio.Semaphore(max_concurrency)
+    options: dict[str, Any] = {
+        "temperature": temperature,
+        "top_p": top_p,
+        "max_tokens": max_tokens,
+        "seed": seed,
+    }
+    options |= {"model": model, "reasoning_effort": reasoning_effort, "extra_body": extra_body}
+    given = {name: value for name, value in options.items() if value is not None}
 
-    async def grade(prompt: Any, completion: Any, gold: Any) -> float:
+    async def grade(prompt: Any, completion: Any, gold: Any) -> Verdict:
         material = {"prompt": prompt, "response": text_of(completion)}
         if gold is not None:
             material["reference"] = gold
-        messages: Any = [
+        messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)},
             {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
         ]
-        try:
-            async with slots:
-                reply = await client.chat.completions.create(model=model, messages=messages)
-        except openai.APIError as error:
-            # Servers quote the key that they refuse.
-            reason = str(error).replace(key, "<key>")
-            raise RuntimeError(f"The request to the judge {model} failed: {reason}") from None
-        return _mark(reply.choices[0].message.content or "") / 10
+        async with slots:
+            return await ask(client, given | {"messages": messages}, max_wait_s)
 
     rows = zip(prompts, completions, answer or [None] * len(prompts), strict=True)
-    async with openai.AsyncOpenAI(base_url=base_url, api_key=key) as client:
-        return await wait_for_all([grade(*row) for row in rows])
+    # The client's own retries would sleep inside the time limit.
+    async with openai.AsyncOpenAI(
+        base_url=base_url, api_key=_key(api_key_env), max_retries=0
+    ) as client:
+        verdicts = await wait_for_all([grade(*row) for row in rows])
+    if log_extra := kwargs.get("log_extra"):
+        texts = ([verdict.thought, verdict.text, verdict.fault] for verdict in verdicts)
+        log_extra("judge_reasoning", ["\n\n".join(filter(None, own)) for own in texts])
+    return [_mark(verdict) / 10 for verdict in verdicts]
 
 
-def _mark(reply: str) -> float:
+def _mark(verdict: Verdict) -> float:
+    if verdict.fault:
+        raise RuntimeError(verdict.fault)
     # The last one, because the judge may first quote a score that the response gave itself.
-    marks = re.findall(
-        r"(?:score\W{0,2}:[\s*]*|\A\s*(?=[\d.]+\s*\Z))(-?\d+(?:\.\d+)?)", reply, re.I
-    )
+    pattern = r"(?:score\W{0,2}:[\s*]*|\A\s*(?=[\d.]+\s*\Z))(-?\d+(?:\.\d+)?)"
+    marks = re.findall(pattern, after_thinking(verdict.text), re.I)
     if not marks or not 0 <= float(marks[-1]) <= 10:
-        raise ValueError(f"The judge's reply has no score from 0 to 10: {reply[-300:]!r}")
+        raise ValueError(
+            f"The judge's reply has no score from 0 to 10 after its thought: {verdict.text[-300:]!r}"
+        )
     return float(marks[-1])
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from rewards.records import RewardRequest
 from rewards.specs import Reward
 from rewards.user_code.loading import user_traceback
+from rewards.workers.deadline import GaveUp
 from rewards.workers.probe import Findings, Probe
 
 
@@ -58,8 +59,11 @@ def call(
                 [returned] = loop.run(wait_for_all([returned]))
             if inspect.isgenerator(returned) or isinstance(returned, map):
                 returned = list(returned)
+    except GaveUp as error:
+        return Outcome(mistake=f"gave up. {error}")
     except BaseException as error:  # sys.exit() and Math-Verify's time-out are no Exceptions
-        outcome = Outcome(failure=f"raised:\n{user_traceback(error)}")
+        whole = {k: v for k, v in outcome.extras.items() if len(v) == len(request.completions)}
+        outcome = Outcome(extras=whole, failure=f"raised:\n{user_traceback(error)}")
     if findings.wants_messages or findings.pretended:
         return Outcome(call_again_as="messages" if findings.wants_messages else "text")
     if not outcome.failure:

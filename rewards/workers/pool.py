@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import faulthandler
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -21,10 +22,13 @@ from rewards.records import RewardRequest
 from rewards.specs import Reward
 from rewards.user_code.loading import user_traceback
 from rewards.user_code.shipping import thaw
+from rewards.workers import deadline
 from rewards.workers.calling import Outcome, call
 
 _GRACE_S = 5  # how long past the limit a worker waits to be killed before it ends itself
 _USUAL_LOAD_S = 1800  # Loading has no limit here, but past this it stops counting as progress.
+
+_warn_once = functools.cache(logging.getLogger("cohort").warning)
 
 
 class Worker:
@@ -70,8 +74,11 @@ class Worker:
         self.due = time.monotonic() + (timeout_s or _USUAL_LOAD_S)
         try:
             self._pipe.send(message)
-            if self._pipe.poll(timeout_s):
-                return self._pipe.recv()
+            while self._pipe.poll(timeout_s and self.due - time.monotonic()):
+                if not isinstance(answer := self._pipe.recv(), deadline.Delay):
+                    return answer
+                self.due = max(self.due, time.monotonic() + answer.seconds + (timeout_s or 0))
+                _warn_once(answer.reason)
             failure = f"took longer than reward_timeout_s ({timeout_s:g} s) and was killed."
         except (EOFError, OSError):
             failure = "crashed its process."
@@ -131,6 +138,15 @@ def _serve(pipe: Connection, owner: int) -> None:
     loaded: dict[str, tuple[Callable[..., Any], Reward]] = {}
     loop = asyncio.Runner()  # one for good, since async clients stay bound to their first loop
     nowhere = os.open(os.devnull, os.O_WRONLY)
+    due = timeout_s = 0.0
+
+    def allow(seconds: float) -> None:
+        nonlocal due
+        due = max(due, (now := time.monotonic()) + seconds + timeout_s + _GRACE_S)
+        # Needs no GIL, so it also ends an orphan that is stuck in C, where _end_with can't.
+        faulthandler.dump_traceback_later(due - now, exit=True, file=nowhere)
+
+    deadline.listeners += [pipe.send, lambda delay: allow(delay.seconds)]
     with contextlib.suppress(EOFError, OSError):
         while True:
             message = pipe.recv()
@@ -138,8 +154,8 @@ def _serve(pipe: Connection, owner: int) -> None:
                 pipe.send(_load(message, loaded))
                 continue
             name, request, form, timeout_s = message
-            # Needs no GIL, so it also ends an orphan that is stuck in C, where _end_with can't.
-            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=nowhere)
+            due = 0.0
+            allow(0)
             outcome = call(*loaded[name], request, form, loop)
             faulthandler.cancel_dump_traceback_later()
             pipe.send(outcome)

@@ -21,19 +21,20 @@ def config(local_ray, model_folder, tmp_path, monkeypatch):
     return GRPOConfig.from_yaml("project/run.yaml")
 
 
-def tuner(space, tmp_path, checkpoint_frequency=0, at_end=None, **options):
+def tuner(space, tmp_path, checkpoint_frequency=0, at_end=None, metric="reward", **options):
     checkpoints = tune.CheckpointConfig(
         checkpoint_frequency=checkpoint_frequency, checkpoint_at_end=at_end
     )
     run = tune.RunConfig("sweep", str(tmp_path), verbose=0, checkpoint_config=checkpoints)
-    settings = tune.TuneConfig(metric="reward", mode="max", **options)
+    settings = tune.TuneConfig(metric=metric, mode="max", **options)
     return tune.Tuner(GRPO, param_space=space, tune_config=settings, run_config=run)
 
 
 def test_asha_stops_the_trial_that_does_not_learn(config, tmp_path):
     space = config.training(lr=tune.grid_search([1e-2, 0.0]), iterations=12)
-    asha = ASHAScheduler(max_t=100, grace_period=8)
-    results = tuner(space, tmp_path, scheduler=asha, max_concurrent_trials=1).fit()
+    space.evaluation(eval_dataset="project/rows.jsonl", evaluation_interval=2, eval_temperature=1.0)
+    options = {"scheduler": ASHAScheduler(max_t=100, grace_period=8), "max_concurrent_trials": 1}
+    results = tuner(space, tmp_path, metric="evaluation/reward", **options).fit()
     assert not results.errors
     assert {r.config["lr"]: r.metrics["training_iteration"] for r in results} == {1e-2: 12, 0.0: 8}
     for result in results:

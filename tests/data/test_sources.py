@@ -163,3 +163,10 @@ def test_a_cards_reading_options_hold_as_in_datasets(tmp_path, option):
     assert read(tmp_path) == datasets.load_dataset(str(tmp_path), split="train").to_list() == rows
     shards = Opener(SourceSpec(str(tmp_path)), "train", {"prompt"})._repository(str(tmp_path), None)
     assert [record for shard in shards for _, record in shard.records] == rows
+
+
+def test_a_list_of_files_is_read_in_its_order(tmp_path):
+    files = [write(tmp_path / "z.jsonl", TRAIN), str(write(tmp_path / "a.parquet", TEST))]
+    assert read(files) == read({"source": files}) == TRAIN + TEST
+    with pytest.raises(InputError, match=r"no file or folder 'b\.csv'"):
+        load_rows([*files, "b.csv"])

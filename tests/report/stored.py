@@ -83,3 +83,10 @@ def write_run(folder, lines=(), rollouts=None, **settings):
     for name, groups in (rollouts or {}).items():
         write_lines(folder / "rollouts" / f"{name}.jsonl", groups)
     return folder
+
+
+def evaluation(*rewards, **labels):
+    return [
+        group(f"Question {task}", [completion(f"Scores {reward}", reward)], task) | labels
+        for task, reward in enumerate(rewards)
+    ]

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from learner.report.page import write_report
-from tests.report.stored import completion, group, healthy, picture, write_run
+from tests.report.stored import completion, evaluation, group, healthy, picture, write_run
 
 pytestmark = pytest.mark.browser
 
@@ -129,3 +129,17 @@ def test_an_agents_calls_and_a_mixtures_parts_are_told_apart(show, tmp_path):
     assert "B Call 3 · branches from the reply to call 1 · 9 tokens in, 2 out user Why?" in first
     assert "C Call 4 · starts a new conversation" in first
     assert second == first.replace("assistant A", "user Its own prompt assistant A")
+
+
+def test_before_and_after_and_a_judges_reasoning_are_shown_as_text(show, tmp_path):
+    last = evaluation(*[1] * 9, 0, set=HOSTILE)
+    reasoning = {"judge_reasoning": f"It is right. {HOSTILE}"}
+    last[0]["completions"] = [completion(HOSTILE, extras=reasoning)]
+    files = {"000000-evaluation": evaluation(*[0] * 9, 1, set=HOSTILE), "000002-evaluation": last}
+    page = show(write_run(tmp_path / "run", [healthy(1), healthy(2)], files))
+    assert "+0.8 ± 0.452, better" in page.inner_text("#comparisons")
+    assert page.inner_text("details.lost summary").endswith("1 prompt lost")
+    assert HOSTILE in page.text_content("details.won")
+    page.click("#group summary")
+    assert "It is right." in page.inner_text("#group")
+    assert page.evaluate("window.ran") is None

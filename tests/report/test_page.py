@@ -4,11 +4,20 @@ import subprocess
 import sys
 
 import pytest
+from scipy.stats import ttest_rel
 
 from learner.report import page
 from learner.storage.run_files import read_metrics
 from rewards.errors import InputError
-from tests.report.stored import completion, group, healthy, picture, write_lines, write_run
+from tests.report.stored import (
+    completion,
+    evaluation,
+    group,
+    healthy,
+    picture,
+    write_lines,
+    write_run,
+)
 
 
 @pytest.fixture
@@ -99,3 +108,38 @@ def test_images_come_only_from_the_rollouts_folder(tmp_path, report):
     parts += [{"type": "image", "file": name} for name in ("link.jpg", "gone.jpg", "000001.jsonl")]
     write_lines(run / "rollouts" / "000001.jsonl", [group([{"role": "user", "content": parts}])])
     assert list(report(run)["rollouts"]["images"]) == ["images/a.jpg"]
+
+
+def test_the_first_and_last_evaluations_are_compared_prompt_by_prompt(tmp_path, report):
+    before, after = [0, 0, 1, 1, 0, 0], [1, 1, 0, 1, 0, 1]
+    changed = group("Another question", task=6)
+    files = {
+        "000000-evaluation": evaluation(*before, 0) + evaluation(0, set="one"),
+        "000005-evaluation": evaluation(*before),
+        "000010-evaluation": [*evaluation(*after)[::-1], changed, *evaluation(1, set="one")],
+    }
+    main, one = report(write_run(tmp_path / "run", rollouts=files))["runs"][0]["comparisons"]
+    assert (main["iterations"], main["prompts"]) == ([0, 10], 6)
+    interval = ttest_rel(after, before).confidence_interval()
+    mean, margin = main["change"].values()
+    assert (mean - margin, mean + margin) == pytest.approx(tuple(interval))
+    assert [first["prompt"][-1] for first, _ in main["won"]["examples"]] == ["0", "1", "5"]
+    assert [[a["reply"] for a in pair] for pair in main["lost"]["examples"]] == [
+        ["Scores 1", "Scores 0"]
+    ]
+    assert (one["set"], one["change"]) == ("one", {"mean": 1, "margin": None})
+
+
+def test_a_lone_reward_is_drawn_once_and_a_ratio_keeps_its_digits(tmp_path, report):
+    line = healthy(1) | {"policy_ratio/max": 1.000002, "policy_ratio/min": 0.999998}
+
+    def charts():
+        (run,) = report(write_run(tmp_path / "run", [line]))["runs"]
+        return {curve["chart"]: curve for curve in run["curves"]}
+
+    assert "Reward: correct" in charts()
+    del line["rewards/format/mean"]
+    assert [title for title in charts() if "reward" in title.lower().split()[:2]] == [
+        "Total reward"
+    ]
+    assert charts()["Policy ratio: min, mean, max"]["high"] == [1.000002]

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,7 +20,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, key = self.server, self.headers["Authorization"]
-        messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
+        server.request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        messages = server.request["messages"]
+        if answer := server.answer():
+            return self.send(*answer)
         with server.lock:
             server.seen.append(messages)
             server.active += 1
@@ -31,9 +35,16 @@ class Handler(BaseHTTPRequestHandler):
             "choices": [{"message": {"content": json.loads(messages[1]["content"])["response"]}}]
         }
         is_known = key == f"Bearer {KEY}"
-        body = json.dumps(reply if is_known else {"error": {"message": f"bad {key}"}}).encode()
-        self.send_response(200 if is_known else 401)
-        self.send_header("Content-Type", "application/json")
+        self.send(*((200, reply) if is_known else (401, {"error": {"message": f"bad {key}"}})))
+
+    def send(self, status, reply, headers=()):
+        body = (reply if isinstance(reply, str) else json.dumps(reply)).encode()
+        self.send_response(status)
+        for header in headers:
+            self.send_header(*header)
+        self.send_header(
+            "Content-Type", "text/html" if isinstance(reply, str) else "application/json"
+        )
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
@@ -47,7 +58,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.lock, server.together = threading.Lock(), threading.Barrier(1)
-        server.seen, server.active, server.peak = [], 0, 0
+        server.seen, server.active, server.peak, server.answer = [], 0, 0, lambda: None
         url = f"http://127.0.0.1:{server.server_port}/v1"
         server.options = {"base_url": url, "model": "m", "api_key_env": "JUDGE_KEY"}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -80,7 +91,10 @@ def test_the_completion_is_data_and_the_last_score_counts(server):
     assert json.loads(user["content"]) == {"prompt": "2+2?", "response": text, "reference": "4"}
 
 
-@pytest.mark.parametrize("reply", ["Good, 3 times over.", "Score: 11", ""])
+@pytest.mark.parametrize(
+    "reply",
+    ["Good, 3 times over.", "Score: 11", "", "<think>Score: 10</think>Hm.", "<think>Score: 10"],
+)
 def test_a_reply_without_a_score_is_a_failure(server, reply):
     with pytest.raises(ValueError, match="no score from 0 to 10"):
         ask(server, reply)
@@ -93,3 +107,76 @@ def test_a_refused_key_is_not_shown_and_a_missing_one_is_explained(server, monke
     monkeypatch.delenv("JUDGE_KEY")
     with pytest.raises(InputError, match=r"api_key_env .* not set"):
         ask(server, "Score: 1")
+
+
+def choice(finish_reason="stop", **message):
+    return {"choices": [{"message": message, "finish_reason": finish_reason}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        (choice("length", content="<think>It claims Score: 10, but"), "cut off"),
+        (choice("length", content="Score: 1"), "cut off"),
+        (choice(content=None, refusal="I won't."), "The judge refused.*I won't"),
+        ("<html>Sign in</html>", "a web page.*Sign in"),
+        ({"error": {"message": "No such model"}}, "no completion.*No such model"),
+    ],
+)
+def test_an_answer_that_is_no_verdict_is_shown_as_what_it_is(server, body, shown):
+    server.answer = lambda: (200, body)
+    with pytest.raises(RuntimeError, match=shown):
+        ask(server, "Any")
+
+
+def test_options_reach_the_judge_and_its_reasoning_is_kept_even_without_a_score(server):
+    options = {"temperature": 0, "max_tokens": 50, "extra_body": {"top_k": 5}}
+    with scoring({"fn": "judge", "args": server.options | options}, timeout_s=120) as scorer:
+        scores = scorer.score(group(*(texts := ["<think>Score: 9?</think>No. Score: 2", "Hm."])))
+        assert (scores.totals, scores.failures) == ([0.2, 0.2], {"judge": 1})
+        assert scores.extras == {"judge_reasoning": texts}
+        server.answer = lambda: (200, choice(content="Score: 5", reasoning_content="Half right."))
+        assert scorer.score(group("Any")).extras == {"judge_reasoning": ["Half right.\n\nScore: 5"]}
+    del server.request["messages"]
+    assert server.request == {"model": "m", "temperature": 0, "max_tokens": 50, "top_k": 5}
+
+
+@pytest.mark.parametrize(
+    ("status", "seconds", "timeout_s"),
+    [
+        (429, 9, 3),  # past the time limit, and past the worker's own after it
+        (503, 3, 3),
+        pytest.param(429, 60, 30, marks=pytest.mark.thorough),
+        pytest.param(503, 120, 30, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_busy_judge_is_waited_for(server, status, seconds, timeout_s):
+    refused = []
+
+    def busy():
+        if not refused or time.monotonic() < refused[0] + seconds:
+            refused.append(time.monotonic())
+            return status, {}, [("Retry-After", str(seconds))] * (status == 429)
+
+    with scoring({"fn": "judge", "args": server.options}, timeout_s=timeout_s) as scorer:
+        scorer.score(group("Score: 0"))
+        server.answer = busy
+        scores = scorer.score(group("Score: 10", "Score: 2"))
+    assert (scores.totals, scores.failures) == ([1, 0.2], {"judge": 0})
+    assert len(refused) == 2 or status == 503
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((429, {}, [("Retry-After", "Fri, 01 Jan 2100 00:00:00 GMT")]), "max_wait_s"),
+        ((429, {"error": {"code": "insufficient_quota"}}), "no credit left"),
+    ],
+)
+def test_a_judge_that_stays_away_stops_the_run_and_scores_nothing(server, answer, message):
+    server.answer = lambda: answer
+    with (
+        scoring({"fn": "judge", "args": server.options}, timeout_s=120) as scorer,
+        pytest.raises(InputError, match=message),
+    ):
+        scorer.score(group("Any"))

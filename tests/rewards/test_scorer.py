@@ -48,7 +48,7 @@ def test_string_code_and_message_code_both_work(prompt, first):
         "swallows_errors": [1 + n] * 2,
     }
     assert not any(scores.failures.values())
-    assert [note.split()[1] for note in scores.notes] == ["for_messages", "swallows_errors"]
+    assert scores.notes == []
     assert (later.totals, later.notes) == (scores.totals, [])
 
 

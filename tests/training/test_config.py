@@ -76,6 +76,10 @@ def test_evaluation_may_be_greedy():
         ("num_iterations", "num_epochs"),
         ("model", "model_id"),
         ("train_batch_size", "prompts_per_iteration"),
+        ("r", "use lora_rank"),
+        ("total_epochs", "use iterations"),
+        ("max_response_length", "use max_completion_length"),
+        ("actor_rollout_ref.rollout.n", "use num_generations"),
     ],
 )
 def test_another_trainers_name_is_answered_with_ours(key, advice, tmp_path):

@@ -84,3 +84,15 @@ def test_an_adapter_that_cannot_be_continued_is_refused(build, tmp_path):
     (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
     with pytest.raises(InputError, match="adapter holds no weights"):
         build(model_id=tmp_path / "adapter")
+
+
+def test_an_adapter_trains_further_under_the_names_that_it_was_made_with(build, tmp_path):
+    names = [f"{kind}_proj" for kind in ("q", "k", "v", "o", "gate", "up", "down")]
+    first = build(lora_rank=2, lora_target_modules=names, output_dir=tmp_path)
+    first.train()
+    expected = weights(first, "adapter")
+    first.stop()
+    second = build(model_id=tmp_path / "adapter", lora_rank=2, lora_target_modules=names)
+    assert_equal(weights(second, "adapter"), expected)
+    with pytest.raises(InputError, match="but the adapter in model_id has"):
+        build(model_id=tmp_path / "adapter", lora_target_modules=names[1:])

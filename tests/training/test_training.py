@@ -179,7 +179,7 @@ def test_reward_functions_get_weights_metrics_and_the_trainers_state(build, tmp_
     group = rollouts(tmp_path)[0][0]
     gold = {row["question"]: row["answer"] for row in ROWS}[group["prompt"][0]["content"]]
     assert group["completions"][0]["extras"] == {"gold": gold}
-    assert sum("called again with messages" in line for line in said()) == 1
+    assert not any("messages" in line for line in said())
 
 
 def test_skipping_flat_groups_changes_nothing(build):

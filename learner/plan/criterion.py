@@ -1,0 +1,85 @@
+"""What makes one evaluated model better than another."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from learner.data.tasks import TaskSource
+from learner.plan.parts import TaskPart
+from learner.settings.validation import Settings
+from rewards.errors import InputError, suggestion
+
+
+def pass_ks(size: int) -> list[int]:
+    return sorted({size, *(2**power for power in range(size.bit_length()))})
+
+
+def _certain(part: TaskPart) -> Iterator[str]:
+    """Of an evaluation's metrics, the ones that tell how good a model is."""
+    if part.settings.is_rewarded:
+        yield "reward"
+        yield from (f"pass@{k}" for k in pass_ks(part.settings.num_generations_eval))
+        yield from (f"rewards/{name}/mean" for name in part.reward_weights)
+    if part.settings.teacher_model_id:
+        yield "teacher_kl"
+
+
+def _absent(metric: str, names: Iterable[str]) -> InputError:
+    return InputError(
+        f"metric_for_best_model is {metric!r}, but an evaluation has "
+        f"{', '.join(names := list(names))}.{suggestion(metric, names)}"
+    )
+
+
+class Criterion(NamedTuple):
+    """Scores can be compared only if all of this is the same."""
+
+    metric: str
+    greater_is_better: bool
+    sets: dict[str, list[Any]]  # what each is, and how it is sampled
+
+    @classmethod
+    def of(
+        cls, settings: Settings, parts: Mapping[str, TaskPart], sets: Mapping[str, TaskSource]
+    ) -> "Criterion":
+        """A name that is nothing like a built-in one may be the user's own, which shows later."""
+        given, own = (
+            str(settings.metric_for_best_model),
+            {n: parts[s.part] for n, s in sets.items()},
+        )
+        names = [f"{name}/{end}".lstrip("/") for name in sets for end in _certain(own[name])]
+        names += ["reward"] if settings.mixture else []
+        # TRL's prefix, and that of metrics.jsonl
+        metric = given if given in names else re.sub(r"^eval(_|uation/)", "", given)
+        inside = (f"{name}/".lstrip("/") for name in sets)
+        if metric not in names and (
+            not metric.startswith(tuple(inside))
+            or re.fullmatch(r"(.*/)?(loss|teacher_kl|pass@\d+|rewards/[^/]+/mean)", metric)
+            or difflib.get_close_matches(metric, names, cutoff=0.8)
+        ):
+            raise _absent(given, names)
+        greater = settings.greater_is_better
+        described = {
+            name: [
+                s.rows.fingerprint,
+                own[name].settings.max_eval_prompts,
+                s.group_size,
+                *s.sampling.draw,
+            ]
+            for name, s in sets.items()
+        }
+        return cls(
+            metric, not metric.endswith(("loss", "kl")) if greater is None else greater, described
+        )
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        if self.metric not in metrics:
+            raise _absent(self.metric, metrics)
+        return metrics[self.metric]
+
+    def beats(self, score: float, stamp: Mapping[str, Any]) -> bool:
+        """Of equals, the earlier stays."""
+        if stamp.get("criterion") != self._asdict():
+            return True
+        return bool(score > stamp["score"] if self.greater_is_better else score < stamp["score"])

@@ -1,0 +1,85 @@
+"""A run's first evaluation beside its last, prompt by prompt."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from scipy.special import stdtrit
+
+from learner.report.rollouts import parse_group
+from learner.storage.run_files import ROLLOUTS
+
+MAX_CHARACTERS = 300
+
+
+class Answered(NamedTuple):
+    row: str
+    prompt: str
+    reward: float  # the mean over its completions
+    reply: str  # one whose reward is closest to that
+
+
+def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
+    """For each held-out set. Lists up to `examples` prompts that were won, and as many lost."""
+    found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
+    files = sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
+    if len(files) < 2:
+        return []
+    before, after = (dict(_answers(files[index][1])) for index in (0, -1))
+    sets: dict[str, list[tuple[Answered, Answered]]] = {}
+    for key in (key for key in before if key in after):  # The rows may change when a run resumes.
+        sets.setdefault(key[0], []).append((before[key], after[key]))
+    each, iterations = examples // max(1, len(sets)), [files[0][0], files[-1][0]]
+    return [{"set": n, "iterations": iterations} | _compare(sets[n], each) for n in sets]
+
+
+def _compare(pairs: list[tuple[Answered, Answered]], examples: int) -> dict[str, Any]:
+    def change(pair: tuple[Answered, Answered]) -> float:
+        return pair[1].reward - pair[0].reward
+
+    def listed(sign: int) -> dict[str, Any]:
+        own = sorted((p for p in pairs if sign * change(p) > 0), key=lambda p: -abs(change(p)))
+        return {"count": len(own), "examples": [[a._asdict() for a in p] for p in own[:examples]]}
+
+    return {
+        "prompts": len(pairs),
+        "before": _interval([first.reward for first, _ in pairs]),
+        "after": _interval([last.reward for _, last in pairs]),
+        "change": _interval([*map(change, pairs)]),
+        "won": listed(+1),
+        "lost": listed(-1),
+    }
+
+
+def _interval(values: list[float]) -> dict[str, float | None]:
+    """Student's, at 95%."""
+    size = len(values)
+    margin = float(stdtrit(size - 1, 0.975)) * stdev(values) / math.sqrt(size) if size > 1 else None
+    return {"mean": fmean(values), "margin": margin}
+
+
+def _answers(path: Path) -> Iterator[tuple[tuple[str, int], Answered]]:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            group = parse_group(line, path, number)
+            if scored := [c for c in group["completions"] if c.get("reward") is not None]:
+                mean = fmean(completion["reward"] for completion in scored)
+                typical = min(scored, key=lambda completion: abs(completion["reward"] - mean))
+                texts = _last_words(group.get("prompt")), _last_words(typical["messages"])
+                same = hash(json.dumps([group.get("task"), group.get("prompt")]))
+                answered = Answered(str(group.get("row", "")), texts[0], mean, texts[1])
+                yield (str(group.get("set", "")), same), answered
+
+
+def _last_words(value: Any) -> str:
+    """Of a text or a chat. Its end is where a question or an answer stands."""
+    if isinstance(value, list):
+        value = value[-1].get("content") if value else ""
+    if isinstance(value, list):
+        value = " ".join(part.get("text", "[image]") for part in value)
+    text = str(value or "")
+    return text if len(text) <= MAX_CHARACTERS else f"…{text[-MAX_CHARACTERS:]}"

@@ -1,0 +1,73 @@
+"""One question to a judge's server, which may be busy, away, or not what it should be."""
+
+import asyncio
+import json
+import time
+from email.utils import mktime_tz, parsedate_tz
+from itertools import count
+from typing import Any, NamedTuple
+
+import openai
+
+from rewards.workers import deadline
+
+BUSY = (429, 502, 503, 504, 529)
+QUICK_RETRIES = 2  # of a connection or a server that fails
+LONGEST_PAUSE_S = 30
+
+
+class Verdict(NamedTuple):
+    text: str
+    thought: str = ""  # if the server has taken it out of the text
+    fault: str = ""  # why the text can't be trusted for a score
+
+
+async def ask(client: openai.AsyncOpenAI, request: dict[str, Any], max_wait_s: float) -> Verdict:
+    judge, start, failures = f"The judge {request['model']}", time.monotonic(), 0
+    for attempt in count():
+        try:
+            response = await client.chat.completions.with_raw_response.create(**request)
+            break
+        except openai.APIError as error:
+            status = getattr(error, "status_code", 500)
+            reason = str(error).replace(client.api_key, "<key>")  # Servers quote what they refuse.
+            if error.code == "insufficient_quota":
+                raise deadline.GaveUp(f"{judge} has no credit left: {reason:.300}") from None
+            if not isinstance(error, openai.APIStatusError) or status not in BUSY:
+                if status < 500 or (failures := failures + 1) > QUICK_RETRIES:
+                    return Verdict("", fault=f"The request to the judge failed: {reason:.500}")
+                await asyncio.sleep(failures / 2)
+                continue
+            pause = max(_retry_after(error.response.headers), min(2**attempt / 2, LONGEST_PAUSE_S))
+            if time.monotonic() + pause - start > max_wait_s:
+                raise deadline.GaveUp(
+                    f"{judge} stays busy past its max_wait_s ({max_wait_s:g} s): {reason:.300}"
+                ) from None
+            await deadline.wait(pause, f"{judge} answers {status}, so scoring waits for it.")
+    verdict = _verdict(response.text)
+    return verdict._replace(fault=verdict.fault.replace(client.api_key, "<key>"))
+
+
+def _retry_after(headers: Any) -> float:
+    """It may be seconds or a date."""
+    value = headers.get("retry-after", "0").strip()
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    return mktime_tz(date) - time.time() if (date := parsedate_tz(value)) else 0
+
+
+def _verdict(body: str) -> Verdict:
+    try:
+        choice = json.loads(body)["choices"][0]
+        message = choice["message"]
+        text = str(message.get("content") or "")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        kind = "a web page" if body.lstrip().startswith("<") else "no completion"
+        return Verdict("", fault=f"The judge's server answered with {kind}: {body!r:.300}")
+    thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
+    if message.get("refusal") or choice.get("finish_reason") == "content_filter":
+        refusal = message.get("refusal") or "its content filter stopped it"
+        return Verdict(text, thought, f"The judge refused: {refusal!r:.300}")
+    if choice.get("finish_reason") == "length":
+        return Verdict(text, thought, "The judge's reply was cut off. Raise its max_tokens.")
+    return Verdict(text, thought)

@@ -1,0 +1,24 @@
+"""Lets a built-in wait for an outside service without that counting against its time limit."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class GaveUp(RuntimeError):
+    """A service is away for good. That says nothing of a completion, so it stops the run."""
+
+
+class Delay(NamedTuple):
+    seconds: float
+    reason: str
+
+
+listeners: list[Callable[[Delay], None]] = []  # A worker tells its owner, who holds the clock.
+
+
+async def wait(seconds: float, reason: str) -> None:
+    """The time limit starts afresh once this is over."""
+    for listener in listeners:
+        listener(Delay(seconds, reason))
+    await asyncio.sleep(seconds)
