@@ -65,7 +65,7 @@ CONVERTED = _by_name(
         "num_iterations": (
             "use num_epochs for passes over one batch; `iterations` is the run's length"
         ),
-        "max_steps": "use iterations: max_steps / the optimizer steps in an iteration, by default 1",
+        "max_steps": "use iterations: max_steps / the optimizer steps in an iteration (usually 1)",
         "num_train_epochs total_epochs": "use iterations: epochs * rows / prompts_per_iteration",
         "save_steps save_strategy save_freq": "use checkpoint_interval, in iterations",
         "eval_steps eval_strategy test_freq": "use evaluation_interval, in iterations",
@@ -133,10 +133,12 @@ NEEDLESS = _by_name(
         ),
         "remove_unused_columns": "every column reaches the reward functions",
         "use_liger_kernel use_liger use_fused_kernels": "logits are never held whole",
-        "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz ppo_max_token_len_per_gpu"
-        " log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz"
-        " log_prob_max_token_len_per_gpu": "micro-batches are sized to fit, and don't change a step",
-        "use_remove_padding attn_implementation": "samples are packed, under Cohort's own attention",
+        "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"
+        " ppo_max_token_len_per_gpu log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu"
+        " log_prob_use_dynamic_bsz log_prob_max_token_len_per_gpu": (
+            "micro-batches are sized to fit, and don't change a step"
+        ),
+        "use_remove_padding attn_implementation": "samples are packed, under Cohort's attention",
         "enable_gradient_checkpointing gradient_checkpointing_kwargs param_offload": (
             "the plan recomputes and offloads where memory is short"
         ),

@@ -83,9 +83,8 @@ def _mark(verdict: Verdict) -> float:
     pattern = r"(?:score\W{0,2}:[\s*]*|\A\s*(?=[\d.]+\s*\Z))(-?\d+(?:\.\d+)?)"
     marks = re.findall(pattern, after_thinking(verdict.text), re.I)
     if not marks or not 0 <= float(marks[-1]) <= 10:
-        raise ValueError(
-            f"The judge's reply has no score from 0 to 10 after its thought: {verdict.text[-300:]!r}"
-        )
+        end = verdict.text[-300:]
+        raise ValueError(f"The judge's reply has no score from 0 to 10 after its thought: {end!r}")
     return float(marks[-1])
 
 
