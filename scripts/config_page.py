@@ -23,9 +23,10 @@ is an error; for TRL's names, see [Coming from TRL](trl.md#names). A key that th
 no effect, such as `epsilon` under `loss_type: sapo`, draws a warning.
 
 Files are UTF-8 YAML 1.2 of up to 1 MiB, so `2e-5` is a number, `no` is a word and a repeated key is
-an error. The column "Resuming" says whether a key may change when a run
-[resumes](storage.md#resuming). A part of a [mixture](mixtures.md) may have its own value of a key
-that is marked with †.
+an error. With its aliases written out, a file may hold 100,000 values, nested 100 deep.
+[Secrets](storage.md#secrets) in it aren't stored. The column "Resuming" says whether a key may
+change when a run [resumes](storage.md#resuming). A part of a [mixture](mixtures.md) may have its
+own value of a key that is marked with †.
 """
 HEADER = "| Key | Default | Values | Resuming | Meaning |\n|---|---|---|---|---|"
 NOUNS = {int: "integer", float: "number", str: "text", dict: "mapping", Any: "any"}

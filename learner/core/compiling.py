@@ -1,4 +1,4 @@
-"""Kernels that are compiled for a GPU."""
+"""Kernels that are compiled for a GPU. On a CPU, compiling the MLPs and norms gains nothing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

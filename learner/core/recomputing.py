@@ -2,7 +2,8 @@
 
 Autograd keeps the factors of a product and the input of an activation. Where the next operation
 would keep their result too, or a cast of it, a recipe stands in. That covers the norms and gated
-MLPs of any model, and the gradient stays the same to the last bit.
+MLPs of any model, and the gradient stays the same to the last bit. PyTorch's selective
+checkpointing can do the same, but makes a CPU's update about a tenth slower.
 """
 
 from collections.abc import Callable

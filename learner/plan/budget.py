@@ -17,6 +17,7 @@ MAX_ENGINE_SHARE = 0.9
 # Of the room for activations. The rest is for the gaps that torch's allocator leaves.
 MICROBATCH_SHARE = 0.8
 
+# On a CPU, twice as many are no faster and take more memory.
 DEFAULT_TOKENS = {"cpu": 4096, "cuda": 16_384}
 MIN_TOKENS = 512
 

@@ -15,7 +15,7 @@ from tests.runs import ROWS, lines
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ["learner", "env_runners", "rewards"]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def page(name):
@@ -63,11 +63,14 @@ def test_the_names_that_the_trl_page_translates_are_refused_with_advice():
     assert set(names) <= FOREIGN.keys()
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere_and_configs_parse(path):
     text = path.read_text()
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (path.parent / target).exists()
+    for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+        assert (target := path.parent / name if name else path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         Settings.parse(YAML(typ="safe").load(block))
 

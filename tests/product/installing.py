@@ -1,0 +1,44 @@
+"""Cohort as others get it: installed from a wheel or a git URL, far from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd=None):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def _requirement(kind, folder):
+    if kind == "wheel":
+        run(UV, "build", "--wheel", "--out-dir", folder, ROOT)
+        return next(folder.glob("*.whl"))
+    source = folder / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for arguments in (["init"], ["add", "."], ["commit", "--message=All"]):
+        run("git", *identity, *arguments, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def installed(kind, folder):
+    """Returns the folder of a new environment's commands.
+
+    The dependencies take gigabytes, so they are borrowed. That doesn't bring the checkout.
+    """
+    run(UV, "venv", "--python", sys.executable, environment := folder / "environment")
+    python = environment / "bin" / "python"
+    run(UV, "pip", "install", "--python", python, "--no-deps", _requirement(kind, folder))
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    origin = run(python, "-I", "-c", "import learner; print(learner.__file__)")
+    assert origin.startswith(str(packages))
+    python.with_name("transformers").symlink_to(UV.with_name("transformers"))
+    return python.parent

@@ -1,0 +1,150 @@
+"""The tutorial and the guides, run as they stand by a Cohort that was installed from a wheel.
+
+A block is a file if the text before it says to save it under a name. `sh` blocks are run. `shell`
+blocks are for what needs a GPU, a cluster or the reader's own files.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from contextlib import suppress
+
+import pytest
+from transformers import AutoTokenizer
+
+from benchmarks.shapes import config_of
+from learner.cli.check import findings
+from learner.plan.budget import Card
+from learner.plan.memory import GIB
+from learner.settings.config_files import read_file
+from tests.product.installing import ROOT, installed
+from tests.runs import ROWS, lines
+
+SAVED = re.compile(r"[Ss]ave\s(?:this|it)\sas\s`([\w.]+)`:\n\n```\w+\n(.*?)```", re.DOTALL)
+
+
+def save_files(page, folder):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    for name, content in SAVED.findall(text):
+        (folder / name).write_text(content)
+    return re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+
+
+def shell(blocks, folder, commands):
+    """Returns all that they printed. A server that they leave behind is ended."""
+    variables = os.environ | {"PATH": f"{commands}:{os.environ['PATH']}"}
+    variables |= {"PYTHONPATH": "", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    with (log := folder / "printed").open("w") as file:
+        process = subprocess.Popen(
+            ["bash", "-ec", "".join(blocks)],
+            cwd=folder,
+            env=variables,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+        try:
+            assert process.wait() == 0, log.read_text()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return log.read_text()
+
+
+@pytest.fixture(scope="session")
+def from_a_wheel(tmp_path_factory):
+    return installed("wheel", tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def follow(from_a_wheel, tmp_path):
+    """Follows a guide, in a folder with the tutorial's files and data."""
+    making_data = save_files("tutorial", tmp_path)[0]
+    return lambda name: shell(
+        [making_data, *save_files(f"guides/{name}", tmp_path)], tmp_path, from_a_wheel
+    )
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
+def test_the_tutorial_ends_with_a_served_model_that_has_learned(kind, tmp_path):
+    commands = installed(kind, tmp_path)
+    (project := tmp_path / "project").mkdir()
+    printed = shell(save_files("tutorial", project), project, commands)
+    assert "The model says: 5208\n" in printed
+    before, *_, after = lines(project / "runs" / "tickets" / "metrics.jsonl")
+    assert before["evaluation/reward"] < 0.4 < 0.8 < after["evaluation/reward"]
+    assert (project / "report.html").exists()
+
+
+@pytest.mark.cluster
+def test_the_agent_is_trained_on_both_of_its_calls(follow, tmp_path):
+    follow("agents")
+    metrics = lines(tmp_path / "runs" / "clerk" / "metrics.jsonl")
+    assert all(1 < line["episodes/mean_turns"] < 2 and line["grad_norm"] > 0 for line in metrics)
+
+
+@pytest.mark.cluster
+def test_the_pictures_are_trained_on(follow, tmp_path):
+    follow("images")
+    metrics = lines(tmp_path / "runs" / "pictures" / "metrics.jsonl")
+    assert any(line["reward"] > 0 and line["grad_norm"] > 0 for line in metrics)
+
+
+@pytest.mark.cluster
+def test_the_student_comes_closer_to_its_teacher(follow, tmp_path):
+    follow("distilling")
+    assert json.loads((tmp_path / "runs/student/best/cohort.json").read_text())["iteration"] == 3
+
+
+@pytest.mark.cluster
+def test_the_sweep_names_a_model_that_is_there(follow, tmp_path):
+    (folder,) = re.findall(r"The best lr is \S+, and its model is in (.*)", follow("sweeps"))
+    assert (tmp_path / folder / "model.safetensors").exists()
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.cluster
+def test_the_stuck_run_names_both_of_its_faults(follow):
+    printed = " ".join(follow("not-learning").split())
+    assert "every completion gets the same reward" in printed
+    assert "completions are cut off before they end" in printed
+
+
+@pytest.mark.cluster
+def test_the_imported_config_is_as_described(follow, tmp_path):
+    assert "No mistakes found." in follow("moving")
+    ported = (tmp_path / "ported.yaml").read_text()
+    for text in ("prompts_per_iteration: 4", "iterations: 50", "lr_scheduler_type: linear"):
+        assert f"\n{text}\n" in ported
+    assert "# - use_liger_kernel: " in ported
+
+
+@pytest.mark.parametrize(
+    ("guide", "nodes", "gpus", "card"),
+    [
+        ("one-gpu", 1, 1, Card(int(14.5 * GIB), has_bf16=False)),
+        ("node", 1, 8, Card(79 * GIB)),
+        ("cluster", 4, 8, Card(79 * GIB)),
+    ],
+)
+def test_a_gpu_guide_passes_the_check_on_its_own_cards(
+    guide, nodes, gpus, card, model_folder, tmp_path, monkeypatch
+):
+    """The model has its real shape but no weights, and a few rows stand in for the Hub's."""
+    save_files(f"guides/{guide}", tmp_path)
+    (config,) = tmp_path.glob("*.yaml")
+    values = read_file(config)
+    config_of(values["model_id"].removeprefix("Qwen/Qwen3-")).save_pretrained(tmp_path / "model")
+    AutoTokenizer.from_pretrained(model_folder).save_pretrained(tmp_path / "model")
+    values |= {"model_id": str(tmp_path / "model"), "dataset": ROWS, "eval_dataset": ROWS}
+    machine = {"CPU": 64, "GPU": gpus}
+    hardware = {"running_address": "head" if nodes > 1 else None, "connect": None}
+    hardware |= {"this_machine": machine, "nodes": [machine] * nodes}
+    for name, value in (hardware | {"own_card": card, "some_card": card}).items():
+        monkeypatch.setattr(f"learner.driver.cluster.{name}", lambda value=value: value)
+    printed = "\n".join(findings(values))
+    assert printed.endswith("No mistakes found.")
+    assert "can't run" not in printed
