@@ -115,7 +115,7 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
     def data(value: Any) -> Any:
         if is_file_list(value):
             return [*map(path, value)]
-        if type(value) is not dict:
+        if type(value) is not dict or "grid_search" in value:  # Tune has yet to fill that in.
             return path(value)
         if "source" in value:
             return value | {"source": data(value["source"])}

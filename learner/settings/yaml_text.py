@@ -54,6 +54,8 @@ class _Composer:
             kind, content = nodes.ScalarNode, event.value
         else:
             self._count(1, 0)
+            if event.anchor:  # What holds itself has no end.
+                self._anchors[event.anchor] = _Sized(None, MAX_VALUES, 0)
             kind, content = self._collection(event, depth + 1)
         tag = event.tag
         if tag in (None, "!"):

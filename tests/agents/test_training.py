@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from learner.cli.check import findings
+from learner.worker.orders import work_of
 from rewards.errors import InputError
 from tests.episodes.test_envs import GAP
 from tests.episodes.test_tools import save_caller
@@ -123,7 +124,7 @@ def test_stock_clients_and_a_framework_train_and_every_call_agrees(
         [],
         [],
     )
-    generate, update = engine.generate, learners.update
+    generate, receive = engine.generate, learners.receive
 
     async def watched(ids, *rest):
         reply = await generate(ids, *rest)
@@ -131,7 +132,7 @@ def test_stock_clients_and_a_framework_train_and_every_call_agrees(
         return reply
 
     engine.generate = watched
-    learners.update = lambda work: samples.extend(work[0].minibatches[0]) or update(work)
+    learners.receive = lambda own: samples.extend(work_of(*own).minibatches[0]) or receive(own)
     for result in (algorithm.train(), algorithm.train()):
         assert result[GAP] < 1e-4 < result["grad_norm"]
         assert result["episodes/failed"] == result["prompts/failed"] == 0

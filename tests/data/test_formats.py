@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from env_runners.prompts.row import MAX_NESTING
+from learner import InputError
 from learner.data.rows import load_rows
 from tests.data.files import SUFFIXES, read, user, write
 
@@ -142,4 +143,8 @@ def test_random_rows_round_trip(tmp_path, suffix):
             | {"prompt": f"{random_text(rng)}?{random_text(rng)}"}
             for _ in range(rng.randrange(1, 8))
         ]
-        assert repr(read(write(tmp_path / f"a{suffix}", rows))) == repr(rows)
+        try:
+            assert repr(read(write(tmp_path / f"a{suffix}", rows))) == repr(rows)
+        except InputError as error:  # Such a cell can't be told from two stray quotes.
+            assert suffix == ".tsv" and "join the rows between them" in str(error)
+            assert any("\t" in cell and "\n" in cell for row in rows for cell in row.values())

@@ -13,6 +13,7 @@ import torch
 from env_runners import TextActions
 from env_runners.episodes.observations import to_turn
 from learner.cli.check import findings
+from learner.worker.orders import work_of
 from rewards.errors import InputError
 from tests.folders import END, EOS, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, rollouts
@@ -51,14 +52,14 @@ def test_three_turns_train_on_exactly_what_the_engine_saw(build, engine_name, tm
     keys = {"max_completion_length": 40, "num_generations": 8, "lr": 0.02}
     algorithm = build(model_id=folder, engine=engine_name, env=Counting, **NO_DATA, **keys)
     engine, learners, calls, samples = algorithm.env_runner.engine, algorithm.learner_group, [], []
-    generate, update = engine.generate, learners.update
+    generate, receive = engine.generate, learners.receive
 
     async def watched(ids, *rest):
         calls.append((ids, reply := await generate(ids, *rest)))
         return reply
 
     engine.generate = watched
-    learners.update = lambda work: samples.extend(work[0].minibatches[0]) or update(work)
+    learners.receive = lambda own: samples.extend(work_of(*own).minibatches[0]) or receive(own)
     result = algorithm.train()
     assert (len(calls), len(samples), result["episodes/mean_turns"]) == (48, 16, 3)
     assert {reply.ids[-1] == END for _, reply in calls} == {True, False}

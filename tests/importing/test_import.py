@@ -18,7 +18,7 @@ from learner.settings.foreign import RENAMED
 from learner.settings.validation import KEYS
 from rewards.errors import InputError
 from tests import handing, tiny
-from tests.folders import tiny_tokenizer
+from tests.folders import save_tiny_model, tiny_tokenizer
 from tests.runs import REWARD_FILE, cohort, lines, reward_function, weights
 
 HERE = Path(__file__).parent
@@ -108,7 +108,7 @@ def test_trls_gsm8k_config_imports_checks_and_trains(model_folder, local_ray):
 
 
 @pytest.mark.parametrize("changes", [{}, {"loss_type": "dapo", "scale_rewards": "batch"}], ids=str)
-def test_an_imported_configs_first_step_is_trls(model_folder, local_ray, changes):
+def test_an_imported_configs_first_step_is_trls(tmp_path, local_ray, changes):
     """TRL's own training loop takes the step, on what Cohort sampled."""
     import trl
     from datasets import Dataset
@@ -116,6 +116,7 @@ def test_an_imported_configs_first_step_is_trls(model_folder, local_ray, changes
 
     from rewards import math_answer
 
+    model_folder = save_tiny_model(tmp_path / "model", attention_dropout=0.0)  # TRL would use it.
     theirs = yaml_text.load((HERE / "trl_gsm8k.yaml").read_text()) | changes
     given = [f"{key}={value}" for key, value in changes.items()]
     text = imported(HERE / "trl_gsm8k.yaml", [f"model_name_or_path={model_folder}", *given])
@@ -204,11 +205,8 @@ def test_batches_are_as_large_as_trls(seed):
         ("use_vllm: true", {"sampler_correction_mode": "sequence_mask"}, ""),
         ("top_p: 0.9", {"sampler_correction": False}, ""),
         ("max_steps: 50\nwarmup_ratio: 0.1", {"iterations": 50, "warmup_steps": 5}, ""),
-        (
-            "optim: lion_8bit\ndelta: 2",
-            {},
-            "delta: Cohort has no such setting. optim: Cohort has no",
-        ),
+        ("optim: lion_8bit", {"optim": None}, "optim: Cohort has no 'lion_8bit'"),
+        ("delta: 2", {}, "delta: Cohort has no such setting."),
         ("dataset_name: absent.csv", {}, "set iterations to 3 * rows / 1"),
         ('"a\\nlr: 5\\u2028beta: 5": 1', {"lr": None, "beta": None}, "a lr: 5 beta: 5"),
     ],

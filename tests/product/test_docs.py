@@ -67,7 +67,8 @@ def test_the_names_that_the_trl_page_translates_are_refused_with_advice():
 def test_links_lead_somewhere_and_configs_parse(path):
     text = path.read_text()
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
-        assert (target := path.parent / name if name else path).exists()
+        target = path.parent / name if name else path
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]

@@ -12,6 +12,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from benchmarks.shapes import config_of
@@ -139,6 +140,7 @@ def test_a_gpu_guide_passes_the_check_on_its_own_cards(
     values = read_file(config)
     config_of(values["model_id"].removeprefix("Qwen/Qwen3-")).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(model_folder).save_pretrained(tmp_path / "model")
+    save_file({}, tmp_path / "model" / "model.safetensors")
     values |= {"model_id": str(tmp_path / "model"), "dataset": ROWS, "eval_dataset": ROWS}
     machine = {"CPU": 64, "GPU": gpus}
     hardware = {"running_address": "head" if nodes > 1 else None, "connect": None}

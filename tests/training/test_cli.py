@@ -30,7 +30,9 @@ def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_fol
         "Engine",
         "Memory",
         "Warning",
+        "Warning",
     ]
+    assert "no reward reached pass_threshold" in trained.stderr  # low_ids stays below 1.
     assert "of completions are cut off" in trained.stderr  # A random model never ends one.
     assert "iteration 6/6" in next((run / "logs").iterdir()).read_text()
 

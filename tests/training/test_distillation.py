@@ -104,7 +104,7 @@ def test_engines_that_share_a_gpu_wake_again_after_the_teacher_has_evaluated(bui
     sharing._workers.placement = replace(sharing._workers.placement, shared=True)
     asleep, learners = [], sharing.learner_group
     compare, engine = learners.teacher_kl, sharing.env_runner.engine
-    learners.teacher_kl = lambda samples: asleep.append(engine._asleep) or compare(samples)
+    learners.teacher_kl = lambda: asleep.append(engine._asleep) or compare()
     assert sharing.evaluate()["teacher_kl"] > 0 and asleep == [True]
     assert sharing.train()["grad_norm"] == plain.train()["grad_norm"]
 

@@ -11,12 +11,10 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.policy.sample_batch import SampleBatch
-from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from learner import GRPO, InputError
 from learner.core import metrics
-from learner.core.tally import REDUCERS
 from learner.driver.learner_group import add_up
 from learner.worker.learner import GRPOLearner
 from tests.core.test_losses import INF, NAN, RATIOS, tallies_for
@@ -119,14 +117,7 @@ def test_the_device_check_keeps_dtypes_and_leaves_text_alone(build):
 @pytest.mark.parametrize("name", RATIOS)
 @pytest.mark.parametrize("ranks", [[[NAN, INF], [0.5, 2]], [[], [2, INF, NAN, 0.5]]])
 def test_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
-    def logged(ratios):
-        logger = MetricsLogger()
-        for key, summary in tallies_for(name, ratios).items():
-            for field, value in summary._asdict().items():
-                logger.log_value((key, field), value, reduce=REDUCERS[field])
-        return logger.reduce()
-
-    report = metrics.report(add_up([logged(ratios) for ratios in ranks]), steps=1)
+    report = metrics.report(add_up(tallies_for(name, ratios) for ratios in ranks), steps=1)
     figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
     assert figures == pytest.approx([0.5, 2, 1.25, 2])
 
