@@ -44,6 +44,7 @@ class Scenario(NamedTuple):
     speed_up: float = 20  # The driver's own time isn't sped up, so it weighs that much more.
     warm_up: int = 2
     iterations: int = 5
+    max_failures: int = 3
 
     @property
     def pace(self) -> Pace:
@@ -130,6 +131,7 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
             output_dir=stack.enter_context(tempfile.TemporaryDirectory()),
             checkpoint_interval=None,
             iterations=1000,
+            max_failures=scenario.max_failures,
         )
         algorithm = config.build_algo()
         stack.callback(algorithm.stop)

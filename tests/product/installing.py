@@ -31,13 +31,18 @@ def _requirement(kind, folder):
 def installed(kind, folder):
     """Returns the folder of a new environment's commands.
 
-    The dependencies take gigabytes, so they are borrowed. That doesn't bring the checkout.
+    The dependencies take gigabytes, so they are borrowed. That doesn't bring the checkout, or
+    vLLM, which is an extra.
     """
     run(UV, "venv", "--python", sys.executable, environment := folder / "environment")
     python = environment / "bin" / "python"
     run(UV, "pip", "install", "--python", python, "--no-deps", _requirement(kind, folder))
     (packages,) = environment.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (borrowed := folder / "borrowed").mkdir()
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("vllm"):
+            (borrowed / package.name).symlink_to(package)
+    (packages / "dependencies.pth").write_text(str(borrowed))
     origin = run(python, "-I", "-c", "import learner; print(learner.__file__)")
     assert origin.startswith(str(packages))
     python.with_name("transformers").symlink_to(UV.with_name("transformers"))

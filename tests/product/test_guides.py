@@ -74,9 +74,9 @@ def test_the_tutorial_ends_with_a_served_model_that_has_learned(kind, tmp_path):
     commands = installed(kind, tmp_path)
     (project := tmp_path / "project").mkdir()
     printed = shell(save_files("tutorial", project), project, commands)
-    assert "The model says: 5208\n" in printed
+    assert "The model says: The order number is 5208.\n" in printed
     before, *_, after = lines(project / "runs" / "tickets" / "metrics.jsonl")
-    assert before["evaluation/reward"] < 0.4 < 0.8 < after["evaluation/reward"]
+    assert before["evaluation/reward"] < 0.6 < 0.9 < after["evaluation/reward"]
     assert (project / "report.html").exists()
 
 
