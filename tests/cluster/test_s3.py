@@ -6,7 +6,7 @@ import boto3
 import pytest
 import ray
 import safetensors.torch
-from moto.server import ThreadedMotoServer
+from loky import ProcessPoolExecutor
 
 from learner.cli.export import export
 from learner.driver.workers import Workers
@@ -36,6 +36,14 @@ class Bucket:
         return self.client.get_object(Bucket="runs", Key=key)["Body"].read()
 
 
+def serve():
+    """In another process, since vLLM's CPU build can't start in one that has imported Flask."""
+    from moto.server import ThreadedMotoServer
+
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    return server.get_host_and_port()[1]
+
+
 @pytest.fixture(scope="module")
 def bucket():
     """Its Ray is its own, since actors get their credentials from the environment."""
@@ -45,10 +53,10 @@ def bucket():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("no_proxy", "127.0.0.1")
         ray.shutdown()
-        (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-        yield Bucket(server.get_host_and_port()[1])
+        server = ProcessPoolExecutor(1)
+        yield Bucket(server.submit(serve).result())
         ray.shutdown()
-        server.stop()
+        server.shutdown(kill_workers=True)
 
 
 def test_a_run_saves_prunes_resumes_and_exports(bucket, build, tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(message)
         self.status, self.param = status, param
-        kind = "invalid_request_error"
+        kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
