@@ -78,6 +78,7 @@ def test_a_script_with_no_main_guard_runs_once_on_vllm_actors(model_folder, tmp_
 
 
 @pytest.mark.cluster
+@pytest.mark.thorough
 def test_a_side_that_mostly_waits_is_named(build, said):
     def slow(completions):
         time.sleep(0.5)

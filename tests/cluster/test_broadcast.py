@@ -38,7 +38,9 @@ class Host(GRPOLearner):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("runners", "lora_rank"), [(2, None), (1, 4)])
+@pytest.mark.parametrize(
+    ("runners", "lora_rank"), [pytest.param(2, None, marks=pytest.mark.thorough), (1, 4)]
+)
 def test_each_runner_gets_its_own_rank_and_the_new_weights(
     local_ray, model_folder, request, runners, lora_rank
 ):

@@ -50,6 +50,7 @@ def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_fol
 
 
 @pytest.mark.cluster
+@pytest.mark.thorough
 def test_a_trials_learners_and_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
     start_ray(gpus=8)
     config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)

@@ -38,7 +38,7 @@ def learner_on_gpu(config, settings, model, ranks=1, **planned):
             ),
             # The probe compares values, which fake tensors don't have.
             mock.patch("learner.worker.module.choose_path", lambda policy, *_: policy.use(FAST)),
-            mock.patch.object(dist, "new_group", lambda backend: dist.group.WORLD),
+            mock.patch.object(dist, "new_group", lambda **_: dist.group.WORLD),
             # Its table goes straight to the driver, and only the kernels would read it.
             mock.patch("bitsandbytes.functional.get_4bit_type"),
             fake.compiling_with(),

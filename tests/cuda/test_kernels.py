@@ -35,6 +35,7 @@ def with_stock_tiles():
         return kernels.attention_needs(75, torch.float32, 128)
 
 
+@pytest.mark.thorough
 def test_torchs_own_tiles_would_not_fit_a_t4(on_fake_gpu):
     assert max(on_fake_gpu(with_stock_tiles)) > fake.SHARED_MEMORY[75]
 

@@ -123,6 +123,7 @@ def gap_with_vllms_lora_kernels(folder, targets):
 
 
 @pytest.mark.vllm
+@pytest.mark.thorough
 def test_vllms_own_kernels_apply_the_adapters_of_a_mixture_of_experts(tmp_path):
     small = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "no_rope_layers": [1]}
     folders = [save_tiny_model(tmp_path / name, name, **small) for name in LAYOUTS[::3]]

@@ -76,8 +76,16 @@ def assert_the_learner_computes_the_models_own(folder, shares):
     tiny.assert_matches(policy, model, samples)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", TABLE)
+def cases():
+    """With LoRA, CI takes one family for each kind of layer."""
+    kinds = ("llama", "gpt2", "qwen3_moe", "qwen3_5", "gemma4_text", "falcon_h1")
+    for name in TABLE:
+        yield pytest.param(name, False, id=f"{name}-full")
+        marks = () if name in kinds else pytest.mark.thorough
+        yield pytest.param(name, True, id=f"{name}-lora", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "lora"), [*cases()])
 def test_a_family_trains_agrees_with_its_sampler_and_exports(
     build, said, vlm_folder, tmp_path, engine_name, name, lora
 ):

@@ -10,7 +10,7 @@ from tests.runs import lines, write_project
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.parametrize("kind", [pytest.param("wheel", marks=pytest.mark.thorough), "git"])
 def test_an_installed_cohort_trains_beside_a_users_rewards_py(
     kind, model_folder, tmp_path, monkeypatch
 ):
