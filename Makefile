@@ -21,7 +21,7 @@ check: .venv/installed
 	$(BIN)/lint-imports
 
 test: .venv/installed
-	$(PYTEST) -m "not vllm and not gpu and not cluster and not browser and not fake_gpu" $(ARGS)
+	$(PYTEST) -m "not vllm and not gpu and not cluster and not browser and not fake_gpu and not thorough" $(ARGS)
 
 test-cluster: .venv/installed
 	$(PYTEST) -m "cluster and not vllm and not gpu" $(ARGS)

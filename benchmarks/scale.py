@@ -7,14 +7,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from multiprocessing import get_context
 from statistics import fmean
 from typing import Any, NamedTuple
 from unittest import mock
 
 import psutil
 import ray
-from loky import ProcessPoolExecutor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.figures import print_table
@@ -180,7 +181,7 @@ def main() -> None:
         LlamaForCausalLM(config).save_pretrained(folder)
 
         def row(name: str) -> dict[str, str]:
-            with ProcessPoolExecutor(1) as pool:
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 figures = pool.submit(_in_a_new_driver, name, folder).result()
             return {"Scenario": name} | {key: f"{value:.3g}" for key, value in figures.items()}
 

@@ -217,19 +217,21 @@ def test_a_job_waits_for_the_gpu_node_that_it_asks_for(no_ray, model_folder, sai
         while not any(bundle.get("GPU") for bundle in asked()):
             time.sleep(0.1)
         cluster.add_node(num_cpus=2, num_gpus=1)
+        over.wait()  # A node dies with the thread that started it.
 
+    over = threading.Event()
     try:
         with pytest.raises(InputError, match="and the cluster has 0"):
             tiny_config(startup_timeout_s=1, **keys).build_algo()
-        (autoscaler := threading.Thread(target=autoscale, daemon=True)).start()
-        algorithm = CpuGRPO(tiny_config(**keys))
-        autoscaler.join()
+        threading.Thread(target=autoscale, daemon=True).start()
+        algorithm = CpuGRPO(tiny_config(startup_timeout_s=180, **keys))
         assert any("for nodes to be added" in message for message in said())
         assert GRPO.step(algorithm)["reward"] > 0
         algorithm.stop()
     finally:
         ray.shutdown()
         cluster.shutdown()
+        over.set()
 
 
 def test_failures_of_different_runners_do_not_add_up_but_those_of_one_lot_do():
