@@ -27,7 +27,7 @@ from learner.driver.runner_group import GRPORunnerGroup
 from learner.worker.learner import GRPOLearner
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HOSTS = 4
+HOSTS = 2
 RESTARTING = 1 / 20  # of the runners, at any time
 # Round figures for a small model on a large card, in tokens a second.
 SEQUENCE, ENGINE, LEARNER = 80, 4_000, 16_000
@@ -44,7 +44,7 @@ class Scenario(NamedTuple):
     groups: int = 4096
     speed_up: float = 20  # The driver's own time isn't sped up, so it weighs that much more.
     warm_up: int = 2
-    iterations: int = 5
+    iterations: int = 6  # whole rounds of the bursts in which groups finish
     max_failures: int = 3
 
     @property
@@ -59,9 +59,9 @@ SCENARIOS = {
     "restarts at staleness 2": Scenario(restarts=True),
     "staleness 0": Scenario(0, warm_up=1, iterations=2),
     "restarts at staleness 0": Scenario(0, restarts=True, warm_up=1, iterations=2),
-    "staleness 8": Scenario(8, warm_up=4),
+    "staleness 8": Scenario(8, warm_up=3, iterations=8),
     "an eighth of the tokens": Scenario(length=1_000),
-    "64 chunks of weights": Scenario(chunks=64, iterations=2),
+    "64 chunks at staleness 0": Scenario(0, chunks=64, warm_up=1, iterations=1),
 }
 
 
@@ -140,7 +140,7 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
         if scenario.restarts:
             every_s = pace.restart_s / (RESTARTING * scenario.runners)
             stack.enter_context(killing(algorithm.env_runner_group, every_s))
-        before = [algorithm.train() for _ in range(scenario.warm_up)][-1]
+        before = [algorithm.train()["recoveries"] for _ in range(scenario.warm_up)][-1]
         cpu, start = time.process_time(), time.monotonic()
         results = [algorithm.train() for _ in range(scenario.iterations)]
         cpu, seconds = time.process_time() - cpu, time.monotonic() - start
@@ -152,7 +152,7 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
         "Driver's CPU seconds": cpu / count,
         "Driver's MiB": (memory.rss - memory.shared) / 2**20,
         "Learners idle": 1 - fmean(r["compute/learner_s"] for r in results) * count / seconds,
-        "Runners lost": (results[-1]["recoveries"] - before["recoveries"]) / count,
+        "Runners lost": (results[-1]["recoveries"] - before) / count,
     }
 
 

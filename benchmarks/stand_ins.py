@@ -194,6 +194,8 @@ class _Method:
         return replace(self, call=self.call.options(num_returns=num_returns))
 
     def remote(self, *args: Any) -> Any:
+        if self.name == "start":  # Or a host would unpickle the tokenizer for each of its runners.
+            args = ([*args],)
         return self.call.remote(self.number, self.name, *args)
 
 

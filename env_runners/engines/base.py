@@ -156,6 +156,11 @@ class Engine(ABC):
             self._wake("weights")
         self._begin_weights()
 
+    def take_weights(self, chunk: Chunk, first: bool) -> None:
+        if first:
+            self.begin_weights()
+        self.load_weights(chunk)
+
     def finish_weights(self, version: int) -> None:
         if missing := sorted(self._finish_weights()):
             raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")

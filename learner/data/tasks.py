@@ -77,6 +77,8 @@ class TaskSource:
         """With its images read."""
         epoch, index = divmod(number, len(self.rows))
         row = self.rows[int(_order(self.seed, epoch, len(self.rows))[index])]
+        if not row.images:
+            return row
         with self.blaming(row):
             return replace(row, images=tuple(map(read_image, row.images)))
 

@@ -80,7 +80,7 @@ class GRPOLearnerGroup(LearnerGroup):
                     return [getattr(self._learner, method.__name__)(*each[0], **kwargs)]
                 pending = answers
                 while pending:
-                    ready, pending = ray.wait(pending, timeout=POLL_S)
+                    ready, pending = ray.wait(pending, num_returns=len(pending), timeout=POLL_S)
                     ray.get(ready)
                     meanwhile()
                 return ray.get(answers)

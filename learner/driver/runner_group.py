@@ -43,7 +43,9 @@ class GRPORunnerGroup(EnvRunnerGroup):
     """
 
     def __init__(self, config: GRPOConfig, spec: RunnerSpec, reservation: Reservation) -> None:
-        self._spec, self._reservation = spec, reservation
+        # It holds a tokenizer, which takes too long to pickle again for each runner.
+        self._spec: Any = ray.put(spec) if reservation.placement.runners.actors else spec
+        self._reservation = reservation
         self._call_timeout_s = config.stall_timeout_s
         self._runners: dict[int, Any] = {}
         self.lost: dict[int, str] = {}  # and why
@@ -233,13 +235,12 @@ class GRPORunnerGroup(EnvRunnerGroup):
     def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
         """Engines pause at the first call, and sample again only once the last has gone through."""
         activity.info("sending weights")
-        self.on_engines(slots, Engine.begin_weights)
-        for chunk in chunks:
+        for index, chunk in enumerate(chunks):
             if self.local_env_runner is not None:
                 chunk = chunk if isinstance(chunk, Chunk) else ray.get(chunk)
             elif isinstance(chunk, Chunk):
                 chunk = ray.put(chunk)
-            self.on_engines(slots, Engine.load_weights, chunk)
+            self.on_engines(slots, Engine.take_weights, chunk, not index)
         self.on_engines(slots, Engine.finish_weights, version)
 
     sync_weights = sync_env_runner_states = refusal("the driver sends weights after each update")

@@ -13,8 +13,9 @@ from learner.records import Parcel, Sampled
 from learner.settings.validation import Settings
 
 POLL_S = 0.1
-# A lot costs the driver about a millisecond, however many groups it has.
-LOTS_IN_A_BATCH = 512
+# A lot costs the driver a few milliseconds, however many groups it has.
+LOTS_IN_A_BATCH = 256
+HEIRS = 4  # of a lost lot, so that no one runner holds up its iteration
 
 
 class Sampler:
@@ -26,7 +27,7 @@ class Sampler:
         self._runners, self._attend = runners, attend
         self._capacity = settings.max_groups_per_env_runner
         self._stall_timeout_s = settings.stall_timeout_s
-        lots = max(LOTS_IN_A_BATCH, 2 * len(runners.slots))
+        lots = max(LOTS_IN_A_BATCH, len(runners.slots))
         self._lot_size = max(1, min(settings.prompts_per_iteration // lots, self._capacity // 4))
         self._tickets = count()
         self.busy_s = self.engine_s = 0.0  # summed over the runners
@@ -39,9 +40,12 @@ class Sampler:
     def submit(self, tasks: Iterable[Task]) -> list[int]:
         """Returns a ticket for each. Nothing is sent before the next `poll`."""
         new = [(next(self._tickets), task) for task in tasks]
-        for start in range(0, len(new), self._lot_size):
-            self.unsent[new[start][0]] = dict(new[start : start + self._lot_size])
+        self._queue(new, self._lot_size)
         return [ticket for ticket, _ in new]
+
+    def _queue(self, tasks: list[tuple[int, Task]], size: int) -> None:
+        for start in range(0, len(tasks), size):
+            self.unsent[tasks[start][0]] = dict(tasks[start : start + size])
 
     def collect(self, tickets: list[int]) -> list[Sampled | Dropped]:
         self._heard = dict.fromkeys(self._heard, time.monotonic())  # Nobody has been listening.
@@ -115,7 +119,8 @@ class Sampler:
         for ticket, one in list(self._finished.items()):
             if isinstance(one, Sampled) and one.parcel.node not in nodes:
                 gone[one.parcel][ticket] = self._finished.pop(ticket).task
-        self.unsent |= suspects | {min(lot): lot for lot in gone.values()}
+        for lot in (*suspects.values(), *gone.values()):
+            self._queue(sorted(lot.items()), max(1, self._lot_size // HEIRS))
         return list(suspects)
 
     def clear(self) -> None:

@@ -1,5 +1,6 @@
 """A run's runners and learners: starting them in turn, moving weights, replacing what is lost."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -29,6 +30,8 @@ from learner.shadowing import refuse_shadowing
 from learner.worker.learner import GRPOLearner
 from rewards.errors import InputError
 
+FEW_RUNNERS = 16
+
 
 class Workers:
     """Nothing is loaded until `start_runners` and then `start_learners`."""
@@ -57,6 +60,11 @@ class Workers:
             self.placement, trial, config.placement_strategy, settings.startup_timeout_s
         )
         self._resources.callback(self._reservation.release)
+        if self.placement.runners.actors > FEW_RUNNERS:
+            # Their reports set off a full collection in every iteration, which would spend half a
+            # second on all that torch and Ray have imported.
+            gc.freeze()
+            self._resources.callback(gc.unfreeze)
 
     def start_runners(self) -> None:
         """Engines go first: on a shared GPU, vLLM sizes its cache while nothing else moves."""

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, get_args
 
+import numpy as np
 from ray.tune.result import AUTO_RESULT_KEYS
 
 from env_runners.outlines import Outline
@@ -24,7 +25,9 @@ RESERVED = re.compile(
 def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, float]:
     given = [value for value in values if value is not None]
     figures = {mean: fmean(given)} if given else {}
-    return figures | ({std: stdev(given)} if len(given) > 1 else {})
+    if len(given) > 1:  # Shifted, so that equal values give exactly 0.
+        figures[std] = float(np.subtract(given, given[0], dtype=float).std(ddof=1))
+    return figures
 
 
 def function_names(groups: list[Outline]) -> list[str]:

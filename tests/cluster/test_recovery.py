@@ -204,7 +204,7 @@ def test_iterations_go_on_while_a_runners_replacement_loads(build, tmp_path, loa
 
 
 def test_a_job_waits_for_the_gpu_node_that_it_asks_for(no_ray, model_folder, said):
-    cluster = Cluster()
+    cluster = Cluster(shutdown_at_exit=False)  # or only the main thread could add a node
     cluster.add_node(num_cpus=0, include_dashboard=False)
     ray.init(address=cluster.address)
     keys = {"model_id": model_folder, "num_learners": 1, "num_gpus_per_learner": 1}
