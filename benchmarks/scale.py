@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from math import ceil, inf
 from multiprocessing import get_context
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -36,7 +37,8 @@ RESTART_S = 240
 
 class Scenario(NamedTuple):
     staleness: int = 2
-    restarts: bool = False
+    restarts: bool = False  # Runners keep dying, as fast as replacements load.
+    outage: bool = False  # As many die at once after the warm-up, and load until the end.
     length: int = 8_000
     chunks: int = 1
     runners: int = 256
@@ -51,14 +53,15 @@ class Scenario(NamedTuple):
     def pace(self) -> Pace:
         """Shorter completions come more slowly, so that an iteration takes as long."""
         rates = (rate * self.speed_up * self.length / 8_000 for rate in (SEQUENCE, ENGINE, LEARNER))
-        return Pace(self.length, 0.5, *rates, RESTART_S / self.speed_up, self.chunks)
+        restart_s = inf if self.outage else RESTART_S / self.speed_up
+        return Pace(self.length, 0.5, *rates, restart_s, self.chunks)
 
 
 SCENARIOS = {
     "staleness 2": Scenario(),
+    "outage at staleness 2": Scenario(outage=True),
     "restarts at staleness 2": Scenario(restarts=True),
     "staleness 0": Scenario(0, warm_up=1, iterations=2),
-    "restarts at staleness 0": Scenario(0, restarts=True, warm_up=1, iterations=2),
     "staleness 8": Scenario(8, warm_up=3, iterations=8),
     "an eighth of the tokens": Scenario(length=1_000),
     "64 chunks at staleness 0": Scenario(0, chunks=64, warm_up=1, iterations=1),
@@ -141,6 +144,9 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
             every_s = pace.restart_s / (RESTARTING * scenario.runners)
             stack.enter_context(killing(algorithm.env_runner_group, every_s))
         before = [algorithm.train()["recoveries"] for _ in range(scenario.warm_up)][-1]
+        if scenario.outage:
+            for slot in range(ceil(RESTARTING * scenario.runners)):
+                algorithm.env_runner_group._runners[slot].kill()
         cpu, start = time.process_time(), time.monotonic()
         results = [algorithm.train() for _ in range(scenario.iterations)]
         cpu, seconds = time.process_time() - cpu, time.monotonic() - start
