@@ -158,7 +158,7 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
         "Driver's CPU seconds": cpu / count,
         "Driver's MiB": (memory.rss - memory.shared) / 2**20,
         "Learners idle": 1 - fmean(r["compute/learner_s"] for r in results) * count / seconds,
-        "Runners lost": (results[-1]["recoveries"] - before) / count,
+        "Recoveries": (results[-1]["recoveries"] - before) / count,
     }
 
 
