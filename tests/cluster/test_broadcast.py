@@ -26,7 +26,7 @@ class Receiver(GRPOEnvRunner):
     def on_engine(self, method, *args):
         if method is VllmEngine.join:
             self.rank, nccl.connect = args[1], OverTcp
-        if method is Engine.load_weights:
+        if method is Engine.take_weights:
             self.got = getattr(self, "got", set()) | {type(args[0])}
         super().on_engine(method, *args)
 
