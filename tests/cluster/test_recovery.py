@@ -97,7 +97,8 @@ def test_a_run_survives_every_kind_of_death(two_nodes, model_folder, tmp_path, s
     algorithm = config.build_algo()
 
     def kill_an_idle_runner():
-        runner = psutil.Process(runner_pids(algorithm)[0])
+        group = algorithm.env_runner_group  # The first one's replacement may still be loading.
+        (runner,) = map(psutil.Process, pids([group._runners[group.working[-1]]]))
         children = runner.children(recursive=True)
         runner.kill()
         assert children
