@@ -77,6 +77,7 @@ def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, g
 
 
 @pytest.mark.cluster
+@pytest.mark.thorough
 def test_a_wide_runner_shares_its_learners_cards_and_so_does_its_replacement(
     no_ray, model_folder, said
 ):

@@ -71,6 +71,7 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
     assert not unfinished(killed)
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_over_500_iterations(build, record_property):
     algorithm = build(
         num_env_runners=1, num_learners=1, max_staleness=1, iterations=500, max_completion_length=2

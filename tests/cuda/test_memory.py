@@ -16,6 +16,7 @@ pytestmark = pytest.mark.fake_gpu
 LORA = {"lora_rank": 16}
 # The same ways to train as below, at other sizes.
 MORE = [
+    ("1.5B", LORA, 1, False, 8192),
     ("1.5B", {}, 4, False, 16_384),
     ("8B", {}, 1, False, 8192),
     ("8B", {}, 8, False, 1024),
@@ -38,7 +39,6 @@ def tracked_peak(size, keys, shards, recomputes, tokens):
     ("size", "keys", "shards", "recomputes", "tokens"),
     [
         ("1.5B", {"optim": "adamw_8bit"}, 1, False, 2048),
-        ("1.5B", LORA, 1, False, 8192),
         ("8B", LORA | {"load_in_4bit": True}, 1, False, 2048),
         ("32B", {}, 8, True, 4096),
         *(pytest.param(*case, marks=pytest.mark.thorough) for case in MORE),

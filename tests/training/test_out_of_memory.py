@@ -46,7 +46,10 @@ class Starved(GRPOLearner):
     [
         {},
         {"lora_rank": 4, "share_prefixes": False},
-        pytest.param({"num_learners": 2, "parallelism": "ddp"}, marks=pytest.mark.cluster),
+        pytest.param(
+            {"num_learners": 2, "parallelism": "ddp"},
+            marks=[pytest.mark.cluster, pytest.mark.thorough],
+        ),
         pytest.param({"num_learners": 2, "parallelism": "fsdp"}, marks=pytest.mark.cluster),
     ],
     ids=str,
