@@ -63,7 +63,7 @@ SCENARIOS = {
     "restarts at staleness 2": Scenario(restarts=True),
     "staleness 0": Scenario(0, warm_up=1, iterations=2),
     "staleness 8": Scenario(8, warm_up=3, iterations=8),
-    "restarts at staleness 8": Scenario(8, restarts=True, warm_up=3, iterations=8),
+    "restarts at staleness 8": Scenario(8, restarts=True, warm_up=3, iterations=8, max_failures=10),
     "an eighth of the tokens": Scenario(length=1_000),
     "64 chunks at staleness 0": Scenario(0, chunks=64, warm_up=1, iterations=1),
 }
