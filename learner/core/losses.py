@@ -190,7 +190,8 @@ def _by_sequence(log_ratio: Tensor, advantages: Tensor, batch: MicroBatch) -> Te
 def _sample_sums(values: Tensor, batch: MicroBatch) -> Tensor:
     """Replaces each token's value by the sum over its sample."""
     sample = batch["sample"]
-    return torch.zeros_like(batch["rewards"]).index_add(0, sample, values)[sample]
+    sums = torch.zeros_like(batch["rewards"]).index_add(0, sample, values)
+    return sums.index_select(0, sample)  # On a CPU, indexing's gradient varies from run to run.
 
 
 def _sample_means(values: Tensor, batch: MicroBatch) -> Tensor:

@@ -135,7 +135,9 @@ class Policy(nn.Module):
             in_place({head: no_logits} if self.path.tiled_head else {}),
         ):
             logits = self.model(**obs, use_cache=False).logits
+        # Rows repeat, and on a CPU indexing would sum their gradients in the order threads arrive.
+        pick = partial(nn.functional.embedding, rows)
         if not self.path.tiled_head:
-            return plain_scores(logits.flatten(0, 1)[rows], targets, self.transform.temperature)
-        hidden = states.pop().flatten(0, 1)[rows].to(self.dtype)
+            return plain_scores(pick(logits.flatten(0, 1)), targets, self.transform.temperature)
+        hidden = pick(states.pop().flatten(0, 1)).to(self.dtype)
         return tiled_scores(hidden, head, targets, self.transform, fused=self.compiles)
