@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
 from learner.core.losses import Objective
 from learner.core.packing import PADDED
@@ -15,11 +16,11 @@ CPU = torch.device("cpu")
 
 def gradients(compute):
     usual = torch.get_num_threads()
-    torch.set_num_threads(4)
+    set_num_threads(4)
     try:
         return {compute().numpy().tobytes() for _ in range(20)}
     finally:
-        torch.set_num_threads(usual)
+        set_num_threads(usual)
 
 
 @pytest.mark.parametrize("tiled_head", [True, False])
