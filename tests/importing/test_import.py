@@ -250,6 +250,25 @@ def test_a_script_saved_on_windows_and_verls_own_yaml_read_alike():
     assert converted(nested)[0] == converted(VERL, "run.sh")[0]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "top_p: <1>\ntop_k: <0>\nmin_p: <0.0>",
+        "top_p: <0.9>",
+        "use_vllm: <true>\nvllm_importance_sampling_correction: <false>",
+        "use_peft: <true>\nlora_dropout: <0.0>",
+        "algorithm: {adv_estimator: grpo}\n"
+        "actor_rollout_ref: {rollout: {n: <4>}, actor: {clip_ratio: <0.2>}}",
+    ],
+)
+def test_a_value_in_quotes_means_what_it_does_without(text):
+    def read(quote):
+        keys, comments = converted(text.replace("<", quote).replace(">", quote))
+        return GRPOConfig().update_from_dict(keys).settings(), comments
+
+    assert read('"') == read("")
+
+
 def test_nothing_that_a_file_names_is_run():
     Path("rows.py").write_text("open('it-ran', 'w')")
     text = "data.train_files=rows.py:rows data.seed=$(touch it-ran) trainer.nnodes=`touch it-ran`"

@@ -6,6 +6,7 @@ from typing import Any
 from learner.cli.importing.porting import Porting
 from learner.data.rows import Rows
 from learner.settings.keys import Count, Float, Int, NonNegative, Several
+from learner.settings.validation import Settings
 from rewards.errors import InputError
 
 ALIKE = """
@@ -63,18 +64,18 @@ def _adapter(theirs: Porting) -> None:
         theirs.notes.append(
             "lora_target_modules is peft's choice for most models. Remove it for all."
         )
-    if theirs.take("lora_dropout", 0.05):
+    if theirs.take("lora_dropout", 0.05, Float):
         theirs.left_out["lora_dropout"] = "dropout is always off"
 
 
 def _sampler(theirs: Porting) -> None:
     keys = theirs.keys
     if theirs.take("use_vllm", False, bool):
-        names = ("correction", "mode", "cap", "clip_max")
-        theirs.carry(*(f"vllm_importance_sampling_{name}" for name in names))
-        if keys.get("sampler_correction", True):
+        theirs.carry(*(f"vllm_importance_sampling_{name}" for name in ("mode", "cap", "clip_max")))
+        keys["sampler_correction"] = theirs.take("vllm_importance_sampling_correction", True, bool)
+        if keys["sampler_correction"]:
             keys.setdefault("sampler_correction_mode", "sequence_mask")
-    elif keys.get("top_k") or keys.get("min_p") or keys.get("top_p", 1) != 1:
+    elif Settings.parse({key: keys[key] for key in {"top_p", "top_k", "min_p"} & {*keys}}).filters:
         keys["sampler_correction"] = False  # Without a filter it only makes up for rounding.
 
 

@@ -80,7 +80,7 @@ def _loss(theirs: Porting, steps: int) -> None:
         keys["epsilon_high"] = 1 + high
     elif keys["loss_type"] != "sapo":
         keys |= {"epsilon": low, "epsilon_high": high if high != low else None}
-    if theirs.take("actor.clip_ratio", low) != low:
+    if theirs.take("actor.clip_ratio", low, Float) != low:
         theirs.left_out["clip_ratio"] = "verl goes by clip_ratio_low and clip_ratio_high instead"
     if theirs.take("clip_ratio_c") or (steps > 1 and "importance_sampling_level" not in keys):
         theirs.left_out["clip_ratio_c"] = "there is no second clip under a negative advantage"
