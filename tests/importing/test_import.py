@@ -255,10 +255,13 @@ def test_a_script_saved_on_windows_and_verls_own_yaml_read_alike():
     [
         "top_p: <1>\ntop_k: <0>\nmin_p: <0.0>",
         "top_p: <0.9>",
+        "max_grad_norm: <0>",
         "use_vllm: <true>\nvllm_importance_sampling_correction: <false>",
         "use_peft: <true>\nlora_dropout: <0.0>",
         "algorithm: {adv_estimator: grpo}\n"
         "actor_rollout_ref: {rollout: {n: <4>}, actor: {clip_ratio: <0.2>}}",
+        "algorithm: {adv_estimator: grpo}\ndata: {val_files: gsm8k/test.jsonl}\n"
+        "actor_rollout_ref: {rollout: {n: 4, val_kwargs: {do_sample: <false>, temperature: 1}}}",
     ],
 )
 def test_a_value_in_quotes_means_what_it_does_without(text):

@@ -38,7 +38,7 @@ REWARDS: dict[str, dict[str, Any]] = {
 
 def convert(theirs: Porting) -> None:
     theirs.carry(*ALIKE.split(), max_completion_length=512, seed=42, save_total_limit=None)
-    theirs.keys["grad_clip"] = theirs.take("max_grad_norm", 1.0) or None
+    theirs.keys["grad_clip"] = theirs.take("max_grad_norm", 1.0, Float) or None
     theirs.keys["optim"] = theirs.choose("optim", "adamw_torch_fused", OPTIMIZERS)
     theirs.keys["loss_type"] = theirs.choose("loss_type", "dapo", LOSSES)
     if theirs.keys["loss_type"] == "cispo" and "epsilon_high" not in theirs.keys:

@@ -134,7 +134,8 @@ def _data(theirs: Porting) -> None:
         theirs.carry("trainer.val_before_train", "val_kwargs.n", eval_on_start=True)
         keys["evaluation_interval"] = max(0, theirs.take("trainer.test_freq", -1, Int))
         temperature = theirs.take("val_kwargs.temperature", 0)
-        keys["eval_temperature"] = temperature if theirs.take("val_kwargs.do_sample", False) else 0
+        sampled = theirs.take("val_kwargs.do_sample", False, bool)
+        keys["eval_temperature"] = temperature if sampled else 0
 
 
 def _schedule(theirs: Porting, steps: int) -> None:
