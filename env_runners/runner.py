@@ -20,7 +20,7 @@ from env_runners.engines.base import Engine, EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
 from env_runners.engines.threads import dismiss_workers
 from env_runners.episodes.envs import PromptEnv
-from env_runners.episodes.player import Player, together
+from env_runners.episodes.player import Player, players, together
 from env_runners.episodes.rules import Rules
 from env_runners.outlines import Outline, Report
 from env_runners.records import Dropped, Group, Lot, Task
@@ -74,8 +74,7 @@ class GRPOEnvRunner(EnvRunner):
             name, reason = choose_engine(spec.engine)
             self._on_loop(set_num_threads, spec.threads)
             self.engine = self._on_loop(ENGINES[name], spec.engine)
-        for part, rules in spec.parts.items():
-            self._players[part] = Player(rules, self.engine)
+        self._players = players(spec.parts, self.engine)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
     def begin(self, lots: list[Lot]) -> None:
@@ -145,9 +144,9 @@ class GRPOEnvRunner(EnvRunner):
                     self._hand_in(dropped)
         self._finished.put(None)
 
-    def on_engine(self, method: Callable[[Any, *Ts], None], *args: *Ts) -> None:
+    def on_engine(self, method: Callable[[Any, *Ts], T], *args: *Ts) -> T:
         """Calls one of `Engine`'s methods, between two decoding steps."""
-        self._on_loop(getattr(self.engine, method.__name__), *args)
+        return self._on_loop(getattr(self.engine, method.__name__), *args)
 
     def stop(self) -> None:
         if self._players:

@@ -10,6 +10,7 @@ class Answer(NamedTuple):
     text: str
     messages: list[dict]
     replies: list[list[int]]  # the sampled ids of each turn
+    cut: bool = False  # A reply reached `max_completion_length`.
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Plays a group of episodes, with an env or an agent, and has them scored."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from env_runners.engines.base import Engine
-from env_runners.episodes.agents.playing import AgentEpisodes, settled
+from env_runners.episodes.agents.outcome import settled
+from env_runners.episodes.agents.playing import AgentEpisodes
 from env_runners.episodes.rules import Played, Rules, row_columns, row_turn
 from env_runners.episodes.turn_taking import EnvEpisodes
 from env_runners.prompts.chat import Turn
@@ -85,6 +86,11 @@ class Player:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
 
+def players(parts: Mapping[str, Rules], engine: Engine) -> dict[str, Player]:
+    """A player for each part of a run."""
+    return {name: Player(rules, engine) for name, rules in parts.items()}
+
+
 def _share_routes(episodes: list[Episode]) -> None:
     """A prompt's routes are hundreds of bytes a token, so paths that have it keep one copy."""
     firsts: dict[Any, Routes] = {}
@@ -106,7 +112,7 @@ def reward_request(task: Task, first: Turn, episodes: list[Episode], shown: Turn
         origin=task.row.origin,
         prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
         prompt_messages=messages,
-        completions=[Answer(e.text, e.messages, e.replies) for e in episodes],
+        completions=[Answer(e.text, e.messages, e.replies, e.cut) for e in episodes],
         columns=row_columns(task.row, shown),
         step=task.step,
         max_steps=task.max_steps,

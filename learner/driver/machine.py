@@ -15,7 +15,7 @@ from learner.driver.batches import Batches
 from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
 from learner.driver.keeper import Keeper
 from learner.driver.workers import Workers
-from learner.monitoring.diagnoses import Diagnoses, check_gap
+from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.figures import Figures
 from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.logs import logger
@@ -116,13 +116,12 @@ class Driver:
         workers.yield_gpus()
         with holding_ctrl_c():
             self.state = State.UPDATING
-            tallies, logged = workers.learners.update(workers.meanwhile)
+            tallies, logged = workers.update()
             metrics = update_metrics.report(tallies, recipe.steps_per_iteration)
             if note := update_metrics.retry_note(tallies):
                 logger.warning(note)
             if self._plan.model.shape.has_experts:
                 self.diagnoses.check_routing(metrics)
-            check_gap(metrics, recipe.settings, workers.precision)
             self.progress, self.iteration = batch.after, batch.after.iteration
             self.state, self._unrecorded = State.UNSYNCED, batch
             self._figures.log(metrics | {"learning_rate": orders[0].learning_rates[-1]})

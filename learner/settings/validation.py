@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError, model_validator
 
 from env_runners.prompts.row import MAIN
+from learner.settings.engine_args import check_engine_args
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
 from rewards.errors import InputError, blaming
@@ -14,19 +15,6 @@ from rewards.secrets import masked
 
 KEYS = tuple(Keys.model_fields)
 SCHEDULING_EVALUATION = ("evaluation_interval", "eval_on_start", "metric_for_best_model")
-
-# Cohort's results rest on these, or they are secrets, which a stored config mustn't hold.
-FIXED_ENGINE_ARGS = {
-    "model": "model_id",
-    "dtype": "precision",
-    "max_model_len": "max_prompt_length",
-    "tensor_parallel_size": "num_gpus_per_env_runner",
-    "trust_remote_code": "trust_remote_code",
-    "hf_token": "the environment variable HF_TOKEN",
-    "mm_processor_kwargs": "processor_kwargs",
-    "logprobs_mode": "temperature, top_p, top_k and min_p",
-    "enable_sleep_mode": "share_gpus",
-}
 
 
 def marks(key: str, kind: type) -> list[Any]:
@@ -174,8 +162,7 @@ class Settings(Keys):
                 "load_in_4bit keeps the whole base on each GPU, so it can't go with parallelism: "
                 "fsdp or with num_gpus_per_env_runner above 1. Remove one of them."
             )
-        for key in FIXED_ENGINE_ARGS.keys() & self.engine_args:
-            raise InputError(f"engine_args can't set {key}. Use {FIXED_ENGINE_ARGS[key]}.")
+        check_engine_args(self.engine_args)
         for key in ("output_dir", "checkpoint_dir"):
             scheme, _, rest = (getattr(self, key) or "").rpartition("://")
             if scheme and key == "output_dir":

@@ -88,7 +88,7 @@ def _trl_arguments(
 ) -> dict[str, Any]:
     size = len(request.completions)
     prompt: Any = request.prompt
-    completions, messages, replies = map(list, zip(*request.completions, strict=True))
+    completions, messages, replies, _ = map(list, zip(*request.completions, strict=True))
     if form == "messages":
         prompt, completions = request.prompt_messages, messages
     elif form == "auto":

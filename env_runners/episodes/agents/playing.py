@@ -2,21 +2,20 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from env_runners.engines.base import Generating
 from env_runners.episodes.agents.host import Job, Returned
+from env_runners.episodes.agents.outcome import played
 from env_runners.episodes.agents.processes import AgentProcesses
 from env_runners.episodes.agents.session import Session, Setup
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.vision import Memo
-from env_runners.records import Ending, Episode, Task, derive_seed
+from env_runners.records import Task, derive_seed
 
 SETUPS_KEPT = 256
-LIMITS = ("turn_limit", "context")
 
 
 class AgentEpisodes:
@@ -52,7 +51,7 @@ class AgentEpisodes:
             finally:
                 running.cancel()
                 self._dues.pop(session, None)
-        return _played(session, returned, task)
+        return played(session, returned, task)
 
     async def _outcome(self, running: asyncio.Future[Returned], session: Session) -> Returned:
         """Only the agent's own time counts: not the model's, nor any while the loop was held up."""
@@ -76,35 +75,3 @@ class AgentEpisodes:
         if self._endpoint and self._processes:
             self._processes.close()
             self._endpoint.close()
-
-
-def _played(session: Session, returned: Returned, task: Task) -> Played:
-    """An agent that is refused for a limit usually raises, which is no fault of its own."""
-    ending: Ending = session.limit or ("failed" if returned.failure else "terminated")
-    exchanges, (messages, calls) = session.history.delivered, session.history.transcript()
-    opening = calls[0].reply if calls else 0
-    # A lower limit of the agent's own is part of its design.
-    full = task.sampling.max_tokens
-    episode = Episode(
-        session.history.paths(),
-        messages[opening:],
-        ending,
-        cut=any(one.completion.cut and len(one.completion.ids) == full for one in exchanges),
-        env_reward=returned.reward,
-        invalid_actions=sum(exchange.said.malformed for exchange in exchanges),
-        prompt=messages[:opening],
-        calls=calls,
-    )
-    failure = f"The agent, on {task.row.origin}, {returned.failure}" if ending == "failed" else ""
-    notes = list(session.notes.values())
-    return Played(episode, Turn(messages[:opening]), {}, failure, notes)
-
-
-def settled(episodes: list[Episode], has_functions: bool) -> list[Episode]:
-    """An agent that a limit kept from returning gets 0, or the group's lowest if that is less."""
-    given = [episode.env_reward for episode in episodes if episode.env_reward is not None]
-    if has_functions and not given:
-        return episodes
-    unpaid = (episode.env_reward is None and episode.ending in LIMITS for episode in episodes)
-    pairs = zip(episodes, unpaid, strict=True)
-    return [replace(one, env_reward=min([0.0, *given])) if owed else one for one, owed in pairs]
