@@ -82,7 +82,8 @@ class EnvEpisodes:
             try:
                 first, metrics = await env.run(lambda own: reset(own, task, shown))
             except EnvFailure as failure:
-                return Dropped(task, "failed", f"The env's reset, on {task.row.origin}, {failure}")
+                failed = f"The env's reset, on {task.row.origin}, {failure}"
+                return Played(Episode([], [], "failed"), Turn([]), {}, failed)
             try:
                 with blaming(task.row.origin):
                     context = self._chat.begin(first, memo, self._rules.max_prompt_length)
