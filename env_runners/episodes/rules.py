@@ -36,7 +36,7 @@ class Played(NamedTuple):
 
 
 def row_turn(row: Row) -> Turn:
-    return Turn(row.prompt, [open_photo(image) for image in row.images])
+    return Turn(row.prompt, [open_photo(image) for image in row.images], row.template_kwargs)
 
 
 def row_columns(row: Row, shown: Turn) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Prompts and observations to token ids, and token ids to text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Turn(NamedTuple):
 
     content: str | list[Message]
     photos: Sequence[Photo] = ()
+    template_kwargs: Mapping[str, Any] = {}  # its row's, which win over the run's
 
     @property
     def prefill(self) -> str | None:
@@ -81,14 +82,14 @@ class Chat:
             if not turn.photos or (self.vision and self.vision.placeholder in content):
                 return turn
             if IMAGE_MARK in content and self._is_templated(content):
-                return Turn(content.replace(IMAGE_MARK, self._image_text), turn.photos)
+                return turn._replace(content=content.replace(IMAGE_MARK, self._image_text))
             content = turn.messages
         if self.system_prompt is not None and content[0]["role"] != "system":
             content = [{"role": "system", "content": self.system_prompt}, *content]
-        return Turn(content, turn.photos)
+        return turn._replace(content=content)
 
     def begin(self, turn: Turn, memo: Memo | None = None, limit: int | None = None) -> Context:
-        content, photos = self.complete(turn)
+        content, photos, own = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
             if turn.prefill is not None and not self.prefills:
                 raise InputError(
@@ -96,8 +97,17 @@ class Chat:
                     "answer. Move that to a column of its own or, if the model should go on from "
                     "it, set continue_final_message: true."
                 )
-            text = self.render(content, continues=turn.prefill is not None)
+            continues = turn.prefill is not None
+            text = self._given(own).render(content, continues=continues)
+            if "tools" in own:
+                bare = self._given({**own, "tools": None}).render(content, continues=continues)
+                self._check_tools(own["tools"], text, bare)
             return self._append(Context([]), text, photos, memo, limit)
+        if not all(tool["function"]["name"] in content for tool in own.get("tools", ())):
+            raise InputError(
+                "the prompt is a string that is used as it is, so the column 'tools' would be "
+                "left out. Give the prompt as messages."
+            )
         opened = content.startswith(self.tokenizer.decode(self._opening))
         return self._append(Context([] if opened else self._opening), content, photos, memo, limit)
 
@@ -109,9 +119,9 @@ class Chat:
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
     ) -> Context:
         """Closes the reply that `context` ends in, and adds `turn`."""
-        messages = turn.messages
-        answers = "tools" in self.template_kwargs and messages and messages[0]["role"] == "tool"
-        before = self.turns.before_results if answers else self.turns.before
+        messages, chat = turn.messages, self._given(turn.template_kwargs)
+        answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
+        before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
         return self._append(context, text, turn.photos, memo, limit)
 
@@ -136,6 +146,27 @@ class Chat:
             return prefill.removesuffix(ending) + added
         text = self.decode(ids)
         return left_open(self.decode(prompt[-TAIL:]), text) + text
+
+    def _given(self, own: Mapping[str, Any]) -> "Chat":
+        """This chat, with a row's own keywords for the template."""
+        return replace(self, template_kwargs={**self.template_kwargs, **own}) if own else self
+
+    def _check_tools(self, tools: list[dict[str, Any]], text: str, bare: str) -> None:
+        """Refuse a row's tools if `text` doesn't show them, or the run's own tools lack one."""
+        names = [tool["function"]["name"] for tool in tools]
+        if text == bare or not all(name in text for name in names):
+            raise InputError(
+                "the column 'tools' has schemas, but the model's chat template doesn't describe "
+                "tools. Use a model that was trained with tools, set chat_template, or keep the "
+                "column for reward functions alone with `columns: {other_tools: tools}`."
+            )
+        known = self.template_kwargs.get("tools") or ()
+        ours = [tool.get("function", tool)["name"] for tool in known]
+        if ours and (unknown := [name for name in names if name not in ours]):
+            raise InputError(
+                f"the column 'tools' offers {unknown[0]}, but the run's tools are "
+                f"{', '.join(ours)}, so every call to it would fail. Add it to them."
+            )
 
     @cached_property
     def _silent(self) -> frozenset[int]:

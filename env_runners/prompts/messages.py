@@ -116,7 +116,7 @@ def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message
         )
     # Deeper down, a null is only padding if Arrow wrote it: in JSON it may be a tool's argument.
     rest = {
-        key: _without_nulls(value) if null_padded else value
+        key: without_nulls(value) if null_padded else value
         for key, value in message.items()
         if value is not None
     }
@@ -160,9 +160,11 @@ def _clean_part(part: Any, slots: list[Any]) -> dict[str, str]:
     )
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+    """A copy without the keys whose value is null, except those in `keep`."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        kept = (key for key, item in value.items() if item is not None or key in keep)
+        return {key: without_nulls(value[key], keep) for key in kept}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item, keep) for item in value]
     return value

@@ -25,6 +25,7 @@ class Row:
     columns: dict[str, Any]
     origin: str
     images: tuple[Any, ...] = ()  # paths, bytes or PIL images, in the prompt's order
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # its own, such as `tools`
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,29 @@
 """Find the prompt and the other columns in TRL's, verl's, GSM8K's or the user's own layout."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from env_runners.prompts.messages import clean_prompt, image_sources, show
 from env_runners.prompts.row import MAX_COLUMNS, Message
+from learner.data.chat_cells import chat_in, holds_chat, opens_mapping, parsed
+from learner.data.template_columns import TemplateColumns
 from rewards.errors import InputError
+
+logger = logging.getLogger("cohort")
 
 _VERL = ("data_source", "ability", "reward_model", "extra_info")
 _KNOWN = frozenset({"prompt", "question", "answer", "solution", "image", "images", *_VERL})
+
+
+class HeaderNames(NamedTuple):
+    """What a table's header may call its columns, folded."""
+
+    prompts: frozenset[str]
+    golds: frozenset[str]
+    known: frozenset[str]
+    needs_prompt: bool
 
 
 def fold(name: str) -> str:
@@ -32,11 +46,21 @@ class ColumnReader:
         self._renames = {_standard(ours): theirs for ours, theirs in renames.items()}
         self._theirs: dict[str, None] = {}
         self._ours: dict[str, None] = {}
+        self._unseen: set[str] = set()  # the columns that no row has filled yet
+        self.template_columns = TemplateColumns(needs_prompt)
         # Rows nearly always share their keys, so names are worked out once, not per row.
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
-        self.prompt_headers = {
-            fold(self._renames.get(name, name)) for name in ("prompt", "question") if needs_prompt
-        }
+        renamed = frozenset(map(fold, self._renames.values()))
+        self.header_names = HeaderNames(
+            frozenset(fold(self._renames.get(name, name)) for name in ("prompt", "question")),
+            frozenset(
+                fold(self._renames.get(name, name))
+                for name in ("answer", "solution", "ground_truth")
+                if name in self._renames or name not in renamed
+            ),
+            _KNOWN | renamed,
+            needs_prompt,
+        )
 
     def split(
         self, record: Any, null_padded: bool
@@ -52,7 +76,10 @@ class ColumnReader:
             if name in record and (sources := image_sources(record[name])):
                 images += sources
                 record[name] = None  # Users' code gets them decoded.
-        verl = record.get("reward_model")
+        if self._unseen:
+            self._warn_of_chats(record)
+        if isinstance(verl := record.get("reward_model"), str) and opens_mapping(verl):
+            verl = parsed(verl)
         if isinstance(verl, dict) and "ground_truth" in verl and record.get("answer") is None:
             record["answer"] = verl["ground_truth"]
             self._ours["answer"] = None
@@ -62,10 +89,12 @@ class ColumnReader:
         elif "question" not in record:
             return "", record, images
         elif isinstance(question := record["question"], str) and question.strip():
-            prompt = [{"role": "user", "content": question}]
+            prompt = chat_in(question) or [{"role": "user", "content": question}]
+        elif isinstance(question, list | tuple) and question:
+            prompt = question
         else:
             raise InputError(f"the question is {show(question)}. Give it text or remove the row.")
-        prompt, images = clean_prompt(prompt, null_padded, images)
+        prompt, images = clean_prompt(chat_in(prompt) or prompt, null_padded, images)
         return prompt, record, images
 
     def column_names(self) -> list[str]:
@@ -96,15 +125,31 @@ class ColumnReader:
             plan[ours] = name
         if self._needs_prompt and "prompt" not in plan and "question" not in plan:
             self._check_found(self._renames.keys() & {"prompt", "question"}, names)
+            chats = folded.get("messages", folded.get("conversations"))
+            yours = f"prompt: {chats}" if chats else "question: NAME"
             raise InputError(
                 f"there is no 'prompt' or 'question' column; the columns are {_listed(names)}. "
-                "Name yours with `{source: ..., columns: {question: NAME}}`."
+                f"Name yours with `{{source: ..., columns: {{{yours}}}}}`."
             )
+        self.template_columns.find(plan)
+        if self._needs_prompt:
+            self._unseen |= plan.keys() - {*self._ours, *self._renames, "prompt", "question"}
         self._theirs.update(dict.fromkeys(names))
         self._ours.update(dict.fromkeys(plan))
         if len(self._ours) > MAX_COLUMNS:
             raise InputError(f"there are over {MAX_COLUMNS:,} columns. Nest them in one column.")
         return None if list(plan.items()) == [(name, name) for name in names] else plan
+
+    def _warn_of_chats(self, record: dict[str, Any]) -> None:
+        """By each column's first filled cell."""
+        for name in [name for name in record if name in self._unseen]:
+            if isinstance(cell := record[name], str | list | tuple) and cell:
+                self._unseen.remove(name)
+                if holds_chat(cell):
+                    logger.warning(
+                        f"The column {name!r} holds chats, which only reward functions get. To "
+                        f"make them the prompts, write `columns: {{prompt: {name}}}`."
+                    )
 
     def _check_found(self, wanted: Iterable[str], names: Iterable[str]) -> None:
         for ours in wanted:

@@ -24,7 +24,7 @@ def load_rows(
     try:
         spec = SourceSpec.parse(source)
         layout = ColumnReader(spec.columns, needs_prompt)
-        return Rows(Opener(spec, default_split, layout.prompt_headers).shards(key), layout)
+        return Rows(Opener(spec, default_split, layout.header_names).shards(key), layout)
     except (InputError, OSError) as error:
         raise InputError(f"{key}: {error}") from error.__cause__
 
@@ -43,6 +43,8 @@ class Rows:
         self._places: list[str] = []
         self._starts: list[int] = []
         self._folders: list[Path] = []
+        self._padded: list[bool] = []
+        self._template_columns = layout.template_columns
         self.has_images = False
         for shard in shards:
             self._append(shard, layout)
@@ -50,6 +52,7 @@ class Rows:
             names = ", ".join(place.rpartition(" ")[0] for place in self._places)
             raise InputError(f"there are no rows in {names}. Add at least one.")
         self.column_names = layout.column_names()
+        self.template_trials = layout.template_columns.first_uses  # indices of rows
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256")  # type: ignore[call-overload]
         self.fingerprint: str = digest.hexdigest()[:32]
@@ -64,18 +67,23 @@ class Rows:
         shard = bisect_right(self._starts, index) - 1
         columns = {name: columns.get(name) for name in self.column_names}
         images = tuple(_located(image, self._folders[shard]) for image in images)
-        return Row(prompt, columns, f"{self._places[shard]} {self._numbers[index]}", images)
+        kwargs = self._template_columns.kwargs(columns, self._padded[shard])
+        if self._padded[shard]:
+            columns = self._template_columns.unpadded(columns)
+        return Row(prompt, columns, f"{self._places[shard]} {self._numbers[index]}", images, kwargs)
 
     def _append(self, shard: Shard, layout: ColumnReader) -> None:
         self._places.append(shard.place)
         self._starts.append(len(self))
         self._folders.append(shard.folder)
+        self._padded.append(shard.null_padded)
         pickler = pickle.Pickler(self._file, protocol=5)
         pickler.fast = True  # No memo: equal rows give equal bytes, whichever objects they share.
         start = self._offsets[-1]
         for number, record in shard.records:
             try:
                 row = layout.split(record, shard.null_padded)
+                self._template_columns.check(len(self), row, shard.null_padded)
                 for image in row[2]:
                     self.has_images = True
                     path = _located(image, shard.folder)

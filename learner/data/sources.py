@@ -1,6 +1,6 @@
 """Turn whatever the config names into shards to read.
 
-`datasets` and pyarrow take seconds to import, so only the sources that need them do.
+`datasets`, pyarrow and openpyxl take seconds to import, so only the sources that need them do.
 """
 
 import codecs
@@ -9,11 +9,13 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from env_runners.prompts.messages import show
 from env_runners.prompts.row import Shard
+from learner.data.columns import HeaderNames, fold
 from learner.data.objects import read_objects
 from learner.data.text_files import read_csv, read_json
 from learner.settings.config_files import is_file_list
@@ -23,8 +25,8 @@ from rewards.user_code.loading import is_reference, load
 logger = logging.getLogger("cohort")
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
-_FILE_LIKE = (*_SUFFIXES, ".py", ".txt", ".xlsx", ".arrow", ".gz", ".zip")
+_SUFFIXES = (*_TEXT_SUFFIXES, ".parquet", ".xlsx")
+_FILE_LIKE = (*_SUFFIXES, ".py", ".txt", ".xls", ".ods", ".arrow", ".gz", ".zip")
 _READING_OPTIONS = (
     *("field", "encoding_errors", "names", "column_names", "header", "usecols", "index_col"),
     *("skiprows", "skipfooter", "nrows", "comment", "quotechar", "quoting", "escapechar"),
@@ -70,7 +72,7 @@ class SourceSpec:
 class Opener:
     spec: SourceSpec
     default_split: str
-    prompt_headers: set[str]
+    header_names: HeaderNames
 
     def shards(self, key: str) -> Iterable[Shard]:
         source, name, folder = self.spec.source, key, Path.cwd()
@@ -100,7 +102,7 @@ class Opener:
             shard = self._in_memory(_attempt(load_from_disk, str(path)), path.name)
             return [replace(shard, folder=path)]
         if path.is_file():
-            self._check_whole(path.name, has_splits=False)
+            self._check_whole(path.name, has_splits=path.suffix.lower() == ".xlsx")
             return [self._file(path, path.name)]
         file_like = isinstance(source, Path) or path.suffix.lower() in _FILE_LIKE
         if file_like or not _HUB_ID.fullmatch(str(source)):
@@ -117,8 +119,12 @@ class Opener:
             from learner.data.tables import read_parquet
 
             shard = read_parquet(path, name)
+        elif suffix == ".xlsx":
+            from learner.data.spreadsheets import read_xlsx
+
+            shard = read_xlsx(path, name, self.header_names, partial(self._choose_sheet, name))
         elif suffix in (".csv", ".tsv"):
-            shard = read_csv(path, name, self.prompt_headers)
+            shard = read_csv(path, name, self.header_names)
         else:
             shard = read_json(path, name)
         return replace(shard, folder=path.absolute().parent)
@@ -167,6 +173,19 @@ class Opener:
         if wanted not in names:
             raise InputError(f"{name} has no split {wanted!r}. Set `split` to one of {names}.")
         return wanted
+
+    def _choose_sheet(self, name: str, sheets: list[str], likely: list[str]) -> str:
+        """A workbook's sheets are its splits."""
+        wanted = fold(self.spec.split or self.default_split)
+        named = [sheet for sheet in sheets if fold(sheet) == wanted]
+        if named and (self.spec.split or named[0] in likely):
+            return named[0]
+        if len(likely) == 1 and self.spec.split in (None, "train"):
+            return likely[0]
+        raise InputError(
+            f"{name} has no sheet {self.spec.split or self.default_split!r}. Write "
+            f"`{{source: {name}, split: SHEET}}`, with one of {sheets}."
+        )
 
     def _check_whole(self, name: str, has_splits: bool) -> None:
         if self.spec.subset is not None:

@@ -5,10 +5,9 @@
 """
 
 import csv
-import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,19 @@ import jiter
 
 from env_runners.prompts.messages import show
 from env_runners.prompts.row import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
-from learner.data.columns import fold
+from learner.data.columns import HeaderNames
+from learner.data.decimal_commas import without_decimal_commas
+from learner.data.headers import (
+    HEADER_WITHIN_LINES,
+    Line,
+    filled,
+    is_header,
+    is_title,
+    table_records,
+)
 from rewards.errors import InputError
 
-logger = logging.getLogger("cohort")
-
-_HEADER_WITHIN_LINES = 50
+_BOM = "\ufeff"
 
 
 def read_json(path: Path, name: str) -> Shard:
@@ -36,8 +42,8 @@ def read_json(path: Path, name: str) -> Shard:
     return Shard(f"{name} row", enumerate(rows if isinstance(rows, list) else [rows], 1))
 
 
-def read_csv(path: Path, name: str, prompt_headers: set[str]) -> Shard:
-    return Shard(f"{name} line", _csv_records(path, name, prompt_headers))
+def read_csv(path: Path, name: str, names: HeaderNames) -> Shard:
+    return Shard(f"{name} line", _csv_records(path, name, names))
 
 
 def _lines(path: Path, name: str, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
@@ -58,12 +64,12 @@ def _lines(path: Path, name: str, limit: int = MAX_ROW_BYTES) -> Iterator[str]:
                 ) from None
             if number == 1 and "\0" in line:
                 raise InputError(f"{name} line 1: NUL bytes, as in UTF-16. Save the file as UTF-8.")
-            yield line
+            yield line.lstrip(_BOM)  # Each of several joined files brings its own.
 
 
 def _json_lines(path: Path, name: str) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(_lines(path, name), 1):
-        if not line.isspace():
+        if line and not line.isspace():
             yield number, _parse(line, name, number)
 
 
@@ -83,55 +89,50 @@ def _parse(text: str, name: str, line: int | None = None) -> Any:
         ) from None
 
 
-def _csv_records(path: Path, name: str, prompt_headers: set[str]) -> Iterator[tuple[int, Any]]:
+def _csv_records(path: Path, name: str, names: HeaderNames) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    lines = _lines(path, name)
-    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    texts, place = _lines(path, name), f"{name} line"
+    if not (top := list(islice(texts, HEADER_WITHIN_LINES))):
+        return
     delimiters = "\t,;|" if name.lower().endswith(".tsv") else ",;\t|"
-    skipped, delimiter = _find_header(top, delimiters, prompt_headers)
-    if title := "".join(top[:skipped]).strip(delimiters + " \n"):
-        logger.warning("%s: skipped %s above the header on line %d", name, show(title), skipped + 1)
-
+    skipped, delimiter = _find_header(top, delimiters, names)
+    # A file that doesn't end its last line runs into the header of the next that is joined to it.
+    rest = (text.replace(_BOM + top[skipped], "\n") for text in chain(top[skipped:], texts))
     # "prompt, answer" shows that the file's writer puts a space after every delimiter.
-    spaced = bool(top) and 0 < top[skipped].count(delimiter) == top[skipped].count(delimiter + " ")
-    reader = csv.reader(
-        chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-    number = skipped + 1
-    try:
-        header = next(reader, [])
-        names = [cell.strip() or f"column_{index}" for index, cell in enumerate(header, 1)]
-        unnamed = [column for column, cell in zip(names, header, strict=True) if not cell.strip()]
-        if repeated := [column for column, count in Counter(names).items() if count > 1]:
-            raise InputError(f"{name} line {number}: two columns are {repeated[0]!r}. Rename one.")
-        number = skipped + reader.line_num + 1
-        for cells in reader:
-            # Exports joined end to end repeat their header.
-            if any(map(str.strip, cells)) and cells != header:
-                if len(cells) != len(names):
-                    raise InputError(
-                        f"{name} line {number}: {len(cells)} cells, {show(cells)}, under "
-                        f"{len(names)} headers. Give each row every cell, and put a cell that "
-                        f"holds {delimiter!r} or a line break in double quotes."
-                    )
-                if delimiter == "\t" and _are_rows(cells):
-                    raise InputError(
-                        f"{name} line {number}: a double quote here and one on line "
-                        f"{skipped + reader.line_num} join the rows between them into one. Put "
-                        'such cells in double quotes, and write each one inside them as "". If '
-                        "it is meant to be one row, save the file as CSV."
-                    )
-                record = dict(zip(names, cells, strict=False))
-                for column in unnamed:
-                    if not record[column].strip():
-                        del record[column]
-                yield number, record
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
+    spaced = 0 < top[skipped].count(delimiter) == top[skipped].count(delimiter + " ")
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+
+    def lines() -> Iterator[Line]:
+        number = skipped + 1
+        try:
+            for cells in reader:
+                yield Line(number, cells, skipped + reader.line_num)
+                number = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{place} {number}: broken quoting ({error}). Put a cell that holds double quotes "
+                'in double quotes, and write each one inside it as "".'
+            ) from None
+
+    titles = [_cells(text, delimiter) for text in top[:skipped]]
+    records = table_records(titles, lines(), place, names, partial(_check_line, place, delimiter))
+    yield from without_decimal_commas(records, delimiter, names.golds, place)
+
+
+def _check_line(place: str, delimiter: str, line: Line, width: int) -> None:
+    number, cells, last = line
+    if len(cells) != width:
         raise InputError(
-            f"{name} line {number}: broken quoting ({error}). Put a cell that holds double quotes "
-            'in double quotes, and write each one inside it as "".'
-        ) from None
+            f"{place} {number}: {len(cells)} cells, {show(cells)}, under {width} headers. Give "
+            f"each row every cell, and put a cell that holds {delimiter!r} or a line break in "
+            "double quotes."
+        )
+    if delimiter == "\t" and _are_rows(cells):
+        raise InputError(
+            f"{place} {number}: a double quote here and one on line {last} join the rows between "
+            'them into one. Put such cells in double quotes, and write each one inside them as "". '
+            "If it is meant to be one row, save the file as CSV."
+        )
 
 
 def _are_rows(cells: list[str]) -> bool:
@@ -141,23 +142,21 @@ def _are_rows(cells: list[str]) -> bool:
     return len(lines) > 1 and len(cells) > 1 and all(whole)
 
 
-def _find_header(top: list[str], delimiters: str, prompt_headers: set[str]) -> tuple[int, str]:
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_header(top: list[str], delimiters: str, names: HeaderNames) -> tuple[int, str]:
     """The index and delimiter of the first line that names a prompt column below a title."""
-
-    def filled(line: str, delimiter: str) -> list[str]:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        return [fold(cell) for cell in cells if cell.strip()]
-
+    tables = {delimiter: [_cells(line, delimiter) for line in top] for delimiter in delimiters}
     for index, line in enumerate(top):
+        if any(is_title(table, index, names) for table in tables.values()):
+            continue
         for delimiter in sorted(delimiters, key=lambda each: each not in line):
-            cells = filled(line, delimiter)
-            # Under a line just as wide, "question" is a value in a table, not its header.
-            if prompt_headers.intersection(cells) and (
-                index == 0 or len(filled(top[index - 1], delimiter)) < max(len(cells), 2)
-            ):
+            if is_header(tables[delimiter], index, names):
                 return index, delimiter
     # No prompt column: take the likeliest header, so that the refusal lists the columns.
     pairs = [(index, delimiter) for index in range(len(top)) for delimiter in delimiters]
     return next(
-        (pair for pair in pairs if len(filled(top[pair[0]], pair[1])) > 1), (0, delimiters[0])
+        (pair for pair in pairs if len(filled(tables[pair[1]][pair[0]])) > 1), (0, delimiters[0])
     )

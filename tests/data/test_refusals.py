@@ -79,7 +79,8 @@ FILES = [
     ("a.parquet", "text", "a.parquet can't be read"),
     ("a.parquet", [GOOD] * 600 + [{"prompt": None}], "a.parquet row 601: the prompt is empty"),
     ("a.py", "text", "as in a.py:load"),
-    ("a.xlsx", "text", "a.xlsx is not one of .jsonl"),
+    ("a.xls", "text", "a.xls is not one of .jsonl"),
+    ("a.xlsx", "text", "a.xlsx can't be read"),
 ]
 
 
