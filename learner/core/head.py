@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from env_runners.weights.families import LOGIT_CAPS, family
 from learner.core import compiling
 from learner.core.samples import Likelihoods
+from learner.core.token_filter import Cutoff, TokenFilter, rows_at_once
 
 # Logits held at once: within a CPU's cache, and enough to fill a GPU.
 TILE_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
@@ -52,10 +53,18 @@ class _Tile(NamedTuple):
     bias: Tensor | None
     targets: Tensor  # [N, 1] counted from the tile's first word
 
-    def logits(self, hidden: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+    def product(self, hidden: Tensor, transform: LogitTransform) -> Tensor:
+        return transform.apply_(linear(hidden, self.weight, self.bias).float())
+
+    def logits(
+        self, hidden: Tensor, transform: LogitTransform, rows: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """In fp32 [N, W], with each target's column, and whether it is in this tile at all."""
         column = self.targets.clamp(0, self.weight.shape[0] - 1)
-        logits = transform.apply_(linear(hidden, self.weight, self.bias).float())
+        if rows is None:
+            logits = self.product(hidden, transform)
+        else:
+            logits = torch.cat([self.product(part, transform) for part in hidden.split(rows)])
         return logits, column, column == self.targets
 
 
@@ -87,6 +96,26 @@ def _fold(sums: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform) 
     return torch.stack([top, total, weighted, torch.where(hit, logits.gather(1, column), chosen)])
 
 
+def _filtered(
+    hidden: Tensor,
+    tiles: list[_Tile],
+    targets: Tensor,
+    transform: LogitTransform,
+    token_filter: TokenFilter,
+    rows: int,
+) -> list[Tensor]:
+    """`Cutoff.scores` and the cutoff itself, from the whole logits of a few rows at a time.
+
+    The backward pass multiplies the very same blocks. Others could round a logit across the cutoff.
+    """
+    results = []
+    for part, own in zip(hidden.split(rows), targets.split(rows), strict=True):
+        logits = torch.cat([tile.product(part, transform) for tile in tiles], 1)
+        cutoff = token_filter.cutoff(logits, own)
+        results.append((*cutoff.scores(logits, own), *cutoff))
+    return [torch.cat(column) for column in zip(*results, strict=True)]
+
+
 def _logit_gradient(
     upstream: Tensor,
     normaliser: Tensor,
@@ -94,12 +123,17 @@ def _logit_gradient(
     tile: _Tile,
     transform: LogitTransform,
     of_entropy: tuple[Tensor, Tensor] | None = None,  # the gradient from above, and its value
+    cutoff: Cutoff | None = None,
+    rows: int | None = None,
 ) -> Tensor:
-    logits, column, hit = tile.logits(hidden, transform)
+    logits, column, hit = tile.logits(hidden, transform, rows)
     slope = transform.slope(logits) if transform.softcap else 1.0
+    kept = None if cutoff is None else cutoff.kept(logits, column, hit)
     logprobs = logits.sub_(normaliser)
-    bonus = of_entropy and (logprobs + of_entropy[1]) * logprobs.exp() * of_entropy[0] * slope
-    grad = logprobs.exp_().scatter_add_(1, column, -hit.float()).mul_(-upstream * slope)
+    surplus = None if of_entropy is None else (logprobs + of_entropy[1]) * of_entropy[0]
+    odds = logprobs.exp_() if kept is None else logprobs.exp_().mul_(kept)
+    bonus = None if surplus is None else surplus.mul_(odds).mul_(slope)
+    grad = odds.scatter_add_(1, column, -hit.float()).mul_(-upstream * slope)
     return (grad if bonus is None else grad.sub_(bonus)).to(hidden.dtype)
 
 
@@ -117,18 +151,28 @@ class _TiledHead(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         fused: bool,
+        token_filter: TokenFilter | None,
     ) -> tuple[Tensor, Tensor]:
-        sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, fused)
-        sums[0].fill_(-torch.inf)
-        for _, tile in _tiles(hidden, weight, bias, targets):
-            sums = fold(sums, hidden.detach(), tile, transform)
-        top, total, weighted, chosen = sums[..., 0]
-        normaliser = top + total.log()
-        entropy = normaliser - weighted / total
+        tiles = (tile for _, tile in _tiles(hidden, weight, bias, targets))
+        if token_filter is None:
+            sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, fused)
+            sums[0].fill_(-torch.inf)
+            for tile in tiles:
+                sums = fold(sums, hidden.detach(), tile, transform)
+            top, total, weighted, chosen = sums[..., 0]
+            normaliser = top + total.log()
+            logprobs, entropy = chosen - normaliser, normaliser - weighted / total
+            ctx.filtering = ()
+        else:
+            rows = rows_at_once(len(weight), hidden.device)
+            normaliser, logprobs, entropy, *cutoff = _filtered(
+                hidden.detach(), [*tiles], targets, transform, token_filter, rows
+            )
+            ctx.filtering = Cutoff(*cutoff), rows
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser[:, None], entropy)
         ctx.transform, ctx.fused = transform, fused
         ctx.set_materialize_grads(False)  # The entropy's gradient costs only a loss that uses it.
-        return chosen - normaliser, entropy
+        return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -141,13 +185,15 @@ class _TiledHead(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, tile in _tiles(hidden, weight, bias, targets):
-            grad = gradient(upstream, normaliser, hidden.detach(), tile, transform, of_entropy)
+            grad = gradient(
+                upstream, normaliser, hidden.detach(), tile, transform, of_entropy, *ctx.filtering
+            )
             hidden_grad += grad @ tile.weight
             if weight_grad is not None:
                 weight_grad[words] = grad.T @ hidden
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0, dtype=torch.float32)
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None
 
 
 def tiled_scores(
@@ -156,18 +202,36 @@ def tiled_scores(
     targets: Tensor,
     transform: LogitTransform,
     fused: bool = False,
+    token_filter: TokenFilter | None = None,
 ) -> Likelihoods:
     """Scores targets [N] from hidden states [N, H], multiplying in the states' dtype."""
-    fused = fused and len(hidden) > 1  # Lengths 0 and 1 would each be compiled for on their own.
-    return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, transform, fused))
+    # Lengths 0 and 1 would each be compiled for on their own. A fused kernel rounds in its own way.
+    options = transform, fused and len(hidden) > 1 and token_filter is None, token_filter
+    return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, *options))
 
 
 def _entropy(logprobs: Tensor) -> Tensor:
     return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # A model may mask with -inf.
 
 
-def plain_scores(logits: Tensor, targets: Tensor, temperature: float) -> Likelihoods:
+def _plain_filtered(
+    logits: Tensor, targets: Tensor, temperature: float, token_filter: TokenFilter
+) -> tuple[Tensor, Tensor]:
+    logits = logits.float() / temperature
+    return token_filter.cutoff(logits.detach(), targets).scores(logits, targets)[1:]
+
+
+def plain_scores(
+    logits: Tensor, targets: Tensor, temperature: float, token_filter: TokenFilter | None = None
+) -> Likelihoods:
     """The same from whole logits [N, V]."""
+    if token_filter is not None:
+        rows = rows_at_once(logits.shape[1], logits.device)
+        parts = [
+            checkpoint(_plain_filtered, *part, temperature, token_filter, use_reentrant=False)
+            for part in zip(logits.split(rows), targets.split(rows), strict=True)
+        ]
+        return Likelihoods(*map(torch.cat, zip(*parts, strict=True)))
     logprobs = (logits.float() / temperature).log_softmax(-1)
     entropy = checkpoint(_entropy, logprobs, use_reentrant=False)  # which keeps nothing more
     return Likelihoods(-nll_loss(logprobs, targets, reduction="none"), entropy)

@@ -10,6 +10,7 @@ from torch import Tensor
 from learner.core import metrics
 from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.tally import Tally
+from learner.core.token_filter import TokenFilter
 
 # exp(20) is far beyond any clip, and leaves a gradient's squared norm inside fp32.
 MAX_LOG_RATIO = 20.0
@@ -107,6 +108,7 @@ class Objective:
     off_policy_threshold: float | None = None
     entropy_coef: float = 0.0
     teacher_weight: float | None = None  # None without a teacher
+    token_filter: TokenFilter | None = None  # the sampler's, which narrows all models' log-probs
 
     @property
     def needs_advantage(self) -> bool:

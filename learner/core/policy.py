@@ -13,6 +13,7 @@ from learner.core import attention, casting, compiling, packing, recomputing
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
 from learner.core.layers import Reading, TextLayer, in_place
 from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.token_filter import TokenFilter
 
 
 class ComputePath(NamedTuple):
@@ -39,6 +40,7 @@ class Policy(nn.Module):
         self.dtype = dtype
         self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
         self.path = PLAIN
+        self.token_filter: TokenFilter | None = None  # the sampler's
         self.recomputes = False  # each layer, in the backward pass
         self._own_attention = model.config.get_text_config()._attn_implementation
         language = {*model.get_decoder().modules(), model.get_output_embeddings()}
@@ -138,6 +140,7 @@ class Policy(nn.Module):
         # Rows repeat, and on a CPU indexing would sum their gradients in the order threads arrive.
         pick = partial(nn.functional.embedding, rows)
         if not self.path.tiled_head:
-            return plain_scores(pick(logits.flatten(0, 1)), targets, self.transform.temperature)
+            logits = pick(logits.flatten(0, 1))
+            return plain_scores(logits, targets, self.transform.temperature, self.token_filter)
         hidden = pick(states.pop().flatten(0, 1)).to(self.dtype)
-        return tiled_scores(hidden, head, targets, self.transform, fused=self.compiles)
+        return tiled_scores(hidden, head, targets, self.transform, self.compiles, self.token_filter)

@@ -99,7 +99,7 @@ class Workers:
             self._replace_runners()
             self._await_runners()
         self.yield_gpus()
-        spec = specs.learner_spec(self._plan, self.placement, self._budget)
+        spec = specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)
         note, dtype, _ = self.learners.info

@@ -18,7 +18,7 @@ def check_gap(metrics: Mapping[str, float], settings: Settings, precision: str) 
             "wrongly: try engine: transformers or precision: fp32."
         )
     limit = settings.max_logprob_gap or MAX_GAPS[precision] / min(1.0, settings.temperature)
-    if (gap := metrics.get(f"{FRESH_GAP}/mean", 0.0)) > limit and not settings.filters:
+    if (gap := metrics.get(f"{FRESH_GAP}/mean", 0.0)) > limit:
         raise RuntimeError(
             f"The sampler's and the learner's log-probs differ by {gap:.3g} on average for the "
             f"same weights, and rounding explains at most {limit:.3g}. Likely causes: weights that "

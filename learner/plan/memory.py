@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from env_runners.weights.models import ModelSpec
 from env_runners.weights.quantised import BYTES_PER_WEIGHT
-from learner.core import adam
+from learner.core import adam, token_filter
 from learner.core.fused_attention import padded_length
 from learner.core.head import TILE_ELEMENTS
 from learner.models.shape import Part, Shape
@@ -92,7 +92,7 @@ class Footprint:
         # FSDP's root unit is whole through all of the pass, and held twice while it is gathered.
         root = width * shape.root.total if self.shards > 1 else 0
 
-        tiles = 12 * TILE_ELEMENTS["cuda" if self.on_gpu else "cpu"]
+        tiles = self._logits()
         at_the_head = kept + 6 * stream + root + waiting + tiles
         in_the_last_layer = kept + waiting + layer * self.recomputes + 2 * stream
         in_the_last_layer += tokens * width * 5 * shape.inner + width * shape.layer.trained
@@ -104,6 +104,14 @@ class Footprint:
             at_the_embedding = width * shape.root.trained + self._to_scatter(shape.root)
         moments = root + at_the_head, root + in_the_last_layer, at_the_embedding
         return self.state + max(*moments, self._teaching(tokens, tiles))
+
+    def _logits(self) -> int:
+        """A tile of the vocabulary or, under a filter, a few whole rows and their sorting."""
+        device = "cuda" if self.on_gpu else "cpu"
+        if token_filter.TokenFilter.of(self.work.settings) is None:
+            return 12 * TILE_ELEMENTS[device]
+        rows = token_filter.BYTES_PER_ELEMENT * token_filter.CHUNK_ELEMENTS[device]
+        return max(rows, 20 * TILE_ELEMENTS[device])
 
     def _teaching(self, tokens: int, tiles: int) -> float:
         """The teacher's forward pass keeps nothing, and comes before there are gradients."""

@@ -1,7 +1,10 @@
 """What each runner and each learner is told when it starts."""
 
+from dataclasses import replace
+
 from env_runners.engines.base import EngineSpec
-from env_runners.runner import RunnerSpec
+from env_runners.runner import EngineInfo, RunnerSpec
+from learner.core.token_filter import TokenFilter
 from learner.plan.budget import Budget
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
@@ -28,11 +31,16 @@ def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
     )
 
 
-def learner_spec(plan: Plan, placement: Placement, budget: Budget) -> LearnerSpec:
+def learner_spec(
+    plan: Plan, placement: Placement, budget: Budget, engine: EngineInfo
+) -> LearnerSpec:
+    # vLLM's kernel for GPUs keeps exactly top_k tokens. Its code for CPUs keeps ties too.
+    splits_ties = engine.name == "vllm" and placement.runners.gpus > 0
+    token_filter = TokenFilter.of(plan.settings, splits_ties)
     return LearnerSpec(
         plan.settings.model_copy(update=dict.fromkeys(USER_OBJECTS)),
         plan.model.spec,
-        plan.recipe.objective,
+        replace(plan.recipe.objective, token_filter=token_filter),
         pictured=plan.model.pictured_prompts() if plan.has_images else (),
         sharded=budget.sharded,
         max_tokens=budget.max_tokens,

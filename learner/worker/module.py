@@ -34,6 +34,9 @@ class GRPOModule(TorchRLModule):
             self.teacher = self._load(self.spec.teacher, trained=False)
             if note := choose_path(self.teacher, self.spec.pictured, keys.share_prefixes):
                 self.note = f"{self.note or ''} As for the teacher: {note}".strip()
+        # After the probes: a filter would hide most logits from them, and magnify rounding.
+        for policy in self.policies:
+            policy.token_filter = self.spec.objective.token_filter
 
     @property
     def model(self) -> Any:

@@ -71,7 +71,7 @@ def test_logprobs_are_at_the_temperature(rig, temperature, expected):
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.7}, {"min_p": 0.5}])
-def test_a_filter_gives_the_ratio_that_is_warned_about(rig, cut):
+def test_under_a_filter_log_probs_are_of_what_is_left(rig, cut):
     rig.fix_logits({X: math.log(0.5), Y: math.log(0.3), Z: math.log(0.2)})
     counts, logprobs = first_tokens(rig, 60, **cut)
     assert set(counts) == {X, Y}
