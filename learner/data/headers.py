@@ -15,6 +15,7 @@ logger = logging.getLogger("cohort")
 HEADER_WITHIN_LINES = 50
 _MAX_WIDE_TITLES = 5
 _NAME = re.compile(r"[^\W\d][\w .()/#-]{0,40}")
+_TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?")
 _LABEL = re.compile(r"[^\W\d]*(?:[ -][^\W\d]+)?")  # a word or two, as a category is
 
 
@@ -81,6 +82,7 @@ def table_records(
         words = " ".join(cell for title in titles for cell in title if cell.strip())
         logger.warning("%s %d: skipped %s above the header", place, header.number, show(words))
     columns = first = _columns(header, place)
+    last = header
     spelled = {fold(column): column for column in columns}
     for line, is_repeat in _without_titles(lines, header, titles, place, names):
         if is_repeat:  # The next of several joined files may have its columns in another order.
@@ -89,8 +91,21 @@ def table_records(
             continue
         if check:
             check(line, len(columns))
-        cells = zip(columns, header.cells, line.cells, strict=True)
+        last, cells = line, zip(columns, header.cells, line.cells, strict=True)
         yield line.number, {name: cell for name, top, cell in cells if top.strip() or cell.strip()}
+    if _is_total(last.cells, columns, names):
+        raise InputError(
+            f"{place} {last.number}: {show(last.cells)} is a row of totals. Remove it."
+        )
+
+
+def _is_total(cells: list[str], columns: list[str], names: HeaderNames) -> bool:
+    """Whether a row has "Total" for its prompt, and numbers for all else."""
+    prompts = (
+        cell for name, cell in zip(columns, cells, strict=False) if fold(name) in names.prompts
+    )
+    words = [cell for cell in filled(cells) if not re.fullmatch(r"[\W\d]+", cell)]
+    return len(words) == 1 < len(filled(cells)) and any(map(_TOTAL.fullmatch, map(fold, prompts)))
 
 
 def _columns(header: Line, place: str) -> list[str]:

@@ -52,7 +52,6 @@ class Rows:
             names = ", ".join(place.rpartition(" ")[0] for place in self._places)
             raise InputError(f"there are no rows in {names}. Add at least one.")
         self.column_names = layout.column_names()
-        self.template_trials = layout.template_columns.first_uses  # indices of rows
         self._file.seek(0)
         digest = hashlib.file_digest(self._file, "sha256")  # type: ignore[call-overload]
         self.fingerprint: str = digest.hexdigest()[:32]
@@ -71,6 +70,10 @@ class Rows:
         if self._padded[shard]:
             columns = self._template_columns.unpadded(columns)
         return Row(prompt, columns, f"{self._places[shard]} {self._numbers[index]}", images, kwargs)
+
+    def template_trials(self) -> list[Row]:
+        """The rows that first have each tool or template keyword, to try before training."""
+        return [self[index] for index in self._template_columns.first_uses]
 
     def _append(self, shard: Shard, layout: ColumnReader) -> None:
         self._places.append(shard.place)

@@ -13,6 +13,7 @@ from rewards.errors import InputError
 logger = logging.getLogger("cohort")
 
 TOOLS, KEYWORDS = "tools", "chat_template_kwargs"
+MAX_TRIALS = 1000
 
 _SCHEMA = '{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}'
 _PARAMETERS = ("input_schema", "inputSchema")  # as Anthropic and MCP name them
@@ -35,8 +36,7 @@ class TemplateColumns:
         self._names: dict[str, str] = {}  # as the dataset spells them
         self._met: set[tuple[str, str]] = set()
         self._warned = False
-        # The rows that first have a keyword or a tool, to try on the template before training.
-        self.first_uses: list[int] = []
+        self.first_uses: list[int] = []  # the rows that first have a keyword or a tool
 
     def find(self, columns: Iterable[str]) -> None:
         for name in columns:
@@ -56,11 +56,12 @@ class TemplateColumns:
         kwargs = self.kwargs(columns, padded)
         if kwargs and self._needs_prompt and isinstance(prompt, str) and not images:
             _check_plain_prompt(prompt, kwargs)
-        used = {(KEYWORDS, name) for name in kwargs}
-        used |= {(TOOLS, tool["function"]["name"]) for tool in kwargs.get(TOOLS, ())}
-        if not used <= self._met:
-            self._met |= used
-            self.first_uses.append(index)
+        elif len(self.first_uses) < MAX_TRIALS:
+            used = {(KEYWORDS, name) for name in kwargs}
+            used |= {(TOOLS, tool["function"]["name"]) for tool in kwargs.get(TOOLS, ())}
+            if not used <= self._met:
+                self._met |= used
+                self.first_uses.append(index)
         cell = columns.get(self._names.get(TOOLS, TOOLS))
         if not (TOOLS in kwargs or self._warned or _is_blank(cell)):
             self._warned = True

@@ -119,3 +119,9 @@ def test_cells_that_are_spelled_as_headers_stay_cells(tmp_path):
     words = [{"word": word} for word in ("apple", "prompt", "pear")]
     path = write(tmp_path / "a.csv", words)
     assert [row.columns for row in load_rows(path, needs_prompt=False)] == words
+
+
+def test_a_last_row_of_totals_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"line 3: .* is a row of totals"):
+        load_rows(write(tmp_path / "a.csv", f"{FIRST}Total,2\n"))
+    assert len(load_rows(write(tmp_path / "a.csv", f"{FIRST}Total,Gesamt\n"))) == 2
