@@ -1,6 +1,6 @@
 """What runners tell the driver. Nothing here grows with a completion's length."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,27 +35,32 @@ class Outline(NamedTuple):
     stem: int  # the tokens that all paths start with
     branches: Sequence[int]  # what each episode adds to those in a prefix tree
     version_sum: int  # over the sampled tokens
-    oldest_version: int
+    oldest_version: int  # 0, if there are none
+    # These two are episodes' indices.
+    failed: Collection[int] = ()
+    unpaid: Collection[int] = ()
 
     @classmethod
     def of(cls, group: Group) -> "Outline":
         episodes, source = group.episodes, group.task.row.columns.get("data_source")
         inputs = [[path.ids[:-1] for path in episode.paths] for episode in episodes]
         every = [ids for own in inputs for ids in own]
-        stem = min(shared_length(every[0], ids) for ids in every)
+        stem = min((shared_length(every[0], ids) for ids in every), default=0)
         versions = np.concatenate([episode.versions for episode in episodes])
         turn_lengths = tuple(tuple(len(places) for _, places in e.spans) for e in episodes)
+        failed = group.failed
+        steps = (() if n in failed else tuple(e.turn_rewards) for n, e in enumerate(episodes))
         return cls(
             group.task.part,
             source if isinstance(source, str) else "",
-            replace(group.scores, extras={}),
+            replace(group.scores, by_function=group.by_function, extras={}),
             rewards=tuple(group.rewards),
-            env_rewards=tuple(episode.env_reward for episode in episodes),
+            env_rewards=tuple(group.env_rewards),
             endings=tuple(episode.ending for episode in episodes),
             cut=tuple(episode.cut for episode in episodes),
             lengths=tuple(map(sum, turn_lengths)),
             turn_lengths=turn_lengths,
-            turn_rewards=tuple(tuple(episode.turn_rewards) for episode in episodes),
+            turn_rewards=tuple(steps),
             turns=sum(len(episode.turns) for episode in episodes),
             invalid_actions=sum(episode.invalid_actions for episode in episodes),
             tool_errors=sum(episode.tool_errors for episode in episodes),
@@ -65,8 +70,14 @@ class Outline(NamedTuple):
             stem=stem,
             branches=tuple(max(0, tree_size(own) - stem) for own in inputs),
             version_sum=int(versions.sum()),
-            oldest_version=int(versions.min()),
+            oldest_version=int(versions.min()) if len(versions) else 0,
+            failed=tuple(sorted(failed)),
+            unpaid=tuple(index for index, episode in enumerate(episodes) if episode.unpaid),
         )
+
+    @property
+    def all_failed(self) -> bool:
+        return len(self.failed) == len(self.rewards)
 
     @property
     def all_scores(self) -> dict[str, Sequence[float | None]]:

@@ -10,6 +10,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import MAIN, Message, Row
 from env_runners.weights.routing import NO_ROUTES, Routes
+from rewards.failures import floored
 from rewards.records import Scores
 
 
@@ -78,7 +79,7 @@ class AgentCall(NamedTuple):
 class Episode:
     """One answer to a task. Paths may share any prefix, but only one lists a token as sampled."""
 
-    paths: list[TokenPath]  # none, if an agent made no call
+    paths: list[TokenPath]  # none, if it ended before the model's first reply
     messages: list[Message]  # all that followed the prompt, each once
     ending: Ending
     cut: bool = False  # A reply reached `max_completion_length`.
@@ -89,6 +90,7 @@ class Episode:
     # An agent writes its own prompt, and may go back to any message.
     prompt: Sequence[Message] = ()
     calls: Sequence[AgentCall] = ()
+    unpaid: bool = False  # A limit ended it before any reward, and `env_reward` stands in for one.
 
     @property
     def turns(self) -> list[Message]:
@@ -125,6 +127,8 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
+    """`episodes` and `scores` have what was given, and the properties have what counts."""
+
     task: Task
     prompt: str | list[Message]
     episodes: list[Episode]
@@ -133,15 +137,31 @@ class Group:
     env_failure: str = ""  # what went wrong in the first episode that failed
 
     @property
+    def failed(self) -> set[int]:
+        """The episodes whose env, agent or reward function failed, or that have no reply."""
+        own = (n for n, one in enumerate(self.episodes) if one.ending == "failed" or not one.paths)
+        return {*own, *self.scores.failed}
+
+    @property
     def rewards(self) -> list[float | None]:
         """The env's reward plus the functions'. None where neither gave any."""
-        pairs = zip(self.scores.totals, self.episodes, strict=True)
+        totals = (self.scores.failed.get(n, total) for n, total in enumerate(self.scores.totals))
+        pairs = zip(totals, self.episodes, strict=True)
         given = [[r for r in (total, e.env_reward) if r is not None] for total, e in pairs]
-        rewards = [sum(parts) if parts else None for parts in given]
-        # As with reward functions, failing must never beat playing badly.
-        lowest = min((reward for reward in rewards if reward is not None), default=None)
-        failed = (episode.ending == "failed" for episode in self.episodes)
-        return [lowest if f else reward for f, reward in zip(failed, rewards, strict=True)]
+        return floored([sum(parts) if parts else None for parts in given], self.failed)
+
+    @property
+    def by_function(self) -> dict[str, list[float | None]]:
+        failed, weights = self.failed, self.scores.weights
+        each = self.scores.by_function.items()
+        return {name: floored(scores, failed, weights.get(name, 1.0)) for name, scores in each}
+
+    @property
+    def env_rewards(self) -> list[float | None]:
+        given = [episode.env_reward for episode in self.episodes]
+        # A function's failure doesn't give a reward to an env that has none, as a dataset's.
+        pays = any(e.env_reward is not None or e.ending == "failed" for e in self.episodes)
+        return floored(given, self.failed) if pays else given
 
 
 @dataclass(frozen=True)
@@ -149,7 +169,7 @@ class Dropped:
     """In place of a group, for what only a runner can find out."""
 
     task: Task
-    reason: Literal["too_long", "failed"]
+    reason: Literal["too_long"]
     detail: str
 
 

@@ -10,24 +10,26 @@ Rollout = tuple[dict[str, Any], dict[str, bytes]]  # a line of rollouts/, and th
 
 def rollout(group: Group) -> Rollout:
     """Advantages are known only once the batch is, and are filled in then."""
-    scores, rewards = group.scores, group.rewards
+    rewards, by_function, failed = group.rewards, group.by_function, group.failed
     asked = [] if isinstance(group.prompt, str) else group.prompt
     completions = [
         {
             "messages": _with_files(asked + episode.messages, episode)[len(asked) :],
             "reward": rewards[index],
-            "rewards": {name: values[index] for name, values in scores.by_function.items()},
+            "rewards": {name: values[index] for name, values in by_function.items()},
             "advantage": None,
             "length": len(episode.versions),
             "cut": episode.cut,
             "ending": episode.ending,
+            "failed": index in failed,
             "versions": sorted(set(episode.versions.tolist())),
-            "extras": {name: values[index] for name, values in scores.extras.items()},
+            "extras": {name: values[index] for name, values in group.scores.extras.items()},
             **_calls(episode, asked),
         }
         for index, episode in enumerate(group.episodes)
     ]
-    prompt = _with_files(asked, group.episodes[0]) or group.prompt
+    first = next((episode for episode in group.episodes if episode.paths), group.episodes[0])
+    prompt = _with_files(asked, first) or group.prompt
     line = {"task": group.task.number, "row": group.task.row.origin, "prompt": prompt}
     visuals = (path.visual for episode in group.episodes for path in episode.paths)
     thumbnails = {_file(p.key): p.thumbnail for v in visuals if v for p in v.pictures}
@@ -54,8 +56,8 @@ def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
     def filed(part: dict[str, Any]) -> dict[str, Any]:
         if part["type"] != "image":
             return part
-        key = part["key"] if "key" in part else next(keys)
-        return {"type": "image", "file": _file(key)}
+        key = part["key"] if "key" in part else next(keys, None)  # The model may have seen none.
+        return {"type": "image"} if key is None else {"type": "image", "file": _file(key)}
 
     def shown(message: Message) -> Message:
         content = message.get("content", "")

@@ -9,7 +9,7 @@ import torch
 
 from env_runners.outlines import Outline
 from env_runners.prompts.chat import Context
-from env_runners.records import Dropped, Task
+from env_runners.records import Task
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.experts import on_experts
 from env_runners.weights.models import ModelSpec
@@ -86,7 +86,6 @@ class TrainBatch(NamedTuple):
     after: Progress  # once it has been trained on
     too_long: int  # rows passed over
     replaced: list[Outline]  # by dynamic sampling
-    failed: list[Dropped]
 
     @property
     def outlines(self) -> list[Outline]:

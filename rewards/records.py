@@ -1,6 +1,6 @@
 """What goes into scoring and what comes out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 
@@ -38,3 +38,29 @@ class Scores:
     metrics: dict[str, list[float]] = field(default_factory=dict)  # from log_metric
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from log_extra, JSON-safe
     notes: list[str] = field(default_factory=list)  # things to tell the user
+    weights: dict[str, float] = field(default_factory=dict)
+    # The completions on which a function failed, by index, with what the other functions gave them.
+    failed: dict[int, float] = field(default_factory=dict)
+    failure: str = ""  # what went wrong in the function that failed most
+
+    @classmethod
+    def blank(cls, weights: dict[str, float], size: int) -> "Scores":
+        """For completions that no function has seen."""
+        nothing: list[float | None] = [None] * size
+        by_function = {name: [*nothing] for name in weights}
+        return cls(nothing, by_function, dict.fromkeys(weights, 0), weights=weights)
+
+    def placed(self, indices: list[int], size: int) -> "Scores":
+        """These as the scores at `indices` of a group of `size`, whose others have None."""
+
+        def spread(values: list[Any]) -> list[Any]:
+            given = dict(zip(indices, values, strict=True))
+            return [given.get(index) for index in range(size)]
+
+        return replace(
+            self,
+            totals=spread(self.totals),
+            by_function={name: spread(scores) for name, scores in self.by_function.items()},
+            extras={name: spread(cells) for name, cells in self.extras.items()},
+            failed={indices[index]: earned for index, earned in self.failed.items()},
+        )

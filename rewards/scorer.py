@@ -1,21 +1,22 @@
-"""Scoring a group with every reward function, and what happens when one fails."""
+"""Scores a group with every reward function."""
 
-import contextlib
 import math
 import threading
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rewards.errors import InputError
+from rewards.failures import floored
 from rewards.records import RewardRequest, Scores
 from rewards.specs import Reward
 from rewards.workers.calling import Outcome
 from rewards.workers.pool import Pool, Worker
 
-WINDOW = 10  # a function that fails on half of this many groups' completions stops the run
 MAX_ASYNC_WORKERS = 16
+
+# By an async function's name, or "" for all sync ones, and by capacity.
+Pools = dict[tuple[str, int], Pool]
 
 
 @dataclass
@@ -23,35 +24,51 @@ class _Function:
     reward: Reward
     pool: Pool
     format: str
-    recent: deque[float] = field(default_factory=lambda: deque(maxlen=WINDOW))  # shares failed
-    last_failure: str = ""
+    has_failed: bool = False
 
 
 class Scorer:
-    """Thread-safe. Sync functions share `workers` processes; each async one has its own."""
+    """Thread-safe. Sync functions share `workers` processes; each async one has its own.
 
-    def __init__(self, rewards: Sequence[Reward], timeout_s: float, workers: int) -> None:
+    Scorers that are given the same `pools` share those processes, and are to be closed together.
+    """
+
+    def __init__(
+        self, rewards: Sequence[Reward], timeout_s: float, workers: int, pools: Pools | None = None
+    ) -> None:
         self._timeout_s = timeout_s
         self._lock = threading.Lock()
-        shared = Pool(workers)
-        self._functions = [
-            _Function(
-                reward, Pool(reward.concurrency) if reward.concurrency else shared, reward.format
-            )
-            for reward in rewards
-        ]
+        self.weights = {reward.name: reward.weight for reward in rewards}
+        pools = {} if pools is None else pools
+        self._functions = []
+        for reward in rewards:
+            name, size = (reward.name, reward.concurrency) if reward.concurrency else ("", workers)
+            pool = pools.setdefault((name, size), Pool(size))
+            self._functions.append(_Function(reward, pool, reward.format))
         threading.Thread(target=self._warm_up, daemon=True).start()
 
     def score(self, request: RewardRequest, strict: bool = False) -> Scores:
         """Score one group. With `strict`, the first failure raises InputError."""
-        scores = Scores([None] * len(request.completions), {}, {})
+        scores = Scores.blank(self.weights, len(request.completions))
+        failed: set[int] = set()
+        reports = {}
         for function in self._functions:
             reward = function.reward
-            # The worker is kept through retries, so a hopeless function is found out early.
             with function.pool.borrow(_cost(reward, len(request.completions))) as worker:
                 outcomes = self._outcomes(function, worker, request, strict, scores.notes)
-            _add(scores, reward, outcomes)
-        return scores
+            own = [index for index, outcome in enumerate(outcomes) if outcome.failure]
+            _add(scores, reward, outcomes, own)
+            if own:
+                failed.update(own)
+                reports[reward.name] = _report(reward, request, outcomes[own[0]])
+        if not failed:
+            return scores
+        return replace(
+            scores,
+            totals=floored(scores.totals, failed),
+            failed={index: scores.totals[index] or 0.0 for index in failed},
+            failure=reports[max(reports, key=scores.failures.__getitem__)],
+        )
 
     @property
     def due(self) -> float:
@@ -64,9 +81,7 @@ class Scorer:
 
     def _warm_up(self) -> None:
         for function in self._functions:
-            # score() meets the same error again, and has someone to tell.
-            with contextlib.suppress(InputError, RuntimeError), function.pool.borrow(1) as worker:
-                worker.load(function.reward)
+            function.pool.warm_up(function.reward)
 
     def _outcomes(
         self,
@@ -77,25 +92,21 @@ class Scorer:
         notes: list[str],
     ) -> list[Outcome]:
         """One outcome for the group or, if that fails, one for each completion."""
-        self._stop_if_hopeless(function)
-        outcomes = [self._call(function, worker, request)]
-        if failure := outcomes[0].failure:
-            report = f"Reward {function.reward.name}, on {request.origin}, {failure}"
-            if strict:
-                raise InputError(report)
-            with self._lock:
-                if not function.last_failure:
-                    notes.append(
-                        f"{report}\nCompletions that also fail alone get the group's worst score, "
-                        f"and are counted in rewards/{function.reward.name}/failures."
-                    )
-                function.last_failure = report
-            singly = (replace(request, completions=[one]) for one in request.completions)
-            outcomes = [self._call(function, worker, one) for one in singly]
+        whole = self._call(function, worker, request)
+        if not whole.failure:
+            return [whole]
+        report = _report(function.reward, request, whole)
+        if strict:
+            raise InputError(report)
         with self._lock:
-            function.recent.append(sum(bool(o.failure) for o in outcomes) / len(outcomes))
-        self._stop_if_hopeless(function)
-        return outcomes
+            if not function.has_failed:
+                notes.append(
+                    f"{report}\nCompletions that also fail alone score 0, or their group's lowest "
+                    f"reward if that is negative; see rewards/{function.reward.name}/failures."
+                )
+            function.has_failed = True
+        singly = (replace(request, completions=[one]) for one in request.completions)
+        return [self._call(function, worker, one) for one in singly]
 
     def _call(self, function: _Function, worker: Worker, request: RewardRequest) -> Outcome:
         reward = function.reward
@@ -108,14 +119,9 @@ class Scorer:
             raise InputError(f"Reward {reward.name}, on {request.origin}, {outcome.mistake}")
         return outcome
 
-    def _stop_if_hopeless(self, function: _Function) -> None:
-        with self._lock:
-            if sum(function.recent) >= WINDOW / 2:
-                raise InputError(
-                    f"Reward {function.reward.name} keeps failing: on half or more of the "
-                    f"completions in its last {len(function.recent)} groups. The latest failure:\n"
-                    f"{function.last_failure}"
-                )
+
+def _report(reward: Reward, request: RewardRequest, outcome: Outcome) -> str:
+    return f"Reward {reward.name}, on {request.origin}, {outcome.failure}"
 
 
 def _cost(reward: Reward, size: int) -> int:
@@ -125,13 +131,10 @@ def _cost(reward: Reward, size: int) -> int:
     return min(max(size, math.ceil(reward.concurrency / MAX_ASYNC_WORKERS)), reward.concurrency)
 
 
-def _add(scores: Scores, reward: Reward, outcomes: list[Outcome]) -> None:
-    # With a negative weight the worst score is the highest. With none to go by, all tie at 0.
-    given = [score for outcome in outcomes for score in outcome.scores if score is not None]
-    worst = (max if reward.weight < 0 else min)(given, default=0.0)
-    values = [score for o in outcomes for score in ([worst] if o.failure else o.scores)]
-    scores.by_function[reward.name] = values
-    scores.failures[reward.name] = sum(bool(outcome.failure) for outcome in outcomes)
+def _add(scores: Scores, reward: Reward, outcomes: list[Outcome], failed: list[int]) -> None:
+    values = [score for o in outcomes for score in ([None] if o.failure else o.scores)]
+    scores.by_function[reward.name] = floored(values, failed, reward.weight)
+    scores.failures[reward.name] = len(failed)
     for index, value in enumerate(values):
         if value is not None:
             scores.totals[index] = (scores.totals[index] or 0.0) + reward.weight * value

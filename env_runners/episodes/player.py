@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from env_runners.engines.base import Engine
-from env_runners.episodes.agents.outcome import settled
 from env_runners.episodes.agents.playing import AgentEpisodes
 from env_runners.episodes.rules import Played, Rules, row_columns, row_turn
 from env_runners.episodes.turn_taking import EnvEpisodes
@@ -17,11 +16,13 @@ from env_runners.prompts.vision import Memo
 from env_runners.records import Dropped, Episode, Group, Task
 from env_runners.weights.routing import Routes
 from rewards.errors import blaming
-from rewards.records import Answer, RewardRequest
-from rewards.scorer import Scorer
+from rewards.failures import floored
+from rewards.records import Answer, RewardRequest, Scores
+from rewards.scorer import Pools, Scorer
 
 # These threads only wait for reward workers.
 SCORING_THREADS = 256
+LIMITS = ("turn_limit", "context", "placeholder")
 
 T = TypeVar("T")
 
@@ -37,10 +38,10 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 class Player:
-    def __init__(self, rules: Rules, engine: Engine) -> None:
+    def __init__(self, rules: Rules, engine: Engine, pools: Pools | None = None) -> None:
         self._rules = rules
         self._episodes = AgentEpisodes(rules, engine) if rules.agent else EnvEpisodes(rules, engine)
-        self._scorer = Scorer(rules.rewards, rules.reward_timeout_s, rules.reward_workers)
+        self._scorer = Scorer(rules.rewards, rules.reward_timeout_s, rules.reward_workers, pools)
         self._threads = ThreadPoolExecutor(SCORING_THREADS)
 
     @property
@@ -56,29 +57,29 @@ class Player:
         outcomes = await together(playing)
         if dropped := next((o for o in outcomes if isinstance(o, Dropped)), None):
             return dropped
-        plays = [outcome for outcome in outcomes if isinstance(outcome, Played)]
-        failures = [play.failure for play in plays if play.failure]
-        if len(failures) == task.size:
-            return Dropped(task, "failed", failures[0])
+        plays = [_checked(outcome, task) for outcome in outcomes if isinstance(outcome, Played)]
         episodes = [play.episode for play in plays]
         first = next((play.first for play in plays if play.episode.paths), None)
         if first is None and any(episode.ending == "context" for episode in episodes):
             return Dropped(task, "too_long", f"{task.row.origin} has more tokens")
-        if first is None:
-            return Dropped(task, "failed", f"The agent, on {task.row.origin}, got no reply.")
-        if self._rules.agent:
-            episodes = settled(episodes, bool(self._rules.rewards))
+        episodes = _settled(episodes, bool(self._rules.agent) or not self._rules.rewards)
 
-        _share_routes(episodes)
-        request = reward_request(task, first, episodes, shown)
-        scores = await asyncio.wrap_future(self._threads.submit(self._scorer.score, request))
+        if first is None:
+            prompt, scores = task.row.prompt, Scores.blank(self._scorer.weights, task.size)
+        else:
+            _share_routes(episodes)
+            prompt = first.messages if first.photos else first.content
+            replied = [index for index, episode in enumerate(episodes) if episode.paths]
+            request = reward_request(task, first, [episodes[index] for index in replied], shown)
+            scores = await asyncio.wrap_future(self._threads.submit(self._scorer.score, request))
+            scores = scores.placed(replied, task.size)
         for play in plays:
             scores.notes.extend(note for note in play.notes if note not in scores.notes)
             for name, value in play.metrics.items():
                 scores.metrics.setdefault(name, []).append(value)
-        prompt = first.messages if first.photos else first.content
+        failure = next((play.failure for play in plays if play.failure), "")
         limit = self._rules.max_turns * task.sampling.max_tokens
-        return Group(task, prompt, episodes, scores, limit, next(iter(failures), ""))
+        return Group(task, prompt, episodes, scores, limit, failure)
 
     def close(self) -> None:
         self._episodes.close()
@@ -87,8 +88,33 @@ class Player:
 
 
 def players(parts: Mapping[str, Rules], engine: Engine) -> dict[str, Player]:
-    """A player for each part of a run."""
-    return {name: Player(rules, engine) for name, rules in parts.items()}
+    """A player for each part of a run. They share their reward workers."""
+    pools: Pools = {}
+    return {name: Player(rules, engine, pools) for name, rules in parts.items()}
+
+
+def _checked(play: Played, task: Task) -> Played:
+    """Fails an agent that got no reply: whatever it returned isn't the model's doing."""
+    if play.episode.paths or play.episode.ending in ("failed", "context"):
+        return play
+    failure = f"The agent, on {task.row.origin}, got no reply."
+    return play._replace(episode=replace(play.episode, ending="failed"), failure=failure)
+
+
+def _settled(episodes: list[Episode], must_pay: bool) -> list[Episode]:
+    """Gives an episode that a limit ended before any reward the env reward of a failed one.
+
+    Unless it `must_pay`, an env that pays nobody, as one of tools, leaves it all to the functions.
+    """
+    given = [episode.env_reward for episode in episodes]
+    if not must_pay and all(reward is None for reward in given):
+        return episodes
+    unpaid = [n for n, one in enumerate(episodes) if given[n] is None and one.ending in LIMITS]
+    rewards = floored(given, unpaid)
+    return [
+        replace(one, env_reward=rewards[n], unpaid=True) if n in unpaid else one
+        for n, one in enumerate(episodes)
+    ]
 
 
 def _share_routes(episodes: list[Episode]) -> None:

@@ -31,14 +31,10 @@ def group_advantages(rewards: Tensor, scale: str = "group") -> Tensor:
     return (centred / SCALES[scale](rewards)).nan_to_num(nan=0.0)
 
 
-def decoupled_advantages(
-    scores: Tensor, weights: Tensor, rewards: Tensor, failed: Tensor
-) -> Tensor:
+def decoupled_advantages(scores: Tensor, weights: Tensor, rewards: Tensor) -> Tensor:
     """GDPO: each of K rewards' scores [K, groups, samples] is normalised before it is weighed.
 
     `weights` are [K, groups, 1]. The sum is normalised once more, over the whole batch.
     """
     summed = (group_advantages(scores) * weights).sum(0).where(~rewards.isnan(), torch.nan)
-    lowest = summed.nan_to_num(nan=torch.inf).amin(-1, keepdim=True)
-    summed = torch.where(failed & lowest.isfinite(), lowest, summed)
     return group_advantages(summed.view(1, -1)).view_as(summed)

@@ -6,13 +6,12 @@ from itertools import count, islice
 from math import inf
 
 from env_runners.records import Dropped
+from learner.driver.failure_streak import FailureStreak
 from learner.driver.sampler import Sampler
 from learner.plan.parts import within
 from learner.plan.plan import Plan
 from learner.records import PartPlaces, Progress, Sampled, TrainBatch
-from rewards.errors import InputError
 
-MAX_FAILED_IN_A_ROW = 16  # groups
 MAX_AGENTS_TOO_LONG = 100  # in a row; each group of those has started its processes to find out
 
 
@@ -26,7 +25,8 @@ class Batches:
         self._plan, self._sampler = plan, sampler
         self._tasks = plan.training.tasks(start)
         self._issued: deque[tuple[int, PartPlaces | None]] = deque()  # tickets, and what follows
-        self._streaks: dict[str, Counter[str]] = {name: Counter() for name in plan.parts}
+        self._too_long: Counter[str] = Counter()  # in a row, by part
+        self._streaks = {name: FailureStreak(part.rules) for name, part in plan.parts.items()}
 
     def take(self, progress: Progress) -> TrainBatch:
         settings, total = self._plan.settings, self._plan.recipe.iterations
@@ -34,9 +34,8 @@ class Batches:
         ahead = size * max(0, min(settings.max_staleness, total - iteration - 1))
         kept: list[Sampled] = []
         flat: list[Sampled] = []
-        failed: list[Dropped] = []
         for rounds in count():
-            # A dropped task is always replaced. A flat group is only while rounds are left.
+            # A prompt that is too long is always replaced, a flat group while rounds are left.
             needed = size - len(kept if rounds <= settings.dynamic_sampling_rounds else kept + flat)
             if needed <= 0:
                 break
@@ -45,38 +44,43 @@ class Batches:
             self._issued += zip(self._sampler.submit(tasks), (then for _, then in new), strict=True)
             due = [self._issued.popleft() for _ in range(needed)]
             places = due[-1][1]
-            for outcome in self._sampler.collect([ticket for ticket, _ in due]):
+            for outcome in self._sampler.collect([ticket for ticket, _ in due], self._watch):
                 cursor = outcome.task.number + 1
-                self._watch(outcome)
                 if isinstance(outcome, Sampled):
                     teaches = self._plan.parts[outcome.task.part].teaches(outcome.outline)
                     (kept if teaches else flat).append(outcome)
                     tokens += outcome.outline.tokens
-                elif outcome.reason == "failed":
-                    failed.append(outcome)
+        for name, streak in self._streaks.items():
+            if streak.end_iteration():
+                self._probe(name, places[name]["cursor"] if places else cursor, iteration)
         # Out of tries, groups with nothing to teach keep the batch at its size.
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
         advantages = self._plan.credit([g.task for g in groups], [g.outline for g in groups])
-        too_long = cursor - progress.cursor - len(kept) - len(flat) - len(failed)
+        too_long = cursor - progress.cursor - len(kept) - len(flat)
         after = Progress(iteration + 1, cursor, tokens, places)
         replaced = [group.outline for group in flat[filling:]]
-        return TrainBatch(groups, advantages, after, too_long, replaced, failed)
+        return TrainBatch(groups, advantages, after, too_long, replaced)
+
+    def _probe(self, name: str, start: int, step: int) -> None:
+        """Plays a part's next tasks until a completion works, or `_watch` stops the run.
+
+        Their groups are thrown away, so that failures never change which prompts a batch has.
+        """
+        source, total = self._plan.parts[name].training, self._plan.recipe.iterations
+        tasks = (replace(task, step=step, max_steps=total) for task in source.tasks(start))
+        while more := self._streaks[name].to_try(source.group_size):
+            self._sampler.collect(self._sampler.submit(islice(tasks, more)), self._watch)
 
     def _watch(self, outcome: Sampled | Dropped) -> None:
-        """Stops a run that would otherwise replace a part's tasks for ever."""
+        """Stops a run in which none of a part's prompts fits, or none of its completions works."""
         part = self._plan.parts[outcome.task.part]
-        streak = self._streaks[part.name]
-        if isinstance(outcome, Sampled):
-            streak.clear()
-            return
-        streak[outcome.reason] += 1
         with within(part.name, part.mixed):
-            if streak["failed"] >= MAX_FAILED_IN_A_ROW:
-                what = "agent" if part.rules.agent else "env"
-                raise InputError(f"The {what} keeps failing. The latest: {outcome.detail}")
-            patience = part.training.patience
-            if streak["too_long"] >= min(
-                patience, MAX_AGENTS_TOO_LONG if part.rules.agent else inf
-            ):
+            if isinstance(outcome, Sampled):
+                self._too_long[part.name] = 0
+                self._streaks[part.name].add(outcome.outline)
+                return
+            self._too_long[part.name] += 1
+            patience = min(part.training.patience, MAX_AGENTS_TOO_LONG if part.rules.agent else inf)
+            if self._too_long[part.name] >= patience:
                 raise part.training.nothing_fits(outcome.detail)

@@ -1,20 +1,25 @@
 """Mean reward and pass@k on held-out prompts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
 from env_runners.outlines import Outline
-from env_runners.records import Dropped
+from env_runners.records import Dropped, Episode, Group, Task
+from env_runners.rollouts import rollout
+from learner.driver.failure_streak import FailureStreak
 from learner.driver.sampler import Sampler
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
+from learner.monitoring.symptoms import FAILED
 from learner.plan.criterion import pass_ks
+from learner.plan.parts import TaskPart
 from learner.plan.plan import Plan
-from learner.records import Sampled
+from learner.records import Parcel, Sampled
 from learner.settings.validation import Settings
 from rewards.errors import InputError
+from rewards.records import Scores
 
 
 def evaluate(
@@ -26,24 +31,51 @@ def evaluate(
     metrics: dict[str, float] = {}
     groups, max_steps = {}, plan.recipe.iterations if plan.trains else 0
     for name, source in plan.evaluation.items():
-        settings = plan.parts[source.part].settings
-        tasks, too_long = source.one_pass(settings.max_eval_prompts)
+        part = plan.parts[source.part]
+        settings = part.settings
+        # Every row is a task here, whatever its length: the runners say which are too long.
+        tasks, _ = replace(source, shown=False).one_pass(settings.max_eval_prompts)
         tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
-        outcomes = sampler.collect(tickets)
-        groups[name] = [outcome for outcome in outcomes if isinstance(outcome, Sampled)]
-        dropped = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
-        if not groups[name]:
-            raise InputError(f"{source.key}: no prompt could be evaluated: {dropped[0].detail}")
-        failed = sum(outcome.reason == "failed" for outcome in dropped)
-        counts = {"prompts/too_long": too_long + len(dropped) - failed, "prompts/failed": failed}
+        outcomes = sampler.collect(tickets, _watcher(part, stops=not plan.trains))
+        sampled = [outcome for outcome in outcomes if isinstance(outcome, Sampled)]
+        too_long = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
+        groups[name] = sampled + _unsampled([outcome.task for outcome in too_long], part)
         outlines = [group.outline for group in groups[name]]
-        figures = _measure(outlines, settings) | source_metrics(outlines) | counts
-        figures |= logged_metrics(outlines, figures)
         diagnoses.relay_notes(outlines)
+        if not plan.trains and all(group.all_failed for group in outlines):
+            first = outlines[0]
+            why = first.env_failure or first.scores.failure if sampled else too_long[0].detail
+            raise InputError(f"{source.key}: no prompt could be evaluated: {why}")
+        figures = _measure(outlines, settings, len(too_long)) | source_metrics(outlines)
+        figures |= logged_metrics(outlines, figures)
+        diagnoses.check_coverage(source.key, figures, [group.outline for group in sampled], step)
         if figures.get("pass@1") == 0 and (note := _out_of_reach(outlines, settings)):
             diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics | _overall(metrics, plan), groups
+
+
+def _watcher(part: TaskPart, stops: bool) -> Callable[[Sampled | Dropped], None]:
+    """One that `stops` raises InputError if the first prompts all fail, and spares the rest."""
+    streak = FailureStreak(part.rules)
+
+    def watch(outcome: Sampled | Dropped) -> None:
+        if stops and isinstance(outcome, Sampled):
+            streak.add(outcome.outline)
+
+    return watch
+
+
+def _unsampled(tasks: list[Task], part: TaskPart) -> list[Sampled]:
+    """Groups of episodes with no reply, so that prompts that are too long count as failed."""
+    weights = {reward.name: reward.weight for reward in part.rules.rewards}
+    episode = Episode([], [], "context", env_reward=0.0 if part.settings.plays else None)
+    groups = {
+        t.number: Group(t, t.row.prompt, [episode] * t.size, Scores.blank(weights, t.size), 0)
+        for t in tasks
+    }
+    parcel = Parcel(groups, {number: rollout(group) for number, group in groups.items()}, node="")
+    return [Sampled(one.task, Outline.of(one), parcel, number) for number, one in groups.items()]
 
 
 def _overall(metrics: dict[str, float], plan: Plan) -> dict[str, float]:
@@ -63,10 +95,20 @@ def _graded(group: Outline, settings: Settings) -> Sequence[float | None]:
     return group.scores.by_function[name] if (name := settings.pass_reward) else group.rewards
 
 
+def _contenders(group: Outline, settings: Settings) -> list[float]:
+    """The scores that may pass. What stands in for a missing reward can't, at any threshold."""
+    unpaid = () if settings.pass_reward else group.unpaid
+    return [
+        score
+        for index, score in enumerate(_graded(group, settings))
+        if score is not None and index not in group.failed and (score > 0 or index not in unpaid)
+    ]
+
+
 def _out_of_reach(groups: list[Outline], settings: Settings) -> str | None:
     """If all scores are the same and none is positive, the model may simply be failing."""
-    scores = {score for g in groups for score in _graded(g, settings) if score is not None}
-    if len(scores) == 1 and max(scores) <= 0:
+    scores = {score for g in groups for score in _contenders(g, settings)}
+    if len(scores) <= 1 and max(scores, default=0) <= 0:
         return None
     return (
         f"pass@k is 0, since no {settings.pass_reward or 'reward'} reached pass_threshold "
@@ -75,16 +117,15 @@ def _out_of_reach(groups: list[Outline], settings: Settings) -> str | None:
     )
 
 
-def _measure(groups: list[Outline], settings: Settings) -> dict[str, float]:
+def _measure(groups: list[Outline], settings: Settings, too_long: int) -> dict[str, float]:
     size = settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
     by_prompt: dict[str, list[float]] = {}
-    for group in groups:
+    for group in groups if settings.is_rewarded else ():
         if rewards := [reward for reward in group.rewards if reward is not None]:
             by_prompt.setdefault("reward", []).append(fmean(rewards))
-        scores = _graded(group, settings)
-        if any(score is not None for score in scores):
-            passed = sum(score is not None and score >= settings.pass_threshold for score in scores)
+        if any(score is not None for score in _graded(group, settings)):
+            passed = sum(score >= settings.pass_threshold for score in _contenders(group, settings))
             for k in pass_ks(size):
                 by_prompt.setdefault(f"pass@{k}", []).append(pass_at(k, passed, size))
     metrics: dict[str, float] = {"prompts": len(groups)}
@@ -92,4 +133,11 @@ def _measure(groups: list[Outline], settings: Settings) -> dict[str, float]:
         metrics[key] = fmean(values)
         if len(values) > 1:
             metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
-    return metrics | group_metrics(groups)
+    figures, scored = group_metrics(groups), len(by_prompt.get("pass@1", ()))
+    coverage = {
+        FAILED: figures[FAILED],
+        "prompts/failed": sum(group.all_failed for group in groups) - too_long,
+        "prompts/too_long": too_long,
+        "prompts/unscored": len(groups) - scored if settings.is_rewarded else 0,
+    }
+    return metrics | coverage | figures

@@ -1,7 +1,7 @@
 """Hands lots of tasks to whichever runner is freest, and hears of them as they finish."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from itertools import count
 
@@ -47,7 +47,16 @@ class Sampler:
         for start in range(0, len(tasks), size):
             self.unsent[tasks[start][0]] = dict(tasks[start : start + size])
 
-    def collect(self, tickets: list[int]) -> list[Sampled | Dropped]:
+    def collect(
+        self, tickets: list[int], watch: Callable[[Sampled | Dropped], None] = lambda outcome: None
+    ) -> list[Sampled | Dropped]:
+        """`watch` gets each outcome once, in order and as early as it can. It may raise to stop."""
+        unwatched = deque(tickets)
+
+        def show() -> None:
+            while unwatched and unwatched[0] in self._finished:
+                watch(self._finished[unwatched.popleft()])
+
         self._heard = dict.fromkeys(self._heard, time.monotonic())  # Nobody has been listening.
         self._attend()
         self.poll(0)  # even if there is nothing to wait for, to send the runners their next tasks
@@ -57,7 +66,9 @@ class Sampler:
                 activity.info(f"sampling: {len(tickets) - len(waiting)} of {len(tickets)} groups")
                 self._attend()
                 waiting.difference_update(self.poll(POLL_S))
+                show()
                 self._lose_stalled()
+        show()
         return [self._finished.pop(ticket) for ticket in tickets]
 
     def poll(self, wait_s: float) -> list[int]:

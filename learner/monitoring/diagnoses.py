@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from env_runners.outlines import Outline
 from learner.core.metrics import REROUTED
 from learner.monitoring.logs import logger
-from learner.monitoring.symptoms import FIRST, LATEST, symptoms
+from learner.monitoring.symptoms import FIRST, LATEST, cut_short, symptoms
 from learner.records import TrainBatch
 from learner.settings.validation import Settings
 
 GROUPS_TO_JUDGE_VARIANCE = 16
+RULE = "score 0, or their group's lowest reward if that is negative"
 
 
 class Diagnoses:
@@ -32,8 +33,30 @@ class Diagnoses:
             for note in group.scores.notes:
                 self.say(note, note.partition("\n")[0])
             if group.env_failure:
-                counted = "Such episodes get their group's lowest reward; see episodes/failed."
-                self.say(f"{group.env_failure}\n{counted}", "failed episode")
+                counted = f"Such episodes {RULE}; see episodes/failed."
+                self.say(f"{group.env_failure}\n{counted}", f"failed episode {group.part}")
+
+    def check_coverage(
+        self, key: str, metrics: Mapping[str, float], sampled: list[Outline], step: int
+    ) -> None:
+        """Says how much of an evaluation's score isn't the work of the model and its rewards."""
+        of = f"of {metrics['prompts']} prompts"
+        if failed := sum(len(group.failed) for group in sampled):
+            self.say(
+                f"{key}: {failed} of {sum(len(group.rewards) for group in sampled)} completions "
+                f"failed at iteration {step}. They never pass, and {RULE}."
+            )
+        if count := metrics["prompts/too_long"]:
+            self.say(
+                f"{key}: {count} {of} are longer than max_prompt_length. They score 0, and never "
+                "pass. Raise it, or lower max_completion_length if the model's context is full."
+            )
+        if count := metrics["prompts/unscored"]:
+            self.say(
+                f"{key}: {count} {of} got only None, so the score leaves them out; see "
+                "prompts/unscored. For a wrong answer, return 0.",
+                f"unscored {key}",
+            )
 
     def check_routing(self, metrics: Mapping[str, float]) -> None:
         if "entropy" in metrics and REROUTED not in metrics:
@@ -50,10 +73,6 @@ class Diagnoses:
         del self._history[FIRST:-LATEST]
         for topic, message in symptoms(self._history, dict(settings)).items():
             self.say(message, topic)
-        for dropped in batch.failed:
-            self.say(
-                f"{dropped.detail}\nSuch groups are replaced; see prompts/failed.", "failed group"
-            )
         for group in groups:
             for name in group.scores.by_function:
                 self._groups[group.part, name] += len(group.rewards) > 1
@@ -66,14 +85,8 @@ class Diagnoses:
                     f"The score of reward {name} has never varied within a group{where}, so it "
                     "teaches nothing. Look at what it is given in rollouts/."
                 )
-        if "reward" not in metrics and settings.teacher_model_id is None:
-            self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
-        if metrics["frac_reward_zero_std"] == 1 and settings.teacher_model_id is None:
-            self.say(
-                "In one iteration every group's rewards were all equal, so it taught nothing. If "
-                "that is common, raise num_generations or temperature, or set "
-                "dynamic_sampling_rounds."
-            )
+        if settings.teacher_model_id is None:
+            self._check_signal(metrics)
         if settings.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
             self.say(
                 "In one iteration every completion was truncated, and mask_truncated_completions "
@@ -87,4 +100,18 @@ class Diagnoses:
         if metrics.get("skipped_steps"):
             self.say(
                 "A gradient wasn't finite, so its step was skipped. skipped_steps counts them."
+            )
+
+    def _check_signal(self, metrics: Mapping[str, float]) -> None:
+        cause = cut_short([metrics])
+        if "reward" not in metrics:
+            self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
+        if metrics["frac_reward_zero_std"] == 1:
+            usual = (
+                "If that is common, raise num_generations or temperature, or set "
+                "dynamic_sampling_rounds."
+            )
+            self.say(
+                "In one iteration every group's rewards were all equal, so it taught nothing. "
+                + (cause or usual)
             )

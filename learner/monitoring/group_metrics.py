@@ -11,6 +11,7 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from env_runners.outlines import Outline
 from env_runners.records import Ending
+from learner.monitoring.symptoms import FAILED
 from learner.records import TrainBatch
 
 # Built-in names that an iteration may lack, or that are only added to its result.
@@ -54,6 +55,7 @@ def group_metrics(groups: list[Outline]) -> dict[str, float]:
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": sum(sum(group.cut) for group in groups) / len(lengths),
+        FAILED: sum(len(group.failed) for group in groups) / len(lengths),
         "episodes/mean_turns": sum(group.turns for group in groups) / len(lengths),
         "episodes/invalid_actions": sum(group.invalid_actions for group in groups),
         "episodes/tool_errors": sum(group.tool_errors for group in groups),
@@ -106,12 +108,21 @@ def _flat_share(groups: list[Outline]) -> dict[str, float]:
     return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
+def _staleness(batch: TrainBatch) -> dict[str, float]:
+    trained = [group.outline for group in batch.groups if any(group.outline.lengths)]
+    if not trained:
+        return {}
+    version, tokens = batch.after.iteration - 1, sum(sum(group.lengths) for group in trained)
+    return {
+        "staleness/mean": (version * tokens - sum(group.version_sum for group in trained)) / tokens,
+        "staleness/max": version - min(group.oldest_version for group in trained),
+    }
+
+
 def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
     """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
-    groups, trained = batch.outlines, [group.outline for group in batch.groups]
-    rewards, version = _totals(groups), batch.after.iteration - 1
-    tokens, trained_tokens = (sum(sum(g.lengths) for g in some) for some in (groups, trained))
-    lag = version * trained_tokens - sum(group.version_sum for group in trained)
+    groups = batch.outlines
+    rewards, tokens = _totals(groups), sum(sum(group.lengths) for group in groups)
     return {
         **group_metrics(groups),
         **rewards,
@@ -123,8 +134,7 @@ def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> di
         "tokens_per_second": tokens / seconds,
         "num_tokens": batch.after.num_tokens,
         "prompts/too_long": batch.too_long,
-        "prompts/failed": len(batch.failed),
+        "prompts/failed": sum(group.all_failed for group in groups),
         "prompts/replaced": len(batch.replaced),
-        "staleness/mean": lag / trained_tokens,
-        "staleness/max": version - min(group.oldest_version for group in trained),
+        **_staleness(batch),
     }

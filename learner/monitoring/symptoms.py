@@ -14,6 +14,25 @@ MAX_GAP = 0.1  # bf16 rounding leaves about 0.03 at temperature 1
 MAX_FAILED = 0.02
 MAX_IDLE = 0.7  # sides that take even turns each idle half the time
 
+FAILED = "completions/failed_ratio"
+ENDINGS = ("terminated", "truncated", "turn_limit", "context", "placeholder", "failed")
+# Of equal rewards. Where these befall half of the episodes, the commonest is named.
+CAUSES = {
+    FAILED: "Most completions fail, and failures all score alike. Mend the error shown in logs/.",
+    "episodes/turn_limit": (
+        "Most episodes stop at max_turns, perhaps before they are paid. Raise max_turns, or pay "
+        "for progress along the way."
+    ),
+    "episodes/truncated": (
+        "The env truncates most episodes, perhaps before they are paid. Raise its own limit on "
+        "steps, or pay for progress along the way."
+    ),
+    "episodes/context": (
+        "Most episodes stop at max_prompt_length, perhaps before they are paid. Raise "
+        "max_prompt_length, or lower max_completion_length if the model's context is full."
+    ),
+}
+
 Lines = Sequence[Mapping[str, Any]]
 Found = Iterator[tuple[str, str]]
 
@@ -31,15 +50,40 @@ def _level(lines: Lines, key: str) -> float | None:
     return median(values) if len(values) >= ENOUGH else None
 
 
+def _share(lines: Lines, key: str, prefix: str = "") -> float:
+    """Of the episodes in `lines`, those that `key` counts."""
+    sizes = [sum(line.get(f"{prefix}episodes/{end}", 0) for end in ENDINGS) for line in lines]
+    pairs = zip(lines, sizes, strict=True)
+    count = sum(line.get(prefix + key, 0) * (size if key == FAILED else 1) for line, size in pairs)
+    return float(count / max(1, sum(sizes)))
+
+
+def cut_short(lines: Lines, prefix: str = "") -> str | None:
+    """The cause and remedy, if most episodes failed or met a limit. `prefix` picks a part."""
+    shares = {key: _share(lines, key, prefix) for key in CAUSES}
+    if sum(shares.values()) < 0.5:
+        return None
+    return CAUSES[max(shares, key=shares.__getitem__)]
+
+
 def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
-    share = _level(lines, "frac_reward_zero_std") or 0
-    if share >= MAX_EQUAL_GROUPS and not settings.get("teacher_model_id"):
-        text = (
-            f"In {share:.0%} of groups every completion gets the same reward, so they teach "
-            "nothing. Raise num_generations, temperature or dynamic_sampling_rounds, or choose a "
-            "dataset that the model solves some of the time."
-        )
-        yield "no_reward_variance", text
+    if settings.get("teacher_model_id"):
+        return
+    usual = (
+        "Raise num_generations, temperature or dynamic_sampling_rounds, or choose a dataset that "
+        "the model solves some of the time."
+    )
+    for part in ("", *(settings.get("mixture") or ())):
+        prefix = part and f"mixture/{part}/"
+        if (share := _level(lines, f"{prefix}frac_reward_zero_std") or 0) < MAX_EQUAL_GROUPS:
+            continue
+        # A part has few groups, so their rewards may be equal by chance.
+        if (cause := cut_short(lines[-WINDOW:], prefix)) or not part:
+            text = (
+                f"In {share:.0%} of groups{part and f' of {part}'} every completion gets the same "
+                f"reward, so they teach nothing. {cause or usual}"
+            )
+            yield f"no_reward_variance/{part}".rstrip("/"), text
 
 
 def _truncation(lines: Lines, settings: Mapping[str, Any]) -> Found:
@@ -64,8 +108,6 @@ def _entropy(lines: Lines, settings: Mapping[str, Any]) -> Found:
 def _drift(lines: Lines, settings: Mapping[str, Any]) -> Found:
     key = "sampling/sampling_logp_difference/mean"
     limit = MAX_GAP / min(1.0, settings.get("temperature", 1.0))
-    if settings.get("top_k") or settings.get("min_p") or settings.get("top_p", 1.0) < 1:
-        limit += _level(lines[:FIRST], key) or 0  # a filter opens a gap by design
     if (gap := _level(lines, key) or 0) > limit:
         # docs/learning.md compares the corrections.
         if not settings.get("max_staleness"):
@@ -91,10 +133,17 @@ def _failures(lines: Lines, settings: Mapping[str, Any]) -> Found:
                 name = key.removeprefix("rewards/").removesuffix("/failures")
                 text = (
                     f"Reward {name} timed out or failed on {fmean(counts):.3g} completions an "
-                    "iteration, which took their group's lowest score. Raise reward_timeout_s if "
-                    "it is slow, or mend the error shown in logs/."
+                    "iteration, which scored 0 at best. Raise reward_timeout_s if it is slow, or "
+                    "mend the error shown in logs/."
                 )
                 yield f"reward_failures/{name}", text
+    share = _share(recent, "episodes/failed")
+    if sum(line.get("episodes/failed", 0) for line in recent) > 2 and share >= MAX_FAILED:
+        text = (
+            f"The env or the agent fails in {share:.0%} of episodes, which score 0 at best. Raise "
+            "env_timeout_s if it is slow, or mend the error shown in logs/."
+        )
+        yield "episode_failures", text
 
 
 def _idleness(lines: Lines, settings: Mapping[str, Any]) -> Found:

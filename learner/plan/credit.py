@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,9 +52,8 @@ class Credit:
         if not (scores := self._scores(groups)):  # Only a teacher teaches.
             return torch.zeros_like(rewards).tolist()
         weights = _table([self.weights[g.part].get(name, 0) for g in groups] for name in scores)
-        failed = torch.tensor([[ending == "failed" for ending in g.endings] for g in groups])
         stacked = torch.stack([*scores.values()])
-        return decoupled_advantages(stacked, weights[..., None], rewards, failed).tolist()
+        return decoupled_advantages(stacked, weights[..., None], rewards).tolist()
 
     def _scores(self, groups: list[Outline]) -> dict[str, Tensor]:
         names = dict.fromkeys(name for part in self.weights.values() for name in part)
@@ -65,19 +65,22 @@ class Credit:
     ) -> list[list[Advantage]]:
         turn_lengths, turn_rewards = _turns(groups, rewards)
         lengths = turn_lengths.sum(-1)
+        if not lengths.any():  # Every episode failed before its first reply.
+            return torch.zeros_like(rewards).tolist()
+        rows = (deepcopy(whole_row(task.row, Turn(task.row.prompt))) for task in tasks)
         by_token = torch.Size([*rewards.shape, int(lengths.max())])
         result = function(
             {rewards.shape: "completion", turn_lengths.shape: "turn", by_token: "token"},
             rewards=rewards.clone(),
             scores=self._scores(groups),
             lengths=lengths.clone(),
-            rows=[whole_row(task.row, Turn(task.row.prompt)) for task in tasks],
+            rows=list(rows) if "rows" in function.keywords else None,
             turn_rewards=turn_rewards,
             turn_lengths=turn_lengths.clone(),
         ).double()
 
         def own(group: int, sample: int) -> Advantage:
-            if math.isnan(unscored[group, sample]):
+            if math.isnan(unscored[group, sample]) or not groups[group].lengths[sample]:
                 return 0.0
             values, outline = array[group, sample], groups[group]
             if result.shape == turn_lengths.shape:

@@ -154,5 +154,5 @@ def _dealt(
 def scoring_orders(groups: list[Sampled], ranks: int) -> list[Order]:
     """For scoring every sampled token, and training none."""
     zeros = [[0.0] * len(group.outline.lengths) for group in groups]
-    chosen = [list(range(len(own))) for own in zeros]
+    chosen = [[n for n, length in enumerate(g.outline.lengths) if length] for g in groups]
     return [Order([hand]) for hand in _dealt(groups, chosen, zeros, zeros, 0.0, ranks)]

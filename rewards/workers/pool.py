@@ -37,12 +37,12 @@ class Worker:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # stop() also comes from the thread that closes the pool
         self._process: Any = None
-        self._loaded: set[str] = set()
+        self._loaded: dict[tuple[str, str, bytes], int] = {}  # each function's number there
         self.closed = False
         self.due = 0.0  # when the call that is now open will time out
 
-    def load(self, reward: Reward) -> None:
-        """Start-up has no time limit: it may include downloading a model."""
+    def load(self, reward: Reward) -> int:
+        """Returns the function's number. There is no time limit, since it may download a model."""
         with self._lock:
             if self.closed:
                 raise RuntimeError("The scorer is closed.")
@@ -54,15 +54,16 @@ class Worker:
                 )
                 process.start()
                 theirs.close()
-                self._process, self._loaded = process, set()
-        if reward.name not in self._loaded:
+                self._process, self._loaded = process, {}
+        # The parts of a mixture may give one name to different functions.
+        if (key := (reward.name, reward.format, reward.frozen)) not in self._loaded:
             if failure := self._ask(reward, None).failure:
                 raise InputError(f"Reward {reward.name} could not be loaded. It {failure}")
-            self._loaded.add(reward.name)
+            self._loaded[key] = len(self._loaded)
+        return self._loaded[key]
 
     def call(self, reward: Reward, request: RewardRequest, form: str, timeout_s: float) -> Outcome:
-        self.load(reward)
-        return self._ask((reward.name, request, form, timeout_s), timeout_s)
+        return self._ask((self.load(reward), request, form, timeout_s), timeout_s)
 
     def stop(self) -> None:
         with self._lock:
@@ -102,6 +103,13 @@ class Pool:
         self._idle: list[Worker] = []
         self.workers: list[Worker] = []
         self._closed = False
+        self._warming = threading.Lock()
+
+    def warm_up(self, reward: Reward) -> None:
+        """Loads a function ahead of its first call. One at a time, so that one process does."""
+        # That call meets the same error again, and has someone to tell.
+        with self._warming, contextlib.suppress(InputError, RuntimeError), self.borrow(1) as worker:
+            worker.load(reward)
 
     @contextlib.contextmanager
     def borrow(self, cost: int) -> Iterator[Worker]:
@@ -135,7 +143,7 @@ def _serve(pipe: Connection, owner: int) -> None:
     os.setsid()  # Ctrl-C is for the owner, and one signal can end all that a function starts
     multiprocessing.current_process().daemon = False  # a function may start processes
     threading.Thread(target=_end_with, args=(owner,), daemon=True).start()
-    loaded: dict[str, tuple[Callable[..., Any], Reward]] = {}
+    loaded: list[tuple[Callable[..., Any], Reward]] = []
     loop = asyncio.Runner()  # one for good, since async clients stay bound to their first loop
     nowhere = os.open(os.devnull, os.O_WRONLY)
     due = timeout_s = 0.0
@@ -153,23 +161,23 @@ def _serve(pipe: Connection, owner: int) -> None:
             if isinstance(message, Reward):
                 pipe.send(_load(message, loaded))
                 continue
-            name, request, form, timeout_s = message
+            number, request, form, timeout_s = message
             due = 0.0
             allow(0)
-            outcome = call(*loaded[name], request, form, loop)
+            outcome = call(*loaded[number], request, form, loop)
             faulthandler.cancel_dump_traceback_later()
             pipe.send(outcome)
     os.killpg(0, signal.SIGKILL)
 
 
-def _load(reward: Reward, loaded: dict[str, tuple[Callable[..., Any], Reward]]) -> Outcome:
+def _load(reward: Reward, loaded: list[tuple[Callable[..., Any], Reward]]) -> Outcome:
     try:
         function, options = thaw(reward.frozen)
         if hasattr(function, "_cohort_warm_up"):  # a built-in's slow or fallible start
             function._cohort_warm_up(**options)
     except Exception as error:
         return Outcome(failure=f"raised:\n{user_traceback(error)}")
-    loaded[reward.name] = functools.partial(function, **options), reward
+    loaded.append((functools.partial(function, **options), reward))
     return Outcome()
 
 

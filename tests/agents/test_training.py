@@ -156,8 +156,7 @@ def test_an_agent_that_fails_in_any_way_fails_alone_and_leaves_nothing(
     assert (result["episodes/failed"], result["episodes/terminated"]) == (6, 3)
     assert any("The agent, on" in line and "lowest reward" in line for line in said())
     ((group,),) = rollouts(tmp_path / "run")
-    lowest = min(c["reward"] for c in group["completions"] if c["ending"] != "failed")
-    assert {c["reward"] for c in group["completions"] if c["ending"] == "failed"} == {lowest}
+    assert {c["reward"] for c in group["completions"] if c["ending"] == "failed"} == {0}
 
     def hosts():
         new = set(psutil.Process().children(recursive=True)) - before
@@ -240,7 +239,7 @@ def test_an_engines_failure_is_not_held_against_the_agent(build, agent):
 
 def test_an_agent_that_never_gets_a_reply_stops_the_run(build, agent):
     with pytest.raises(InputError, match=r"The agent keeps failing.*got no reply"):
-        build(**agent("silent"), num_generations=2).train()
+        build(**agent("silent"), num_generations=8).train()
 
 
 def test_an_agent_whose_prompts_never_fit_stops_the_run_soon(build, agent, monkeypatch):

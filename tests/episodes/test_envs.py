@@ -129,9 +129,8 @@ def test_an_env_that_hangs_or_raises_is_counted_and_closed_and_stalls_nothing(
     assert (tmp_path / "closed-raise").exists()
     assert (tmp_path / "closed-hang").read_text() == "18"  # The others had all finished.
     assert any("env_timeout_s" in line or "A bug." in line for line in said())
-    for group in rollouts(tmp_path / "run")[0]:
-        lowest = min(c["reward"] for c in group["completions"] if c["ending"] != "failed")
-        assert all(c["reward"] == lowest for c in group["completions"] if c["ending"] == "failed")
+    completions = [c for group in rollouts(tmp_path / "run")[0] for c in group["completions"]]
+    assert [c["reward"] for c in completions if c["ending"] == "failed"] == [0, 0]
 
 
 def test_an_env_that_always_fails_stops_the_run_with_its_traceback(build):

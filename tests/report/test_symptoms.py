@@ -10,6 +10,7 @@ DEFAULTS = dict(Settings())
 RUN = [healthy(iteration) for iteration in range(1, 201)]
 GAP = "sampling/sampling_logp_difference/mean"
 UNCORRECTED = {"max_staleness": 4, "sampler_correction": False}
+BROKEN = {"episodes/failed": 16, "episodes/terminated": 48}
 
 
 def ending_in(changes):
@@ -31,6 +32,7 @@ def test_a_healthy_run_shows_none_at_any_point():
         ({GAP: 0.3}, {"max_staleness": 4}, "sampler_drift", "0.3", "max_staleness"),
         ({GAP: 0.3}, UNCORRECTED, "sampler_drift", "0.3", "sampler_correction"),
         ({"rewards/judge/failures": 12}, {}, "reward_failures/judge", "12", "reward_timeout_s"),
+        (BROKEN, {}, "episode_failures", "25%", "env_timeout_s"),
         ({"idle/learners": 0.9}, {}, "idle_learners", "90%", "max_staleness"),
         ({"idle/runners": 0.85}, {"max_staleness": 1}, "idle_runners", "85%", "num_learners"),
     ],
@@ -51,10 +53,36 @@ def test_metrics_and_settings_may_be_absent():
     assert symptoms([{"training_iteration": i} for i in range(30)], {}) == {}
 
 
+@pytest.mark.parametrize(
+    ("counts", "named"),
+    [
+        ({"episodes/turn_limit": 60, "episodes/terminated": 4}, "max_turns"),
+        ({"episodes/truncated": 64}, "env truncates"),
+        ({"episodes/context": 40, "episodes/turn_limit": 24}, "max_prompt_length"),
+        ({"episodes/terminated": 64, "completions/failed_ratio": 0.95}, "completions fail"),
+        ({"episodes/turn_limit": 4, "episodes/terminated": 60}, "temperature"),
+    ],
+)
+@pytest.mark.parametrize("part", ["", "game"])
+def test_equal_rewards_are_put_down_to_what_cut_the_episodes_short(counts, named, part):
+    prefix, settings = (f"mixture/{part}/", {"mixture": {part: {}}}) if part else ("", {})
+    changes = {prefix + key: n for key, n in (counts | {"frac_reward_zero_std": 1}).items()}
+    text = "".join(symptoms(ending_in(changes), DEFAULTS | settings).values())
+    if part and named == "temperature":
+        assert text == ""
+    else:
+        assert named in text and part in text
+        assert ("temperature" in text) == (named == "temperature")
+
+
+@pytest.mark.parametrize("keys", [{}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}])
+def test_a_filter_excuses_no_gap(keys):
+    steady = [line | {GAP: 0.2} for line in RUN[:30]]
+    assert list(symptoms(steady, DEFAULTS | keys)) == ["sampler_drift"]
+
+
 def test_what_is_so_by_design_is_no_symptom():
-    steady = [line | {GAP: 0.2, "entropy": 0.05} for line in RUN[:30]]
-    assert symptoms(steady, DEFAULTS | {"top_k": 5}) == {}
-    assert list(symptoms(steady, DEFAULTS)) == ["sampler_drift"]
+    assert symptoms([line | {"entropy": 0.05} for line in RUN[:30]], DEFAULTS) == {}
     taking_turns = [{"timing/sampling": 99.0, "timing/update": 1.0}] * 30
     assert symptoms(taking_turns, DEFAULTS) == {}
 

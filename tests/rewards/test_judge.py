@@ -133,7 +133,7 @@ def test_options_reach_the_judge_and_its_reasoning_is_kept_even_without_a_score(
     options = {"temperature": 0, "max_tokens": 50, "extra_body": {"top_k": 5}}
     with scoring({"fn": "judge", "args": server.options | options}, timeout_s=120) as scorer:
         scores = scorer.score(group(*(texts := ["<think>Score: 9?</think>No. Score: 2", "Hm."])))
-        assert (scores.totals, scores.failures) == ([0.2, 0.2], {"judge": 1})
+        assert (scores.totals, scores.failures) == ([0.2, 0], {"judge": 1})
         assert scores.extras == {"judge_reasoning": texts}
         server.answer = lambda: (200, choice(content="Score: 5", reasoning_content="Half right."))
         assert scorer.score(group("Any")).extras == {"judge_reasoning": ["Half right.\n\nScore: 5"]}

@@ -129,11 +129,12 @@ def fragile(completions, log_extra):
     return [float(text) for text in completions]
 
 
-def test_a_hang_or_crash_takes_the_lowest_score_and_spares_the_rest():
+def test_a_hang_or_crash_takes_the_lowest_negative_score_and_spares_the_rest():
     requests = [group("-2", "hang", "3", "crash"), group("1", "2")]
     with scoring(fragile, for_strings, timeout_s=1) as scorer, ThreadPoolExecutor() as threads:
         failed, other = threads.map(scorer.score, requests)
     assert failed.by_function == {"fragile": [-2, -2, 3, -2], "for_strings": [6, 8, 5, 9]}
+    assert failed.totals == [4, 0, 8, 0]
     assert failed.failures == {"fragile": 2, "for_strings": 0}
     assert failed.extras == {"text": ["-2", None, "3", None]}
     assert "reward_timeout_s (1 s)" in failed.notes[0]
@@ -146,7 +147,21 @@ def test_a_power_tower_is_killed_and_counted():
     assert (scores.totals, scores.failures) == ([1, 0, 0], {"math_answer": 1})
 
 
-def test_exceptions_are_shown_and_stop_the_run_if_they_persist():
+@pytest.mark.parametrize(
+    ("weight", "texts", "totals"),
+    [
+        (1, ("1", "x", "1"), [1, 0, 1]),
+        (1, ("-2", "x", "3"), [-2, -2, 3]),
+        (-1, ("-2", "x", "-3"), [2, 0, 3]),
+    ],
+)
+def test_a_failure_scores_nothing_unless_another_scores_less(weight, texts, totals):
+    with scoring({"fn": fragile, "weight": weight}) as scorer:
+        scores = scorer.score(group(*texts))
+    assert scores.totals == [weight * score for score in scores.by_function["fragile"]] == totals
+
+
+def test_exceptions_are_shown_once_and_never_stop_the_scorer():
     shown = r"(?s)fragile, on train.jsonl line 12, raised:.*last\):\n  File \S+test_scorer.*float"
     with scoring({"fn": fragile, "weight": -1}) as scorer:
         with pytest.raises(InputError, match=shown):
@@ -154,11 +169,9 @@ def test_exceptions_are_shown_and_stop_the_run_if_they_persist():
         scores = scorer.score(group("-2", "x", "3"))
         assert scores.totals == [2, -3, -3]
         assert "could not convert string to float" in scores.notes[0]
-        for _ in range(4):
+        for _ in range(12):
             scores = scorer.score(group("x", "y"))
             assert (scores.totals, scores.failures, scores.notes) == ([0, 0], {"fragile": 2}, [])
-        with pytest.raises(InputError, match=r"(?s)keeps failing.*could not convert"):
-            scorer.score(group("x", "y"))
 
 
 def test_start_up_and_queueing_do_not_count_against_the_limit():

@@ -32,12 +32,10 @@ def test_named_sets_get_reward_pass_at_k_and_errors(build, tmp_path):
     assert metrics["low/reward_stderr"] == pytest.approx(stdev([0, 0.25, 0.5]) / 3**0.5)
     assert metrics["low/pass@2"] == pytest.approx(fmean([0, 0.5, 5 / 6]))
     assert metrics["low/pass@4"] == pytest.approx(2 / 3)
-    assert [metrics[f"high/{key}"] for key in ("reward", "prompts", "prompts/too_long")] == [
-        1,
-        5,
-        1,
-    ]
-    assert len(lines(tmp_path / "rollouts" / "000000-evaluation.jsonl")) == 8
+    assert metrics["high/reward"] == metrics["high/pass@4"] == pytest.approx(5 / 6)
+    counts = [metrics[f"high/prompts{end}"] for end in ("", "/too_long", "/failed")]
+    assert counts == [6, 1, 0]
+    assert len(lines(tmp_path / "rollouts" / "000000-evaluation.jsonl")) == 9
 
 
 def test_evaluation_leaves_training_as_it_was(build, tmp_path):

@@ -1,5 +1,6 @@
 """Several tasks in one run, and rewards by verl's data source."""
 
+import os
 import random
 from collections import Counter
 from itertools import islice
@@ -147,6 +148,25 @@ def test_a_part_that_keeps_failing_is_not_hidden_by_the_others(build):
     algorithm = build(mixture={"good": {}, "bad": GAME | {"env": Broken}}, prompts_per_iteration=8)
     with pytest.raises(InputError, match="mixture: bad: The env keeps failing"):
         algorithm.train(), algorithm.train(), algorithm.train()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_parts_share_reward_workers_and_keep_their_own_functions(build, is_async):
+    def paying(amount):
+        def score(completions, log_metric):
+            log_metric("process", os.getpid())
+            return [amount] * len(completions)
+
+        async def awaited(completions, log_metric):
+            return score(completions, log_metric)
+
+        return {"fn": awaited if is_async else score, "name": "same"}
+
+    parts = {f"p{n}": {"rewards": [paying(n)]} for n in range(6)}
+    algorithm = build(mixture=parts, prompts_per_iteration=1)
+    results = [algorithm.train() for _ in parts]
+    assert [result["reward"] for result in results] == [*range(6)]
+    assert len({result["process"] for result in results}) <= 1 + is_async  # One may be warming up.
 
 
 @pytest.mark.parametrize(

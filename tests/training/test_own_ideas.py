@@ -137,6 +137,15 @@ def test_a_function_gets_the_keywords_that_it_names_and_no_new_ones_otherwise(bu
         build(advantage_fn=lambda rewards, length: rewards)
 
 
+def test_an_advantage_function_gets_its_own_copy_of_each_row(build):
+    def popping(rewards, rows):
+        assert [row["numbers"].pop() for row in rows] == [2, 2]
+        return rewards
+
+    algorithm = build(advantage_fn=popping, dataset=[{"question": "?", "numbers": [7, 2]}])
+    assert [algorithm.train()["training_iteration"] for _ in range(2)] == [1, 2]
+
+
 def test_a_failed_episode_is_its_groups_worst_under_gdpo_too(build, tmp_path):
     class Flaky(Counting):
         def step(self, action):

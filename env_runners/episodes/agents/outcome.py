@@ -1,14 +1,10 @@
 """Makes an episode of an agent's calls and of what it returned."""
 
-from dataclasses import replace
-
 from env_runners.episodes.agents.host import Returned
 from env_runners.episodes.agents.session import Session
 from env_runners.episodes.rules import Played
 from env_runners.prompts.chat import Turn
 from env_runners.records import Ending, Episode, Task
-
-LIMITS = ("turn_limit", "context")
 
 
 def played(session: Session, returned: Returned, task: Task) -> Played:
@@ -31,13 +27,3 @@ def played(session: Session, returned: Returned, task: Task) -> Played:
     failure = f"The agent, on {task.row.origin}, {returned.failure}" if ending == "failed" else ""
     notes = list(session.notes.values())
     return Played(episode, Turn(messages[:opening]), {}, failure, notes)
-
-
-def settled(episodes: list[Episode], has_functions: bool) -> list[Episode]:
-    """An agent that a limit kept from returning gets 0, or the group's lowest if that is less."""
-    given = [episode.env_reward for episode in episodes if episode.env_reward is not None]
-    if has_functions and not given:
-        return episodes
-    unpaid = (episode.env_reward is None and episode.ending in LIMITS for episode in episodes)
-    pairs = zip(episodes, unpaid, strict=True)
-    return [replace(one, env_reward=min([0.0, *given])) if owed else one for one, owed in pairs]
