@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,9 +22,10 @@ from env_runners.weights.chunks import chunked
 from learner.config import GRPOConfig
 from learner.driver import evaluation, placing
 from learner.driver.faults import refusal
-from learner.driver.keeper import Keeper, Trial, known_commits
+from learner.driver.keeper import Keeper, Trial, as_begun
 from learner.driver.machine import Driver, State
 from learner.driver.workers import Workers
+from learner.models.rounding import carried_over, precision_name
 from learner.monitoring import logs
 from learner.monitoring.figures import Figures
 from learner.plan.plan import Plan
@@ -60,17 +62,20 @@ class GRPO(Algorithm):
         self._set_up_metrics()
         settings, self._figures = config.settings(), Figures(self.metrics)
         folder = self._trial_folder(settings.output_dir)
-        self._plan = Plan.of(settings, known=known_commits(settings, folder) | config._commits)
+        settings, commits = as_begun(settings, folder)
+        self._plan = Plan.of(settings, known=commits | config._commits)
         trial = ray.util.get_current_placement_group() if self._storage else None
         with ExitStack() as stack:
             self._keeper = Keeper(self._plan, folder, stack)
             self._workers = Workers(config, self._plan, trial, self._runners_replaced)
             stack.enter_context(closing(self._workers)).start_runners()
+            self._keeper.use_precision(precision_name(self._workers.engine.dtype))
             self._driver = Driver(self._plan, self._workers, self._keeper, self._figures)
             self._driver.start()
             stack.callback(self._driver.stop)
+            self._callback("on_algorithm_init", metrics_logger=self.metrics)
+            self._driver.run(self._evaluate_late)  # here, since a finished run never trains again
             self._resources = stack.pop_all()
-        self._callback("on_algorithm_init", metrics_logger=self.metrics)
 
     def training_step(self) -> None:
         driver, timed = self._driver, self._figures.timed
@@ -84,8 +89,9 @@ class GRPO(Algorithm):
                 driver.send_weights()
 
     def step(self) -> dict[str, Any]:
-        start = self._evaluate_first()
-        self._driver.run(self._iterate, trains=True)
+        with self._driver.saving_on_error():
+            start = self._evaluate_first()
+            self._driver.run(partial(self._iterate, self.iteration), trains=True)
         self._workers.failures.reached(self.iteration)
         # Tune refuses a result that lacks the metric which it goes by.
         carried = {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
@@ -94,26 +100,34 @@ class GRPO(Algorithm):
 
     def _evaluate_first(self) -> dict[str, Any]:
         settings = self._plan.settings
-        if settings.eval_on_start and self.iteration == 0:
-            self._keeper.add_start(metrics := self.evaluate())
+        if settings.evaluates_at_start and self.iteration == 0:
+            metrics = dict(self._evaluated or self.evaluate())
+            metrics.pop("training_iteration", None)
+            self._keeper.amend_iteration(0, metrics)
             return {"evaluation_on_start": metrics}
         every = settings.evaluation_interval or 1
         if self._storage and not self._evaluated and (self.iteration + 1) % every:
             self.evaluate()
         return {}
 
-    def _iterate(self) -> None:
-        settings = self._plan.settings
-        try:
-            self.training_step()
-            due = (
-                settings.evaluation_interval and self.iteration % settings.evaluation_interval == 0
-            )
-            if due or (self.iteration == self.iterations and settings.evaluates_at_end):
-                self._figures.log(self._evaluate(), "evaluation")
-        finally:
-            self._driver.record()
+    def _iterate(self, before: int) -> None:
+        """Runs again after a learner is lost, and then trains only if its update was lost too."""
+        self._evaluate_late()
+        if self._driver.progress.iteration <= before:
+            try:
+                self.training_step()
+                if self._keeper.evaluation_due:
+                    self._figures.log(self._evaluate(), "evaluation")
+                    self._keeper.evaluation_due = False
+            finally:
+                self._driver.record()
         self._keeper.after_iteration(self.learner_group, self._driver.progress)
+
+    def _evaluate_late(self) -> None:
+        """Runs an iteration's evaluation, if a signal or an error broke it off."""
+        if self._keeper.evaluation_due:
+            logs.logger.info(f"Iteration {self.iteration} has yet to be evaluated.")
+            self._keeper.amend_iteration(self.iteration, self._evaluate())
 
     @property
     def iterations(self) -> int:
@@ -129,8 +143,8 @@ class GRPO(Algorithm):
         sampler, diagnoses = self._workers.sampler, self._driver.diagnoses
         metrics, sets = evaluation.evaluate(self._plan, sampler, diagnoses, self.iteration)
         metrics |= self._driver.compare_with_teacher(sets)
-        self._keeper.add_evaluation(self.iteration, sets)
-        self._keeper.keep_if_best(self.learner_group, self.iteration, metrics)
+        metrics |= self._plan.overlap_metrics(self._keeper.untrained_rows)
+        self._keeper.add_evaluation(self.learner_group, self.iteration, sets, metrics)
         self._evaluated = metrics | {"training_iteration": self.iteration}
         self._callback("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=metrics)
         return metrics
@@ -142,7 +156,8 @@ class GRPO(Algorithm):
     def save_model(self, path: Address) -> None:
         """Writes a Hugging Face model folder, with any adapter merged in."""
         folder = model_folder.vacant(path)
-        self._reading(lambda: self._keeper.save_model(folder, self.learner_group))
+        save = self._keeper.models.save
+        self._reading(lambda: save(folder, self.learner_group, iteration=self.iteration))
 
     def save_to_path(
         self, path: Address | None = None, *, filesystem: fs.FileSystem | None = None
@@ -173,7 +188,7 @@ class GRPO(Algorithm):
         # The run that wrote it keeps its folder, and its trackers, to itself.
         own: dict[str, Any] = {"output_dir": None, "checkpoint_dir": None, "report_to": []}
         own |= {} if keys.get("output_dir") else {"metric_for_best_model": None}
-        values = stored.settings | own | keys | {"_commits": stored.commits}
+        values = stored.settings_with_templates() | own | keys | {"_commits": stored.commits}
         algorithm = cls(config=cls.get_default_config().update_from_dict(values))
         try:
             algorithm.restore_from_path(path, filesystem=filesystem)
@@ -209,17 +224,27 @@ class GRPO(Algorithm):
             read = self._reading(lambda: self.learner_group.get_state(own, not_components=others))
             state[COMPONENT_LEARNER_GROUP] = read
         progress = self._driver.progress.as_stored()
-        return state | {"training_iteration": self.iteration, "progress": progress}
+        precision = self._keeper.precision
+        return state | {
+            "training_iteration": self.iteration,
+            "progress": progress,
+            "precision": precision,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         learner = state[COMPONENT_LEARNER_GROUP]["learner"]
         weights = learner["rl_module"][DEFAULT_MODULE_ID]
+        now = self._keeper.precision
+        if (before := state.get("precision", now)) != now:
+            logs.logger.warning(f"The state is of a run in {before}, so it is rounded to bf16.")
+            weights = {n: carried_over(n, torch.tensor(a), before, now) for n, a in weights.items()}
         arrays = {f"weights/{name}": weights[name] for name in weights} | learner["optimizer"]
         # Copies, since learners that are lost come back to this.
         chunks = list(chunked((n, torch.asarray(a, copy=True)) for n, a in arrays.items()))
         shapes = {name: list(array.shape) for name, array in weights.items()}
         progress = Progress(**state["progress"])
         self._driver.restore(Snapshot("memory", progress, shapes, lambda: chunks))
+        self._evaluated = {}
 
     def interrupt(self) -> None:
         """Makes `train` raise `Interrupted` as soon as it is sampling. Safe in a signal handler."""

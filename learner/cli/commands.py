@@ -93,12 +93,19 @@ def check(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> Non
 
 @_with_config
 def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
-    """Print the reward and pass@k of model_id on eval_dataset."""
-    values = _read(config, overrides)
-    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
-    from learner.cli import running
+    """Print the reward and pass@k on eval_dataset, of model_id or of a run's model."""
+    from learner.settings.config_files import read_arguments, read_file
 
-    running.evaluate(terminal, values)
+    given = read_arguments(overrides)
+    if not config.is_dir():
+        _read(config, overrides)
+    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
+    from learner.cli import evaluating
+
+    if config.is_dir():
+        evaluating.evaluate_run(terminal, config, given)
+    else:
+        evaluating.evaluate(terminal, read_file(config), given)
 
 
 @_with_config

@@ -12,6 +12,7 @@ from env_runners.weights.chunks import chunked
 from learner.core.ranks import Ranks
 from learner.models import lora, tensor_streams
 from learner.models.identity import Commits
+from learner.models.rounding import Precisions
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
 from learner.settings import config_files
@@ -20,24 +21,30 @@ from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, Series
 from learner.storage.folder import Folder
-from learner.storage.run_files import CONFIG, is_run
-from learner.storage.run_folder import checkpoint_folder, read_record
+from learner.storage.run_files import CONFIG, is_run, read_record
+from learner.storage.run_folder import checkpoint_folder
 from rewards.errors import InputError
 
 MODEL_KEYS = tuple(keys_with(Trait.EXPORTED))
 
 
 def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:
-    """`keys` replace stored ones, for a base model or a template that has moved."""
+    """`keys` replace stored ones, for a base model that has moved."""
     if others := sorted(keys.keys() - MODEL_KEYS):
         raise InputError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
     destination = model_folder.vacant(address)
-    checkpoint = _find(run)
+    if (checkpoint := last_checkpoint(run)) is None:
+        raise InputError(
+            f"{run} holds no checkpoint. Name a run's output_dir, or a folder with a {MANIFEST}."
+        )
     stored = {key: value for key, value in checkpoint.settings.items() if key in MODEL_KEYS}
+    if isinstance(template := checkpoint.contents.get("chat_template"), str):
+        stored["chat_template"] = template
     settings = Settings.parse(stored | dict(keys))
+    precisions = Precisions.of(_precision(checkpoint, keys), settings.save_precision)
     source = inspect_model(settings, Commits(checkpoint.commits))
-    if source.spec.lora:
-        checkpoint.check_base(source.base)
+    if not set(checkpoint.eos_token_ids) <= source.chat.eos_ids:  # from a mixture's templates
+        source.generation_config.eos_token_id = checkpoint.eos_token_ids
     if as_adapter and not source.spec.lora:
         raise InputError(f"{run} trained all weights, so it has no adapter. Leave out --adapter.")
 
@@ -47,22 +54,47 @@ def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, A
     ours = tensor_streams.shapes(model)
     # A vision tower may have been frozen, and then the checkpoint doesn't hold it.
     checkpoint.check_shapes({name: ours[name] for name in checkpoint.shapes if name in ours})
-    if not source.spec.lora:
-        tensors = tensor_streams.as_on_disk(model, _overlaid(model, checkpoint))
-    else:
+    if source.spec.lora or _lacks_weights(checkpoint, model):
+        checkpoint.check_base(source.base)
+    if source.spec.lora:
         for name, tensor in _weights(checkpoint):
             model.get_parameter(name).data = tensor
-        if source.spec.four_bit and not as_adapter:  # The adapter was trained on these numbers.
-            quantised.quantise(model, torch.device("cpu"))
-        tensors = tensor_streams.merged(model, Ranks())
     if as_adapter:
-        model_folder.write_adapter(destination, source, chunked(tensor_streams.adapter(model)))
-    else:
-        model_folder.write_model(destination, source, chunked(tensors), settings.save_precision)
+        tensors = tensor_streams.adapter(model, precisions.policy)
+        model_folder.write_adapter(destination, source, chunked(tensors))
+        return checkpoint
+    if source.spec.four_bit:  # The adapter was trained on these numbers.
+        quantised.quantise(model, torch.device("cpu"))
+    trained = None if source.spec.lora else _overlaid(model, checkpoint)
+    chunks = chunked(tensor_streams.merged(model, Ranks(), precisions, trained))
+    iteration = checkpoint.progress.iteration
+    model_folder.write_model(destination, source, chunks, precisions, iteration=iteration)
     return checkpoint
 
 
-def _find(run: str) -> Checkpoint:
+def _lacks_weights(checkpoint: Checkpoint, model: Any) -> bool:
+    return any(name not in checkpoint.shapes for name, _ in model.named_parameters())
+
+
+def _precision(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> str:
+    """What the policy computed in. A checkpoint from before format 3 may need to be told."""
+    given = None if keys.get("precision") == "auto" else keys.get("precision")
+    known = checkpoint.contents or checkpoint.settings["precision"] != "auto"
+    if given and known and given != checkpoint.precision:
+        raise InputError(
+            f"precision is {given}, but the run computed in {checkpoint.precision}. To choose what "
+            "is written, set save_precision."
+        )
+    if (precision := given or checkpoint.precision) is None:
+        raise InputError(
+            f"{checkpoint.origin} doesn't say what precision: auto meant on its machine. Add "
+            "precision=bf16 for a GPU from the A100 on, an Intel CPU with AMX or an AMD one with "
+            "AVX-512, and else precision=fp32."
+        )
+    return str(precision)
+
+
+def last_checkpoint(run: str) -> Checkpoint | None:
     """`run` is a checkpoint, a folder of them, or an `output_dir`."""
     folder = Folder.at(run)
     if folder.has(MANIFEST):
@@ -70,11 +102,7 @@ def _find(run: str) -> Checkpoint:
     if is_run(path := Path(run)):
         elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
         folder = checkpoint_folder(path, elsewhere, read_record(path).get("trial"))
-    if Path(run).is_file() or (latest := Series(folder, None).latest()) is None:
-        raise InputError(
-            f"{folder} holds no checkpoint. Name a run's output_dir, or a folder with a {MANIFEST}."
-        )
-    return latest
+    return None if path.is_file() else Series(folder, None).latest()
 
 
 def _weights(checkpoint: Checkpoint) -> Named:

@@ -1,10 +1,8 @@
-"""`cohort train` and `cohort eval`."""
+"""`cohort train`."""
 
-import json
 import signal
 import sys
 from collections import deque
-from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -13,11 +11,7 @@ from tqdm import tqdm
 from learner.algorithm import GRPO
 from learner.cli.terminal import Terminal
 from learner.config import GRPOConfig
-from learner.driver import evaluation
 from learner.driver.faults import Interrupted
-from learner.driver.workers import Workers
-from learner.monitoring.diagnoses import Diagnoses
-from learner.plan.plan import Plan
 from rewards.errors import InputError
 
 CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
@@ -80,16 +74,3 @@ def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> st
         *_headlines(result.get("evaluation", {})),
     ]
     return "  ".join(parts)
-
-
-def evaluate(terminal: Terminal, values: dict[str, Any]) -> None:
-    """Starts runners only, so a model too large to train here can still be measured."""
-    no_learners = {"num_learners": 0, "num_gpus_per_learner": 0, "parallelism": "auto"}
-    no_updates = {"weight_transport": "object_store", "share_gpus": False, "max_staleness": 0}
-    config = GRPOConfig().update_from_dict(values | CHATTY | no_learners | no_updates)
-    plan = Plan.of(config.settings(), training=False)
-    with terminal.bar(), closing(Workers(config, plan)) as workers:
-        workers.start_runners()
-        workers.send_weights(0)
-        metrics, _ = evaluation.evaluate(plan, workers.sampler, Diagnoses())
-    terminal.say(json.dumps(metrics, indent=2))

@@ -33,10 +33,26 @@ class Mixture:
         """The tasks within which every part's rows have all come up."""
         total = sum(self.weights.values()) or 1
         return max(
-            math.ceil(round(len(source.rows) * total / self.weights.get(name, 1), 6))
+            math.ceil(
+                round(
+                    (len(source.rows) - len(source.skipped)) * total / self.weights.get(name, 1), 6
+                )
+            )
             for name, source in self.sources.items()
             if not isinstance(source.rows, NoRows)
         )
+
+    def cursors(self, progress: Progress) -> dict[str, int]:
+        """Each part's first task that hasn't been trained on."""
+        if not self.weights:
+            return dict.fromkeys(self.sources, progress.cursor)
+        places = progress.parts or {}
+        return {name: places[name]["cursor"] if name in places else 0 for name in self.sources}
+
+    def skips(self, before: Progress, after: Progress) -> int:
+        """How many rows were passed over between the two as held out."""
+        start, end = self.cursors(before), self.cursors(after)
+        return sum(source.skips(start[name], end[name]) for name, source in self.sources.items())
 
     def tasks(self, start: Progress) -> Iterator[tuple[Task, PartPlaces | None]]:
         """Each with where the parts stand after it. Numbers count the rows passed over too."""

@@ -61,6 +61,7 @@ class TaskSource:
     seed: int
     shown: bool = True  # whether a row's prompt is what the model sees, rather than an env's input
     part: str = MAIN
+    skipped: frozenset[int] = frozenset()  # the indices of rows that are held out
 
     def blaming(self, row: Row) -> AbstractContextManager[None]:
         return blaming(f"{self.key}: {row.origin}")
@@ -73,10 +74,22 @@ class TaskSource:
         with self.blaming(row):
             return len(self.chat.begin(row_turn(row)).ids)
 
+    def index(self, number: int) -> int:
+        """Of a task's row."""
+        epoch, place = divmod(number, len(self.rows))
+        return int(_order(self.seed, epoch, len(self.rows))[place])
+
+    def unreached(self, cursor: int) -> list[int]:
+        """The indices of the rows that no task before `cursor` has."""
+        return list(_order(self.seed, 0, len(self.rows))[cursor:].tolist())
+
+    def skips(self, start: int, end: int) -> int:
+        """How many of those tasks are passed over as held out."""
+        return sum(self.index(n) in self.skipped for n in range(start, end)) if self.skipped else 0
+
     def row(self, number: int) -> Row:
         """With its images read."""
-        epoch, index = divmod(number, len(self.rows))
-        row = self.rows[int(_order(self.seed, epoch, len(self.rows))[index])]
+        row = self.rows[self.index(number)]
         if not row.images:
             return row
         with self.blaming(row):
@@ -86,6 +99,8 @@ class TaskSource:
         """From number `start` on. A prompt over the limit is passed over, never cut."""
         dropped, shortest = 0, self.max_prompt_length
         for number in count(start):
+            if self.index(number) in self.skipped:
+                continue
             row, length = self.row(number), 0
             # The runners measure all prompts, and alone what has to be decoded or played first.
             # Any prompt is longer than its template, so most needn't be tokenised here.

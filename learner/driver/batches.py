@@ -57,8 +57,9 @@ class Batches:
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
         advantages = self._plan.credit([g.task for g in groups], [g.outline for g in groups])
-        too_long = cursor - progress.cursor - len(kept) - len(flat)
         after = Progress(iteration + 1, cursor, tokens, places)
+        passed_over = cursor - progress.cursor - len(kept) - len(flat)
+        too_long = passed_over - self._plan.training.skips(progress, after)
         replaced = [group.outline for group in flat[filling:]]
         return TrainBatch(groups, advantages, after, too_long, replaced)
 
@@ -67,7 +68,7 @@ class Batches:
 
         Their groups are thrown away, so that failures never change which prompts a batch has.
         """
-        source, total = self._plan.parts[name].training, self._plan.recipe.iterations
+        source, total = self._plan.training.sources[name], self._plan.recipe.iterations
         tasks = (replace(task, step=step, max_steps=total) for task in source.tasks(start))
         while more := self._streaks[name].to_try(source.group_size):
             self._sampler.collect(self._sampler.submit(islice(tasks, more)), self._watch)

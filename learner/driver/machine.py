@@ -6,7 +6,8 @@ An update that finishes leads to UNSYNCED, and so does any error in READY. One t
 leads there too if it changed no weight, and else to LOST, as a learner's death does from anywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -105,6 +106,7 @@ class Driver:
             self.state = State.UNSYNCED if untouched else State.LOST
 
     def sample(self) -> TrainBatch:
+        self._keeper.refuse_overwriting(self.progress.iteration)
         self.workers.sampler.busy_s = self.workers.sampler.engine_s = 0.0
         return self._batches.take(self.progress)
 
@@ -126,7 +128,7 @@ class Driver:
             self.state, self._unrecorded = State.UNSYNCED, batch
             self._figures.log(metrics | {"learning_rate": orders[0].learning_rates[-1]})
             self._figures.logger.aggregate(logged, key="learners")
-            self._keeper.forget_after(version)
+            self._keeper.updated(self.iteration)
 
     def send_weights(self) -> None:
         self.workers.send_weights(self.progress.iteration)
@@ -165,13 +167,31 @@ class Driver:
         self.iteration, self.state = snapshot.progress.iteration, State.UNLOADED
         self.run(lambda: None)
 
-    def stop(self) -> None:
-        """Saves, unless the weights are lost. After an error, a checkpoint is enough."""
+    def _has_weights(self) -> bool:
+        """Whether the learners hold the iteration that the user was told of."""
+        self._settle()
+        whole = self.state in (State.UNSYNCED, State.READY)
+        return whole and self.progress.iteration == self.iteration
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """Writes a checkpoint before an error goes on, since a script may never call `stop`."""
         try:
-            self._settle()
-            whole = self.state in (State.UNSYNCED, State.READY)
-            if whole and self.progress.iteration == self.iteration:
-                self._keeper.finish(self.workers.learners, self.progress, self.state is State.READY)
+            yield
+        except Exception:
+            try:
+                if self._has_weights():
+                    self._keeper.save_now(self.workers.learners, self.progress)
+            except Exception as error:  # The first error is the one to raise.
+                self.state = State.LOST if isinstance(error, LearnerLost) else self.state
+                logger.warning(f"Iteration {self.iteration} couldn't be saved: {error}")
+            raise
+
+    def stop(self) -> None:
+        """Saves a checkpoint and the model, unless the weights are lost."""
+        try:
+            if self._has_weights():
+                self._keeper.finish(self.workers.learners, self.progress)
         finally:
             self.state = State.STOPPED
             self._keeper.checkpointer.close()

@@ -115,6 +115,11 @@ def _continue(settings: Settings, skeleton: Any, existing: dict[str, Any]) -> di
             f"model_id: the adapter uses {', '.join(used)}, and only plain LoRA can be trained "
             f"further. {MERGE}"
         )
+    if not existing.get("lora_alpha", 1):
+        raise InputError(
+            "model_id: the adapter has lora_alpha: 0, which scales it and its gradient to nothing. "
+            "Start from its base model, with lora_rank."
+        )
     given = {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_target_modules": "target_modules"}
     for key, name in given.items():
         ours, theirs = getattr(settings, key), existing[name]
@@ -176,6 +181,12 @@ def check_fit(skeleton: Any, spec: ModelSpec) -> None:
     if odd:
         raise InputError(
             f"the adapter doesn't fit the linear layers of {spec.model_id}, at {odd[0]}. {MERGE}"
+        )
+    # Each factor's gradient is a product with the other.
+    if not any(tensor.any() for tensor in stored.values()):
+        raise InputError(
+            "the adapter's weights are all 0, and so would its gradient be. Start from its base "
+            "model, with lora_rank."
         )
 
 

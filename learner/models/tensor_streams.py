@@ -19,8 +19,10 @@ from env_runners.weights.chunks import Chunk
 from learner.core.adam import Adam, entries
 from learner.core.ranks import Ranks, local, own_part
 from learner.models import lora
+from learner.models.rounding import Precisions, carried_over, unbiased
 
 Named = Iterator[tuple[str, Tensor]]
+FP32 = Precisions(torch.float32, torch.float32)
 
 
 def _whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -31,9 +33,10 @@ def _whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def adapter(model: Any) -> Named:
+def adapter(model: Any, dtype: torch.dtype = torch.float32) -> Named:
+    """The adapter as a policy in `dtype` has it, held in fp32 as peft holds one."""
     for name, tensor in adapter_tensors(model).items():
-        yield name, _whole(tensor)
+        yield name, _whole(tensor, dtype).float()
 
 
 def weights(model: Any, dtype: torch.dtype, checkpoint_names: bool) -> Named:
@@ -48,29 +51,45 @@ def as_on_disk(model: Any, tensors: Named) -> Named:
         yield from revert_weight_conversion(model, dict(layer)).items()
 
 
-def merged(model: Any, ranks: Ranks) -> Named:
-    """For a model folder, with any adapter merged in. On the host: an engine may fill the GPU."""
+def merged(
+    model: Any, ranks: Ranks, precisions: Precisions = FP32, stored: Named | None = None
+) -> Named:
+    """For a model folder: the policy, with any adapter merged in.
+
+    It is put together on the host, since an engine may fill the GPU. `stored` takes the place
+    of the model's own tensors.
+    """
 
     def whole(tensor: Tensor) -> Tensor:
-        return ranks.on_host(local(tensor), tensor)
+        return ranks.on_host(local(tensor), tensor).to(precisions.policy)
 
     def tensors() -> Named:
         adapted = {
             f"{owner.replace('.base_layer', '')}.{lora.weight_name(layer)}": layer
             for owner, layer in lora.layers(model).items()
         }
-        for name, tensor in quantised.restored(model):
-            if ".lora_" in name:
-                continue
-            name, tensor = name.replace(".base_layer", ""), whole(tensor)
-            if layer := adapted.get(name):
-                a, b = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))
-                left, right = experts.factors(layer, a, b) if tensor.ndim == 3 else (b, a)
-                change = left @ right * layer.scaling["default"]
-                tensor = tensor + (change.T if layer.fan_in_fan_out else change)
-            yield name, tensor
+        buffers = dict(model.named_buffers())
+        for name, tensor in stored or quantised.restored(model):
+            if name in buffers:  # No policy rounds these.
+                yield name, tensor.cpu()
+            elif ".lora_" not in name:
+                name, tensor = name.replace(".base_layer", ""), whole(tensor)
+                if layer := adapted.get(name):
+                    parts = layer.lora_A, layer.lora_B
+                    a, b = (whole(part["default"].weight).float() for part in parts)
+                    left, right = experts.factors(layer, a, b) if tensor.ndim == 3 else (b, a)
+                    change = left @ right * layer.scaling["default"]
+                    tensor = tensor + (change.T if layer.fan_in_fan_out else change)
+                yield name, unbiased(name, tensor, precisions.saved)
 
     return as_on_disk(model, tensors())
+
+
+@torch.no_grad()
+def change_precision(model: Any, before: str, now: str) -> None:
+    """Keeps the policy as it was, for master weights that come from a run in another precision."""
+    for name, parameter in trained(model).items():
+        local(parameter).copy_(carried_over(name, local(parameter), before, now))
 
 
 def trained(model: Any) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from learner.data.tasks import TaskSource
+from learner.plan.fingerprints import measures
 from learner.plan.parts import TaskPart
 from learner.settings.validation import Settings
 from rewards.errors import InputError, suggestion
@@ -37,7 +38,7 @@ class Criterion(NamedTuple):
 
     metric: str
     greater_is_better: bool
-    sets: dict[str, list[Any]]  # what each is, and how it is sampled
+    measures: dict[str, Any]  # what is scored and how, by key
 
     @classmethod
     def of(
@@ -49,7 +50,9 @@ class Criterion(NamedTuple):
             {n: parts[s.part] for n, s in sets.items()},
         )
         names = [f"{name}/{end}".lstrip("/") for name in sets for end in _certain(own[name])]
-        names += ["reward"] if settings.mixture else []
+        # A mixture's overall reward takes one from each part that is evaluated.
+        each = {f"mixture/{part.name}/reward" for part in own.values()}
+        names += ["reward"] if settings.mixture and each <= set(names) else []
         # TRL's prefix, and that of metrics.jsonl
         metric = given if given in names else re.sub(r"^eval(_|uation/)", "", given)
         inside = (f"{name}/".lstrip("/") for name in sets)
@@ -60,26 +63,24 @@ class Criterion(NamedTuple):
         ):
             raise _absent(given, names)
         greater = settings.greater_is_better
-        described = {
-            name: [
-                s.rows.fingerprint,
-                own[name].settings.max_eval_prompts,
-                s.group_size,
-                *s.sampling.draw,
-            ]
-            for name, s in sets.items()
+        if greater is None:
+            greater = not metric.endswith(("loss", "kl"))
+        counted = {
+            key: value
+            for key, value in measures(parts).items()
+            if "pass@" in metric or not key.endswith(("pass_threshold", "pass_reward"))
         }
-        return cls(
-            metric, not metric.endswith(("loss", "kl")) if greater is None else greater, described
-        )
+        return cls(metric, greater, counted)
 
     def score(self, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:
             raise _absent(self.metric, metrics)
         return metrics[self.metric]
 
-    def beats(self, score: float, stamp: Mapping[str, Any]) -> bool:
+    def gave(self, stamp: Mapping[str, Any]) -> bool:
+        """Whether a saved model's score is by this criterion."""
+        return bool(stamp.get("criterion") == self._asdict())
+
+    def beats(self, score: float, best: float) -> bool:
         """Of equals, the earlier stays."""
-        if stamp.get("criterion") != self._asdict():
-            return True
-        return bool(score > stamp["score"] if self.greater_is_better else score < stamp["score"])
+        return score > best if self.greater_is_better else score < best

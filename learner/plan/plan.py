@@ -1,11 +1,13 @@
 """Everything that is read and checked before a model loads or an actor starts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import islice
+from typing import Any
 
+from learner.data.held_out import Overlap
 from learner.data.mixture import Mixture
 from learner.data.tasks import TaskSource
 from learner.models import lora
@@ -14,6 +16,7 @@ from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
 from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
+from learner.plan import fingerprints
 from learner.plan.credit import Credit
 from learner.plan.criterion import Criterion
 from learner.plan.memory import Workload
@@ -22,6 +25,8 @@ from learner.plan.recipe import Recipe
 from learner.records import Progress
 from learner.settings.validation import Settings
 from rewards.errors import InputError
+
+FULL_LR, LORA_LR = 1e-6, 5e-5
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,12 @@ class Plan:
         has_rows = any(keys.dataset is not None for _, keys in given.values())
         if training and not has_rows and settings.iterations is None:
             raise InputError("iterations isn't set, and without a dataset it has no default.")
+        if training and (settings.top_k == 1 or settings.min_p == 1):
+            raise InputError(
+                f"{'top_k' if settings.top_k == 1 else 'min_p'} is 1, which leaves one token to "
+                "choose from, so nothing can be learned. Leave it out. Evaluation is greedy "
+                "without it."
+            )
         if training and settings.optim == "adamw_8bit":
             need_bitsandbytes("optim: adamw_8bit")
         trackers.check_installed(settings.report_to if training else ())
@@ -55,6 +66,8 @@ class Plan:
         model, teacher, note = inspect_model(settings, commits), None, None
         if training and settings.teacher_model_id:
             teacher, note = inspect_teacher(settings, model, commits)
+        if settings.lr == "auto":
+            settings = settings.model_copy(update={"lr": LORA_LR if model.spec.lora else FULL_LR})
         context = min(model.context, (teacher or model).context)
         for name, (weight, keys) in given.items():
             with within(name, mixed):
@@ -63,7 +76,8 @@ class Plan:
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
-        _ = training and (plan.recipe, plan.credit, plan.criterion)
+        _ = training and (plan.recipe, plan.credit, plan.criterion, plan.contents, plan.measures)
+        plan._report_overlap()
         if teacher and plan.has_images:
             check_sight(teacher, model)
         rewarded = any(keys.is_rewarded for _, keys in given.values())
@@ -73,12 +87,6 @@ class Plan:
             logger.warning(warning)
         if training and model.spec.lora and (frozen := lora.left_out(model.skeleton)):
             logger.info(f"LoRA leaves out {', '.join(frozen)}.")
-        if training and settings.filters:
-            logger.warning(
-                f"With {' and '.join(settings.filters)}, the sampler's probabilities are higher "
-                "than the learner's, which biases the importance ratio below 1. A sampler with the "
-                "wrong weights can't be told from that, so it won't stop the run."
-            )
         return plan
 
     @property
@@ -108,9 +116,39 @@ class Plan:
 
     @cached_property
     def training(self) -> Mixture:
-        sources = {name: part.training for name, part in self.parts.items()}
+        sources = {
+            name: replace(part.training, skipped=self.overlap.skipped[name])
+            for name, part in self.parts.items()
+        }
         weights = {name: part.weight for name, part in self.parts.items()}
         return Mixture(sources, weights if self.settings.mixture else {})
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        training = {name: part.training for name, part in self.parts.items() if self.trains}
+        sets = self.evaluation
+        limits = {name: self.parts[sets[name].part].settings.max_eval_prompts for name in sets}
+        return Overlap.of(training, sets if self.trains else {}, limits)
+
+    def overlap_metrics(self, untrained: Mapping[str, Iterable[int]]) -> dict[str, int]:
+        """For each held-out set, counts the evaluated prompts that the training rows have too."""
+        return {
+            f"{name}/{key}".lstrip("/"): count
+            for name in self.evaluation
+            for key, count in self.overlap.counts(name, untrained).items()
+        }
+
+    def _report_overlap(self) -> None:
+        for name, source in self.evaluation.items():
+            shared, trained = self.overlap.counts(name, self.overlap.skipped).values()
+            found = f"{source.key}: {shared:,} of the prompts to evaluate are in dataset too"
+            if trained:
+                logger.warning(
+                    f"{found}, which has no others. So {trained:,} are trained on, and the scores "
+                    "aren't held out."
+                )
+            elif shared:
+                logger.info(f"{found}. Training skips them.")
 
     @cached_property
     def evaluation(self) -> dict[str, TaskSource]:
@@ -120,6 +158,18 @@ class Plan:
             for part in self.parts.values()
             for name, source in part.evaluation.items()
         }
+
+    def evaluates_after(self, iteration: int) -> bool:
+        every, last = self.settings.evaluation_interval, iteration == self.recipe.iterations
+        return bool(every and iteration % every == 0) or (last and self.settings.evaluates_at_end)
+
+    @cached_property
+    def contents(self) -> dict[str, Any]:
+        return fingerprints.fixed_contents(self.settings, self.model, self.teacher, self.parts)
+
+    @cached_property
+    def measures(self) -> dict[str, Any]:
+        return fingerprints.measures(self.parts)
 
     @cached_property
     def criterion(self) -> Criterion | None:

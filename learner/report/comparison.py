@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -27,7 +28,9 @@ def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
     """For each held-out set. Lists up to `examples` prompts that were won, and as many lost."""
     found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
     files = sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
-    if len(files) < 2:
+    # The latest evaluations that were scored alike.
+    alike = [list(own) for _, own in groupby(files, key=lambda file: _measure(file[1]))]
+    if not (files := next((own for own in reversed(alike) if len(own) > 1), [])):
         return []
     before, after = (dict(_answers(files[index][1])) for index in (0, -1))
     sets: dict[str, list[tuple[Answered, Answered]]] = {}
@@ -35,6 +38,12 @@ def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
         sets.setdefault(key[0], []).append((before[key], after[key]))
     each, iterations = examples // max(1, len(sets)), [files[0][0], files[-1][0]]
     return [{"set": n, "iterations": iterations} | _compare(sets[n], each) for n in sets]
+
+
+def _measure(path: Path) -> str | None:
+    with path.open("rb") as file:
+        line = file.readline()
+    return parse_group(line, path, 1).get("measure") if line else None
 
 
 def _compare(pairs: list[tuple[Answered, Answered]], examples: int) -> dict[str, Any]:

@@ -133,7 +133,9 @@ function draw(plot, curves, labels) {
   const last = Math.max(...curves.map((curve) => curve.x.at(-1)));
   const highest = Math.max(...curves.flatMap((curve) => (curve.band === "range" ? curve.high : [])));
   const touch = matchMedia("(pointer: coarse)").matches; // where dragging should scroll the page
+  const marks = unique(curves.flatMap((curve) => runs[curve.run].changes.map((change) => change.iteration + 0.5)));
   const layout = {
+    shapes: marks.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: "#5d6878", width: 1, dash: "dot" } })),
     margin: { l: 40, r: 8, t: 8, b: 24 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#5d6878" },
     showlegend: false,
@@ -180,6 +182,11 @@ function showCurves() {
   const notes = [
     all.length ? "By iteration. Drag to zoom, double-click to go back." : "Nothing to draw yet.",
     span > 1 && `Each point is the mean of up to ${span} iterations; ratio bands keep their extremes.`,
+    ...runs.flatMap(({ name, changes }) =>
+      changes.map(({ iteration, keys }) =>
+        `${several ? `${name}: ` : ""}${keys.join(", ")} changed after iteration ${count(iteration)}, at the dotted line. Scores can't be compared across it.`,
+      ),
+    ),
     hiddenRuns.size && `${plural(hiddenRuns.size, "run")} not drawn: tick runs in the table above.`,
   ];
   const shown = runs.map((run, index) => several && !hiddenRuns.has(index) && make("span", [swatch(colour(index)), run.name]));

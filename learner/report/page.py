@@ -16,7 +16,8 @@ from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
 from learner.settings.config_files import read_file
-from learner.storage.run_files import BEST, CONFIG, read_metrics, read_stamp
+from learner.settings.validation import SCORING_KEYS
+from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_stamp
 from rewards.errors import InputError
 
 MARK = b"<!doctype html>\n<!-- Cohort report -->"
@@ -63,7 +64,9 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
         {key: value for key, value in line.items() if isinstance(value, int | float)}
         for line in read_metrics(run)
     ]
-    rewards = [line["reward"] for line in lines if "reward" in line]
+    changes = read_record(run).get("changes", [])
+    since = max((one["iteration"] for one in changes if _is_rescored(one["keys"])), default=0)
+    rewards = [m["reward"] for m in lines if "reward" in m and m["training_iteration"] > since]
     ends = max(1, min(FIRST, len(rewards) // 2))
     return {
         "name": name,
@@ -72,10 +75,15 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
         "reward": [fmean(rewards[:ends]), fmean(rewards[-ends:])] if rewards else None,
         "curves": curves(lines, MAX_POINTS // runs),
         "comparisons": before_and_after(run, MAX_EXAMPLES // runs),
+        "changes": changes,
         "best": read_stamp(run / BEST),
         "seconds": time_spent(lines),
         "diagnoses": _diagnoses(lines, settings),
     }
+
+
+def _is_rescored(keys: list[str]) -> bool:
+    return any(key.endswith(SCORING_KEYS) for key in keys)
 
 
 def _diagnoses(lines: Lines, settings: Mapping[str, Any]) -> list[dict[str, Any]]:

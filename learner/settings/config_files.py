@@ -15,7 +15,7 @@ from rewards.errors import InputError, blaming
 from rewards.user_code.loading import is_reference
 from rewards.user_code.shipping import name_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_FILE_BYTES = 1 << 20
 
 TEXT_KEYS = keys_with(Trait.VERBATIM, Trait.PATH, Trait.FOLDER)
@@ -52,10 +52,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A file's keys, with paths made absolute."""
     values = read_yaml(path := Path(path))
-    check_version(values.pop("format_version", FORMAT_VERSION), path)
+    check_version(version := values.pop("format_version", FORMAT_VERSION), path)
     with blaming(path):
         refuse_unknown(values, KEYS)
-    return anchor(values, path.resolve().parent)
+    return anchor(migrated(values, version), path.resolve().parent)
 
 
 def check_version(version: Any, where: object) -> None:
@@ -64,6 +64,13 @@ def check_version(version: Any, where: object) -> None:
             f"{where} has format_version {version!r}, and this Cohort reads up to "
             f"{FORMAT_VERSION}. Upgrade Cohort."
         )
+
+
+def migrated(values: dict[str, Any], version: int) -> dict[str, Any]:
+    """Stored keys as they are meant today. Before format 3, fp32 was `save_precision`'s default."""
+    if version < 3 and values.get("save_precision") == "fp32":
+        return values | {"save_precision": "auto"}
+    return values
 
 
 def split_arguments(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -98,7 +105,7 @@ def _absolute(text: str, folder: Path, certain: bool) -> str:
     path = folder / Path(text).expanduser()
     if certain or is_reference(text) or text.startswith((".", "~")) or os.path.exists(path):  # noqa: PTH110
         return os.path.normpath(path)
-    suffixes = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".jinja")
+    suffixes = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".jinja")
     return os.path.normpath(path) if text.lower().endswith(suffixes) else text
 
 
@@ -153,11 +160,11 @@ def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
     return _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
 
 
-def changed(stored: Mapping[str, Any], settings: Settings) -> list[str]:
-    """The differences from a stored run that make this another one."""
+def changed(stored: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+    """The differences from a stored run that make this another one, in words, by key."""
     before, now = (_fixed(dict(Settings()) | dict(stored)), _fixed(describe(settings)))
     keys = (key for key in before | now if before.get(key) != now.get(key))
-    return [f"{key} ({before.get(key)!r}, now {now.get(key)!r})" for key in keys]
+    return {key: f"{key} ({before.get(key)!r}, now {now.get(key)!r})" for key in keys}
 
 
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:

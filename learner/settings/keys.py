@@ -83,7 +83,6 @@ _NO_ROUNDS = Ignored(lambda s: not s.dynamic_sampling_rounds, "dynamic_sampling_
 _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
 _NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss has no lower clip")
 _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
-_FILTERED = Ignored(lambda s: s.filters, "top_p, top_k or min_p is set")
 
 _SCALE = BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v)
 _TRACKERS = BeforeValidator(lambda value: [] if value in ("none", None) else _listed(value))
@@ -102,10 +101,10 @@ class Keys(BaseModel):
     """A Hub id or a folder. A LoRA adapter's is trained further. Quantised models are refused."""
     model_revision: Exported[Annotated[Text | None, Trait.VERBATIM, _IN_A_FOLDER]] = None
     """A branch, tag or commit of a Hub model. A run keeps to the commit that it began with."""
-    precision: Free[Literal["auto", "bf16", "fp32"]] = "auto"
+    precision: Exported[Free[Literal["auto", "bf16", "fp32"]]] = "auto"
     """What to compute in. `auto` is bf16 on GPUs that have it, and on CPUs where it is faster:
     Intel's with AMX, AMD's with AVX-512. On a CPU without AVX-512, `bf16` is many times slower.
-    Trained weights are kept in fp32."""
+    The optimizer's master weights are in fp32 either way."""
     trust_remote_code: Exported[Free[bool]] = False
     """Runs code that comes with the model."""
     lora_rank: Exported[Annotated[Natural, Field(le=512)] | None] = None
@@ -129,7 +128,7 @@ class Keys(BaseModel):
     dataset: Own[Free[Annotated[Any, Trait.DATA]]] = None
     """The [rows to train on](data.md). On resuming they may lie elsewhere, but must be the same."""
     eval_dataset: Own[Free[Annotated[Any, Trait.DATA]]] = None
-    """One source of held-out rows, or several by name."""
+    """One source of [held-out rows](data.md#held-out-rows), or several by name."""
     system_prompt: Own[Annotated[str | None, Trait.VERBATIM]] = None
     """Added to chats that have none. A plain-string `prompt` is left as it is."""
     chat_template: Own[Exported[Annotated[Text | None, Trait.PATH]]] = None
@@ -170,7 +169,8 @@ class Keys(BaseModel):
     engine: Free[Literal["auto", "vllm", "transformers"]] = "auto"
     """`auto` is vLLM where it can run, and says why not. On a GPU, a broken vLLM is an error."""
     engine_args: Free[dict[str, Any]] = {}
-    """For vLLM's `EngineArgs`. Those that another key sets are refused."""
+    """For vLLM's `EngineArgs`. Those that another key sets, or that change the distribution
+    that is sampled, are refused."""
     prompts_per_iteration: Count = 8
     """Groups in an iteration, over all runners and learners."""
     num_generations: Count = 8
@@ -183,7 +183,7 @@ class Keys(BaseModel):
     temperature: Annotated[Temperature, Limits(TEMPERATURES)] = 1.0
     """The learner's log-probs use it too."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
-    """Any of the three filters biases the sampler ratio, and turns off `max_logprob_gap`."""
+    """The learner's log-probs use this filter too, and the next two."""
     top_k: Natural | None = 0
     """0 is off. The model's own generation config is ignored, but for its end tokens."""
     min_p: Annotated[Float, Field(ge=0, le=1)] | None = 0.0
@@ -196,8 +196,8 @@ class Keys(BaseModel):
     """The function, or `env`, whose scores must differ for that; by default the whole reward."""
 
     # Update
-    lr: Free[NonNegative] = 1e-6
-    """AdamW's learning rate. LoRA usually wants ten times as much."""
+    lr: Free[NonNegative | Auto] = "auto"
+    """AdamW's learning rate. `auto` is 1e-6, or 5e-5 with LoRA. A resumed run keeps its own."""
     optim: Free[Literal["adamw", "adamw_8bit"]] = "adamw"
     """`adamw_8bit` holds Adam's state in 2 bytes a parameter, in place of 8."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
@@ -248,7 +248,7 @@ class Keys(BaseModel):
     off_policy_mask_threshold: NonNegative | None = None
     """Leaves out negative advantages in a completion whose log-probs have fallen below the
     sampler's by more than this, on average."""
-    max_logprob_gap: Free[Annotated[Positive | None, _FILTERED]] = None
+    max_logprob_gap: Free[Positive | None] = None
     """The run stops if sampler and learner differ by more, on average, on the same weights. By
     default 0.02 in fp32 and 0.25 in bf16, divided by a temperature below 1."""
     num_epochs: Count = 1
@@ -267,8 +267,9 @@ class Keys(BaseModel):
     evaluation_interval: Free[Natural | None] = None
     """In iterations. Each uses the same prompts and seeds, and leaves training as it was. A run
     with an `eval_dataset` also evaluates after its last iteration, unless this is 0."""
-    eval_on_start: Free[bool] = False
-    """Evaluates before the first iteration too, so that the report can show before and after."""
+    eval_on_start: Free[bool | None] = None
+    """Evaluates before the first iteration, so that the report can show before and after. By
+    default a run does if it evaluates after its last."""
     metric_for_best_model: Free[Annotated[Text | None, Trait.VERBATIM]] = None
     """One of an evaluation's metrics, such as `reward` or `pass@1`. The model that has done best by
     it is [kept in `best/`](storage.md#the-best-model)."""
@@ -339,10 +340,11 @@ class Keys(BaseModel):
     """A folder or a `pyarrow.fs` address such as `s3://`; by default in `output_dir`."""
     checkpoint_interval: Free[Natural | None] = 50
     """In iterations. A run also saves when it ends or is stopped."""
+    checkpoint_interval_s: Free[Positive | None] = 900.0
+    """It also saves after the first iteration that ends this long after its last checkpoint."""
     save_total_limit: Free[Count | None] = 2
     """Checkpoints kept, or `null` for all."""
-    save_precision: Exported[Free[Literal["fp32", "bf16"]]] = "fp32"
-    """Of `model/` and `cohort export`. `bf16` is half the size, and rounds away most of a short
-    run's small steps. Checkpoints and adapters are always in fp32."""
+    save_precision: Exported[Free[Literal["auto", "fp32", "bf16"]]] = "auto"
+    """Of [saved models](storage.md#saved-models). `auto` is what the run computed in."""
     report_to: Free[Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], _TRACKERS]] = []
     """The [trackers](metrics.md#trackers) that also get the metrics."""

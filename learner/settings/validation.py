@@ -14,6 +14,7 @@ from rewards.errors import InputError, blaming
 from rewards.secrets import masked
 
 KEYS = tuple(Keys.model_fields)
+SCORING_KEYS = ("rewards", "env", "agent", "tools")  # whose code decides what an episode scores
 SCHEDULING_EVALUATION = ("evaluation_interval", "eval_on_start", "metric_for_best_model")
 
 
@@ -90,6 +91,10 @@ class Settings(Keys):
         held_out = any(part.eval_dataset is not None for _, part in self.parts().values())
         asked = any(getattr(self, key) for key in SCHEDULING_EVALUATION)
         return self.evaluation_interval != 0 and (held_out or asked)
+
+    @property
+    def evaluates_at_start(self) -> bool:
+        return self.evaluates_at_end if self.eval_on_start is None else self.eval_on_start
 
     def parts(self) -> dict[str, tuple[float, Self]]:
         """Each one's weight and all its keys, in the order of their names. One, if no mixture."""

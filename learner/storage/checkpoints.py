@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ from env_runners.weights.chunks import Chunk
 from learner.core.ranks import WHOLE, Part
 from learner.models.identity import differ
 from learner.records import Progress, Snapshot
-from learner.settings.config_files import FORMAT_VERSION, check_version
+from learner.settings.config_files import FORMAT_VERSION, check_version, migrated
 from learner.storage import tensor_files
 from learner.storage.folder import Folder
+from learner.storage.migration import old_precision
 from learner.storage.tensor_files import Damaged, TensorFile
 from rewards.errors import InputError
 
@@ -37,6 +38,13 @@ class Checkpoint(Snapshot):
     commits: dict[str, str] = field(default_factory=dict)
     base: str = ""
     unwritten_metrics: list[dict[str, Any]] = field(default_factory=list)
+    # Formats 1 and 2 have none of these.
+    precision: str | None = None  # that its policy computed in
+    contents: dict[str, Any] = field(default_factory=dict)  # of files that fixed keys name
+    measures: dict[str, Any] = field(default_factory=dict)  # what its scores depend on
+    eos_token_ids: list[int] = field(default_factory=list)
+    untrained_rows: dict[str, list[int]] = field(default_factory=dict)  # held-out ones, by part
+    evaluation_due: bool = False  # The run was stopped before this iteration's.
 
     @classmethod
     def open(cls, folder: Folder) -> "Checkpoint":
@@ -45,6 +53,9 @@ class Checkpoint(Snapshot):
         try:
             fields = json.loads(folder.read(MANIFEST))
             check_version(version := fields.pop("format_version"), folder)
+            fields["settings"] = migrated(fields["settings"], version)
+            if version < 3:
+                fields["precision"] = old_precision(folder, fields["settings"])
             fields["progress"] = Progress(**fields["progress"])
             fields["files"] = [
                 TensorFile(file) if version == 1 else TensorFile(**file) for file in fields["files"]
@@ -60,6 +71,26 @@ class Checkpoint(Snapshot):
                 f"model_id isn't the model that {self.origin} began with, which has {self.base}; "
                 f"this one has {ours}. Set model_id and model_revision to that one."
             )
+
+    def changed_contents(self, ours: Mapping[str, Any]) -> list[str]:
+        """The fixed keys whose files or models are no longer those that it was trained with."""
+        return [
+            key
+            for key, stored in self.contents.items()
+            if key in ours
+            and (differ(stored, ours[key]) if key.endswith("model_id") else stored != ours[key])
+        ]
+
+    def settings_with_templates(self) -> dict[str, Any]:
+        """Its keys, with the text of each chat template in place of a file's name."""
+
+        def filled(keys: dict[str, Any], prefix: str) -> dict[str, Any]:
+            text = keys.get("chat_template") and self.contents.get(f"{prefix}chat_template")
+            return keys | {"chat_template": text} if text else keys
+
+        parts = self.settings.get("mixture", {})
+        mixture = {name: filled(keys, f"mixture.{name}.") for name, keys in parts.items()}
+        return filled(self.settings, "") | {"mixture": mixture}
 
     def read(self, part: Part) -> Iterator[Chunk]:
         return tensor_files.read(self.folder, self.files, self.shapes, part)
@@ -149,7 +180,7 @@ class Series:
         self._own.add(number)
 
     def prune(self, keep: int | None, newest: int) -> None:
-        """Also removes what broken saves left, and later ones from a course that was given up."""
+        """Also removes what broken saves left, and later ones, which retraining has outdated."""
         kept = [number for number in self._finished() if number <= newest][-(keep or 0) :]
         for number in set(self._numbers()) - set(kept):
             folder, manifests = self.at(number), (MANIFEST, f".{MANIFEST}.partial")

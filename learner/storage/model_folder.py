@@ -3,10 +3,12 @@
 import copy
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,16 @@ import safetensors.torch
 import torch
 
 from env_runners.weights.chunks import Chunk, chunked
-from env_runners.weights.models import DTYPES
+from learner.models.rounding import Precisions, precision_name
 from learner.models.source import GENERATION, ModelSource
 from learner.settings.config_files import FORMAT_VERSION
 from learner.storage.folder import Folder
-from learner.storage.run_files import STAMP, json_line
+from learner.storage.run_files import STAMP, json_line, read_stamp
 from rewards.errors import InputError
 
 SHARD_BYTES = 2 << 30
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHTS = re.compile(r"model(-\d{5})?\.safetensors(\.index\.json)?")  # as `write_model` names them
 
 
 def vacant(address: str | os.PathLike[str]) -> Folder:
@@ -56,25 +59,55 @@ def _writing(folder: Folder, source: ModelSource) -> Iterator[tuple[Folder, Path
 def _replacing(path: Path) -> Iterator[Path]:
     """Yields a folder that takes `path`'s place once it is complete."""
     path = path.resolve()
-    partial, old = (path.with_name(f".{path.name}.{stage}") for stage in ("partial", "old"))
-    for leftover in (partial, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+    finish_replacing(path)
+    shutil.rmtree(partial := _beside(path, "partial"), ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         if path.exists():
-            path.rename(old)
+            path.rename(_beside(path, "old"))
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+        finish_replacing(path)
 
 
-def _tensors(chunks: Iterable[Chunk], dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-    for chunk in chunks:
-        for name, tensor in chunk.items():
-            own = dtype if tensor.is_floating_point() else tensor.dtype
-            yield name, tensor.to("cpu", own, copy=True)  # so that the object store can let go
+def _beside(path: Path, stage: str) -> Path:
+    return path.with_name(f".{path.name}.{stage}")
+
+
+def finish_replacing(path: Path) -> None:
+    """Moves the user's own files from a replaced model to the new one, and deletes the rest.
+
+    After a crash that came before the new one was in place, this brings back the old one.
+    """
+    if not (old := _beside(path := path.resolve(), "old")).exists():
+        return
+    if not path.exists():
+        old.rename(path)
+        return
+    _move_others(old, path)
+    shutil.rmtree(old)
+
+
+def _move_others(old: Path, new: Path) -> None:
+    for entry in old.iterdir():
+        if (twin := new / entry.name).is_dir() and entry.is_dir():
+            _move_others(entry, twin)
+        elif not twin.exists() and not WEIGHTS.fullmatch(entry.name):
+            entry.rename(twin)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a run's model after its iteration, so that another can have its name."""
+    name = f"{path.name}-{read_stamp(path)['iteration']:06}"
+    names = chain([name], (f"{name}-{number}" for number in count(2)))
+    return path.rename(next(free for free in map(path.with_name, names) if not free.exists()))
+
+
+def _tensors(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Copies, so that the object store can let go."""
+    return ((name, t.to("cpu", copy=True)) for chunk in chunks for name, t in chunk.items())
 
 
 def _serialise(chunk: Chunk) -> bytes:
@@ -82,14 +115,22 @@ def _serialise(chunk: Chunk) -> bytes:
 
 
 def write_model(
-    place: Folder, source: ModelSource, chunks: Iterable[Chunk], precision: str, **stamp: Any
+    place: Folder,
+    source: ModelSource,
+    chunks: Iterable[Chunk],
+    precisions: Precisions,
+    **stamp: Any,
 ) -> None:
     """`stamp` says what model it is, and appears only with the whole of it."""
-    dtype = DTYPES[precision]
+    stamp = {
+        "format_version": FORMAT_VERSION,
+        "precision": precision_name(precisions.policy),
+        **stamp,
+    }
     with _writing(place, source) as (weights, others):
         files: dict[str, str] = {}
         size = 0
-        for index, shard in enumerate(chunked(_tensors(chunks, dtype), SHARD_BYTES)):
+        for index, shard in enumerate(chunked(_tensors(chunks), SHARD_BYTES)):
             weights.write(name := f"model-{index + 1:05}.safetensors", _serialise(shard))
             files |= dict.fromkeys(shard, name)
             size += sum(tensor.nbytes for tensor in shard.values())
@@ -99,17 +140,23 @@ def write_model(
             listing = {"metadata": {"total_size": size}, "weight_map": files}
             (others / "model.safetensors.index.json").write_text(json.dumps(listing, indent=1))
         config = copy.deepcopy(source.config)
-        config.dtype = dtype
+        _set_dtype(config, precisions.saved)
         config.save_pretrained(others)
-        if stamp:
-            (others / STAMP).write_bytes(json_line({"format_version": FORMAT_VERSION, **stamp}))
+        (others / STAMP).write_bytes(json_line(stamp))
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    """A language model or a vision tower inside may have one of its own."""
+    config.dtype = dtype
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        _set_dtype(part, dtype)
 
 
 def write_adapter(place: Folder, source: ModelSource, chunks: Iterable[Chunk]) -> None:
     spec = source.spec
     assert spec.lora is not None
     with _writing(place, source) as (weights, others):
-        adapter = Chunk(_tensors(chunks, torch.float32))
+        adapter = Chunk(_tensors(chunks))
         weights.write("adapter_model.safetensors", _serialise(adapter))
         base = {"base_model_name_or_path": spec.model_id, "revision": spec.revision}
         (others / ADAPTER_CONFIG).write_text(json.dumps(spec.lora | base, indent=1))

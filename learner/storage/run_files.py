@@ -9,8 +9,9 @@ from rewards.errors import InputError
 
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
 MODEL, ADAPTER, BEST, CHECKPOINTS = "model", "adapter", "best", "checkpoints"
+EVALUATIONS = "evaluations"  # of `cohort eval`
 RECORD = "cohort-run.json"
-STAMP = "cohort.json"  # in model/ and best/: which iteration it is from
+STAMP = "cohort.json"  # in a saved model: its iteration and its precision
 
 
 def json_line(record: Mapping[str, Any]) -> bytes:
@@ -26,6 +27,12 @@ def is_run(folder: Path) -> bool:
 def read_stamp(folder: Path) -> dict[str, Any]:
     file = folder / STAMP
     return parse_line(file.read_bytes(), "iteration", int, str(file)) if file.exists() else {}
+
+
+def read_record(run: Path) -> dict[str, Any]:
+    """Format 1 has none."""
+    file = run / RECORD
+    return parse_line(file.read_bytes(), "commits", dict, str(file)) if file.exists() else {}
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ from learner.settings import config_files
 from learner.settings.validation import Settings
 from learner.storage.checkpoints import SHARED, Checkpoint, Series
 from learner.storage.folder import Folder
+from learner.storage.model_folder import finish_replacing
 from learner.storage.run_files import (
     ADAPTER,
     BEST,
@@ -25,8 +26,8 @@ from learner.storage.run_files import (
     STAMP,
     is_run,
     json_line,
-    parse_line,
     read_metrics,
+    read_record,
     read_stamp,
 )
 from rewards.errors import InputError, blaming
@@ -53,19 +54,15 @@ def checkpoint_folder(path: Path, address: str | None, trial: str | None) -> Fol
         return Folder.at(address) / trial if trial else Folder.at(address)
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """Format 1 has none."""
-    file = path / RECORD
-    return parse_line(file.read_bytes(), "commits", dict, str(file)) if file.exists() else {}
-
-
-def stored_commits(path: Path, address: str | None, trial: str | None) -> dict[str, str]:
-    """Those that the run began with, if it has. On a new machine only its checkpoints know."""
-    if record := read_record(path):
-        return dict(record["commits"])
+def earlier_start(
+    path: Path, address: str | None, trial: str | None
+) -> tuple[dict[str, str], dict[str, Any]]:
+    """The Hub's commits that a run began with, and the keys of its last checkpoint, if any."""
     with _reaching(folder := checkpoint_folder(path, address, trial)):
-        latest = Series(folder, None).latest() if address else None
-    return latest.commits if latest else {}
+        latest = Series(folder, None).latest() if address or path.is_dir() else None
+    # On a new machine only its checkpoints know the commits.
+    commits = read_record(path).get("commits", latest.commits if latest else {})
+    return dict(commits), latest.settings if latest else {}
 
 
 @contextmanager
@@ -76,6 +73,10 @@ def _reaching(folder: Folder) -> Iterator[None]:
         raise InputError(
             f"checkpoint_dir: can't write to {folder}. Check its name and your access: {error}"
         ) from None
+
+
+def write_config(path: Path, settings: Settings) -> None:
+    Folder.at(path).write(CONFIG, config_files.to_yaml(config_files.describe(settings)).encode())
 
 
 class RunFolder:
@@ -92,6 +93,8 @@ class RunFolder:
         elif address:
             with _reaching(folder), folder.probe():
                 pass
+        for name in (MODEL, ADAPTER, BEST):
+            finish_replacing(path / name)
         if (
             settings.metric_for_best_model
             and (path / BEST).exists()
@@ -102,7 +105,9 @@ class RunFolder:
         self._record = {"saved": False} | read_record(path) | {"trial": trial}
         self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
 
-    def resume_point(self, dataset_fingerprint: str) -> Checkpoint | None:
+    def resume_point(
+        self, dataset_fingerprint: str, contents: Mapping[str, Any]
+    ) -> Checkpoint | None:
         """The checkpoint to go on from. Refuses a folder that holds anything but this run."""
         latest = self.checkpoints.latest()
         owner = latest and self._elsewhere and latest.settings["output_dir"]
@@ -125,19 +130,25 @@ class RunFolder:
             )
         stored = latest.settings if latest else config_files.read_file(self.path / CONFIG)
         changes = config_files.changed(stored, self._settings)
+        if latest:
+            # A template is the same by its text, whichever file holds it.
+            same = [key for key in latest.contents if key.endswith("chat_template")]
+            edited = {key: f"{key} (its content)" for key in latest.changed_contents(contents)}
+            changes = edited | {key: text for key, text in changes.items() if key not in same}
         if latest and latest.dataset_fingerprint != dataset_fingerprint:
-            changes.append("dataset (its rows)")
+            changes["dataset"] = "dataset (its rows)"
         if changes:
             raise InputError(
                 f"output_dir: {self.path} holds another run, which differs in "
-                f"{', '.join(changes)}. Choose another folder, or put those keys back to resume."
+                f"{', '.join(changes.values())}. Choose another folder, or put those back to "
+                "resume."
             )
         return latest
 
     def begin(self, commits: dict[str, str], unwritten: list[dict[str, Any]]) -> None:
         """`unwritten` are those that the run's checkpoint has kept."""
-        text = config_files.to_yaml(config_files.describe(self._settings))
-        Folder.at(self.path).write(CONFIG, text.encode())
+        if not (self.path / CONFIG).exists():
+            write_config(self.path, self._settings)
         self.note(commits=commits)
         if unwritten:
             lines = {m["training_iteration"]: m for m in [*unwritten, *read_metrics(self.path)]}
@@ -152,17 +163,30 @@ class RunFolder:
     def _write_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
         Folder.at(self.path).write(METRICS, b"".join(map(json_line, lines)))
 
-    def set_start(self, metrics: Mapping[str, Any]) -> None:
-        """The line of iteration 0. A run that starts again may have one."""
-        later = (line for line in read_metrics(self.path) if line["training_iteration"])
-        self._write_metrics([{"training_iteration": 0, **metrics}, *later])
+    def amend_metrics(self, iteration: int, metrics: Mapping[str, Any]) -> None:
+        """Adds to an iteration's line, which may not exist yet."""
+        lines = {line["training_iteration"]: line for line in read_metrics(self.path)}
+        lines[iteration] = lines.get(iteration, {"training_iteration": iteration}) | dict(metrics)
+        self._write_metrics(lines[number] for number in sorted(lines))
+
+    def has_evaluated(self, iteration: int) -> bool:
+        lines = (m for m in read_metrics(self.path) if m["training_iteration"] == iteration)
+        return any(key.startswith("evaluation/") for line in lines for key in line)
 
     def modelled(self) -> int:
         """The iteration that model/ is of, or 0."""
         return int(read_stamp(self.path / MODEL).get("iteration", 0))
 
-    def rewind(self, iteration: int) -> None:
-        """Forgets later iterations, which are about to be run again."""
+    def train_from(self, iteration: int, remeasured: list[str]) -> None:
+        """Stores the keys in force, and deletes what later iterations wrote, as they run again.
+
+        `remeasured` are the keys by which later scores differ in meaning from earlier ones.
+        """
+        write_config(self.path, self._settings)
+        earlier = [c for c in self._record.get("changes", []) if c["iteration"] < iteration]
+        self.note(
+            changes=earlier + [{"iteration": iteration, "keys": remeasured}] * bool(remeasured)
+        )
         self.unwritten = [m for m in self.unwritten if m["training_iteration"] <= iteration]
         if (self.path / METRICS).exists():
             lines = read_metrics(self.path)

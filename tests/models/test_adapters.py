@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from env_runners.prompts.chat import Turn
@@ -169,6 +170,16 @@ def test_check_refuses_by_name_an_adapter_that_would_train_as_another_model(
     folder = save_adapter(tmp_path, model_folder, **options)
     with pytest.raises(InputError, match=f"model_id: .*{named}.*Merge it"):
         list(findings(KEYS | {"model_id": folder, "dataset": ROWS, "rewards": ["math_answer"]}))
+
+
+@pytest.mark.parametrize("zero", ["lora_alpha: 0", "weights are all 0"])
+def test_an_adapter_whose_gradient_would_be_0_is_refused(build, model_folder, tmp_path, zero):
+    folder = save_adapter(tmp_path, model_folder, lora_alpha=0 if "alpha" in zero else 8)
+    if "weights" in zero:
+        file = tmp_path / "adapter_model.safetensors"
+        save_file({name: tensor * 0 for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(InputError, match=zero):
+        build(model_id=folder)
 
 
 @pytest.mark.parametrize("saved", ["tokenizer", "template"])

@@ -1,5 +1,6 @@
 """Every example runs, on a tiny model in place of its own."""
 
+import re
 import runpy
 import shlex
 import sys
@@ -94,6 +95,9 @@ def test_the_sweep_and_its_report(run_script):
 
 
 def test_the_demo(run_script, monkeypatch):
-    read = GRPOConfig.from_yaml
-    monkeypatch.setattr(GRPOConfig, "from_yaml", lambda path: read("run.yaml"))
-    assert "Accuracy went from" in run_script("demo.py")
+    read, sums = GRPOConfig.from_yaml, {"eval_dataset": f"{EXAMPLES}/sums.py:held_out"}
+    monkeypatch.setattr(GRPOConfig, "from_yaml", lambda path: read("run.yaml").training(**sums))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    printed = run_script("demo.py")
+    assert "Accuracy went from" in printed
+    assert re.search(r"Loaded from there, it scores 0\.\d\d\.\n$", printed)

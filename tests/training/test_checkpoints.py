@@ -151,8 +151,9 @@ def test_an_existing_run_is_never_overwritten(build, tmp_path):
     train(first, 2)
     with pytest.raises(InputError, match="another run is writing"):
         build(output_dir=tmp_path)
+    first.restore_from_path(tmp_path / "checkpoints" / "000001")
     with pytest.raises(InputError, match="would overwrite"):
-        first.restore_from_path(tmp_path / "checkpoints" / "000001")
+        first.train()
     first.stop()
     before = snapshot(tmp_path)
     with pytest.raises(InputError, match=r"differs in beta .*, seed \(0, now 1\), dataset"):
@@ -179,7 +180,7 @@ def test_a_wrong_or_damaged_checkpoint_is_named(build, tmp_path):
     next(saved.rglob("*.safetensors")).write_bytes(b"cut short")
     with pytest.raises(InputError, match="damaged"):
         algorithm.restore_from_path(saved)
-    (saved / "checkpoint.json").write_text(json.dumps({"format_version": 3}))
+    (saved / "checkpoint.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         algorithm.restore_from_path(saved)
 

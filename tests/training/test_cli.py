@@ -13,15 +13,16 @@ from tests.runs import cohort, command, lines, write_project
 
 def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_folder, tmp_path):
     config = write_project(
-        tmp_path / "project", model_folder, eval_dataset="rows.jsonl", lora_rank=4
+        tmp_path / "project", model_folder, eval_dataset="held_out.jsonl", lora_rank=4
     )
+    config.with_name("held_out.jsonl").write_text('{"question": "What is 2 + 2?"}\n')
     trained = cohort(
         "train", config, "iterations=6", "lr=5e-2", "evaluation_interval=6", cwd=tmp_path
     )
     assert trained.returncode == 0, trained.stderr
     *iterations, last = trained.stdout.splitlines()
-    assert [line.split()[1] for line in iterations] == [f"{n}/6" for n in range(1, 7)]
-    assert all(word in iterations[0] for word in ("reward", "length", "tokens/s", "left"))
+    assert [line.split()[1] for line in iterations] == [f"{n}/6" for n in range(7)]
+    assert all(word in iterations[1] for word in ("reward", "length", "tokens/s", "left"))
     run = config.parent / "out"
     assert last.endswith(str(run / "model"))
     # Nothing but Cohort's own lines, and no bar where there is no terminal.
@@ -39,9 +40,14 @@ def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_fol
     assert cohort("report", run, cwd=tmp_path).stdout == "Wrote report.html\n"
     assert "What is 3 + 1?" in (tmp_path / "report.html").read_text()
 
-    evaluated = cohort("eval", config, f"model_id={run / 'adapter'}")
-    during_training = lines(run / "metrics.jsonl")[-1]["evaluation/reward"]
-    assert json.loads(evaluated.stdout)["reward"] == pytest.approx(during_training)
+    before, *_, after = (line.get("evaluation/reward") for line in lines(run / "metrics.jsonl"))
+    assert before != after
+    of_adapter = config, f"model_id={run / 'adapter'}", "output_dir=ev"
+    for arguments, folder in ((of_adapter, tmp_path / "ev"), ([run], run / "evaluations" / "1")):
+        evaluated = cohort("eval", *arguments, cwd=tmp_path)
+        assert json.loads(evaluated.stdout)["reward"] == pytest.approx(after)
+        (stored,) = lines(next((folder / "rollouts").glob("*-evaluation.jsonl")))
+        assert stored["completions"][0]["reward"] == pytest.approx(after)
 
 
 @pytest.mark.parametrize(

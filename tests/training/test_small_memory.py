@@ -67,16 +67,17 @@ def test_save_precision_rounds_the_model_and_not_the_checkpoint(build, tmp_path)
     algorithm = build(save_precision="bf16", output_dir=run, iterations=1)
     algorithm.train()
     exact = weights(algorithm)
-    rounded = {name: tensor.bfloat16() for name, tensor in exact.items()}
     export(str(run), tmp_path / "half", False, {})
     export(str(run), tmp_path / "whole", False, {"save_precision": "fp32"})
-    for folder, expected in [
-        (run / "model", rounded),
-        (tmp_path / "half", rounded),
-        (tmp_path / "whole", exact),
-    ]:
-        assert_equal(load_file(folder / "model.safetensors"), expected)
-        assert AutoModelForCausalLM.from_pretrained(folder).dtype == expected[min(expected)].dtype
+    model, half, whole = (
+        load_file(folder / "model.safetensors")
+        for folder in (run / "model", tmp_path / "half", tmp_path / "whole")
+    )
+    assert_equal((half, whole), (model, exact))
+    # Each is one of the two nearest values.
+    torch.testing.assert_close(model, exact, rtol=2**-7, atol=0, check_dtype=False)
+    assert AutoModelForCausalLM.from_pretrained(run / "model").dtype == torch.bfloat16
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "whole").dtype == torch.float32
 
 
 def test_what_cannot_be_quantised_is_refused(build, tmp_path):

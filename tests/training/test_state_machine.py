@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+from functools import partial
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ from unittest import mock
 import pytest
 import ray
 import torch
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from safetensors.torch import load_file
 
 from learner.driver.faults import Interrupted, LearnerLost
@@ -58,6 +60,17 @@ def kill_learner(algorithm):
         ray.kill(group._workers[-1])
 
 
+class InterruptsEvaluation(RLlibCallback):
+    """Does what `cohort train` does on SIGTERM, as one iteration's evaluation starts."""
+
+    def __init__(self, iteration):
+        self.iteration = iteration
+
+    def on_evaluate_start(self, *, algorithm, **others):
+        if algorithm.iteration == self.iteration:
+            algorithm.interrupt()
+
+
 class Course:
     """The unbroken run, as far as anyone has asked."""
 
@@ -80,11 +93,14 @@ class Scenario:
         self.rng, self.paths = rng, (folder / str(number) for number in count())
         self.trap, self.run = folder / "trap", folder / "run" if stores else None
         storing = {"output_dir": self.run, "checkpoint_interval": 3} if stores else {}
-        self.algorithm = build(learner_class=fragile(self.trap), **KEYS | storing | keys)
+        storing |= {"save_total_limit": None, "evaluation_interval": 2} if stores else {}
+        self._build = partial(build, learner_class=fragile(self.trap), **KEYS | storing | keys)
+        self.algorithm = self._build()
         self.course, self.saved = Course(build(**KEYS)), []
         self.told = 0  # the iteration that the user believes in
         self.stored = 0  # where lost learners start again
-        self.in_folder = 0  # the latest checkpoint that output_dir won't have overwritten
+        self.in_folder = [0]  # output_dir's checkpoints, none of which may ever go, and the start
+        self.restored = set()  # iterations that the user went back to
         self.lost = False
 
     @property
@@ -95,8 +111,12 @@ class Scenario:
         self.told, self.lost = self.next_iteration, False
         assert_equal(weights(self.algorithm, "state"), self.course[self.told]["state"])
         if self.run:
-            recorded = [line["training_iteration"] for line in lines(self.run / "metrics.jsonl")]
-            assert (recorded[-1], recorded) == (self.told, sorted(set(recorded)))
+            recorded = lines(self.run / "metrics.jsonl")
+            numbers = [line["training_iteration"] for line in recorded]
+            assert (numbers[-1], numbers) == (self.told, sorted(set(numbers)))
+            for number, line in zip(numbers[:-1], recorded, strict=False):
+                if number % 2 == 0 and number not in self.restored:
+                    assert line["evaluation/reward"] == self.course[number]["scores"]["reward"]
 
     def _read(self, action):
         """It may only raise if the weights are really gone."""
@@ -107,11 +127,37 @@ class Scenario:
             assert f"weights of iteration {self.told} were lost" in str(error)
             return None
 
+    def _checkpointed(self):
+        has_weights = not self.lost or self.stored == self.told
+        if self.run and has_weights and self.told > self.in_folder[-1]:
+            self.stored = self.told
+            self.in_folder.append(self.told)
+
+    def _restore(self, path, iteration):
+        self.algorithm.restore_from_path(path)
+        self.told, self.stored, self.lost = iteration, iteration, False
+        self.restored.add(iteration)
+
+    def _catch_up(self):
+        """Training on from before the folder's last checkpoint is refused."""
+        if self.next_iteration <= (last := self.in_folder[-1]):
+            with pytest.raises(InputError, match="would overwrite"):
+                self.algorithm.train()
+            self._restore(self.run / "checkpoints" / f"{last:06}", last)
+
     def train(self):
         assert self.algorithm.train()["training_iteration"] == self.next_iteration
         self._updated()
-        if self.run and self.told % 3 == 0 and self.told != self.in_folder:
-            self.stored = self.in_folder = self.told
+        if self.told % 3 == 0:
+            self._checkpointed()
+
+    def stop_and_resume(self):
+        if self.run:
+            self._read(self.algorithm.get_weights)
+            self.algorithm.stop()
+            self._checkpointed()
+            self.algorithm, self.lost = self._build(), False
+            self.told = self.stored = self.in_folder[-1]
 
     def evaluate(self):
         if scores := self._read(self.algorithm.evaluate):
@@ -134,21 +180,14 @@ class Scenario:
             self.stored = self.told
 
     def restore_from_path(self):
-        if not self.saved:
-            return
-        path, iteration = self.rng.choice(self.saved)
-        if iteration < self.in_folder:
-            with pytest.raises(InputError, match="would overwrite"):
-                self.algorithm.restore_from_path(path)
-        else:
-            self.algorithm.restore_from_path(path)
-            self.told, self.stored, self.in_folder, self.lost = iteration, iteration, 0, False
+        if self.saved:
+            self._restore(*self.rng.choice(self.saved))
 
     def restore_a_damaged_checkpoint(self):
         if self.saved:
             copy = Path(shutil.copytree(self.saved[-1][0], next(self.paths)))
             next(copy.rglob("*.safetensors")).write_bytes(b"cut short")
-            with pytest.raises(InputError, match=r"damaged|would overwrite"):
+            with pytest.raises(InputError, match="damaged"):
                 self.algorithm.restore_from_path(copy)
 
     def death(self):
@@ -156,7 +195,7 @@ class Scenario:
         self.lost = True
 
     def engine_error_while_decoding(self):
-        model, calls = self.algorithm.env_runner.engine.model, count(self.rng.choice([-1, -2]))
+        model, calls = self.algorithm.env_runner.engine.model, count(self.rng.choice([0, -1]))
 
         def fail(*_):
             if next(calls) == 0:
@@ -165,6 +204,7 @@ class Scenario:
         layer = model.model.layers[-1]  # so that the cache is left half written
         with layer.register_forward_pre_hook(fail), pytest.raises(OSError, match="broke"):
             self.algorithm.train()
+        self._checkpointed()
 
     def engine_error_while_loading(self):
         engine, doomed = self.algorithm.env_runner.engine, self.next_iteration
@@ -178,11 +218,24 @@ class Scenario:
         with mock.patch.object(engine, "finish_weights", fail), pytest.raises(OSError):
             self.algorithm.train()
         self._updated()
+        self._checkpointed()
 
     def interrupt_while_sampling(self):
         self.algorithm.interrupt()
         with pytest.raises(Interrupted):
             self.algorithm.train()
+        self._checkpointed()
+
+    def interrupt_while_evaluating(self):
+        if not self.run:
+            return
+        if self.next_iteration % 2:
+            self.train()
+        callbacks = [InterruptsEvaluation(self.next_iteration)]
+        with mock.patch.object(self.algorithm, "callbacks", callbacks), pytest.raises(Interrupted):
+            self.algorithm.train()
+        self._updated()
+        self._checkpointed()
 
     def _break_update(self, how):
         self.trap.write_text(how)
@@ -201,11 +254,15 @@ class Scenario:
         self.lost = True
 
     def play(self, moves):
-        for move in moves:
+        for move in [*moves, "train"]:
             print(move)
+            if move.startswith(("train", "engine", "interrupt")) or "ctrl_c" in move:
+                self._catch_up()
             getattr(self, move)()
             assert self.algorithm.iteration == self.told
-        self.train()
+            if self.run:
+                found = self.run.glob("checkpoints/*/checkpoint.json")
+                assert sorted(int(path.parent.name) for path in found) == self.in_folder[1:]
 
 
 MOVES = [name for name, member in vars(Scenario).items() if callable(member) and name[0] != "_"]

@@ -1,0 +1,61 @@
+"""Writes a run's models: `model/`, `adapter/`, `best/`, and any that the user asks for."""
+
+from pathlib import Path
+from typing import Any
+
+from learner.driver.learner_group import GRPOLearnerGroup
+from learner.models import tensor_streams
+from learner.models.rounding import Precisions
+from learner.monitoring.logs import activity, logger
+from learner.plan.plan import Plan
+from learner.storage import model_folder
+from learner.storage.folder import Folder
+from learner.storage.run_files import ADAPTER, BEST, MODEL, read_stamp
+
+
+class ModelSaver:
+    """`precision` is what the engines compute in, and so what the saved policy is rounded to."""
+
+    def __init__(self, plan: Plan, precision: str) -> None:
+        self._plan = plan
+        self._precisions = Precisions.of(precision, plan.settings.save_precision)
+
+    def save(self, folder: Folder, learners: GRPOLearnerGroup, **stamp: Any) -> None:
+        activity.info("writing the model")
+        precisions = self._precisions
+        chunks = learners.fetch(
+            learners._stream(
+                lambda own: tensor_streams.merged(own.own_module.model, own.ranks, precisions),
+                False,
+            )
+        )
+        model_folder.write_model(folder, self._plan.model, chunks, self._precisions, **stamp)
+
+    def save_last(self, run: Path, learners: GRPOLearnerGroup, iteration: int) -> None:
+        if (model := self._plan.model).spec.lora:
+            dtype = self._precisions.policy
+            adapter = learners.fetch(
+                learners._stream(
+                    lambda own: tensor_streams.adapter(own.own_module.model, dtype), False
+                )
+            )
+            model_folder.write_adapter(Folder.at(run / ADAPTER), model, adapter)
+        self.save(Folder.at(run / MODEL), learners, iteration=iteration)
+
+    def save_if_best(
+        self, run: Path, learners: GRPOLearnerGroup, iteration: int, evaluated: dict[str, float]
+    ) -> None:
+        """The folder itself says what there is to beat, so that holds through any crash."""
+        if (criterion := self._plan.criterion) is None:
+            return
+        score, best = criterion.score(evaluated), read_stamp(path := run / BEST)
+        if best and not criterion.gave(best):
+            kept = model_folder.set_aside(path)
+            logger.warning(
+                f"The model in best/ was scored in another way, so it has moved to {kept.name}/."
+            )
+        elif best and not criterion.beats(score, best["score"]):
+            return
+        stamp = {"iteration": iteration, "score": score, "criterion": criterion._asdict()}
+        self.save(Folder.at(path), learners, **stamp)
+        logger.info(f"Iteration {iteration} is now in best/: {criterion.metric} {score:.3g}.")
