@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from types import CodeType
 from typing import Any
 
 import pydantic
@@ -15,6 +16,7 @@ import rewards as built_ins
 from rewards.errors import InputError, blaming, suggestion
 from rewards.user_code.loading import is_reference, load
 from rewards.user_code.shipping import freeze, name_of
+from rewards.user_code.type_tests import tests_types
 
 KEYS = ("fn", "weight", "format", "name", "args")
 FORMATS = ("auto", "text", "messages", "verl")
@@ -23,7 +25,10 @@ TRL_KEYWORDS = (
     *("trainer_state", "log_metric", "log_extra"),
 )
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+VERL_BATCH_KEYWORDS = tuple(f"{keyword}s" for keyword in VERL_KEYWORDS)
 ASYNC_CONCURRENCY = 32
+
+Pin = Callable[[str, str | None], str | None]  # from a model and its revision to the Hub's commit
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,24 @@ class Reward:
     required: frozenset[str]
     takes_any: bool  # has **kwargs
     concurrency: int  # completions in progress at once if the function is async, else 0
+    copied: frozenset[str]  # the options from `args`, of which each call gets a copy
+    tests_types: bool  # in a way that a string can't notice
+    positional: int  # how many of verl's arguments go by position
+
+    @property
+    def takes_verl_batches(self) -> bool:
+        return "solution_strs" in self.named
 
     def takes(self, keyword: str) -> bool:
         return keyword in self.named or (self.takes_any and keyword not in self.options)
 
 
-def prepare(entries: Sequence[Any]) -> list[Reward]:
+def prepare(entries: Sequence[Any], pin: Pin | None = None) -> list[Reward]:
+    """With `pin`, all workers load the same commit of a reward model, whenever they start."""
     prepared: dict[str, Reward] = {}
     for index, entry in enumerate(entries):
         with blaming(f"rewards[{index}]"):
-            reward = _reward(entry if isinstance(entry, Mapping) else {"fn": entry})
+            reward = _reward(entry if isinstance(entry, Mapping) else {"fn": entry}, pin)
         name, count = reward.name, 1
         while name in prepared:
             count += 1
@@ -60,12 +73,13 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
     for reward in rewards:
         if reward.format == "verl":
             has_gold = "answer" in columns or "reward_model" in columns
-            if "ground_truth" in reward.named and not has_gold:
+            takes_gold = reward.positional or reward.named & {"ground_truth", "ground_truths"}
+            if takes_gold and not has_gold:
                 raise InputError(
                     f"Reward {reward.name} takes ground_truth, which comes from a column named "
                     f"answer or reward_model. The dataset has {sorted(columns)}: rename one."
                 )
-            supplied = set(VERL_KEYWORDS)
+            supplied = set(VERL_BATCH_KEYWORDS if reward.takes_verl_batches else VERL_KEYWORDS)
         else:
             if clash := [key for key in TRL_KEYWORDS if key in columns and reward.takes(key)]:
                 raise InputError(
@@ -77,7 +91,7 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
             remedy = "Add a column of that name, rename the parameter, or set it under `args`."
             if reward.format == "verl":
                 remedy = "Set it under `args`, or read it from extra_info."
-            elif "solution_str" in missing:
+            elif {"solution_str", "solution_strs"} & set(missing):
                 remedy = "For a verl function, write {fn: ..., format: verl}."
             raise InputError(
                 f"Reward {reward.name} requires {', '.join(map(repr, missing))}, but is only given "
@@ -85,7 +99,7 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
             )
 
 
-def _reward(entry: Mapping[str, Any]) -> Reward:
+def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
     for key in entry:
         if key not in KEYS:
             raise InputError(
@@ -108,36 +122,72 @@ def _reward(entry: Mapping[str, Any]) -> Reward:
         )
     if not isinstance(args, Mapping) or not all(isinstance(key, str) for key in args):
         raise InputError(f"args of {name} is {args!r}, but must map option names to values.")
+    copied = frozenset(args)
     if isinstance(function, functools.partial) and not function.args:
         args = {**function.keywords, **args}
         function = function.func
 
-    parameters = inspect.signature(function).parameters.values()
+    parameters = list(inspect.signature(function).parameters.values())
+    positional = _verl_positions(parameters, args) if form == "verl" else 0
+    parameters = parameters[positional:]
     if any(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
         raise InputError(f"{name} is called with keywords, so remove the / from its parameters.")
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     if str(getattr(function, "__module__", "")).startswith(f"{built_ins.__name__}."):
         args = _built_in_options(name, named, args)
+        form = "text" if form == "auto" else form
+        if pin and "revision" in args:
+            args["revision"] = _commit(pin, args["model_id"], args["revision"])
     for key in args:
-        if key in (VERL_KEYWORDS if form == "verl" else TRL_KEYWORDS):
+        if key in (VERL_KEYWORDS + VERL_BATCH_KEYWORDS if form == "verl" else TRL_KEYWORDS):
             raise InputError(f"Cohort passes {key!r} to {name} itself. Remove it from args.")
         if key not in named and not takes_any:
             raise InputError(f"{name} has no parameter {key!r}.{suggestion(key, named)}")
     if form == "auto" and any(_says_messages(named.get(k)) for k in ("prompts", "completions")):
         form = "messages"
     free = {key: p for key, p in named.items() if key not in args}
+    codes: list[CodeType] = [function.__code__] if inspect.isfunction(function) else []
+    frozen = freeze((function, dict(args)), name, codes)
     return Reward(
         name=name,
         weight=float(weight),
         format=form,
-        frozen=freeze((function, dict(args)), name),
+        frozen=frozen,
         options=frozenset(args),
         named=frozenset(free),
         required=frozenset(key for key, p in free.items() if p.default is p.empty),
         takes_any=takes_any,
         concurrency=_concurrency(function, name, args),
+        copied=copied,
+        tests_types=tests_types(codes)
+        and (takes_any or bool({"prompts", "completions"} & {*free})),
+        positional=positional,
     )
+
+
+def _verl_positions(parameters: Sequence[inspect.Parameter], args: Mapping[str, Any]) -> int:
+    """verl's `prime` manager passes its arguments in order, so they may have any names."""
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    first = [p for p in parameters[:4] if p.kind in kinds and p.name not in args]
+    first = first[:3] + [p for p in first[3:] if p.default in (p.empty, None)]
+    names = [p.name for p in first]
+    in_order = all(
+        name == ours or name not in VERL_KEYWORDS + VERL_BATCH_KEYWORDS
+        for name, ours in zip(names, VERL_KEYWORDS, strict=False)
+    )
+    by_keyword = "solution_str" in names and all(p.kind is not p.POSITIONAL_ONLY for p in first)
+    by_keyword = by_keyword and all(
+        p.name in VERL_KEYWORDS or p.default is not p.empty for p in first
+    )
+    return len(first) if len(first) >= 3 and in_order and not by_keyword else 0
+
+
+def _commit(pin: Pin, model_id: str, revision: str | None) -> str | None:
+    try:
+        return pin(model_id, revision)
+    except (OSError, InputError) as error:
+        raise InputError(f"the reward model {model_id} can't be read: {error}") from None
 
 
 def _function(fn: Any) -> tuple[Callable[..., Any], str]:

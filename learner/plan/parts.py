@@ -17,6 +17,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
+from learner.models.identity import Commits
 from learner.monitoring.logs import logger
 from learner.plan import environments
 from learner.settings.validation import Settings
@@ -33,15 +34,17 @@ def within(name: str, mixed: bool) -> AbstractContextManager[None]:
     return blaming(f"mixture: {name}") if mixed else nullcontext()
 
 
-def checked_rewards(settings: Settings, training: bool) -> list[Reward]:
-    """All that can be checked of a part without the model."""
+def checked_rewards(
+    settings: Settings, training: bool, commits: Commits | None = None
+) -> list[Reward]:
+    """All that can be checked of a part without the model. `commits` are the run's."""
     if training and not settings.plays and settings.dataset is None:
         raise InputError(
             "dataset isn't set. Give a file, a folder or a Hub id, or set env or agent."
         )
     if not settings.is_rewarded and not (training and settings.teacher_model_id):
         raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
-    rewards = prepare(settings.rewards)
+    rewards = prepare(settings.rewards, (Commits() if commits is None else commits).of)
     names = [reward.name for reward in rewards]
     known = {"pass_reward": names, "dynamic_sampling_reward": names + [ENV] * settings.plays}
     for key, names in known.items():

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -47,8 +48,9 @@ class UserFunction:
 
     def __call__(self, shapes: Mapping[torch.Size, str], **arguments: Any) -> Tensor:
         """`shapes` are those that the result may have, with what it then has a value for."""
+        copies = {name: _copy(arguments[name]) for name in self.keywords}
         try:
-            result = torch.as_tensor(self._function(**{k: arguments[k] for k in self.keywords}))
+            result = torch.as_tensor(self._function(**copies))
         except Exception as error:
             if out_of_memory(error):
                 raise
@@ -60,3 +62,10 @@ class UserFunction:
                 f"{wanted}."
             )
         return result
+
+
+def _copy(value: Any) -> Any:
+    """So that the function may change it in place. A tensor's copy passes its gradient on."""
+    if isinstance(value, Tensor):
+        return value.clone()
+    return [*map(deepcopy, value)] if isinstance(value, list) else deepcopy(value)

@@ -2,20 +2,25 @@
 
 import re
 from itertools import pairwise
+from string import digits
 
-_FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
+from rewards.builtin.qualifiers import NOT_THE_ANSWER
+
+FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
+# Letters that are variables multiplied, and no word.
+PRODUCT = "(?!cab|cc)(?:[abc]{2,3}|[xyz]{2,3}|[pqr]{2,3}|mn|uv)"
 _TEXT = r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
 _DELIMITED = (
     r"\$\$[^$]{1,500}\$\$|\\\[.{1,500}?\\\]|\\\(.{1,500}?\\\)"
     r"|\$[^\s$](?:[^\n$]{0,500}[^\s$])?\$(?!\d)"  # "$5 and $6" is money, not LaTeX
 )
-_OPERATOR = r"[-+/^=<>\u2212\u00d7\u00f7\u00b1]"
+_OPERATOR = r"[-+/^=<>\u2212\u00d7\u00f7\u00b1\u2260\u2264\u2265]"
 _SYMBOL = "|".join(
     [
         _DELIMITED,
         _TEXT,
         r"\\(?:[a-zA-Z]+|[^\n\w])",
-        rf"(?<![a-zA-Z])(?:{_FUNCTIONS})(?![a-zA-Z])",
+        rf"(?<![a-zA-Z])(?:{FUNCTIONS}|{PRODUCT})(?![a-zA-Z])",
         r"\d+(?:[.:]\d+|e[-+]?\d+)*|(?<!\w)\.\d+",
         # A letter alone, where it touches a formula.
         r"(?<=[\d{(^_/*+-])[a-zA-Z](?![a-zA-Z'])",
@@ -24,7 +29,7 @@ _SYMBOL = "|".join(
         r"(?<=[\w)])\*\*(?=[\d(])|(?<!\*)\*(?!\*)",  # Other pairs are Markdown.
         r"(?<=\d)!(?= ?[-+/*=])",
         _OPERATOR,
-        r"[][(){},_%$\u20ac\u00a3\u00b0\u00b2\u00b3\u221a\u03c0\u221e]",
+        r"[][(){},_%$\u20ac\u00a3\u00b0\u221a\u03c0\u221e]",
         r"(?<![\d%]) | (?!\()",  # "42 (6 times 7)" is a remark, not a product.
     ]
 )
@@ -32,9 +37,13 @@ _FORMULA = re.compile(rf"(?:{_SYMBOL})++", re.DOTALL)
 _HAS_VALUE = re.compile(rf"\d|\\[a-zA-Z]|\u03c0|\u221e|{_DELIMITED}", re.DOTALL)
 # What lies between two parts of one answer, as in "12 cats and 35 dogs" or "1, or maybe 2".
 _JOINING = re.compile(r"[ ,*]*(?:\w+,? )?(?:and|\(?or(?: \w+){0,2})[ *]*")
-_ANNOUNCEMENT = re.compile(r"(?i:answer)\**(?: is|:)[\s*:]{0,20}")
-_DENIAL = re.compile(r"(?:\bnot|n't)[ *]*$")
-_ARITHMETIC = re.compile(r"[-\d.,$ ()/]*[\d)] *(?:[-+*x\u2212\u00d7\u00f7] *[\d.,$ ()/]+)+")
+ANNOUNCEMENT = re.compile(
+    r"(?i:answer)\**(?:(?: to [^\n.,]{1,60}?)? (?:is|(?:must|should|will|would) be)| ?=|:)"
+    r"[\s*:]{0,20}"
+)
+_ARITHMETIC = re.compile(
+    r"[-\d.,$ ()/]*[\d)] *(?:(?:[-+*\u2212\u00d7\u00f7]|x(?! *[-+])) *+[\d.,$ ()/]*+)+(?<!x)"
+)
 
 # "#### Step 2" and "#### 2. Add" are Markdown headings.
 _HASHES = re.compile(r"####(?!#)[ \t]*(?![ \t]|\**\d+[.)] +\**[A-Za-z])([^\n#]+)")
@@ -78,15 +87,20 @@ def _last_boxes(text: str) -> list[tuple[int, str]]:
     return [(start, ", ".join(dict.fromkeys(contents)))] if contents else []
 
 
-def stated(text: str) -> str | None:
-    """What follows the last "answer is" or "answer:", or else the last values, with commas."""
-    for announcement in reversed(list(_ANNOUNCEMENT.finditer(text))):
+def stated(text: str, cut: bool = False, equations: bool = False) -> str | None:
+    """What follows the last "answer is" or "answer:", or else the last values, with commas.
+
+    The last values of a text that was `cut` off count only if they are its whole first line.
+    With `equations`, a value keeps what stands before its "=".
+    """
+    for announcement in reversed(list(ANNOUNCEMENT.finditer(text))):
         if _opens_with_value(rest := text[announcement.end() :]):
-            return _values(_lists(rest)[0])
+            return _values(_lists(rest)[0], equations)
     last = next(reversed(_lists(text)), None)
-    if last is None or _DENIAL.search(text[: last[0].start() + 1][-20:].rstrip("$0123456789")):
+    if last is None or NOT_THE_ANSWER.search(text[: last[0].start() + 1][-20:].rstrip(digits)):
         return None
-    return _values(last)
+    values = _values(last, equations)
+    return None if cut and values != text.strip().partition("\n")[0].strip("* ") else values
 
 
 def _opens_with_value(text: str) -> bool:
@@ -104,12 +118,12 @@ def _lists(text: str) -> list[list[re.Match[str]]]:
     return lists
 
 
-def _values(formulas: list[re.Match[str]]) -> str | None:
+def _values(formulas: list[re.Match[str]], equations: bool = False) -> str | None:
     """Without their working. A sum that is left undone, such as a question's, is no answer."""
     values = []
     for item in (item for formula in formulas for item in _items(formula[0])):
         is_latex = re.search(_DELIMITED, item, re.DOTALL) and not re.search(r"\$ *=", item)
-        value = item if is_latex or re.search("[<>]=", item) else _result(item)
+        value = item if equations or is_latex or re.search("[<>]=", item) else _result(item)
         if not value or _ARITHMETIC.fullmatch(value):
             return None
         values.append(value)
@@ -157,7 +171,9 @@ def choices(text: str, is_marked: bool) -> frozenset[str] | None:
 
 def has_words(text: str) -> bool:
     """Is there prose, apart from LaTeX commands, their text arguments and functions' names?"""
-    text = re.sub(rf"{_TEXT}|\\[a-zA-Z]+|(?<![a-zA-Z])(?:{_FUNCTIONS})(?![a-zA-Z])", " ", text)
+    text = re.sub(
+        rf"{_TEXT}|\\[a-zA-Z]+|(?<![a-zA-Z])(?:{FUNCTIONS}|{PRODUCT})(?![a-zA-Z])", " ", text
+    )
     return re.search(r"[^\W\d_]{3}|\bor\b", text) is not None
 
 

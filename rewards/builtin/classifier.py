@@ -11,6 +11,7 @@ def reward_model(
     completion_messages: list[list[dict]],
     *,
     model_id: str,
+    revision: str | None = None,
     device: str = "cpu",
     trust_remote_code: bool = False,
     **kwargs: Any,
@@ -18,7 +19,7 @@ def reward_model(
     """The classifier's output for each conversation."""
     import torch
 
-    tokenizer, model = _load(model_id, device, trust_remote_code)
+    tokenizer, model = _load(model_id, revision, device, trust_remote_code)
     scores = []
     # One at a time: many reward models have no padding token, or pool on the wrong side of it.
     for prompt, completion in zip(prompt_messages, completion_messages, strict=True):
@@ -41,11 +42,13 @@ def _plain(messages: list[dict]) -> str:
 
 
 @functools.cache
-def _load(model_id: str, device: str, trust_remote_code: bool) -> tuple[Any, Any]:
+def _load(
+    model_id: str, revision: str | None, device: str, trust_remote_code: bool
+) -> tuple[Any, Any]:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model, report = AutoModelForSequenceClassification.from_pretrained(
-        model_id, trust_remote_code=trust_remote_code, output_loading_info=True
+        model_id, revision=revision, trust_remote_code=trust_remote_code, output_loading_info=True
     )
     # transformers would give a language model a random head, and training would follow the noise.
     if report["missing_keys"] or model.config.num_labels != 1:
@@ -54,12 +57,14 @@ def _load(model_id: str, device: str, trust_remote_code: bool) -> tuple[Any, Any
             f"the weights {sorted(report['missing_keys'])}. Give a trained sequence classifier "
             "with one output."
         )
-    tokenizer = AutoTokenizer.from_pretrained(model_id, trust_remote_code=trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(
+        model_id, revision=revision, trust_remote_code=trust_remote_code
+    )
     return tokenizer, model.to(device).eval()
 
 
-def _warm_up(model_id: str, device: str, trust_remote_code: bool) -> None:
-    _load(model_id, device, trust_remote_code)
+def _warm_up(model_id: str, revision: str | None, device: str, trust_remote_code: bool) -> None:
+    _load(model_id, revision, device, trust_remote_code)
 
 
 reward_model._cohort_warm_up = _warm_up  # type: ignore[attr-defined]

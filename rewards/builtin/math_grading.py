@@ -10,8 +10,17 @@ import math_verify
 import sympy
 
 from rewards.builtin.answers import braced, choices, has_words, marked, stated
+from rewards.builtin.gold import accepted
+from rewards.builtin.qualifiers import (
+    in_symbols,
+    units_differ,
+    with_literals_numbered,
+    without_unit,
+)
+from rewards.builtin.word_answers import phrase, says
 from rewards.thoughts import after_thinking
 from rewards.workers.probe import text_of
+from rewards.workers.truncation import cut_off
 
 # Math-Verify's own time-outs work only in the main thread, and turn a hang into an uncounted 0.
 # The worker's limit replaces them, so its warning that they are off would mislead.
@@ -24,6 +33,11 @@ _parser_lock = threading.Lock()  # the LaTeX parser's caches are shared between 
 RELATIVE_TOLERANCE = 1e-4
 
 _LETTERS = re.compile(r"(?:\\text\w*\{)?\(?[A-J](?:[ ,]*[A-J])*\)?\}?")
+# As in `x`, `a_1`, `AB`, `f(x)`, `(x, y)`, `\angle ABC` or `\text{area}`.
+_NAME = re.compile(
+    r"(?:m?\\[a-zA-Z]+ ?)?(?:[a-zA-Z]|[A-Z]{2,3}|\{[a-zA-Z ]+\})?'*"
+    r"(?:_\w|_\{[^{}]*\})?(?:\([\w, ]+\))?"
+)
 _PERCENT = re.compile(r"\s*\\?%")
 # From the ways that people write to LaTeX that Math-Verify reads.
 _SPELLINGS: list[tuple[str, Any]] = [
@@ -34,8 +48,9 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"\u00b0|\^\{?\\circ\}?", ""),
     (r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}(?![\w.])", lambda m: format(Decimal(m[0]), "f")),
     (r"\*\*", "^"),
-    ("\u00b2", "^2"),
-    ("\u00b3", "^3"),
+    ("\u2260", r" \\ne "),
+    ("\u2264", "<="),
+    ("\u2265", ">="),
     ("\u03c0", " pi "),
     ("\u221e", r"\\infty "),
     (r"\u221a(\d+|[a-z])", r"sqrt(\1)"),
@@ -47,29 +62,64 @@ _SPELLINGS: list[tuple[str, Any]] = [
 def math_answer(completions: list[Any], answer: list[Any], **kwargs: Any) -> list[float | None]:
     """1 if the marked answer, or else the last one stated, equals the gold; None without gold."""
     scores: list[float | None] = []
-    for completion, gold in zip(completions, answer, strict=True):
-        reply = after_thinking(text_of(completion))
-        verdicts = {_grade(reply, one) for one in (gold if isinstance(gold, list) else [gold])}
+    texts = [text_of(completion) for completion in completions]
+    for text, cut, gold in zip(texts, cut_off(texts), answer, strict=True):
+        verdicts = {_grade(after_thinking(text), one, cut) for one in accepted(gold)}
         scores.append(float(True in verdicts) if verdicts - {None} else None)
     return scores
 
 
-def _grade(reply: str, gold: Any) -> bool | None:
-    gold, content = marked(str(gold), accept_words=False) or str(gold), marked(reply, False)
-    if _LETTERS.fullmatch(gold.strip()):
+def _grade(reply: str, gold: str, cut: bool) -> bool | None:
+    if words := phrase(marked(gold) or gold):
+        if not _are_choices(words):
+            return says(reply, words)
+        gold = words
+    gold = marked(in_symbols(gold), accept_words=False) or in_symbols(gold)
+    if _are_choices(gold):
+        content = marked(reply, accept_words=False)
         content = marked(reply) if content is None else content
         return choices(content or reply, content is not None) == choices(gold, is_marked=True)
-    right = _value(gold) or ""
-    given = (stated(reply) if content is None else _value(content)) or ""
+    return _grade_formula(in_symbols(reply), gold, cut)
+
+
+def _are_choices(gold: str) -> bool:
+    """Such as `C`, `ABD` or `D, A`, but not the word `BAD`."""
+    runs = re.findall("[A-J]{3,}", gold)
+    return bool(_LETTERS.fullmatch(gold.strip())) and all(list(r) == sorted(set(r)) for r in runs)
+
+
+def _grade_formula(reply: str, gold: str, cut: bool) -> bool | None:
+    right, content = _value(gold) or "", marked(reply, accept_words=False)
+    equations = _is_equation(right)
+
+    def given_answer(equations: bool) -> str:
+        found = stated(reply, cut, equations) if content is None else _value(content, equations)
+        return found or ""
+
+    # Gold `x = 4` accepts 4, but neither `2x = 4` nor `x + y = 4`.
+    given = given_answer(equations or ("=" in right and _is_equation(given_answer(True))))
     # 12.5% is both 12.5 and 0.125, but only beside a number without the sign.
     as_shares = bool(_PERCENT.search(right)) != bool(_PERCENT.search(given))
+    if (numbered := with_literals_numbered(right, given)) is None:
+        return False
+    right, given = numbered
     if not (golds := _readings(right, as_shares)):
         return None
+    if (equations and "=" not in given) or units_differ(gold, content or reply):
+        return False
     return any(_equal(one, other) for other in _readings(given, as_shares) for one in golds)
 
 
-def _value(text: str) -> str | None:
-    return stated(text) if has_words(text) else text
+def _is_equation(text: str) -> bool:
+    """Whether it relates variables, as `x + y = 4` does, and doesn't just name a value."""
+    sides = [side.strip(" $.") for side in re.sub(r"\\[][()]", "", text).split("=")]
+    if len(sides) != 2 or any(map(_NAME.fullmatch, sides)):
+        return False
+    return bool(re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|(?<=\d) ?x ?(?=\d)", "", sides[0])))
+
+
+def _value(text: str, equations: bool = False) -> str | None:
+    return stated(text, equations=equations) if has_words(text) else text
 
 
 def _readings(text: str, as_shares: bool) -> list[Any]:
@@ -78,11 +128,21 @@ def _readings(text: str, as_shares: bool) -> list[Any]:
 
 
 def _equal(gold: Any, given: Any) -> bool:
+    if all(map(_has_two_unknowns, (gold, given))):  # Math-Verify would go by how they're arranged.
+        ratio = sympy.cancel((gold.lhs - gold.rhs) / (given.lhs - given.rhs))
+        if ratio.is_number and ratio.is_finite and ratio != 0:
+            return True
     if not math_verify.verify(gold, given, timeout_seconds=None):
         return False
     ours, theirs = (sorted(map(abs, _numbers(value))) for value in (gold, given))
     pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
     return all(a == b or abs(a - b) <= RELATIVE_TOLERANCE * max(a, b) for a, b in pairs)
+
+
+def _has_two_unknowns(value: Any) -> bool:
+    sides = value.args if isinstance(value, sympy.Eq) else [None]
+    scalar = all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in sides)
+    return scalar and len(value.free_symbols) > 1
 
 
 def _numbers(value: Any) -> list[Any]:
@@ -96,7 +156,7 @@ def _numbers(value: Any) -> list[Any]:
 def _parse(text: str) -> list[Any]:
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
-    for call in reversed(list(re.finditer(r"(\\sqrt|\^)\(", text := text.strip()))):
+    for call in reversed(list(re.finditer(r"(\\sqrt|\^)\(", text := without_unit(text.strip())))):
         if (inside := braced(text, call.end(), "()")) is not None:
             text = f"{text[: call.end() - 1]}{{{inside}}}{text[call.end() + len(inside) + 1 :]}"
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d{1,1000})(\.\d+)?", text):

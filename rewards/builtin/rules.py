@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from rewards.builtin.answers import marked
+from rewards.builtin.gold import accepted
 from rewards.thoughts import after_thinking, is_one_thought_and_a_reply
 from rewards.workers.probe import text_of
 
@@ -21,8 +22,7 @@ def exact_match(
 
     scores: list[float | None] = []
     for completion, gold in zip(completions, answer, strict=True):
-        accepted = gold if isinstance(gold, list) else [gold]
-        golds = {final(str(one)) for one in accepted if one is not None} - {""}
+        golds = {final(one) for one in accepted(gold)} - {""}
         scores.append(float(final(after_thinking(text_of(completion))) in golds) if golds else None)
     return scores
 

@@ -1,5 +1,6 @@
 """Sending the user's code by value, to processes that can't see the user's files."""
 
+import csv
 import functools
 import importlib
 import importlib.metadata
@@ -21,29 +22,61 @@ import cloudpickle
 from rewards.errors import InputError
 
 _Global = tuple[str, str, str]  # module, name, name of its type
-_NEVER_SENT = {"__main__", "__mp_main__", "rewards", "env_runners", "learner"}
+_OURS = {"rewards", "env_runners", "learner"}
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _registry_lock = threading.Lock()  # cloudpickle's by-value registry is global
 
 
 def user_modules() -> dict[str, Path]:
     """The files of imported modules that no installed package provides."""
-    stdlib = sysconfig.get_path("stdlib")
     found = {}
     for name, module in sys.modules.copy().items():
         # Looking into a lazy module would make it import things.
         names = vars(module) if type(module) is ModuleType else {}
-        file, package = str(names.get("__file__")), name.partition(".")[0]
+        file = str(names.get("__file__"))
         if (
             file.endswith(".py")
             and names.get("__name__") == name
-            and package not in _NEVER_SENT
-            and not file.startswith(stdlib)
-            and not any(part in file for part in ("/site-packages/", "/dist-packages/"))
-            and not _is_distribution(package)
+            and name not in ("__main__", "__mp_main__")
+            and is_users(name, file)
             and Path(file).is_file()
         ):
             found[name] = Path(file)
     return found
+
+
+def is_users(module: str, file: str) -> bool:
+    """Whether a module is neither Python's, nor Cohort's, nor an installed package's."""
+    package = module.partition(".")[0]
+    return not (
+        package in _OURS
+        or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+        or any(part in file for part in ("/site-packages/", "/dist-packages/"))
+        or _is_distribution(package)
+        or _is_installed(file)
+    )
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    """True for what an installer put into any folder, as `pip install --target` does."""
+    path = Path(file).absolute()
+    return any(
+        path.relative_to(folder).parts[0] in _top_level(record)
+        for folder in path.parents
+        for record in _records(folder, folder.stat().st_mtime_ns if folder.exists() else 0)
+    )
+
+
+@functools.cache
+def _records(folder: Path, changed: int) -> list[Path]:
+    """The lists of installed files in a folder, as it was at the time `changed`."""
+    return list(folder.glob("*.dist-info/RECORD"))
+
+
+@functools.cache
+def _top_level(record: Path) -> set[str]:
+    return {row[0].partition("/")[0] for row in csv.reader(record.read_text().splitlines()) if row}
 
 
 @functools.cache
@@ -59,11 +92,12 @@ def name_of(obj: Any) -> str:
     return str(getattr(obj, "__name__", type(obj).__name__)).strip("<>")
 
 
-def freeze(obj: Any, name: str = "") -> bytes:
+def freeze(obj: Any, name: str = "", codes: list[CodeType] | None = None) -> bytes:
     """Pickle `obj` with the user's code and the present values of the globals that it uses.
 
     A module's global that can't be pickled, such as a lock or an API client, is made anew on
-    arrival by running that module's source. The main script is never run again.
+    arrival by running that module's source. The main script is never run again. `codes` is
+    extended by the code that is sent.
     """
     files = user_modules()
     sources = {n: (str(p), importlib.util.decode_source(p.read_bytes())) for n, p in files.items()}
@@ -72,7 +106,7 @@ def freeze(obj: Any, name: str = "") -> bytes:
         for module in added:
             cloudpickle.register_pickle_by_value(sys.modules[module])
         try:
-            payload = _dumps(obj, list(files))
+            payload = _dumps(obj, list(files), [] if codes is None else codes)
         except Exception as error:
             raise InputError(
                 f"{name or name_of(obj)} can't be sent to other processes, because it uses an "
@@ -97,9 +131,9 @@ def thaw(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(payload)).load()
 
 
-def _dumps(obj: Any, modules: list[str]) -> bytes:
+def _dumps(obj: Any, modules: list[str], codes: list[CodeType]) -> bytes:
     try:
-        return _Pickler({}, {}).dumps(obj)
+        return _Pickler({}, {}, codes).dumps(obj)
     except Exception:  # the slower way, which tries each global on its own
         untried = {
             id(value): (module, name, type(value).__name__)
@@ -107,11 +141,14 @@ def _dumps(obj: Any, modules: list[str]) -> bytes:
             for name, value in vars(sys.modules[module]).items()
             if not name.startswith("__")
         }
-        return _Pickler(untried, {}).dumps(obj)
+        return _Pickler(untried, {}, codes).dumps(obj)
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, untried: dict[int, _Global], remade: dict[int, _Global]) -> None:
+    def __init__(
+        self, untried: dict[int, _Global], remade: dict[int, _Global], codes: list[CodeType]
+    ) -> None:
+        self.codes = codes
         self.buffer, self.untried, self.remade = io.BytesIO(), untried, remade
         super().__init__(self.buffer)
 
@@ -123,13 +160,14 @@ class _Pickler(cloudpickle.Pickler):
         """Remake a global only if remaking the globals that it refers to isn't enough."""
         if where := self.untried.pop(id(obj), None):
             try:
-                _Pickler(self.untried, self.remade).dumps(obj)
+                _Pickler(self.untried, self.remade, self.codes).dumps(obj)
             except Exception:
                 self.remade[id(obj)] = where
         return self.remade.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle drops the file name, which tracebacks need
+            self.codes.append(obj)
             return marshal.loads, (marshal.dumps(obj),)
         # Left alone, a function under functools.cache is pickled by name.
         if isinstance(obj, functools._lru_cache_wrapper) and (

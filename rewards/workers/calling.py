@@ -1,4 +1,4 @@
-"""One call of one reward function, inside a worker: its arguments, and checks on its result."""
+"""One call of one reward function, inside a worker: its format, and checks on its result."""
 
 import asyncio
 import inspect
@@ -6,15 +6,18 @@ import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 from rewards.records import RewardRequest
-from rewards.specs import Reward
+from rewards.specs import VERL_BATCH_KEYWORDS, Reward
 from rewards.user_code.loading import user_traceback
+from rewards.user_code.shipping import is_users
+from rewards.workers import truncation
+from rewards.workers.arguments import copy_option, trl_arguments, verl_arguments
 from rewards.workers.deadline import GaveUp
-from rewards.workers.probe import Findings, Probe
+from rewards.workers.probe import Findings, Probe, WatchedMessage
+
+_settled: dict[Callable[..., Any], str] = {}  # the formats that `_Call.compare` has found
 
 
 @dataclass
@@ -41,37 +44,108 @@ def call(
     form: str,
     loop: asyncio.Runner,
 ) -> Outcome:
-    outcome, findings = Outcome(), Findings()
-    returned: Any = None
+    own = _Call(function, reward, request, loop)
+    with truncation.scoring(request.completions):
+        form = _settled.get(function, form) if form == "auto" else form
+        return own.find_format() if form == "auto" else own.run(form)
 
-    def invoke(arguments: dict[str, Any]) -> Any:
-        return function(**{key: value for key, value in arguments.items() if reward.takes(key)})
 
-    try:
-        if form == "verl":
-            returned = [invoke(_verl_arguments(request, one.text)) for one in request.completions]
-            if any(map(inspect.isawaitable, returned)):
-                returned = loop.run(wait_for_all(returned))
-            returned = _verl_scores(returned, outcome)
-        else:
-            returned = invoke(_trl_arguments(request, form, findings, outcome))
-            if inspect.isawaitable(returned):
-                [returned] = loop.run(wait_for_all([returned]))
-            if inspect.isgenerator(returned) or isinstance(returned, map):
-                returned = list(returned)
-    except GaveUp as error:
-        return Outcome(mistake=f"gave up. {error}")
-    except BaseException as error:  # sys.exit() and Math-Verify's time-out are no Exceptions
-        whole = {k: v for k, v in outcome.extras.items() if len(v) == len(request.completions)}
-        outcome = Outcome(extras=whole, failure=f"raised:\n{user_traceback(error)}")
-    if findings.wants_messages or findings.pretended:
-        return Outcome(call_again_as="messages" if findings.wants_messages else "text")
-    if not outcome.failure:
+@dataclass(frozen=True)
+class _Call:
+    function: Any  # a `functools.partial` with the options
+    reward: Reward
+    request: RewardRequest
+    loop: asyncio.Runner
+    findings: Findings = field(default_factory=Findings)
+
+    def find_format(self) -> Outcome:
+        """Calls with strings that notice being used as message lists."""
+        outcome, findings = self.run("text", watched=True), self.findings
+        if findings.wants_messages:
+            return Outcome(call_again_as="messages")
+        # A library that the function hands a string to may well ask whether it is a list.
+        home = getattr(self.function.func, "__module__", None)
+        asked = any(name == home or is_users(name, file) for name, file in findings.askers)
+        if asked or self.reward.tests_types:
+            return self.compare(asked)
+        return Outcome(call_again_as="text") if findings.pretended else outcome
+
+    def compare(self, asked: bool) -> Outcome:
+        """Tries messages on a function that tests types, since a string may fail that test."""
+        messages = self.run("messages", watched=True)
+        reads = "completions" in self.findings.read
+        misused = self.findings.searched or "'list' object" in messages.failure.rpartition("\n")[2]
+        if reads and not misused:
+            _settled[self.function] = "messages"
+            return messages
+        text = self.run("text")
+        if reads:  # It may take either kind of completion, but only a string for a prompt.
+            return text if any(text.scores) else messages
+        differ = messages.scores not in ([], text.scores)
+        only_text = any((score or 0) > 0 for score in text.scores) and not any(messages.scores)
+        wants_lists = asked or self.findings.read or (text.scores and not any(text.scores))
+        if differ and wants_lists and not (only_text or misused):
+            return Outcome(
+                mistake=f"tests the type of what it is given, and scores strings {text.scores} "
+                f"but message lists {messages.scores}. Say which it takes: write "
+                "{fn: ..., format: messages}, as TRL gives on chats, or format: text."
+            )
+        if (
+            only_text or misused or len(set(text.scores)) > 1
+        ):  # Otherwise a later row may show more.
+            _settled[self.function] = "text"
+        return text
+
+    def run(self, form: str, watched: bool = False) -> Outcome:
+        outcome, size = Outcome(), len(self.request.completions)
         try:
-            outcome.scores = _checked(returned, outcome.extras, len(request.completions))
+            returned = self._verl(outcome) if form == "verl" else self._trl(form, watched, outcome)
+        except GaveUp as error:
+            return Outcome(mistake=f"gave up. {error}")
+        except BaseException as error:  # sys.exit() and Math-Verify's time-out are no Exceptions
+            whole = {name: cells for name, cells in outcome.extras.items() if len(cells) == size}
+            return Outcome(extras=whole, failure=f"raised:\n{user_traceback(error)}")
+        try:
+            outcome.scores = _checked(returned, outcome.extras, size)
         except ValueError as error:
             return Outcome(mistake=str(error))
-    return outcome
+        return outcome
+
+    def _trl(self, form: str, watched: bool, outcome: Outcome) -> Any:
+        arguments = trl_arguments(self.reward, self.request, as_messages=form == "messages")
+        for name in {"prompts", "completions"} & arguments.keys() if watched else ():
+            arguments[name] = [self._watched(name, value) for value in arguments[name]]
+        logs = {"log_metric": outcome.log_metric, "log_extra": outcome.log_extra}
+        return self._whole(self._invoke(arguments | logs))
+
+    def _watched(self, keyword: str, value: str | list[dict]) -> Any:
+        if isinstance(value, str):
+            return Probe(value, self.findings)
+        return [WatchedMessage(message, keyword, self.findings) for message in value]
+
+    def _verl(self, outcome: Outcome) -> Any:
+        """In the way of verl's `batch` manager, of `prime`, or of the others."""
+        each = [verl_arguments(self.request, one) for one in self.request.completions]
+        if self.reward.takes_verl_batches:
+            lists = map(list, zip(*(arguments.values() for arguments in each), strict=True))
+            results = self._whole(self._invoke(dict(zip(VERL_BATCH_KEYWORDS, lists, strict=True))))
+            return _verl_scores(results, outcome) if isinstance(results, list | tuple) else results
+        count = self.reward.positional
+        results = [self._invoke({} if count else one, *[*one.values()][:count]) for one in each]
+        if any(map(inspect.isawaitable, results)):
+            results = self.loop.run(wait_for_all(results))
+        return _verl_scores(results, outcome)
+
+    def _invoke(self, keywords: dict[str, Any], *positional: Any) -> Any:
+        options = {name: copy_option(self.function.keywords[name]) for name in self.reward.copied}
+        taken = {name: value for name, value in keywords.items() if self.reward.takes(name)}
+        return self.function(*positional, **taken, **options)
+
+    def _whole(self, returned: Any) -> Any:
+        if inspect.isawaitable(returned):
+            [returned] = self.loop.run(wait_for_all([returned]))
+        is_lazy = inspect.isgenerator(returned) or isinstance(returned, map)
+        return list(returned) if is_lazy else returned
 
 
 async def wait_for_all(awaitables: Iterable[Any]) -> list[Any]:
@@ -83,49 +157,9 @@ async def wait_for_all(awaitables: Iterable[Any]) -> list[Any]:
     return results
 
 
-def _trl_arguments(
-    request: RewardRequest, form: str, findings: Findings, outcome: Outcome
-) -> dict[str, Any]:
-    size = len(request.completions)
-    prompt: Any = request.prompt
-    completions, messages, replies, _ = map(list, zip(*request.completions, strict=True))
-    if form == "messages":
-        prompt, completions = request.prompt_messages, messages
-    elif form == "auto":
-        prompt, completions = Probe(prompt, findings), [Probe(c, findings) for c in completions]
-    return {
-        **{name: [value] * size for name, value in request.columns.items()},
-        "prompts": [prompt] * size,
-        "completions": completions,
-        "completion_ids": [list(chain(*turns)) for turns in replies],
-        "prompt_messages": [request.prompt_messages] * size,
-        "completion_messages": messages,
-        "trainer_state": SimpleNamespace(
-            global_step=request.step,
-            max_steps=request.max_steps,
-            epoch=request.epoch,
-            max_completion_length=request.max_completion_length,
-            _longest_replies=[max(map(len, turns), default=0) for turns in replies],
-        ),
-        "log_metric": outcome.log_metric,
-        "log_extra": outcome.log_extra,
-    }
-
-
-def _verl_arguments(request: RewardRequest, completion: str) -> dict[str, Any]:
-    columns = request.columns
-    nested = columns.get("reward_model")
-    gold = nested.get("ground_truth") if isinstance(nested, Mapping) else columns.get("answer")
-    return {
-        "data_source": columns.get("data_source", ""),
-        "solution_str": completion,
-        "ground_truth": gold,
-        "extra_info": columns.get("extra_info", columns) or {},
-    }
-
-
-def _verl_scores(results: list[Any], outcome: Outcome) -> list[Any]:
-    """A verl function may return {"score": ..., other values to record}."""
+def _verl_scores(results: Iterable[Any], outcome: Outcome) -> list[Any]:
+    """A verl function may return {"score": ..., other values to record}, or (score, details)."""
+    results = [r[0] if isinstance(r, tuple) and r else r for r in results]
     rows = [r if isinstance(r, Mapping) and "score" in r else {"score": r} for r in results]
     for key in dict.fromkeys(key for row in rows for key in row if key != "score"):
         outcome.log_extra(key, [row.get(key) for row in rows])

@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -9,8 +10,11 @@ from transformers import (
 )
 from trl.rewards import accuracy_reward, think_format_reward
 
+from learner.plan.parts import checked_rewards
+from learner.settings.validation import Settings
 from rewards import reward_model
 from rewards.errors import InputError
+from rewards.user_code.shipping import thaw
 from tests.rewards.groups import CHAT, group, scoring
 
 WORDS = ["?", "system", "user", "assistant", "2+2?", "4", "5"]
@@ -60,3 +64,19 @@ def test_a_language_model_is_refused_as_a_reward_model(tmp_path):
     save(tmp_path, LlamaForCausalLM)
     with pytest.raises(InputError, match=r"not a reward model.*score\.weight"):
         reward_model([CHAT], [[]], model_id=str(tmp_path))
+
+
+def test_workers_load_the_commit_of_a_reward_model_that_was_planned(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, old, new = tmp_path / "models--nobody--rm", "a" * 40, "b" * 40
+    expected = save(repository / "snapshots" / old, LlamaForSequenceClassification, template=None)
+    save(repository / "snapshots" / new, LlamaForSequenceClassification)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(old)
+    entry = {"fn": "reward_model", "args": {"model_id": "nobody/rm"}}
+    [reward] = checked_rewards(Settings.parse({"dataset": [], "rewards": [entry]}), True)
+    (repository / "refs/main").write_text(new)
+    function, options = thaw(reward.frozen)
+    reply = [{"role": "assistant", "content": "4"}]
+    assert function([CHAT[1:]], [reply], **options) == [expected(4, 5)]

@@ -148,3 +148,22 @@ def test_the_driver_imports_nothing_heavy():
         "print({'torch', 'transformers', 'math_verify', 'openai'} & set(sys.modules))"
     )
     assert python(code).strip() == b"set()"
+
+
+def test_a_library_on_pythonpath_is_not_sent_with_the_users_code(tmp_path, monkeypatch):
+    """As `pip install --target .` leaves it, under a name that isn't its package's."""
+    write(tmp_path / "grader", __init__="from grader.rules import rule", rules="rule = lambda: 7")
+    (tmp_path / "py_grader-1.0.dist-info").mkdir()
+    record = "grader/__init__.py,,\ngrader/rules.py,,\n"
+    (tmp_path / "py_grader-1.0.dist-info/RECORD").write_text(record)
+    (tmp_path / "py_grader-1.0.dist-info/METADATA").write_text("Name: py-grader\nVersion: 1.0\n")
+    write(tmp_path, mine="import grader\nscore = lambda: grader.rule() + 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    script = (
+        "import sys, mine; from rewards.user_code.shipping import freeze\n"
+        "sys.stdout.buffer.write(freeze(mine.score))"
+    )
+    frozen = python(script)
+    assert b"grader.rules" not in frozen
+    (tmp_path / "mine.py").unlink()
+    assert elsewhere(frozen) == "8"

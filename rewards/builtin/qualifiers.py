@@ -1,0 +1,127 @@
+"""Reads what stands beside a number and changes it, which Math-Verify would drop."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_NUMBER = r"(?<![\w.])(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?"
+_TEXT = r"\\(?:text\w*|mathrm|mbox) ?\{[ ~]?"
+# A number, and the way to the next word. The second group is a \text{ that the word stands in.
+_THEN = rf"({_NUMBER})(?:[ ~]|\\[ ,;]){{0,3}}({_TEXT})?"
+_POWERS = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9}
+_POWERS |= {"trillion": 12, "tenths": -1, "hundredths": -2, "thousandths": -3}
+_PARTS = {"halves": 2, "thirds": 3, "fourths": 4, "fifths": 5, "sixths": 6, "eighths": 8}
+
+
+def _scaled(match: re.Match[str]) -> str:
+    value = Decimal(match[1].replace(",", "")).scaleb(_POWERS[match[3].lower()])
+    return f"{value.normalize():f}{match[2] or ''}"
+
+
+def _repeating(match: re.Match[str]) -> str:
+    tail = Fraction(int(match[3]), (10 ** len(match[3]) - 1) * 10 ** len(match[2]))
+    value = Fraction(f"0{match[1]}.{match[2]}0") + tail
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def _ascii(match: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", match[0]).replace("\u2044", "/").replace("\u2212", "-")
+
+
+_SPELLINGS: list[tuple[str, Any]] = [
+    ("[\u00bc-\u00be\u2150-\u215e]", lambda match: f" {_ascii(match)}"),
+    ("[\u00b2\u00b3\u00b9\u2070\u2074-\u2079\u207b]+", lambda match: f"^{{{_ascii(match)}}}"),
+    ("[\u2080-\u2089]+", lambda match: f"_{{{_ascii(match)}}}"),
+    (r"(?<![\w./])(\d+) and (?:a|one)[ -]half\b", r"\1.5"),
+    (r"(?<![\w./])(\d+)  ?(\d{1,2})/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"(?<!\d)(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\{(\d{1,30})\}", _repeating),
+    # Twice, for "5 hundred thousand".
+    *[(rf"{_THEN}((?a:{'|'.join(_POWERS)}))s?\b", _scaled)] * 2,
+    *[(rf"{_THEN}{word}\b", rf"\1/{size}\2") for word, size in _PARTS.items()],
+    (rf"{_THEN}squared\b(?! [a-z])", r"\1^2\2"),
+    (rf"{_THEN}cubed\b(?! [a-z])", r"\1^3\2"),
+    (rf"{_THEN}factorial\b", r"\\(\1!\\)\2"),
+    (rf"{_THEN}per ?cent\b", r"\1%\2"),
+    (r"\bplus or minus (?=\d)", r"\\pm "),
+    (r"\b(?:negative|minus) ?(\}?) ?(?=\$?\d)", r"\1-"),
+    (rf"\bsquare root of ({_NUMBER})", r"\\sqrt{\1}"),
+    (rf"{_TEXT}\}}", ""),
+    (r"(?<=\d)(?:\\!)?(?::|\{:\})(?:\\!)?(?=\d)", ":"),
+    (r"(?<![\w}])\((\d[\dA-F]*)\)_", r"\1_"),
+    (r"(?<=[\dA-F]) (?:(?:in )?base[ -](\d+)|\(base (\d+)\))", r"_{\1\2}"),
+    (r"(?<=\d)_(?:\{10\}|10\b)", ""),
+]
+# A number with its base, a time of day, or a ratio of three or more.
+_LITERAL = re.compile(
+    r"(?<![\w.\\])(?P<digits>[A-F]*\d[\dA-F.]*)_(?P<base>\d+|\{\d+\}|\{?\\text\{\w+\}(?:\})?)"
+    r"|(?<![\d:.])(?P<time>\d{1,2}:[0-5]\d(?![\d:.]?\d)|\d+(?::\d+){2,})"
+)
+
+# Words before a number that make it a bound, a part or a denial of the answer.
+NOT_THE_ANSWER = re.compile(
+    r"(?:\bnot|n't|\b(?:less|more|fewer|greater|smaller|larger|other) than|\bhalf of|\btwice"
+    r"|\banything but)[ *}$\\(]*$",
+    re.IGNORECASE,
+)
+
+_UNITS = [
+    *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre"),
+    *("km kilometer kilometre", "inch inches", "ft foot feet", "yd yard", "mi mile"),
+    *("mg milligram", "g gram", "kg kilogram", "oz ounce", "lb pound", "ton tonne"),
+    *("ml milliliter millilitre", "l liter litre", "gal gallon"),
+    *("ms millisecond", "s sec second", "min minute", "h hr hour", "day", "week", "month", "year"),
+    *("cent", "dollar", "euro", "deg degree", "rad radian"),
+    *("am", "pm", "bc bce", "ad ce", "north", "south", "east", "west"),
+]
+_UNIT_OF = {name: names for names in _UNITS for name in names.split()}
+_WITH_WORD = re.compile(rf"{_THEN}([a-z](?:\.?[a-z]){{0,11}})", re.IGNORECASE)
+
+
+def in_symbols(text: str) -> str:
+    """Writes "5 million", "negative 5" and "52 in base 8" as a formula has them."""
+    for pattern, replacement in _SPELLINGS:
+        text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
+    return text
+
+
+def with_literals_numbered(*values: str) -> list[str] | None:
+    """Puts an integer for each time and each number in a base, which equal only themselves.
+
+    None if the values don't all have the same ones.
+    """
+
+    def name(match: re.Match[str]) -> str:
+        if match["time"]:
+            return re.sub(r"^0(?=\d)", "", match["time"])
+        return f"{match['digits']} {re.sub(r'[{}]', '', match['base'])}"
+
+    first, *others = (sorted(map(name, _LITERAL.finditer(value))) for value in values)
+    if any(names != first for names in others):
+        return None
+    return [_LITERAL.sub(lambda match: str(first.index(name(match)) + 7), v) for v in values]
+
+
+def without_unit(value: str) -> str:
+    """Takes the unit off a lone number, and keeps Math-Verify from taking a variable for one."""
+    lone = re.fullmatch(r"(?:\\text\{)?([-\d.,]+) ([a-zA-Z.]+)\}?", value)
+    if lone and _unit(lone[2]):
+        return lone[1]
+    has_variables = len(re.findall(r"(?<![\\a-zA-Z])[a-z](?![a-zA-Z])", value)) > 1
+    variable = r"(?<=[\d} ])([a-z])$" if has_variables else r"(?<=[\d}])([cdot]|ab|bc)$"
+    return re.sub(variable, r"(\1)", value)
+
+
+def units_differ(gold: str, reply: str) -> bool:
+    """Whether the reply, where it last gives one of the gold's numbers a unit, gives another."""
+    ours, theirs = (
+        {number: _unit(word) for number, _, word in _WITH_WORD.findall(text) if _unit(word)}
+        for text in (gold, reply)
+    )
+    return any(ours.get(number, unit) != unit for number, unit in theirs.items())
+
+
+def _unit(word: str) -> str | None:
+    word = word.lower().replace(".", "")
+    return _UNIT_OF.get(word) or _UNIT_OF.get(word.removesuffix("s"))
