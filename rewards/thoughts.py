@@ -1,6 +1,10 @@
 """Tells a model's reasoning from its reply, by the markers of the common families."""
 
 import re
+from bisect import bisect_right
+from collections.abc import Mapping
+
+from rewards.call_syntax import Span, find_calls
 
 CLOSERS = {
     "<think>": "</think>",
@@ -10,20 +14,41 @@ CLOSERS = {
     "<seed:think>": "</seed:think>",
     "<|START_THINKING|>": "<|END_THINKING|>",  # Cohere
 }
+_MARKER = re.compile("|".join(re.escape(marker) for pair in CLOSERS.items() for marker in pair))
 # gpt-oss begins a new message for its reply.
 _REPLY_HEADER = re.compile(r"^(<\|start\|>assistant)?<\|channel\|>final<\|message\|>")
 
 
-def split_thought(text: str) -> tuple[str, str]:
-    """All up to the last thought's end, and the rest, which is empty if the thought has no end.
+def find_thought(text: str, calls: Mapping[int, Span]) -> tuple[int, int | None]:
+    """Where the last thought ends, and where one begins after that which has no end.
 
-    The chat template may have opened the thought.
+    A marker in one of the `calls` is part of an argument. The chat template may have opened the
+    thought.
     """
-    ends = (text.rfind(closer) + len(closer) for closer in CLOSERS.values() if closer in text)
-    end = max(ends, default=0)
-    if any(opener in text[end:] for opener in CLOSERS):
-        return text, ""
-    return text[:end], text[end:]
+    markers = {match.start(): match[0] for match in _MARKER.finditer(text)}
+    last_closer = max((at for at, marker in markers.items() if marker not in CLOSERS), default=0)
+    starts = [*sorted(calls), len(text)]
+    end, unclosed, read = 0, None, 0
+    for at in sorted({*markers, *calls}):
+        if at < read:
+            continue
+        if at in calls:
+            # A draft that a thought gave up seems to run on to the end of the real call.
+            runs_on = max(last_closer, starts[bisect_right(starts, at)]) < calls[at].end
+            read = read if unclosed is not None and runs_on else calls[at].end
+        elif markers[at] not in CLOSERS:
+            end, unclosed = at + len(markers[at]), None
+        elif unclosed is None:
+            unclosed = at
+    return end, unclosed
+
+
+def split_thought(text: str) -> tuple[str, str]:
+    """All up to the last thought's end, and the rest, which is empty if the thought has no end."""
+    if not _MARKER.search(text):
+        return "", text
+    end, unclosed = find_thought(text, find_calls(text))
+    return (text[:end], text[end:]) if unclosed is None else (text, "")
 
 
 def after_thinking(text: str) -> str:
@@ -44,6 +69,11 @@ def is_one_thought_and_a_reply(text: str) -> bool:
 
 
 def left_open(prompt: str, reply: str) -> str:
-    """The opener that `prompt` ends in, if `reply` never closes it. Otherwise nothing."""
-    unclosed = (opener for opener, closer in CLOSERS.items() if closer not in reply)
-    return next((opener for opener in unclosed if prompt.rstrip().endswith(opener)), "")
+    """The opener that `prompt` ends in, unless `reply` plainly closes it.
+
+    A closer inside a call doesn't show that a thought was open.
+    """
+    opener = next((opener for opener in CLOSERS if prompt.rstrip().endswith(opener)), "")
+    if not opener or (at := reply.find(CLOSERS[opener])) < 0:
+        return opener
+    return opener if any(start < at < call.end for start, call in find_calls(reply).items()) else ""

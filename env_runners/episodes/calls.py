@@ -1,29 +1,42 @@
 """Reads tool calls out of a reply, in the forms that models write them."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jiter
 from pydantic import BaseModel, Field, ValidationError
-from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from env_runners.episodes.argument_types import typed
+from rewards.call_syntax import (
+    GLM,
+    TAGGED_JSON,
+    XML,
+    JsonSyntax,
+    Span,
+    Syntax,
+    TagSyntax,
+    find_calls,
+)
 from rewards.errors import InputError
-from rewards.thoughts import split_thought
+from rewards.thoughts import find_thought
 
 Call = tuple[str, dict[str, Any]]
 Schemas = Mapping[str, Any]  # of the tools, by name
 
-# A call that the token limit cut short has no closing tag, and must count as malformed.
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
+_OPENING, _CLOSING = re.compile("<tool_call>"), re.compile("</tool_call>")
+_END = re.compile(r"\Z")
 _XML = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
-_XML_ARGUMENT = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _BARE = re.compile(r'\s*(?:<\|python_tag\|>)?(?=\{\s*"name"\s*:)')
-_CONSTANTS = {"None": "null", "True": "true", "False": "false"}
+# The usual form of a response template's `tag_pattern`.
+_LAYOUT = r"\\s\*|\\n\??"
+_TAG_PATTERN = re.compile(
+    rf"(?P<key>.*?)(?P<layout>{_LAYOUT})?\(\?P<value>\.\*\?\)(?:{_LAYOUT})?(?P<end></[\w:]+>)"
+)
 
 
 def as_tool_call(call: Call) -> dict[str, Any]:
@@ -72,10 +85,12 @@ class CallReader:
 
     def split(self, reply: str) -> tuple[str, list[str]]:
         """A reply's own text, and that of each call. One inside its reasoning is only a thought."""
-        thought, rest = split_thought(reply)
-        if bare := _BARE.match(rest):
-            return thought, [rest[bare.end() :]]
-        return thought + _TAGGED.sub("", rest), _TAGGED.findall(rest)
+        start, unclosed = find_thought(reply, find_calls(reply))
+        if bare := _BARE.match(reply, start):
+            return reply[:start], [reply[bare.end() :]]
+        calls = find_calls(reply, (TAGGED_JSON, XML))
+        own, attempts = _take_calls(reply, start, unclosed, calls, _OPENING, _CLOSING)
+        return own, [a.removeprefix("<tool_call>").removesuffix("</tool_call>") for a in attempts]
 
     def parse(self, text: str, schemas: Schemas) -> list[Call]:
         """Raises ValueError unless the calls can be stored, sent and shown to a tokenizer."""
@@ -89,7 +104,8 @@ class CallReader:
 
     def _parse(self, text: str, schemas: Schemas) -> list[Call]:
         if xml := _XML.fullmatch(text):
-            return [_typed(xml[1], dict(_XML_ARGUMENT.findall(xml[2])), schemas)]
+            parameters = _parameters(xml[1], schemas)
+            return [(xml[1], typed(XML.arguments(xml[2], _names(parameters)), parameters))]
         return [_checked(json.loads(text, parse_constant=str))]
 
 
@@ -101,36 +117,78 @@ class DeclaredReader(CallReader):
     closer: str  # the token that ends a reply with a call, which a reply's text lacks
 
     def split(self, reply: str) -> tuple[str, list[str]]:
-        field = load_response_template(self.template).fields["tool_calls"]
-        (own, rest), attempts = split_thought(reply), []
-        rest += self.closer
-        while (opening := field.open_re.search(rest)) and opening.end():
-            closing = field.close_re and field.close_re.search(rest, opening.end())
-            end = closing.end() if closing else len(rest)
-            attempts.append(rest[opening.start() : end])
-            own, rest = own + rest[: opening.start()], rest[end:]
-        return own + rest.removesuffix(self.closer), attempts
+        syntax, text = _syntax(self._field()), reply + self.closer
+        calls = syntax.calls(text)
+        start, unclosed = find_thought(text, find_calls(reply) | calls)
+        own, attempts = _take_calls(text, start, unclosed, calls, syntax.opening, syntax.closing)
+        return own.removesuffix(self.closer), attempts
 
     def _parse(self, text: str, schemas: Schemas) -> list[Call]:
-        field = load_response_template(self.template).fields["tool_calls"]
-        if field.close_re and not field.close_re.search(text):
+        syntax = _syntax(field := self._field())
+        opening, span = syntax.opening.search(text), syntax.calls(text).get(0)
+        closing = opening and syntax.closing.search(text, span.body_end if span else opening.end())
+        if not opening or not closing:
             raise ValueError("it has no end")
-        # A form of JSON with quotes of its own may also print constants as Python does.
-        for start, end in field.content_args.get("string_delims", ()):
-            words = rf"(?s){re.escape(start)}.*?{re.escape(end)}|\w+"
-            text = re.sub(words, lambda word: _CONSTANTS.get(word[0], word[0]), text)
-        fields = {"tool_calls": self.template["fields"]["tool_calls"]}
+        if span is None and isinstance(syntax, TagSyntax):
+            raise ValueError(f"each argument needs its name's tag, and {syntax.value_end} after it")
+        body, captures = text[opening.end() : closing.start()], opening.groupdict()
+        as_json = replace(field, content="json", content_args={})
         try:
-            found = parse_response(text, self.template | {"fields": fields}, prefix="")[
-                "tool_calls"
-            ]
-            written = found if isinstance(found, list) else [found]
-            calls = [
-                _checked(c["function"]) for x in written for c in (x if type(x) is list else [x])
-            ]
+            if isinstance(syntax, TagSyntax):
+                names = _names(_parameters(captures.get("name", ""), schemas))
+                body, parser = json.dumps(syntax.arguments(body, names)), as_json
+            else:
+                body, parser = (syntax.plain(body), as_json) if syntax.quotes else (body, field)
+            found = process_field(body, parser, captures | closing.groupdict())
+            calls = [_checked(c["function"]) for c in (found if type(found) is list else [found])]
         except KeyError as error:
             raise ValueError(f"it lacks {error}") from None
-        return calls if field.content == "json" else [_typed(*call, schemas) for call in calls]
+        if field.content == "json":
+            return calls
+        return [(name, typed(given, _parameters(name, schemas))) for name, given in calls]
+
+    def _field(self) -> Any:
+        return load_response_template(self.template).fields["tool_calls"]
+
+
+def _syntax(field: Any) -> Syntax:
+    """Of a response template's field for calls."""
+    opening, closing, options = field.open_re, field.close_re or _END, field.content_args
+    if tags := _TAG_PATTERN.fullmatch(options.get("tag_pattern", "")):
+        key = re.compile(tags["key"], re.DOTALL)
+        return TagSyntax(opening, closing, key, tags["end"], on_own_lines=bool(tags["layout"]))
+    quotes = options.get("string_delims", ())
+    return JsonSyntax(opening, closing, (quotes[0][0], quotes[0][1]) if len(quotes) == 1 else None)
+
+
+def _take_calls(
+    text: str,
+    start: int,
+    unclosed: int | None,
+    calls: Mapping[int, Span],
+    opening: re.Pattern[str],
+    closing: re.Pattern[str],
+) -> tuple[str, list[str]]:
+    """The text without what was meant as a call after `start`, and each of those.
+
+    `calls` are the complete ones. A thought that begins at `unclosed` leaves none, unless its
+    opener is inside a malformed call.
+    """
+    own, attempts = [text[:start]], []
+    while (begun := opening.search(text, start)) and begun.end() > start:
+        if call := calls.get(begun.start()):
+            end = call.end
+        elif closed := closing.search(text, begun.end()):
+            inner = opening.search(text, begun.end(), closed.start())
+            end = len(text) if inner else closed.end()  # What it quotes must not be run.
+        else:
+            end = len(text)
+        if unclosed is not None and begun.start() <= unclosed < end:
+            end, unclosed = len(text), None
+        own.append(text[start : begun.start()])
+        attempts.append(text[begun.start() : end])
+        start = end
+    return ("".join(own) + text[start:], attempts) if unclosed is None else (text, [])
 
 
 def _declared(opening: str, closing: str, content: str, **options: Any) -> dict[str, Any]:
@@ -145,22 +203,22 @@ RESPONSE_TEMPLATES = {
     # The recipient comes before the channel in its template, and often after it in a reply.
     "gpt-oss": _declared(
         r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?"
-        r"to=functions\.(?P<name>\w+).{0,80}?<\|message\|>",
+        r"to=functions\.(?P<name>[\w.-]++).{0,80}?<\|message\|>",
         "<|call|>",
         "json",
     ),
     "Gemma 4": _declared(
-        r"<\|tool_call>call:(?P<name>\w+)",
+        r"<\|tool_call>call:(?P<name>[\w.-]+)",
         "<tool_call|>",
         "json",
         unquoted_keys=True,
         string_delims=[['<|"|>'] * 2],
     ),
     "GLM": _declared(
-        r"<tool_call>(?P<name>\w+)",
-        "</tool_call>",
+        GLM.opening.pattern,
+        GLM.closing.pattern,
         "xml-inline",
-        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        tag_pattern=f"{GLM.key.pattern}(?P<value>.*?){GLM.value_end}",
     ),
 }
 
@@ -174,31 +232,10 @@ def _checked(call: Any) -> Call:
     return call["name"], arguments
 
 
-def _typed(name: str, arguments: dict[str, Any], schemas: Schemas) -> Call:
-    """Where strings have no quotes, only the tool's schema tells `7` from "7"."""
-    known = schemas.get(name, {}).get("parameters", {}).get("properties", {})
-    return name, {
-        key: _value(raw, known.get(key, {})) if isinstance(raw, str) else raw
-        for key, raw in arguments.items()
-    }
+def _parameters(name: str, schemas: Schemas) -> dict[str, Any]:
+    parameters: dict[str, Any] = schemas.get(name, {}).get("parameters", {})
+    return parameters
 
 
-def _value(text: str, schema: dict[str, Any]) -> Any:
-    choices = (
-        one.get("type", "any" if "$ref" in one else "string")
-        for one in schema.get("anyOf", [schema])
-    )
-    kinds = {kind for one in choices for kind in (one if isinstance(one, list) else [one])}
-    if (schema.get("nullable") or "null" in kinds) and text.strip() in ("null", "None"):
-        return None
-    if kinds <= {"string", "null"}:
-        return text
-    try:
-        return json.loads(text, parse_constant=str)
-    except ValueError:
-        try:  # Many templates print a value as Python does: True, None, {'a': 1}.
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
-        except (ValueError, SyntaxError, TypeError, MemoryError):
-            if kinds & {"string", "any"}:
-                return text
-            raise ValueError(f"{text[:80]!r} is no {' or '.join(sorted(kinds))}") from None
+def _names(parameters: Mapping[str, Any]) -> set[str]:
+    return set(parameters.get("properties", ()))
