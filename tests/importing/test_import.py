@@ -12,10 +12,9 @@ from learner import GRPOConfig
 from learner.cli.check import findings
 from learner.cli.importing import trl
 from learner.cli.importing.command import imported
-from learner.cli.importing.shell import Script
 from learner.settings import config_files, yaml_text
 from learner.settings.foreign import RENAMED
-from learner.settings.validation import KEYS
+from learner.settings.validation import KEYS, Settings
 from rewards.errors import InputError
 from tests import handing, tiny
 from tests.folders import save_tiny_model, tiny_tokenizer
@@ -79,7 +78,7 @@ def train_to_the_end(config):
 def test_verls_gsm8k_script_imports_checks_and_trains(model_folder, local_ray):
     ran = cohort("import", HERE / "verl_gsm8k.sh", f"MODEL={model_folder}", "DATA_DIR=data")
     assert (ran.returncode, ran.stderr, Path("it-ran").exists()) == (0, "", False)
-    assert yaml_text.load(ran.stdout) == {
+    assert {"eval_on_start": Settings().eval_on_start} | yaml_text.load(ran.stdout) == {
         "model_id": model_folder,
         "dataset": ["data/gsm8k/train-0.parquet", "data/gsm8k/train-1.parquet"],
         "eval_dataset": "data/gsm8k/test.parquet",
@@ -89,7 +88,7 @@ def test_verls_gsm8k_script_imports_checks_and_trains(model_folder, local_ray):
         **{"warmup_steps": 2, "weight_decay": 0.01, "epsilon_high": 0.28, "beta": 0.001},
         **{"sampler_correction": False, "total_gpus": 2, "checkpoint_interval": 20},
         **{"evaluation_interval": 5, "eval_on_start": True, "eval_temperature": 0},
-        "save_total_limit": None,
+        **{"save_total_limit": None, "lr": 1e-6},
     }
     for name in ("experiment_name", "param_offload", "micro_batch_size_per_gpu", "clip_ratio_c"):
         assert name in ran.stdout.partition("# Left out:")[2]
@@ -168,9 +167,8 @@ def test_what_is_carried_over_from_trl_has_its_default(tmp_path):
 
     ours = GRPOConfig().update_from_dict(converted("model_name_or_path: m")[0]).settings()
     defaults = {field.name: field.default for field in fields(Theirs)}
-    for name in {*trl.ALIKE.split(), "max_grad_norm", "lr_scheduler_type", "loss_type"} & {
-        *defaults
-    }:
+    others = [*trl.SAMPLING, *trl.SYNONYMS, "max_grad_norm", "lr_scheduler_type", "loss_type"]
+    for name in {*trl.ALIKE.split(), *others} & {*defaults}:
         assert (getattr(ours, RENAMED.get(name, name)) or None) == (defaults[name] or None), name
     assert set(RENAMED.values()) <= set(KEYS)
 
@@ -203,12 +201,12 @@ def test_batches_are_as_large_as_trls(seed):
         ),
         ("use_peft: true", {"lora_rank": 16, "lora_alpha": 32}, "lora_dropout: dropout is always"),
         ("use_vllm: true", {"sampler_correction_mode": "sequence_mask"}, ""),
-        ("top_p: 0.9", {"sampler_correction": False}, ""),
+        ("top_p: 0.9", {"top_p": 0.9, "sampler_correction": None}, ""),
         ("max_steps: 50\nwarmup_ratio: 0.1", {"iterations": 50, "warmup_steps": 5}, ""),
         ("optim: lion_8bit", {"optim": None}, "optim: Cohort has no 'lion_8bit'"),
-        ("delta: 2", {}, "delta: Cohort has no such setting."),
+        ("delta: 2", {}, "delta: write it as your own loss_type"),
         ("dataset_name: absent.csv", {}, "set iterations to 3 * rows / 1"),
-        ('"a\\nlr: 5\\u2028beta: 5": 1', {"lr": None, "beta": None}, "a lr: 5 beta: 5"),
+        ('"a\\nlr: 5\\u2028beta: 5": 1', {"lr": 1e-6, "beta": None}, "a lr: 5 beta: 5"),
     ],
 )
 def test_trls_settings_keep_their_meaning(text, expected, comment):
@@ -221,10 +219,10 @@ def test_trls_settings_keep_their_meaning(text, expected, comment):
     ("text", "expected", "comment"),
     [
         ("", {"prompts_per_iteration": 1024, "minibatch_size": 1024, "total_gpus": 8}, "30 * rows"),
-        ("a.actor.clip_ratio=0.3", {"epsilon": None}, "verl goes by clip_ratio_low"),
-        ("a.actor.kl_loss_coef=0.1 critic.optim.lr=1", {"beta": None, "lr": None}, "no critic"),
-        ("a.loss_agg_mode=seq-mean-token-mean", {"loss_type": "grpo"}, ""),
-        ("a.policy_loss.loss_mode=cispo a.clip_ratio_high=4", {"epsilon_high": 5}, ""),
+        ("actor.clip_ratio=0.3", {"epsilon": None}, "verl goes by clip_ratio_low"),
+        ("actor.kl_loss_coef=0.1 critic.optim.lr=1", {"beta": None, "lr": 1e-6}, "no critic"),
+        ("actor.loss_agg_mode=seq-mean-token-mean", {"loss_type": "grpo"}, ""),
+        ("actor.policy_loss.loss_mode=cispo actor.clip_ratio_high=4", {"epsilon_high": 5}, ""),
         ("algorithm.norm_adv_by_std_in_grpo=False", {"scale_rewards": "none"}, ""),
         ("algorithm.use_kl_in_reward=True", {"beta": None}, "use_kl_in_reward: the KL goes"),
         ("+data.apply_chat_template_kwargs.a=False", {"chat_template_kwargs": {"a": False}}, ""),
@@ -233,7 +231,7 @@ def test_trls_settings_keep_their_meaning(text, expected, comment):
             {"rewards": [{"fn": "r.py:compute_score", "format": "verl"}]},
             "",
         ),
-        ("if x; then n=1; else n=2; fi; trainer.nnodes=$n", {"total_gpus": 16}, "counts for n"),
+        ("\nif x; then n=1; else n=2; fi; trainer.nnodes=$n", {"total_gpus": 8}, "Check n"),
     ],
 )
 def test_verls_settings_keep_their_meaning(text, expected, comment):
@@ -276,13 +274,9 @@ def test_nothing_that_a_file_names_is_run():
     Path("rows.py").write_text("open('it-ran', 'w')")
     text = "data.train_files=rows.py:rows data.seed=$(touch it-ran) trainer.nnodes=`touch it-ran`"
     _, comments = converted(VERL + text + " a.b=$((open('it-ran', 'w')))", "run.sh")
-    assert "a.b, data.seed, trainer.nnodes: its value comes from running" in comments
+    assert "a.b: its value comes from running" in comments
+    assert "data.seed, trainer.nnodes: its value comes from running" in comments
     assert not Path("it-ran").exists()
-
-
-def test_words_are_split_and_filled_in_as_by_a_shell():
-    text = """n=3 empty= ; a.b="x 'y' $n"'$n'\\ z a.c=${empty:-$((n * (1 + $n)))} a.d=1#2 # a.e=3"""
-    assert Script(text, {}).overrides == {"a.b": "x 'y' 3$n z", "a.c": "12", "a.d": "1#2"}
 
 
 @pytest.mark.parametrize(

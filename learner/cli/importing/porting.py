@@ -1,6 +1,6 @@
 """Another trainer's settings on their way to ours, with an account of each that doesn't arrive."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,54 +9,93 @@ from pydantic import TypeAdapter, ValidationError
 from learner.data.rows import Rows, load_rows
 from learner.settings.config_files import anchor
 from learner.settings.foreign import FOREIGN, NEEDLESS, RENAMED, ending_in
-from learner.settings.validation import Settings
+from learner.settings.keys import Several
+from learner.settings.validation import KEYS, Settings
 from rewards.errors import InputError
 from rewards.user_code.loading import is_reference
 
-NO_SUCH_SETTING = "Cohort has no such setting"
+# Most of verl's keys begin so. Names here are written without it.
+_OPTIONAL_PREFIX = "actor_rollout_ref."
+
+
+def flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested mappings by dotted key."""
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        yield from flat(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
 class Porting:
+    """A setting that is neither taken nor left out with a reason is named by `finish`.
+
+    So whoever takes a value and then doesn't use it has to call `leave_out`. `names` are separated
+    by spaces.
+    """
+
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._unread = dict(given)
+        self._given, self._taken = given, set[str]()
         self.keys: dict[str, Any] = {}
         self.left_out: dict[str, str] = {}  # and why
         self.notes: list[str] = []
 
-    def take(self, name: str, default: Any = None, kind: Any = Any) -> Any:
-        """The setting whose name ends so. If it is null or absent, their `default` holds."""
-        keys = [key for key in self._unread if f".{key}".endswith(f".{name}")]
-        if (value := ([None] + [self._unread.pop(key) for key in keys])[-1]) is None:
+    def take(self, names: str, default: Any = None, kind: Any = Any) -> Any:
+        """One setting, under any of its names. If it is null or absent, their `default` holds."""
+        keys = [key for key, rest in self._under(names) if not rest]
+        self._taken.update(keys)
+        if not (with_values := [key for key in keys if self._given[key] is not None]):
+            if default is not None:
+                self.left_out |= dict.fromkeys(keys, "it is null, so the default stands in")
             return default
+        # A file that lists every key has the default under the names that weren't used.
+        key = max(reversed(with_values), key=lambda key: self._given[key] != default)
+        value = self._given[key]
+        for other in (other for other in with_values if self._given[other] != value):
+            self.left_out[other] = f"{key} counts instead"
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
-            raise InputError(f"{keys[-1]} is {value!r:.200}. {error.errors()[0]['msg']}.") from None
+            raise InputError(f"{key} is {value!r:.200}. {error.errors()[0]['msg']}.") from None
 
-    def take_all(self, name: str) -> dict[str, Any]:
-        """A mapping, which may have been given one entry at a time."""
-        entries = [key for key in self._unread if f".{name}." in f".{key}"]
-        single = {key.partition(f"{name}.")[2]: self._unread.pop(key) for key in entries}
-        return dict(self.take(name, {}, dict[str, Any])) | single
+    def take_all(self, names: str) -> dict[str, Any]:
+        """A mapping, put together again from its dotted keys."""
+        whole = dict(self.take(names, None, dict[str, Any]) or {})
+        for key, rest in self._under(names):
+            *parents, last = rest.split(".")
+            inner = whole
+            for parent in parents:
+                if not isinstance(inner.get(parent), dict):
+                    inner[parent] = {}
+                inner = inner[parent]
+            inner |= {last: self._given[key]} if rest else {}
+            self._taken.add(key)
+        return whole
 
     def carry(self, *names: str, **defaults: Any) -> None:
         """Settings whose values hold as they are. `defaults` are theirs, by our key."""
         for name in names:
             key = RENAMED.get(ending_in(RENAMED, name) or "", name.rpartition(".")[2])
-            if (value := self.take(name)) is not None:
+            if (value := self.take(name, defaults.get(key))) is not None:
                 self.keys[key] = value
         self.keys |= {key: value for key, value in defaults.items() if key not in self.keys}
 
-    def choose(self, name: str, default: str, ours: Mapping[str, Any]) -> Any:
+    def choose(self, names: str, default: str, ours: Mapping[str, Any]) -> Any:
         """What a choice of theirs comes to. One that Cohort lacks counts as their default."""
-        if (choice := self.take(name, default, str)) not in ours:
-            self.left_out[name] = f"Cohort has no {choice!r:.60}, so this trains as under {default}"
+        if (choice := self.take(names, default, str)) not in ours:
+            self.leave_out(names, f"Cohort has no {choice!r:.60} built in, so {default} stands in")
         return ours.get(choice, ours[default])
 
-    def leave_out(self, prefix: str, reason: str) -> None:
-        for key in [key for key in self._unread if f"{key}.".startswith(f"{prefix}.")]:
-            self.left_out[key] = reason
-            del self._unread[key]
+    def leave_out(self, names: str, reason: str) -> None:
+        """The settings of these names, and whatever hasn't been taken in the sections of them."""
+        for key, rest in self._under(names):
+            if not (rest and key in self._taken):
+                self.left_out.setdefault(key, reason)
+
+    def _under(self, names: str) -> Iterator[tuple[str, str]]:
+        """Each key that is one of the names or in such a section, with what follows the name."""
+        prefixes = [f"{name}." for name in names.split()]
+        for key in self._given:
+            short = f"{key.removeprefix(_OPTIONAL_PREFIX)}."
+            yield from ((key, short[len(p) : -1]) for p in prefixes if short.startswith(p))
 
     def rows(self) -> Rows | None:
         """The training rows, which say how long an epoch is."""
@@ -72,30 +111,44 @@ class Porting:
             self.notes.append(f"The rows couldn't be counted. {error}")
             return None
 
+    def epoch(self, rows: Rows) -> int:
+        """In iterations. Both trainers drop an epoch's last batch if it is short."""
+        return int(max(1, len(rows) // self.keys["prompts_per_iteration"]))
+
     def set_length(self, name: str, epochs: float, rows: Rows | None) -> None:
-        """Both trainers drop an epoch's last batch if it is short."""
-        size = self.keys["prompts_per_iteration"]
         if rows is None:
+            size = self.keys["prompts_per_iteration"]
             self.left_out[name] = (
                 f"set iterations to {epochs:g} * rows / {size}; it is now one pass"
             )
         else:
-            self.keys["iterations"] = max(1, round(epochs * max(1, len(rows) // size)))
+            self.keys["iterations"] = max(1, round(epochs * self.epoch(rows)))
             self.notes.append(f"iterations is {epochs:g} epochs of {len(rows):,} rows.")
 
-    def report_to(self, names: list[str]) -> None:
-        known = ("tensorboard", "wandb", "mlflow")
-        self.keys["report_to"] = [name for name in known if name in names]
-        if others := sorted(set(names) - {*known, "none", "console"}):
-            self.left_out[", ".join(others)] = f"Cohort reports to {', '.join(known)}"
+    def report_to(self, name: str, default: list[str]) -> None:
+        known, wanted = ("tensorboard", "wandb", "mlflow"), self.take(name, default, Several[str])
+        self.keys["report_to"] = [tracker for tracker in known if tracker in wanted]
+        if others := sorted(set(wanted) - {*known, "none", "console"}):
+            self.left_out[f"{', '.join(others)} in {name}"] = f"choose from {', '.join(known)}"
 
     def finish(self) -> dict[str, Any]:
         """Our keys, checked and in the manual's order, without those that change nothing."""
-        for key in self._unread:
-            name = ending_in(FOREIGN, key) or ""
-            self.left_out[key] = NEEDLESS.get(name) or FOREIGN.get(name, NO_SUCH_SETTING)
+        for key in self._given.keys() - self._taken - self.left_out.keys():
+            self.left_out[key] = _advice(key)
         settings, defaults = Settings.parse(self.keys), dict(Settings())
-        return {key: self.keys[key] for key, value in settings if value != defaults[key]}
+        # The rate is always written, since ours depends on other keys.
+        return {k: self.keys[k] for k, value in settings if value != defaults[k] or k == "lr"}
+
+
+def _advice(key: str) -> str:
+    """By the key, or else by the nearest section that it is in."""
+    parts = key.split(".")
+    for end in range(len(parts), 0, -1):
+        if name := ending_in(FOREIGN, ".".join(parts[max(0, end - 4) : end])):
+            return NEEDLESS.get(name) or FOREIGN[name]
+    if ours := next((part for part in (parts[0], parts[-1]) if part in KEYS), None):
+        return f"it isn't converted; see whether Cohort's {ours} does the same"
+    return "it isn't converted; docs/config.md lists Cohort's keys"
 
 
 def _refuse_code(source: Any) -> None:

@@ -1,28 +1,45 @@
-"""TRL's `GRPOConfig`, with the model and script arguments that `trl grpo` reads beside it."""
+"""TRL's `GRPOConfig`, with the model and script arguments that `trl grpo` and open-r1 add."""
 
 import math
 from typing import Any
 
+import rewards
 from learner.cli.importing.porting import Porting
 from learner.data.rows import Rows
-from learner.settings.keys import Count, Float, Int, NonNegative, Several
-from learner.settings.validation import Settings
+from learner.settings.foreign import NEEDLESS
+from learner.settings.keys import Count, Float, Int, NonNegative, Positive, Several
 from rewards.errors import InputError
+from rewards.user_code.loading import is_reference
 
 ALIKE = """
-    model_name_or_path model_revision trust_remote_code system_prompt chat_template
-    chat_template_kwargs max_prompt_length max_completion_length temperature top_p top_k min_p
-    learning_rate weight_decay adam_beta1 adam_beta2 beta epsilon epsilon_high scale_rewards
-    importance_sampling_level multi_objective_aggregation mask_truncated_completions entropy_coef
-    off_policy_mask_threshold gradient_checkpointing seed output_dir save_total_limit
+    model_name_or_path system_prompt max_prompt_length learning_rate weight_decay adam_beta1
+    adam_beta2 beta epsilon epsilon_high scale_rewards importance_sampling_level
+    multi_objective_aggregation mask_truncated_completions entropy_coef off_policy_mask_threshold
+    gradient_checkpointing seed output_dir save_total_limit
 """
+# Our key, and TRL's names for the same value.
+SYNONYMS = {
+    "model_revision": "model_revision model_init_kwargs.revision",
+    "trust_remote_code": "trust_remote_code model_init_kwargs.trust_remote_code",
+    "chat_template": "chat_template chat_template_path",
+}
+# Our key, and its names in `generation_kwargs`, which win.
+SAMPLING = {
+    **{key: key for key in ("temperature", "top_p", "top_k", "min_p")},
+    "max_completion_length": "max_new_tokens max_tokens",
+    "stop": "stop stop_strings",
+}
 SCHEDULES = {
+    **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
+    **dict.fromkeys(("cosine", "cosine_with_min_lr", "cosine_warmup_with_min_lr"), "cosine"),
     "linear": "linear",
-    "cosine": "cosine",
-    "cosine_with_min_lr": "cosine",
-} | dict.fromkeys(("constant", "constant_with_warmup"), "constant")
-OPTIMIZERS = dict.fromkeys(("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw")
-OPTIMIZERS |= dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw_8bit")
+}
+_ADAMW = "hf torch torch_fused torch_xla torch_npu_fused apex_fused anyprecision"
+OPTIMIZERS = {
+    **{f"adamw_{kind}": "adamw" for kind in _ADAMW.split()},
+    **{f"adamw_{kind}8bit": "adamw_8bit" for kind in ("", "bnb_", "torch_")},
+    **{"adamw": "adamw", "paged_adamw_32bit": "adamw", "paged_adamw_8bit": "adamw_8bit"},
+}
 LOSSES = {name: name for name in ("dapo", "grpo", "dr_grpo", "cispo", "sapo")}
 LOSSES["bnpo"] = "dapo"  # which it is on one micro-batch
 REWARDS: dict[str, dict[str, Any]] = {
@@ -33,34 +50,57 @@ REWARDS: dict[str, dict[str, Any]] = {
         "fn": "soft_length_penalty",
         "args": {"max_length": 1280, "buffer": 256},
     },
+    # open-r1's
+    "accuracy": {"fn": "math_answer"},
+    "format": {
+        "fn": "regex_match",
+        "name": "format",
+        "args": {"pattern": r"(?sm)\A<think>\n.*\n</think>\n<answer>\n.*\n</answer>$"},
+    },
 }
 
 
 def convert(theirs: Porting) -> None:
-    theirs.carry(*ALIKE.split(), max_completion_length=512, seed=42, save_total_limit=None)
-    theirs.keys["grad_clip"] = theirs.take("max_grad_norm", 1.0, Float) or None
-    theirs.keys["optim"] = theirs.choose("optim", "adamw_torch_fused", OPTIMIZERS)
-    theirs.keys["loss_type"] = theirs.choose("loss_type", "dapo", LOSSES)
-    if theirs.keys["loss_type"] == "cispo" and "epsilon_high" not in theirs.keys:
+    keys = theirs.keys
+    theirs.carry(*ALIKE.split(), lr=1e-6, seed=42, save_total_limit=None)
+    for key, names in SYNONYMS.items():
+        keys |= {} if (value := theirs.take(names)) is None else {key: value}
+    keys["chat_template_kwargs"] = theirs.take_all("chat_template_kwargs")
+    keys["grad_clip"] = theirs.take("max_grad_norm", 1.0, Float) or None
+    keys["optim"] = theirs.choose("optim", "adamw_torch_fused", OPTIMIZERS)
+    keys["loss_type"] = theirs.choose("loss_type", "dapo", LOSSES)
+    if keys["loss_type"] == "cispo" and "epsilon_high" not in keys:
         theirs.notes.append("cispo caps the ratio at 5. TRL would have capped it at epsilon.")
-    if not (theirs.take("bf16", True, bool) | theirs.take("fp16", False, bool)):
-        theirs.keys["precision"] = "fp32"
-    theirs.report_to(theirs.take("report_to", [], Several[str]))
+    if theirs.take("fp16", False, bool):
+        theirs.leave_out("fp16 bf16", "precision is bf16 where the hardware has it, and else fp32")
+    elif not theirs.take("bf16", True, bool):
+        keys["precision"] = "fp32"
+    theirs.report_to("report_to", [])
     _adapter(theirs)
     _sampler(theirs)
     steps = _batches(theirs)
-    _schedule(theirs, steps, _data(theirs))
+    rows = _data(theirs)
+    _schedule(theirs, steps, rows)
+    _checkpoints_and_evaluation(theirs, steps, rows)
 
 
 def _adapter(theirs: Porting) -> None:
+    keys = theirs.keys
     if not theirs.take("use_peft", False, bool):
-        for name in ("lora_r", "lora_alpha", "lora_target_modules"):
-            theirs.leave_out(name, "use_peft is off")
+        theirs.leave_out(
+            "lora_r lora_alpha lora_target_modules use_rslora load_in_4bit", "use_peft is off"
+        )
         return
-    theirs.carry("lora_r", "lora_alpha", "lora_target_modules", "load_in_4bit")
-    theirs.carry(lora_rank=16, lora_alpha=32)
-    if "lora_target_modules" not in theirs.keys:
-        theirs.keys["lora_target_modules"] = ["q_proj", "v_proj"]
+    theirs.carry("lora_target_modules", "load_in_4bit")
+    keys["lora_rank"] = theirs.take("lora_r", 16, Count)
+    keys["lora_alpha"] = theirs.take("lora_alpha", 32, Positive)
+    if theirs.take("use_rslora", False, bool):
+        keys["lora_alpha"] *= math.sqrt(keys["lora_rank"])
+        theirs.notes.append(
+            "lora_alpha is yours times the rank's root, which is use_rslora's scale."
+        )
+    if "lora_target_modules" not in keys:
+        keys["lora_target_modules"] = ["q_proj", "v_proj"]
         theirs.notes.append(
             "lora_target_modules is peft's choice for most models. Remove it for all."
         )
@@ -70,13 +110,25 @@ def _adapter(theirs: Porting) -> None:
 
 def _sampler(theirs: Porting) -> None:
     keys = theirs.keys
-    if theirs.take("use_vllm", False, bool):
-        theirs.carry(*(f"vllm_importance_sampling_{name}" for name in ("mode", "cap", "clip_max")))
-        keys["sampler_correction"] = theirs.take("vllm_importance_sampling_correction", True, bool)
-        if keys["sampler_correction"]:
-            keys.setdefault("sampler_correction_mode", "sequence_mask")
-    elif Settings.parse({key: keys[key] for key in {"top_p", "top_k", "min_p"} & {*keys}}).filters:
-        keys["sampler_correction"] = False  # Without a filter it only makes up for rounding.
+    theirs.carry(*SAMPLING, max_completion_length=512)
+    for key, kwargs in SAMPLING.items():
+        value = theirs.take(" ".join(f"generation_kwargs.{name}" for name in kwargs.split()))
+        if value is not None:
+            keys[key] = value
+            theirs.leave_out(key, "generation_kwargs has it too")
+    if keys.get("top_k") == -1:  # vLLM's way to say none
+        keys["top_k"] = 0
+    names = [f"vllm_importance_sampling_{name}" for name in ("mode", "cap", "clip_max")]
+    if not theirs.take("use_vllm", False, bool):
+        theirs.leave_out(
+            " ".join([*names, "vllm_importance_sampling_correction"]), "use_vllm is off"
+        )
+    elif theirs.take("vllm_importance_sampling_correction", True, bool):
+        keys["sampler_correction_mode"] = theirs.take(names[0], "sequence_mask")
+        keys["sampler_correction_cap"] = theirs.take(" ".join(names[1:]), 3.0)
+    else:
+        keys["sampler_correction"] = False
+        theirs.leave_out(" ".join(names), "the correction is off")
 
 
 def _batches(theirs: Porting) -> int:
@@ -89,7 +141,9 @@ def _batches(theirs: Porting) -> int:
     micro = theirs.take("per_device_train_batch_size", 8, Count) * (devices or 1)
     step = micro * (accumulated := theirs.take("gradient_accumulation_steps", 1, Count))
     sampled = micro * theirs.take("steps_per_generation", accumulated, Count)
-    sampled = theirs.take("generation_batch_size", sampled, Count)
+    if whole := theirs.take("generation_batch_size", None, Count):
+        sampled = whole
+        theirs.leave_out("steps_per_generation", "generation_batch_size is set")
     passes = theirs.take("num_iterations", 1, Count)
     if sampled % size:
         raise InputError(
@@ -112,82 +166,135 @@ def _batches(theirs: Porting) -> int:
 
 def _data(theirs: Porting) -> Rows | None:
     keys = theirs.keys
-    source = {"source": theirs.take("dataset_name", None, str)}
-    source |= {"subset": subset} if (subset := theirs.take("dataset_config")) else {}
-    if source["source"]:
-        keys["dataset"] = source | {"split": theirs.take("dataset_train_split", "train")}
-    rows, names = theirs.rows(), theirs.take("reward_funcs", [], Several[str])
-    entries = [*map(_reward, names)]
+    if name := theirs.take("dataset_name", None, str):
+        keys["dataset"] = {"source": name}
+        keys["dataset"] |= {"subset": subset} if (subset := theirs.take("dataset_config")) else {}
+        keys["dataset"]["split"] = theirs.take("dataset_train_split", "train")
+    rows = theirs.rows()
+    keys["rewards"] = _rewards(theirs)
+    if name and (columns := _columns(theirs, rows)):
+        keys["dataset"]["columns"] = columns
+    return rows
+
+
+def _columns(theirs: Porting, rows: Rows | None) -> dict[str, str]:
+    """Renames the prompt's column and the gold's, and moves aside any that have those names."""
+    functions = [entry["fn"] for entry in theirs.keys["rewards"]]
+    names, columns = rows.column_names if rows else ["solution"], {}
+    prompt = rows[0].prompt if rows else ""
+    is_text = isinstance(prompt, str) and bool(prompt)
+    # `system_prompt` is open-r1's, which makes a chat of every prompt.
+    column = theirs.take("dataset_prompt_column", None, str)
+    column = column or ("prompt" if is_text and "system_prompt" in theirs.keys else None)
+    if column and (column != "prompt" or is_text or not rows):
+        columns["question"] = column
+        if column != "question" and "question" in names:
+            columns["other_question"] = "question"
+        made_up = [{"role": "user", "content": rows[0].columns.get("question")}] if rows else []
+        if column != "prompt" and prompt and prompt != made_up:
+            columns["other_prompt"] = "prompt"
+    if "math_answer" in functions and "solution" in names:
+        columns |= {"answer": "solution"} | (
+            {"other_answer": "answer"} if "answer" in names else {}
+        )
+    if any(map(is_reference, functions)):  # Users' functions ask for a column by its old name.
+        columns |= {n: n for n in (column, columns.get("answer")) if n and n != "prompt"}
+    return columns
+
+
+def _rewards(theirs: Porting) -> list[dict[str, Any]]:
+    entries = [_reward(theirs, name) for name in theirs.take("reward_funcs", [], Several[str])]
     if model := theirs.take("reward_model_name_or_path"):
         entries.insert(0, {"fn": "reward_model", "args": {"model_id": model}})
     weights = theirs.take("reward_weights", [1.0] * len(entries), list[Float])
     if not entries:
-        theirs.notes.append(
-            f"Set rewards: the file names none.{f' Its weights: {weights}.' * bool(weights)}"
-        )
+        theirs.notes.append("Set rewards: the file names none.")
+        theirs.leave_out("reward_weights", f"give your rewards the weights {weights}")
     elif len(weights) != len(entries):
         raise InputError(f"reward_weights has {len(weights)} weights for {len(entries)} rewards.")
-    keys["rewards"] = [
+    return [
         entry | ({"weight": weight} if weight != 1 else {})
         for entry, weight in zip(entries, weights, strict=False)
     ]
-    columns = rows.column_names if rows else ["solution"]
-    if {"fn": "math_answer"} in entries and source["source"] and "solution" in columns:
-        aside = {"other_answer": "answer"} if "answer" in columns else {}
-        keys["dataset"]["columns"] = {"answer": "solution", **aside}  # TRL's gold
-    return rows
 
 
-def _reward(name: str) -> dict[str, Any]:
+def _reward(theirs: Porting, name: str) -> dict[str, Any]:
     module, _, function = name.rpartition(".")
-    return REWARDS.get(name) or {"fn": f"{module.replace('.', '/') or 'my_rewards'}.py:{function}"}
+    if (not module or module.startswith("trl.rewards")) and function in REWARDS:
+        return REWARDS[function]
+    if name == "soft_overlong_punishment":  # open-r1's
+        options = {"max_length": theirs.take("max_completion_len", 16384, Count)}
+        options["buffer"] = theirs.take("soft_punish_cache", 4096, Count)
+        return {"fn": "soft_length_penalty", "args": options}
+    if name in rewards.__all__:
+        return {"fn": name}
+    if not module:
+        theirs.notes.append(f"Put the reward {name} in my_rewards.py, as a function of that name.")
+    return {"fn": f"{module.replace('.', '/') or 'my_rewards'}.py:{function}"}
+
+
+def _in_steps(theirs: Porting, names: str, amount: float, steps: int) -> int:
+    """An amount below 1 is a share of the run."""
+    if not 0 < amount < 1:
+        return math.ceil(amount)
+    if "iterations" not in theirs.keys:
+        theirs.leave_out(names, "it is a share of the run, whose length isn't known")
+    return math.ceil(amount * theirs.keys.get("iterations", 0) * steps)
 
 
 def _schedule(theirs: Porting, steps: int, rows: Rows | None) -> None:
     keys, epochs = theirs.keys, theirs.take("num_train_epochs", 3, NonNegative)
     if (length := theirs.take("max_steps", -1, Int)) > 0:
         keys["iterations"] = math.ceil(length / steps)
+        theirs.leave_out("num_train_epochs", "max_steps ends the run")
     else:
         theirs.set_length("num_train_epochs", epochs, rows)
+    keys["lr_scheduler_type"] = theirs.choose("lr_scheduler_type", "linear", SCHEDULES)
+    schedule = theirs.take("lr_scheduler_type", "linear")
+    if schedule.endswith("min_lr"):
+        theirs.notes.append(f"lr_scheduler_type is cosine, which falls to 0, for {schedule}.")
+    if schedule == "constant":
+        theirs.leave_out("warmup_steps warmup_ratio", "TRL's constant schedule never warms up")
+    elif amount := theirs.take("warmup_steps", 0, NonNegative):
+        keys["warmup_steps"] = _in_steps(theirs, "warmup_steps", amount, steps)
+        theirs.leave_out("warmup_ratio", "warmup_steps is set")
+    else:
+        ratio = theirs.take("warmup_ratio", 0, NonNegative)
+        keys["warmup_steps"] = _in_steps(theirs, "warmup_ratio", ratio, steps)
 
-    def in_steps(name: str, amount: float) -> int:
-        """Below 1 it is a share of the run."""
-        if 0 < amount < 1 and "iterations" not in keys:
-            theirs.left_out[name] = "it is a share of the run, whose length isn't known"
-            return 0
-        return math.ceil(amount * keys["iterations"] * steps if 0 < amount < 1 else amount)
 
-    def interval(kind: str, strategy: str, default: float) -> int | None:
-        amount = theirs.take(f"{kind}_steps", default, NonNegative)
+def _checkpoints_and_evaluation(theirs: Porting, steps: int, rows: Rows | None) -> None:
+    keys = theirs.keys
+
+    def interval(name: str, names: str, strategy: Any, default: float) -> int | None:
+        if strategy == "steps":
+            amount = _in_steps(theirs, name, theirs.take(name, default, NonNegative), steps)
+            return math.ceil(amount / steps) or None
+        theirs.leave_out(name, "the strategy isn't steps")
         if strategy == "epoch" and rows:
-            return max(1, len(rows) // keys["prompts_per_iteration"])
+            return theirs.epoch(rows)
         if strategy == "epoch":
-            theirs.left_out[f"{kind}_strategy"] = "an epoch's length isn't known"
-        return (
-            math.ceil(in_steps(f"{kind}_steps", amount) / steps) or None
-            if strategy == "steps"
-            else None
-        )
+            theirs.leave_out(names, "an epoch's length isn't known")
+        elif strategy not in ("no", False):
+            theirs.leave_out(names, "use checkpoint_interval and metric_for_best_model")
+        return None
 
-    cold = (schedule := theirs.take("lr_scheduler_type", "linear", str)) == "constant"
-    keys["lr_scheduler_type"] = SCHEDULES.get(schedule, "linear")
-    if schedule not in SCHEDULES:
-        theirs.left_out["lr_scheduler_type"] = f"Cohort has no {schedule!r:.60}, so it is linear"
-    ratio = theirs.take("warmup_ratio", 0, NonNegative)
-    warmup = in_steps("warmup_steps", theirs.take("warmup_steps", 0, NonNegative) or ratio)
-    keys["warmup_steps"] = 0 if cold else warmup  # TRL's `constant` never warms up.
-    keys["checkpoint_interval"] = interval("save", theirs.take("save_strategy", "steps"), 500)
-
-    if (strategy := theirs.take("eval_strategy", "no")) in ("no", False) or "dataset" not in keys:
+    strategy = theirs.take("save_strategy", "steps")
+    keys["checkpoint_interval"] = interval("save_steps", "save_strategy", strategy, 500)
+    alike = "eval_on_start num_generations_eval metric_for_best_model greater_is_better"
+    strategy = theirs.take(names := "eval_strategy evaluation_strategy", "no")
+    if strategy in ("no", False):
+        theirs.leave_out(f"{alike} eval_steps load_best_model_at_end", "eval_strategy is no")
+        return
+    if "dataset" not in keys:
+        theirs.leave_out(f"{alike} {names}", "set eval_dataset first")
         return
     keys["eval_dataset"] = keys["dataset"] | {"split": theirs.take("dataset_test_split", "test")}
     keys["evaluation_interval"] = interval(
-        "eval", strategy, theirs.take("logging_steps", 10, Float)
+        "eval_steps", names, strategy, theirs.take("logging_steps", 10, Float)
     )
-    theirs.carry(
-        "eval_on_start", "num_generations_eval", "metric_for_best_model", "greater_is_better"
-    )
-    theirs.carry(num_generations_eval=keys["num_generations"])
+    theirs.leave_out("logging_steps", NEEDLESS["logging_steps"])
+    theirs.carry(*alike.split(), eval_on_start=False, num_generations_eval=keys["num_generations"])
     keys["eval_temperature"] = keys.get("temperature", 1.0)
     if theirs.take("load_best_model_at_end", False, bool):
         keys.setdefault("metric_for_best_model", "reward")

@@ -1,0 +1,64 @@
+"""Decides a shell's `[ ... ]`, or guesses where only running the script could tell."""
+
+import operator
+import re
+from enum import IntEnum
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from learner.cli.importing.shell_words import unknowns, without_unknowns
+
+
+class Truth(IntEnum):
+    """In this order, "and" is `min` and "or" is `max`."""
+
+    FALSE = 0
+    UNLIKELY = 1
+    LIKELY = 2
+    TRUE = 3
+
+    @classmethod
+    def of(cls, value: bool, is_guess: bool = False) -> "Truth":
+        return cls(1 + value if is_guess else 3 * value)
+
+    @property
+    def negated(self) -> "Truth":
+        return Truth(3 - self)
+
+    @property
+    def is_guess(self) -> bool:
+        return self in (Truth.UNLIKELY, Truth.LIKELY)
+
+
+def matches(text: str, pattern: str) -> Truth:
+    """For `case`. A command's output is guessed to match, and an unset variable to be empty."""
+    sources = unknowns(text + pattern)
+    fits = "$(" in sources or fnmatchcase(without_unknowns(text), pattern)
+    return Truth.of(fits, is_guess=bool(sources) and pattern != "*")
+
+
+def holds(words: list[str], patterns: bool) -> Truth:
+    """`patterns` is for `[[`, where the right of `==` is one. An unknown is guessed to be empty."""
+    if "(" in words:
+        return Truth.UNLIKELY
+    for joints, combine in ((("||", "-o"), max), (("&&", "-a"), min)):
+        if any(joint in words for joint in joints):
+            parts = [[*part] for joint, part in groupby(words, joints.__contains__) if not joint]
+            return combine((holds(part, patterns) for part in parts), default=Truth.UNLIKELY)
+    is_guess = bool(unknowns("".join(words)))
+    match [*map(without_unknowns, words)]:
+        case ["!", *_]:
+            return holds(words[1:], patterns).negated
+        case [text] | ["-n", text]:
+            return Truth.of(bool(text), is_guess)
+        case ["-z", text]:
+            return Truth.of(not text, is_guess)
+        case ["-e" | "-f" | "-d", _]:
+            return Truth.LIKELY
+        case [left, "=" | "==" | "!=" as sign, right]:
+            same = fnmatchcase(left, right) if patterns else left == right
+            return Truth.of(same != (sign == "!="), is_guess)
+        case [left, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge" as sign, right]:
+            if all(re.fullmatch(r"-?\d{1,18}", number) for number in (left, right)):
+                return Truth.of(getattr(operator, sign[1:])(int(left), int(right)), is_guess)
+    return Truth.UNLIKELY
