@@ -22,9 +22,12 @@ from env_runners.engines.threads import dismiss_workers
 from env_runners.episodes.envs import PromptEnv
 from env_runners.episodes.player import Player, players, together
 from env_runners.episodes.rules import Rules
+from env_runners.masking import masked_outcome, masked_rollout
 from env_runners.outlines import Outline, Report
 from env_runners.records import Dropped, Group, Lot, Task
 from env_runners.rollouts import Rollout, rollout
+from rewards.errors import masking_errors
+from rewards.output_masking import flush_output, mask_secrets
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -52,6 +55,7 @@ class GRPOEnvRunner(EnvRunner):
 
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
         super().__init__(config=config, **kwargs)
+        self._has_secrets = mask_secrets(config.secrets())  # Its children inherit its output.
         self.engine: Engine
         self._players: dict[str, Player] = {}
         self._lots: set[Playing] = set()
@@ -69,6 +73,7 @@ class GRPOEnvRunner(EnvRunner):
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
+    @masking_errors()
     def start(self, spec: RunnerSpec) -> EngineInfo:
         with hushed(self.config.log_level):
             name, reason = choose_engine(spec.engine)
@@ -82,6 +87,7 @@ class GRPOEnvRunner(EnvRunner):
         # In one turn of the loop, so that the engine's batches don't depend on timing.
         self._on_loop(self._begin, lots)
 
+    @masking_errors()
     def sample(self, wait_s: float = 0.0) -> tuple[Report, dict[int, Group], dict[int, Rollout]]:
         """The next lot to finish within `wait_s`, if any. Other calls may go on meanwhile.
 
@@ -96,11 +102,15 @@ class GRPOEnvRunner(EnvRunner):
         told = {
             t: Outline.of(one) if isinstance(one, Group) else one for t, one in outcomes.items()
         }
+        rollouts = {ticket: rollout(group) for ticket, group in groups.items()}
+        if self._has_secrets:  # The groups stay as they were sampled: they are trained on.
+            told = {ticket: masked_outcome(one) for ticket, one in told.items()}
+            rollouts = {ticket: masked_rollout(one) for ticket, one in rollouts.items()}
         before, self._reported = self._reported, (self._busy_s, self.engine.compute_s)
         busy_s, engine_s = (now - then for now, then in zip(self._reported, before, strict=True))
         waiting = any(player.due > time.monotonic() for player in self._players.values())
         report = Report(bool(told or engine_s or waiting), busy_s, engine_s, self._node, told)
-        return report, groups, {ticket: rollout(group) for ticket, group in groups.items()}
+        return report, groups, rollouts
 
     def _begin(self, lots: list[Lot]) -> None:
         for lot in lots:
@@ -156,6 +166,7 @@ class GRPOEnvRunner(EnvRunner):
             self.on_engine(Engine.pause)
             self.on_engine(Engine.close)
         self._loop.call_soon_threadsafe(self._loop.stop)
+        flush_output()
 
     def assert_healthy(self) -> None:
         if not self._loop.is_running():

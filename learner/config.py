@@ -3,7 +3,7 @@
 import copy
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Self
@@ -14,12 +14,14 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from env_runners.episodes.envs import AnyText
 from env_runners.runner import GRPOEnvRunner
-from learner.settings import config_files
+from learner.settings import config_files, sealing
 from learner.settings.foreign import FOREIGN, refuse_unknown
 from learner.settings.validation import KEYS, USER_OBJECTS, Settings
 from learner.worker.learner import GRPOLearner
 from learner.worker.module import GRPOModule
 from rewards.errors import InputError
+from rewards.output_masking import mask_secrets
+from rewards.secrets import register, secrets_in_environment
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (
@@ -60,6 +62,7 @@ class GRPOConfig(AlgorithmConfig):
         self.log_sys_usage = False
         self._folder = str(Path.cwd())
         self._commits: dict[str, str] = {}  # of the Hub's models, from a checkpoint
+        self._secrets: list[str] = []  # of the config that `replaced` made this one from
         self.__dict__.update(Settings())
 
     @classmethod
@@ -82,7 +85,7 @@ class GRPOConfig(AlgorithmConfig):
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         """Unlike RLlib's, refuses a key that it doesn't know."""
         tunes = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
-        values = {k: v for k, v in config_dict.items() if k not in tunes}
+        values = sealing.unsealed({k: v for k, v in config_dict.items() if k not in tunes})
         names = {key: self._translate_special_keys(key, warn_deprecated=False) for key in values}
         refuse_unknown([key for key in values if names[key] not in vars(self)], KEYS)
         folder = Path(values.get("_folder", self._folder))
@@ -90,8 +93,12 @@ class GRPOConfig(AlgorithmConfig):
             setattr(self, names[key], value)
         return self
 
+    def secrets(self) -> set[str]:
+        return {*self._secrets, *sealing.secrets_of(vars(self))}
+
     def settings(self) -> Settings:
-        """The keys, checked."""
+        """The keys, checked. From here on, this process prints none of their secrets."""
+        mask_secrets(self.secrets())
         values = {key: getattr(self, key) for key in KEYS}
         config_files.refuse_marks(values)
         return Settings.parse(config_files.anchor(values, Path(self._folder)))
@@ -121,15 +128,17 @@ class GRPOConfig(AlgorithmConfig):
         return twin
 
     def to_dict(self) -> dict[str, Any]:
+        """Tune stores this, so its secrets are sealed. `update_from_dict` takes them back."""
+        register(secrets_in_environment())
         shared = {key: getattr(self, key) for key in USER_OBJECTS}
-        values = AlgorithmConfig.to_dict(self.replaced(**dict.fromkeys(shared))) | shared
+        values = sealing.sealed(AlgorithmConfig.to_dict(self._without(shared)) | shared)
         # Tune puts `env` into each trial's name, even if it is None.
         return {key: value for key, value in values.items() if key != "env" or value is not None}
 
     def get_state(self) -> dict[str, Any]:
         # RLlib's drops every value that equals -1, which hides a mistake such as temperature=-1.
         shared = {key: getattr(self, key) for key in KEYS}
-        return {**AlgorithmConfig.get_state(self.replaced(**dict.fromkeys(shared))), **shared}
+        return {**AlgorithmConfig.get_state(self._without(shared)), **shared}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -138,7 +147,15 @@ class GRPOConfig(AlgorithmConfig):
         return config
 
     def replaced(self, **attributes: Any) -> Self:
-        """A shallow copy with some attributes changed, even if this one is frozen."""
+        """A shallow copy with some attributes changed, even if this one is frozen.
+
+        It remembers the secrets of what it loses, so that a runner can mask them.
+        """
         twin = copy.copy(self)
-        twin.__dict__.update(attributes)
+        twin.__dict__.update(attributes, _secrets=[*self.secrets()])
+        return twin
+
+    def _without(self, keys: Iterable[str]) -> Self:
+        twin = copy.copy(self)
+        twin.__dict__.update(dict.fromkeys(keys), _secrets=[])
         return twin

@@ -1,6 +1,7 @@
 """The error for a user's mistake. It is here because every other package imports this one."""
 
 import difflib
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,23 @@ def blaming(where: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from error.__cause__
+
+
+@contextmanager
+def masking_errors() -> Iterator[None]:
+    """Keeps secrets out of an error's traceback, for when Ray or Tune will store that."""
+    try:
+        yield
+    except Exception as error:
+        story = "".join(traceback.format_exception(error))
+        if hidden(story) == story:
+            raise
+        error.args = tuple(hidden(one) if isinstance(one, str) else one for one in error.args)
+        # Not every error makes its message from its arguments.
+        text = "".join(traceback.format_exception_only(error)).strip()
+        clean = error if hidden(text) == text else RuntimeError(hidden(text))
+        clean.add_note(f"It came from:\n{hidden(story)}")
+        raise clean.with_traceback(None) from None
 
 
 def suggestion(word: Any, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from typing import Any, NamedTuple
 
 from learner.monitoring.logs import logger
 from rewards.errors import InputError
+from rewards.secrets import hidden
 
 CLOSE_TIMEOUT_S = 30.0
 ID_FILE = "tracker_id"
@@ -76,6 +78,8 @@ def _wandb(run: Run) -> Tracker:
     # are synced. So the new one has all the run's lines, and takes the old one's place.
     for old in folder.glob(f"wandb/offline-run-*-{run.id}") if offline else ():
         shutil.rmtree(old)
+    # W&B's metadata has the command line, where a KEY=VALUE may hold a secret.
+    shows_secret = any(hidden(argument) != argument for argument in sys.argv)
     tracked = wandb.init(
         id=os.environ.get("WANDB_RUN_ID", run.id),
         name=os.environ.get("WANDB_NAME", run.name),
@@ -83,7 +87,7 @@ def _wandb(run: Run) -> Tracker:
         dir=folder,
         resume=None if offline else "allow",
         reinit="create_new",
-        settings=wandb.Settings(console="off", silent=True),
+        settings=wandb.Settings(console="off", silent=True, x_disable_meta=shows_secret),
     )
     try:
         tracked.config.update(run.settings, allow_val_change=True)

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import ray
 import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
@@ -104,6 +105,48 @@ def test_a_restored_sweep_goes_on_from_its_checkpoint(config, tmp_path):
     runs = Path(result.path) / "run", tmp_path / "unbroken"
     torch.testing.assert_close(*(load_file(run / "model" / "model.safetensors") for run in runs))
     assert [line["training_iteration"] for line in lines(runs[0] / "metrics.jsonl")] == [1, 2, 3, 4]
+
+
+def holding(folder, secret):
+    """Tune's state files also have pickles in hexadecimal."""
+    forms = secret.encode(), secret.encode().hex().encode()
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if any(form in path.read_bytes() for form in forms)]
+
+
+def test_a_sweep_stores_no_secret_and_is_restored_with_it(config, tmp_path):
+    fault, sweep = tmp_path / "fault", tmp_path / "sweep"
+
+    def space(key):
+        def knows(completions, api_key, url):
+            print("The reward has", api_key, flush=True)
+            return [float(api_key == key and key in url)] * len(completions)
+
+        def fail_at_two(*, result, **kwargs):
+            if result["training_iteration"] == 2 and fault.exists():
+                raise OSError("The fault.")
+
+        args = {
+            "api_key": tune.grid_search([key]),
+            "url": tune.choice([f"https://{key}@a.invalid"]),
+        }
+        runners = tune.sample_from(lambda: int(fault.exists()))  # An actor is slow to start.
+        keys = {"rewards": [{"fn": knows, "args": args}], "num_env_runners": runners}
+        return config.copy().training(**keys).callbacks(on_train_result=fail_at_two)
+
+    fault.touch()
+    first = tuner(space("made-up-t1"), tmp_path, checkpoint_frequency=1).fit()
+    assert "The fault" in str(first.errors[0]) and first[0].metrics["reward"] == 1
+    assert {"params.json", "params.pkl"} < {path.name for path in Path(first[0].path).iterdir()}
+    assert holding(sweep, "made-up-t1") == []
+    rays_logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert holding(rays_logs, "The reward has <secret>") and not holding(rays_logs, "made-up-t1")
+
+    fault.unlink()
+    again = {"resume_errored": True, "param_space": space("made-up-t2")}
+    (result,) = tune.Tuner.restore(str(sweep), GRPO, **again).fit()
+    assert [result.metrics[key] for key in ("reward", "iterations_since_restore")] == [1, 1]
+    assert holding(sweep, "made-up-t2") == []
 
 
 def test_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 from learner.monitoring import trackers
 from learner.monitoring.trackers import Trackers, check_installed
 from rewards.errors import InputError
+from rewards.secrets import masked
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +85,17 @@ def test_a_resumed_offline_wandb_run_is_one_record(tmp_path, said):
     (file,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     rows = [(row["training_iteration"], row["evaluation/pass@1"]) for row in wandb_history(file)]
     assert rows == [LOGGED[0], *LOGGED[4:]]
+
+
+def test_wandb_keeps_no_secret_from_the_command_line(tmp_path, said, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["cohort", "train", "env_config={api_key: made-up-w1}"])
+    settings = masked({"env_config": {"api_key": "made-up-w1"}})
+    tracking = Trackers(["wandb"], tmp_path, "run", settings)
+    tracking.log(1, {"reward": 1.0})
+    tracking.close()
+    assert said() == []
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in files if b"made-up-w1" in path.read_bytes()] == []
 
 
 @pytest.mark.parametrize("when", ["start", "log", "close"])
