@@ -116,7 +116,8 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     if spec.gpus > 1:
         # In a placement group vLLM would pick its Ray executor, which refuses such a bundle.
         arguments |= {"tensor_parallel_size": spec.gpus, "distributed_executor_backend": "mp"}
-    return arguments | spec.args
+    # An argument that is left empty mustn't undo Cohort's own, such as the commit to load.
+    return arguments | {key: own for key, own in spec.args.items() if own not in (None, {})}
 
 
 def engine_config(spec: EngineSpec) -> Any:
