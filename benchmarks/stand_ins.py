@@ -143,7 +143,7 @@ class Learner:
             for pick in picks
         )
 
-    async def update_received(self) -> dict[str, Any]:
+    async def update_received(self, check: Any, probes: Any) -> dict[str, Any]:
         await asyncio.sleep(seconds := self._tokens / self._pace.learner_tokens)
         return {TALLIES: {"seconds": Summary(seconds, 1, 0, seconds, seconds)}}
 

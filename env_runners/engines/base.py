@@ -11,9 +11,10 @@ from typing import Any, ClassVar, Literal, Protocol
 import numpy as np
 import torch
 
+from env_runners.engines import probe
 from env_runners.prompts.chat import Chat
 from env_runners.prompts.pictures import Visual
-from env_runners.records import Sampling, derive_seed
+from env_runners.records import Sampling, TokenPath, derive_seed
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.models import ModelSpec
 from env_runners.weights.routing import NO_ROUTES, Routes
@@ -32,6 +33,7 @@ class EngineSpec:
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
     images: bool = False  # whether any prompt may have one
     in_driver: bool = False  # rather than in an actor
+    probe_temperature: float | None = None  # if it is to sample a probe from all new weights
 
     @property
     def device(self) -> torch.device:
@@ -102,6 +104,7 @@ class Engine(ABC):
         self.compute_s = 0.0
         self._waiting: list[Request] = []
         self._running: dict[str, Request] = {}
+        self._latest_prompt: list[int] = []
         self._keys = map(str, count())
         self._paused, self._asleep, self._scheduled = True, False, False
 
@@ -121,6 +124,7 @@ class Engine(ABC):
         done = asyncio.get_running_loop().create_future()
         request = Request(ids, sampling, seed, done, visual, Completion(routes=routes), owner)
         self._waiting.append(request)
+        self._latest_prompt = ids
         self._schedule()
         return await request.done
 
@@ -161,13 +165,41 @@ class Engine(ABC):
             self.begin_weights()
         self.load_weights(chunk)
 
-    def finish_weights(self, version: int) -> None:
+    def finish_weights(self, version: int) -> list[TokenPath]:
+        """Returns a probe of them, if the spec asks for one."""
         if missing := sorted(self._finish_weights()):
             raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")
         if self._asleep:
             self._wake("kv_cache")
         self._asleep, self.version = False, version
+        temperature = self.spec.probe_temperature
+        paths = [] if temperature is None else self._probe(version, temperature)
         self.resume()
+        return paths
+
+    def _probe(self, version: int, temperature: float) -> list[TokenPath]:
+        """Samples ahead of all other requests, and with no filter, which would magnify rounding."""
+        prompt, length = probe.request(self.spec.chat, self._latest_prompt, self.spec.context)
+        sampling, loop = Sampling(length, temperature), asyncio.get_running_loop()
+        seeds = (derive_seed(version, number) for number in range(probe.COMPLETIONS))
+        requests = [Request(prompt, sampling, seed, loop.create_future()) for seed in seeds]
+        held, self._waiting = self._waiting, list(requests)
+        try:
+            while self._waiting or self._running:
+                self._advance(version)
+        finally:
+            unfinished, self._waiting, self._running = list(self._running), held, {}
+            self._remove(unfinished)
+        return [
+            TokenPath(
+                np.array(request.ids),
+                np.arange(len(prompt), len(request.ids)),
+                np.array(request.completion.logprobs, np.float32),
+                np.array(request.completion.versions),
+                routes=request.completion.routes,
+            )
+            for request in requests
+        ]
 
     def _schedule(self) -> None:
         if not self._scheduled and (self._waiting or self._running):

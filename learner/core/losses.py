@@ -9,6 +9,7 @@ from torch import Tensor
 
 from learner.core import metrics
 from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.stop_tokens import StopTokens, pooled
 from learner.core.tally import Tally
 from learner.core.token_filter import TokenFilter
 
@@ -108,6 +109,7 @@ class Objective:
     off_policy_threshold: float | None = None
     entropy_coef: float = 0.0
     teacher_weight: float | None = None  # None without a teacher
+    stop_tokens: StopTokens | None = None  # with a teacher, where there is more than one
     token_filter: TokenFilter | None = None  # the sampler's, which narrows all models' log-probs
 
     @property
@@ -133,7 +135,9 @@ class Objective:
         usable = policy_ratio.isfinite() & gap.exp().isfinite()
         advantages = batch["advantages"]
         if self.teacher_weight is not None:
-            tally.add(metrics.TEACHER_KL, behind := teacher_gap(old, batch["teacher_logprobs"]))
+            now = scores.logprobs.detach()
+            own = old + (pooled(now, scores, batch) - now)
+            tally.add(metrics.TEACHER_KL, behind := teacher_gap(own, batch["teacher_logprobs"]))
             usable &= behind.isfinite()
             advantages = advantages - self.teacher_weight * behind.where(usable, 0.0)
         logprobs, old, gap = (x.where(usable, 0.0) for x in (scores.logprobs, old, gap))

@@ -1,6 +1,7 @@
 """A causal language model as a function from a micro-batch to log-probs and entropy."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from env_runners.weights.anatomy import set_text_attention, text_layers
-from learner.core import attention, casting, compiling, packing, recomputing
+from learner.core import attention, casting, compiling, packing, recomputing, stop_tokens
 from learner.core.head import LogitTransform, plain_scores, tiled_scores
 from learner.core.layers import Reading, TextLayer, in_place
 from learner.core.samples import Likelihoods, MicroBatch
@@ -65,6 +66,10 @@ class Policy(nn.Module):
         return self.model.device
 
     @property
+    def vocabulary(self) -> int:
+        return int(self.model.get_input_embeddings().num_embeddings)
+
+    @property
     def packer(self) -> packing.Packer:
         return packing.TREE if self.path.tree else packing.PADDED
 
@@ -82,6 +87,14 @@ class Policy(nn.Module):
     def cast_once(self) -> AbstractContextManager[None]:
         return casting.cast_once(self.model, self.dtype)
 
+    @contextmanager
+    def unfiltered(self) -> Iterator[None]:
+        own, self.token_filter = self.token_filter, None
+        try:
+            yield
+        finally:
+            self.token_filter = own
+
     def _run_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         forward = partial(type(layer).forward, layer)
         if self._reading is not None and layer in self._text_layers:
@@ -95,31 +108,34 @@ class Policy(nn.Module):
         compiles = self.compiles and self.path.whole_layers
         self._reading = reading = Reading(tree and tree.lineage, compiles, batch.get("routes"), {})
         try:
-            logprobs, entropy, _ = self._score(batch)
+            if "stops" in batch:
+                scores = self._score(batch["obs"], *stop_tokens.with_stop_rows(batch))
+                scores = stop_tokens.split_off_stops(scores, batch)
+            else:
+                scores = self._score(batch["obs"], batch["rows"], batch["targets"])
         finally:
             self._reading = None
         # With images or without, all ranks must have gradients for the same parameters.
         vision = (getattr(module, name) for module, name in self.vision_parameters)
         if touched := [
-            p.flatten()[0] for p in vision if p.requires_grad and logprobs.requires_grad
+            p.flatten()[0] for p in vision if p.requires_grad and scores.logprobs.requires_grad
         ]:
-            logprobs = logprobs + 0.0 * torch.stack(touched).sum()
+            scores = scores._replace(logprobs=scores.logprobs + 0.0 * torch.stack(touched).sum())
         if not reading.rerouted:
-            return Likelihoods(logprobs, entropy)
+            return scores
         rerouted = torch.stack([*reading.rerouted.values()]).any(0)
-        return Likelihoods(logprobs, entropy, rerouted[batch["rows"]])
+        return scores._replace(rerouted=rerouted[batch["rows"]])
 
     def as_stranger(self, batch: MicroBatch) -> Likelihoods:
         """Scores another model's samples. It chooses its own experts, and may have fewer ids."""
-        last = self.model.get_input_embeddings().num_embeddings - 1
+        last = self.vocabulary - 1
         obs = batch["obs"] | {"input_ids": batch["obs"]["input_ids"].clamp(max=last)}
         own = {name: value for name, value in batch.items() if name != "routes"}
         own |= {"obs": obs, "targets": batch["targets"].clamp(max=last)}
         scores = self(cast(MicroBatch, own))
         return scores._replace(logprobs=scores.logprobs.where(batch["targets"] <= last, -torch.inf))
 
-    def _score(self, batch: MicroBatch) -> Likelihoods:
-        rows, targets, obs = batch["rows"], batch["targets"], batch["obs"]
+    def _score(self, obs: dict[str, Any], rows: torch.Tensor, targets: torch.Tensor) -> Likelihoods:
         if self.compiles:
             masked = obs["prefix_tree"].with_masks(self.model.config.get_text_config())
             obs = obs | {"prefix_tree": masked}

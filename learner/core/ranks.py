@@ -1,7 +1,7 @@
 """What the ranks of an update do together. None waits for ever when another runs out of memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from learner.core.samples import Sample
 # A rank with less to do must still take part in the others' collectives. This trains nothing.
 FILLER = [Sample.untrained(np.zeros(2, np.int64), first=2)]
 
+T = TypeVar("T")
 Pass = Callable[[list[Sample]], None]  # over one micro-batch
 Part = tuple[int, int]  # of each tensor: a rank's, and how many there are
 WHOLE = (0, 1)
@@ -60,6 +61,14 @@ class Ranks:
 
     def most(self, *numbers: int) -> list[int]:
         return [int(number) for number in self._reduce(numbers, dist.ReduceOp.MAX)]
+
+    def gather(self, own: T) -> list[T]:
+        """Every rank's, on every rank."""
+        if self.host is None:
+            return [own]
+        everyones = [own] * self.host.size()
+        dist.all_gather_object(everyones, own, self.host)
+        return everyones
 
     def each(self, parts: list[list[Sample]], run: Pass) -> None:
         for part in parts or [FILLER]:

@@ -10,7 +10,15 @@ SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
 
 def out_of_memory(error: BaseException) -> bool:
     worded = any(sign in str(error).lower() for sign in SIGNS)
-    return worded or isinstance(error, torch.OutOfMemoryError)
+    return worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+class RanOut(MemoryError):
+    """Of memory, on some rank. All ranks raise it at the same point, so none is left waiting."""
+
+
+class Stuck(MemoryError):
+    """This rank can't make the collectives that the others are waiting in."""
 
 
 class Room:
@@ -18,6 +26,7 @@ class Room:
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = self._planned = max_tokens
+        self.longest_fitted = 0  # the tokens of the longest sample that was tried on its own
 
     def shrink(self, policy: Policy, longest: int, total: int) -> bool:
         """After a failure on samples of so many tokens. False if nothing is left to try."""

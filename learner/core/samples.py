@@ -75,9 +75,12 @@ class MicroBatch(TypedDict):
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
     teacher_logprobs: NotRequired[Tensor]  # [N]
+    stops: NotRequired[Tensor]  # [M] which trained tokens end a reply, where there is a teacher
+    stop_ids: NotRequired[Tensor]  # [K] the tokens that count as stopping
 
 
 class Likelihoods(NamedTuple):
     logprobs: Tensor  # [N]
     entropy: Tensor  # [N]
     rerouted: Tensor | None = None  # [N] whether the model itself would have chosen other experts
+    stopping: Tensor | None = None  # [M] the log-prob of any of `stop_ids`, at each of `stops`

@@ -16,7 +16,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
 from torch.distributed.tensor import DTensor
 
 from learner.core.ranks import FILLER, Pass, Ranks
-from learner.core.room import out_of_memory
+from learner.core.room import Stuck, out_of_memory
 from learner.core.samples import Sample
 
 
@@ -72,7 +72,7 @@ class Shards(Ranks):
             try:
                 run(part)
                 continue
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
                 message = str(error)  # The error itself holds on to the pass's tensors.
@@ -81,7 +81,7 @@ class Shards(Ranks):
 
     def _pay_off(self, passes: int, run: Pass) -> None:
         if not hasattr(FSDPModule, "reset_iter_state"):
-            raise MemoryError("FSDP can go on after a broken pass only from torch 2.13 on.")
+            raise Stuck("FSDP can go on after a broken pass only from torch 2.13 on.")
         for root in self._roots:
             if root._get_fsdp_state()._is_root:  # None until its first pass
                 root.reset_iter_state()
@@ -91,9 +91,9 @@ class Shards(Ranks):
         try:
             for _ in range(passes):
                 run(FILLER)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if out_of_memory(error):  # The others are stuck now, so this mustn't be tried again.
-                raise MemoryError("Even an empty pass ran out of memory.") from error
+                raise Stuck("Even an empty pass ran out of memory.") from error
             raise
 
     def align(self, parameters: Sequence[Tensor]) -> None:

@@ -3,21 +3,24 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle
+from heapq import nlargest
+from itertools import chain, cycle
 from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from learner.core import compiling, metrics
+from learner.core.gaps import Gaps, differences
 from learner.core.losses import teacher_gap
 from learner.core.policy import Policy
 from learner.core.ranks import FILLER, Pass, Ranks, local
-from learner.core.room import Room, out_of_memory
+from learner.core.room import RanOut, Room, Stuck, out_of_memory
 from learner.core.samples import Likelihoods, MicroBatch, Sample
+from learner.core.stop_tokens import StopTokens, pooled
 from learner.core.tally import Tally
 
 T = TypeVar("T")
@@ -31,6 +34,9 @@ class Work(NamedTuple):
     # One for each optimizer step. With more steps than minibatches, those come round again.
     learning_rates: Sequence[float]
     version: int = 0  # of the weights that it starts from
+    check: Callable[[Gaps], None] | None = None  # of all ranks' gaps, before the first step
+    # By runner, what it sampled from this version. None on all ranks, or on none.
+    probes: Mapping[int, Sequence[Sample]] | None = None
 
 
 class Passes(NamedTuple):
@@ -40,10 +46,8 @@ class Passes(NamedTuple):
     train: Callable[[MicroBatch], tuple[Likelihoods, Tensor]]  # the forward pass and its loss
     reference: Callable[[MicroBatch], Likelihoods] | None = None
     teacher: Policy | None = None
-
-
-class _RanOut(Exception):
-    """Of memory, on some rank. All ranks raise it at the same point."""
+    stop_tokens: StopTokens | None = None
+    before_step: Callable[[], None] = lambda: None  # on all ranks, so it may raise on all
 
 
 @dataclass
@@ -59,6 +63,7 @@ class Update:
 
     @compiling.naming_the_remedy()
     def run(self, work: Work) -> None:
+        """A gap, or a sample that can't fit, is found before the first step changes any weight."""
         start, self._packing_s = time.perf_counter(), 0.0
         columns: list[dict[str, Column]] = [{} for _ in work.minibatches]
         for index, (samples, fixed) in enumerate(zip(work.minibatches, columns, strict=True)):
@@ -73,23 +78,74 @@ class Update:
             if index > 0:  # The first one's come with its training pass.
                 fixed["old_logprobs"] = self._fitting(samples, self._score, self.policy)
 
-        steps = cycle(zip(work.minibatches, columns, strict=True))
-        for learning_rate, (samples, fixed) in zip(work.learning_rates, steps, strict=False):
+        probed = {} if work.probes is None else self._score_probes(work.probes)
+        if later := work.minibatches[1:]:
+            self._try_longest(later)
+
+        minibatches = cycle(zip(work.minibatches, columns, strict=True))
+        steps = zip(work.learning_rates, minibatches, strict=False)
+        for step, (rate, (samples, fixed)) in enumerate(steps):
             logprobs, norm = self._fitting(samples, self._gradient, fixed)
             fixed.setdefault("old_logprobs", logprobs)
-            self._step(learning_rate, norm)
+            if step == 0 and work.check is not None:
+                work.check(self._gaps(work, [probed, *(own["old_logprobs"] for own in columns)]))
+            self.passes.before_step()
+            self._step(rate, norm)
         self.tally.note("seconds", time.perf_counter() - start - self._packing_s)
 
     @compiling.naming_the_remedy()
     def compare_with_teacher(self, samples: Sequence[Sample]) -> None:
         """Tallies the KL on samples that aren't trained on."""
         teachers = self._fitting(samples, self._taught, self.passes.teacher)
-        own = self._fitting(samples, self._score, self.policy)
+
+        def student(batch: MicroBatch) -> Likelihoods:
+            scores = self.policy(batch)
+            return scores._replace(logprobs=pooled(scores.logprobs, scores, batch))
+
+        own = self._fitting(samples, self._score, student)
         for key in map(id, samples):
             self.tally.add(metrics.TEACHER_KL, teacher_gap(own[key], teachers[key]))
 
     def _taught(self, samples: Sequence[Sample], teacher: Policy) -> Column:
-        return self._score(samples, teacher.as_stranger, teacher)
+        def scored(batch: MicroBatch) -> Likelihoods:
+            scores, stops = teacher.as_stranger(batch), self.passes.stop_tokens
+            return scores._replace(logprobs=stops.teachers(scores, batch)) if stops else scores
+
+        return self._score(samples, scored, teacher)
+
+    def _score_probes(self, probes: Mapping[int, Sequence[Sample]]) -> Column:
+        samples = [sample for own in probes.values() for sample in own]
+        with self.policy.unfiltered():  # as they were sampled
+            return self._fitting(samples, self._score, self.policy)
+
+    def _gaps(self, work: Work, columns: list[Column]) -> Gaps:
+        logprobs = {key: own for column in columns for key, own in column.items()}
+        batch = [sample for samples in work.minibatches for sample in samples]
+        probes = work.probes or {}
+
+        def measure() -> Gaps:
+            if probed := [sample for own in probes.values() for sample in own]:
+                gaps = differences(probed, logprobs)
+                self.tally.add(metrics.FRESH_GAP, gaps.to(self.policy.device))
+            return Gaps.of(batch, probes, logprobs)
+
+        return Gaps.of_ranks(self.ranks.gather(self.together(measure)))
+
+    def _try_longest(self, later: Sequence[Sequence[Sample]]) -> None:
+        """Finds out now if a later step has a sample that can't fit, if none was yet as long."""
+        longest = nlargest(1, chain(*later), key=lambda sample: len(sample.ids))
+        (length,) = self.ranks.most(sum(len(sample.ids) for sample in longest))
+
+        def trial(part: list[Sample]) -> None:
+            self.policy(self._load(part, {}, self.policy)).logprobs.sum().backward()
+
+        def attempt(samples: Sequence[Sample], policy: Policy) -> None:
+            for _ in range(2):  # The second pass has the first one's gradients beside it.
+                self._each(samples, trial, policy)
+
+        if length > self.room.longest_fitted:
+            self._fitting(longest, attempt, self.policy)
+            self.room.longest_fitted = length
 
     @torch.no_grad()
     def _score(
@@ -127,9 +183,9 @@ class Update:
             return math.inf if read.non_finite else read.total
 
         self._each(samples, train, self.policy)
-        self._together(partial(self.ranks.align, list(self.policy.parameters())))
+        self.together(partial(self.ranks.align, list(self.policy.parameters())))
         self.ranks.add_up(self._gradients())
-        return logprobs, self.ranks.norm(self._together(squares))
+        return logprobs, self.ranks.norm(self.together(squares))
 
     def _step(self, learning_rate: float, norm: float) -> None:
         """Allocates nothing, since it can't be taken back. All ranks skip it together."""
@@ -153,28 +209,31 @@ class Update:
             with policy.cast_once():
                 self.ranks.each(parts, run)
 
-        self._together(all_parts)
+        self.together(all_parts)
 
     def _load(self, part: list[Sample], fixed: dict[str, Column], policy: Policy) -> MicroBatch:
         began = time.perf_counter()
-        batch = self.passes.place(policy.packer.pack(part, policy.device))
+        batch = policy.packer.pack(part, policy.device)
+        if stops := self.passes.stop_tokens:
+            stops.mark(batch, policy is self.passes.teacher, policy.vocabulary)
+        batch = self.passes.place(batch)
         for name, column in fixed.items():
             own = [batch["weights"]] if part is FILLER else [column[id(sample)] for sample in part]
             cast(dict, batch)[name] = torch.cat(own)
         self._packing_s += time.perf_counter() - began
         return batch
 
-    def _together(self, action: Callable[[], T]) -> T:
+    def together(self, action: Callable[[], T]) -> T:
         """Goes on only if no rank ran out of memory in `action`."""
         message = None
         try:
             result = action()
-        except RuntimeError as error:
-            if not out_of_memory(error):
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, Stuck) or not out_of_memory(error):
                 raise
             message = str(error)  # The error itself holds on to the pass's tensors.
         if any(self.ranks.most(message is not None)):
-            raise _RanOut(message or "Another learner ran out of memory.")
+            raise RanOut(message or "Another learner ran out of memory.")
         return result
 
     def _fitting(self, samples: Sequence[Sample], attempt: Callable[..., T], argument: object) -> T:
@@ -185,12 +244,10 @@ class Update:
             try:
                 with self.tally.unless_it_fails():
                     return attempt(samples, argument)
-            except _RanOut as error:
+            except RanOut as error:
                 longest, total = self.ranks.most(max(lengths, default=0), sum(lengths))
                 if not self.room.shrink(self.policy, longest, total):
-                    raise MemoryError(
-                        f"A sample of {longest} tokens doesn't fit. {error}"
-                    ) from None
+                    raise RanOut(f"A sample of {longest} tokens doesn't fit. {error}") from None
             gc.collect()
             if self.ranks.first:
                 self.tally.note("retry_tokens", self.room.max_tokens)

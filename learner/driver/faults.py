@@ -10,6 +10,7 @@ from typing import NoReturn
 from ray.exceptions import RayTaskError
 
 from learner.core.compiling import KernelError
+from learner.core.gaps import GapError
 from learner.core.room import out_of_memory
 from learner.monitoring.logs import logger
 from rewards.errors import InputError
@@ -43,12 +44,12 @@ def unwrap(error: BaseException) -> BaseException:
 
 
 def raise_if_final(error: BaseException, role: str) -> None:
-    """Bad input, a failing kernel and too little memory would only come back."""
+    """Bad input, a failing kernel, a log-prob gap and too little memory would only come back."""
     cause = unwrap(error)
     # The last is how Ray says that it killed an actor.
-    if isinstance(cause, MemoryError) or out_of_memory(cause) or "low on memory" in str(cause):
+    if out_of_memory(cause) or "low on memory" in str(cause):
         raise MemoryError(f"A {role} ran out of memory. {OUT_OF_MEMORY[role]}") from cause
-    if isinstance(cause, InputError | KernelError):
+    if isinstance(cause, InputError | KernelError | GapError):
         raise cause
 
 

@@ -1,6 +1,6 @@
 """The driver's side of the learners."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
@@ -10,9 +10,12 @@ from ray.exceptions import RayError
 from ray.rllib.core import COMPONENT_LEARNER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
+from env_runners.records import TokenPath
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
+from learner.core.gaps import GapError, Gaps
 from learner.core.metrics import TEACHER_KL
+from learner.core.room import RanOut
 from learner.core.tally import Summary, add_up
 from learner.driver.cluster import Reservation
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
@@ -20,7 +23,7 @@ from learner.driver.sampler import POLL_S
 from learner.models import tensor_streams
 from learner.monitoring.logs import activity
 from learner.records import LearnerSpec, Order
-from learner.worker.learner import TALLIES, GRPOLearner
+from learner.worker.learner import TALLIES, GRPOLearner, LossError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,7 +88,8 @@ class GRPOLearnerGroup(LearnerGroup):
                     meanwhile()
                 return ray.get(answers)
             except Exception as error:
-                if len(self) > 1:
+                # All ranks raise these together, and can still write a checkpoint.
+                if len(self) > 1 and not isinstance(unwrap(error), GapError | LossError | RanOut):
                     self.shutdown()  # The other ranks are stuck in a collective.
                 self._fail(error)
 
@@ -98,11 +102,16 @@ class GRPOLearnerGroup(LearnerGroup):
             raise GroupsLost(f"sampled groups were lost: {failure}")
 
     def update(
-        self, meanwhile: Callable[[], None] = lambda: None
+        self,
+        check: Callable[[Gaps], None],
+        probes: Mapping[int, Sequence[TokenPath]],
+        meanwhile: Callable[[], None],
     ) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
         """On what was received. All ranks' tallies together, and all else that each logged."""
         activity.info("updating")
-        logged = self._begin(GRPOLearner.update_received, self._alike(), {}, meanwhile)()
+        ranks, pairs = max(1, len(self)), list(probes.items())
+        each = [(check, dict(pairs[rank::ranks]) if pairs else None) for rank in range(ranks)]
+        logged = self._begin(GRPOLearner.update_received, each, {}, meanwhile)()
         return add_up(own.pop(TALLIES) for own in logged), logged
 
     def teacher_kl(self) -> dict[str, float]:
@@ -126,7 +135,9 @@ class GRPOLearnerGroup(LearnerGroup):
         return self._stream(lambda own: select(own.own_module.model, dtype, disk_names), broadcast)
 
     def adapter(self, broadcast: bool = False) -> Iterator[Any]:
-        return self._stream(lambda own: tensor_streams.adapter(own.own_module.model), broadcast)
+        """Rounded as the learners compute with it, since an engine may hold it in fp32."""
+        select, dtype = tensor_streams.adapter, self.info.dtype
+        return self._stream(lambda own: select(own.own_module.model, dtype), broadcast)
 
     def merged(self) -> Iterator[Any]:
         select = tensor_streams.merged

@@ -14,7 +14,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from env_runners.engines.base import Engine
 from env_runners.outlines import Report
-from env_runners.records import Lot
+from env_runners.records import Lot, TokenPath
 from env_runners.runner import EngineInfo, GRPOEnvRunner, RunnerSpec
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
@@ -51,6 +51,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         self.lost: dict[int, str] = {}  # and why
         self.starting: dict[int, float] = {}  # and by when
         self.idle: set[int] = set()
+        self.probes: dict[int, list[TokenPath]] = {}  # what each sampled from its latest weights
         self._open: dict[int, _Question] = {}  # at most one for each runner
         self._answered: SimpleQueue[tuple[int, Future[Any]]] = SimpleQueue()
         role = reservation.placement.runners
@@ -128,6 +129,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         self.starting.pop(slot, None)
         self._open.pop(slot, None)
         self.idle.discard(slot)
+        self.probes.pop(slot, None)
 
     def _fail(self, slot: int, error: Exception) -> None:
         if slot not in self.starting:  # A runner that raised a final error is still of use.
@@ -228,9 +230,9 @@ class GRPORunnerGroup(EnvRunnerGroup):
         return answers
 
     def on_engines(
-        self, slots: Iterable[int], method: Callable[[Any, *Ts], None], *args: *Ts
-    ) -> None:
-        self.call(GRPOEnvRunner.on_engine, dict.fromkeys(slots, (method, *args)))
+        self, slots: Iterable[int], method: Callable[[Any, *Ts], T], *args: *Ts
+    ) -> dict[int, T]:
+        return self.call(GRPOEnvRunner.on_engine, dict.fromkeys(slots, (method, *args)))
 
     def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
         """Engines pause at the first call, and sample again only once the last has gone through."""
@@ -241,7 +243,8 @@ class GRPORunnerGroup(EnvRunnerGroup):
             elif isinstance(chunk, Chunk):
                 chunk = ray.put(chunk)
             self.on_engines(slots, Engine.take_weights, chunk, not index)
-        self.on_engines(slots, Engine.finish_weights, version)
+        answers = self.on_engines(slots, Engine.finish_weights, version)
+        self.probes |= {slot: probe for slot, probe in answers.items() if probe}
 
     sync_weights = sync_env_runner_states = refusal("the driver sends weights after each update")
 

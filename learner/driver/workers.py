@@ -15,7 +15,6 @@ from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
 from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
-from learner.core.metrics import report
 from learner.core.tally import Summary
 from learner.driver import cluster, placing
 from learner.driver.faults import Failures, Interrupted, LearnerLost
@@ -23,7 +22,7 @@ from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.driver.sampler import POLL_S, Sampler
 from learner.models import lora
-from learner.monitoring.logprob_gap import check_gap
+from learner.monitoring.logprob_gap import GapCheck
 from learner.monitoring.logs import logger
 from learner.plan import specs
 from learner.plan.budget import budget
@@ -118,9 +117,9 @@ class Workers:
 
     def update(self) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
         """Trains on what the learners have received. Returns their tallies and other metrics."""
-        tallies, logged = self.learners.update(self.meanwhile)
-        check_gap(report(tallies, 1), self._plan.settings, self.precision)
-        return tallies, logged
+        check = GapCheck.of(self._plan.settings, self.precision)
+        probes, self.runners.probes = self.runners.probes, {}
+        return self.learners.update(check, probes, self.meanwhile)
 
     def yield_gpus(self) -> None:
         """Before the learners need theirs. The next weights wake the engines."""

@@ -29,7 +29,10 @@ def inspect_teacher(
             f"{ours[first]!r} in model_id, and {len(odd):,} ids differ in all. Choose a teacher of "
             "the same family."
         )
-    lacking = sorted(ours.keys() - theirs - {student.chat.tokenizer.pad_token_id})
+    # Any of the teacher's stop tokens stands for the student's.
+    lacking = sorted(
+        ours.keys() - theirs - {student.chat.tokenizer.pad_token_id} - student.chat.eos_ids
+    )
     names = ", ".join(repr(ours[number]) for number in lacking[:5])
     warning = (
         f"The teacher lacks {len(lacking)} of the model's tokens, and will punish them: {names}."

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from env_runners.engines.base import EngineSpec
 from env_runners.runner import EngineInfo, RunnerSpec
+from learner.core.stop_tokens import StopTokens
 from learner.core.token_filter import TokenFilter
 from learner.plan.budget import Budget
 from learner.plan.placement import Placement
@@ -13,6 +14,8 @@ from learner.settings.validation import USER_OBJECTS
 
 
 def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
+    # Stale samples can't be checked, and one runner's gap would be lost in the mean over many.
+    probes = plan.trains and (plan.settings.max_staleness > 0 or placement.runners.actors > 1)
     engine = EngineSpec(
         plan.model.spec,
         plan.model.chat,
@@ -24,11 +27,19 @@ def runner_spec(plan: Plan, placement: Placement, budget: Budget) -> RunnerSpec:
         cache_tokens=budget.cache_tokens,
         args=plan.settings.engine_args,
         images=plan.has_images,
+        probe_temperature=plan.settings.temperature if probes else None,
         in_driver=not placement.runners.actors,
     )
     return RunnerSpec(
         engine, {name: part.rules for name, part in plan.parts.items()}, placement.runners.threads
     )
+
+
+def _stop_tokens(plan: Plan) -> StopTokens | None:
+    if plan.teacher is None:
+        return None
+    stops = StopTokens(plan.model.chat.eos_ids, plan.teacher.chat.eos_ids)
+    return stops if stops.student and len(stops.student | stops.teacher) > 1 else None
 
 
 def learner_spec(
@@ -40,7 +51,7 @@ def learner_spec(
     return LearnerSpec(
         plan.settings.model_copy(update=dict.fromkeys(USER_OBJECTS)),
         plan.model.spec,
-        replace(plan.recipe.objective, token_filter=token_filter),
+        replace(plan.recipe.objective, token_filter=token_filter, stop_tokens=_stop_tokens(plan)),
         pictured=plan.model.pictured_prompts() if plan.has_images else (),
         sharded=budget.sharded,
         max_tokens=budget.max_tokens,

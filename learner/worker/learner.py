@@ -1,6 +1,8 @@
 """The RLlib Learner: one rank of the update."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,14 +18,16 @@ from ray.train._internal.utils import get_address_and_port
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
 from env_runners.chatter import hushed
+from env_runners.records import TokenPath
 from env_runners.weights import nccl
 from env_runners.weights.chunks import Chunk, chunked
 from env_runners.weights.staging import downloaded
 from learner.core.adam import Adam
 from learner.core.device import to_device
+from learner.core.gaps import Gaps
 from learner.core.ranks import Ranks
 from learner.core.room import Room
-from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.shards import Shards
 from learner.core.tally import Summary, Tally
 from learner.core.update import Passes, Update, Work
@@ -35,8 +39,18 @@ from learner.worker.module import GRPOModule
 from learner.worker.orders import work_of
 from learner.worker.parking import Parking
 from learner.worker.saving import Saver
+from rewards.errors import InputError
 
 TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
+
+
+class LossError(InputError):
+    """The user's own loss failed on some rank. All ranks raise it at the same point."""
+
+
+def _probe_sample(path: TokenPath) -> Sample:
+    blank = Sample.untrained(path.ids, path.sampled[0])
+    return replace(blank, sampler_logprobs=path.logprobs, routes=path.routes)
 
 
 class GRPOLearner(TorchLearner):
@@ -92,8 +106,15 @@ class GRPOLearner(TorchLearner):
             return str(error)
         return None
 
-    def update_received(self) -> dict[str, Any]:
-        return self.update(self._received.pop())
+    def update_received(
+        self, check: Callable[[Gaps], None], probes: Mapping[int, Sequence[TokenPath]] | None
+    ) -> dict[str, Any]:
+        work = self._received.pop()._replace(check=check)
+        if probes is not None:
+            work = work._replace(
+                probes={s: [*map(_probe_sample, own)] for s, own in probes.items()}
+            )
+        return self.update(work)
 
     def update(self, work: Work) -> dict[str, Any]:
         """RLlib's own would step once for each slice of rows, and can't accumulate gradients."""
@@ -102,27 +123,32 @@ class GRPOLearner(TorchLearner):
             self._version = work.version + 1
 
         self._version, self._tally = work.version, Tally()
+        self._loss_error: InputError | None = None
         self.before_gradient_based_update(timesteps={})
-        self.optimizer.come()
-        self._parking.come()
-        with self.optimizer.register_step_pre_hook(advance):
-            self._assemble(self._tally).run(work)
+        update = self._assemble(self._tally)
+        with self._leaving_room(), self.optimizer.register_step_pre_hook(advance):
+            update.together(self.optimizer.come)
+            update.together(self._parking.come)
+            update.run(work)
         advance()  # even if every step was skipped
         self.after_gradient_based_update(timesteps={})
-        self._make_room()
         # Sums and counts, since RLlib's means weigh all ranks alike and hide NaNs.
         return self.metrics.reduce() | {TALLIES: self._tally.summaries()}
 
     def compare_with_teacher(self) -> dict[str, Summary]:
-        self._parking.come()
-        self._assemble(tally := Tally()).compare_with_teacher(self._received.pop().minibatches[0])
-        self._make_room()
+        update = self._assemble(tally := Tally())
+        with self._leaving_room():
+            update.together(self._parking.come)
+            update.compare_with_teacher(self._received.pop().minibatches[0])
         return tally.summaries()
 
     def _assemble(self, tally: Tally) -> Update:
         module, keys = self.own_module, self.spec.settings
         reference = module.reference if keys.beta else None
-        passes = Passes(self._place, self._train, reference, module.teacher)
+        stops = self.spec.objective.stop_tokens
+        passes = Passes(
+            self._place, self._train, reference, module.teacher, stops, self._raise_loss_error
+        )
         limits = self._room, keys.grad_clip
         return Update(module.policy, self.optimizer, passes, tally, *limits, self.ranks)
 
@@ -151,7 +177,25 @@ class GRPOLearner(TorchLearner):
     def compute_loss_for_module(
         self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: Likelihoods
     ) -> torch.Tensor:
-        return self.spec.objective(fwd_out, batch, self._tally)
+        try:
+            return self.spec.objective(fwd_out, batch, self._tally)
+        except InputError as error:  # The pass goes on, or other ranks would wait in it for ever.
+            self._loss_error = self._loss_error or error
+            return 0.0 * fwd_out.logprobs.sum()
+
+    def _raise_loss_error(self) -> None:
+        own, self._loss_error = self._loss_error, None
+        for message in filter(None, self.ranks.gather(own and str(own))):
+            raise LossError(message) from own
+
+    @contextmanager
+    def _leaving_room(self) -> Iterator[None]:
+        """Also after an error, since a checkpoint or another try may follow."""
+        try:
+            yield
+        finally:
+            self.optimizer.zero_grad()
+            self._make_room()
 
     def _make_room(self) -> None:
         """For an engine on the same GPU."""

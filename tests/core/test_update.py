@@ -16,8 +16,8 @@ from tests import tiny
 UNCORRECTED = Objective(sampler_cap=None)
 
 
-def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_clip=None):
-    policy = Policy(copy.deepcopy(model))
+def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_clip=None, **options):
+    policy = Policy(copy.deepcopy(model), **options)
     policy.use(path)
     recorder = tiny.Recorder(policy)
     report = tiny.run_update(
@@ -46,6 +46,14 @@ def test_the_loss_is_a_token_mean_under_any_split(path, max_tokens):
     assert report["loss"] == pytest.approx(0.5)
     assert report["learner/microbatches"] == (2 if max_tokens == 1 else 1)
     assert tiny.relative_error(actual, tiny.gradient(model)) < 1e-5
+
+
+def test_in_bf16_many_micro_batches_round_no_worse_than_one():
+    model, samples = tiny.tiny_model(), tiny.random_samples(0, groups=8)
+    samples = tiny.weighed(samples, LOSSES["dapo"], 64)
+    exact, _ = gradient_of(model, samples, FAST, 10_000)
+    many, one = (gradient_of(model, samples, FAST, n, dtype=torch.bfloat16)[0] for n in (1, 10_000))
+    assert tiny.relative_error(many, exact) < 1.2 * tiny.relative_error(one, exact) < 0.05
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -17,10 +17,11 @@ from learner.plan.memory import Footprint
 from learner.plan.plan import Plan
 from rewards.errors import InputError
 from tests import tiny
-from tests.folders import save_tiny_model, tiny_tokenizer
+from tests.folders import END, EOS, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, ROWS, tiny_config, weights
 
 ALONE = {"rewards": [], "num_generations": 1, "prompts_per_iteration": 10, "reward_workers": 2}
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 
 
 def save_teacher(folder, architecture="qwen3", **overrides):
@@ -96,6 +97,49 @@ def test_a_teacher_adds_to_the_rewards_and_changes_nothing_when_it_agrees(
     alone, _ = gradient(teacher_model_id=teacher, rewards=[])
     both, _ = gradient(teacher_model_id=teacher, teacher_weight=0.25)
     assert tiny.relative_error(both, plain + 0.25 * alone) < 1e-4
+
+
+def test_in_bf16_a_model_that_teaches_itself_has_nothing_to_learn(build, model_folder):
+    result = build(teacher_model_id=model_folder, precision="bf16", **ALONE).train()
+    assert result["teacher_kl"] == result["grad_norm"] == 0
+
+
+def save_stopper(folder, token, stops):
+    """It often samples `token`. Two of these differ in nothing else."""
+    save_tiny_model(folder, template=PLAIN_TEMPLATE, tie_word_embeddings=False)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.model.embed_tokens.weight.data[:, 0] = 100
+    head, scale = model.lm_head.weight.data, model.config.hidden_size**-0.5
+    head[[EOS, END]] = head[:, 0] = 0
+    head[[EOS, END], 0] = -10 * scale
+    head[token, 0] = 6 * scale
+    model.generation_config.eos_token_id = stops
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("stops", "keys"),
+    [
+        ([EOS], {}),
+        ([EOS, END], {"minibatch_size": 5, "lr": 1e-9}),
+        ([EOS], {"precision": "bf16", "top_p": 0.9, "share_prefixes": False}),
+    ],
+    ids=["its own", "both", "bf16 under top_p"],
+)
+def test_stopping_is_not_punished_for_the_choice_of_token(build, tmp_path, stops, keys):
+    student = save_stopper(tmp_path / "student", EOS, stops)
+    teacher = save_stopper(tmp_path / "teacher", END, [EOS, END])
+    algorithm = build(model_id=student, teacher_model_id=teacher, eval_dataset=ROWS, **ALONE | keys)
+    held_out, result = algorithm.evaluate(), algorithm.train()
+    assert result["completions/clipped_ratio"] < 0.5
+    assert (held_out["teacher_kl"], result["teacher_kl"]) == pytest.approx((0, 0), abs=1e-3)
+
+
+def test_a_student_is_not_taught_a_stop_token_that_does_not_stop_it(build, tmp_path):
+    student = save_stopper(tmp_path / "student", END, [EOS])
+    teacher = save_stopper(tmp_path / "teacher", END, [EOS, END])
+    assert build(model_id=student, teacher_model_id=teacher, **ALONE).train()["teacher_kl"] > 2
 
 
 def test_engines_that_share_a_gpu_wake_again_after_the_teacher_has_evaluated(build, teacher):

@@ -8,7 +8,7 @@ from learner.core.room import Room
 from learner.core.update import Work
 from learner.worker.learner import GRPOLearner
 from tests import runs, tiny
-from tests.runs import weights
+from tests.runs import assert_equal, weights
 
 GRADIENT_KEYS = ("loss", "entropy", "kl", "grad_norm")
 
@@ -105,3 +105,53 @@ def test_micro_batches_shrink_then_layers_are_recomputed_and_the_run_says_so(bui
     assert sum("ran out of memory" in line and "recomputed" in line for line in said()) == 1
     torch.testing.assert_close(weights(algorithm), weights(unbroken), rtol=0, atol=1e-4)
     assert algorithm.train()["learner/out_of_memory"] == 0
+
+
+def test_a_sample_that_cannot_fit_in_a_later_step_is_found_before_the_first(build):
+    def cramped(policy, arguments):
+        if torch.is_grad_enabled() and arguments[0]["obs"]["input_ids"].numel() > 50:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    algorithm = build()
+    algorithm.get_module().policy.register_forward_pre_hook(cramped)
+    before = weights(algorithm, "state")
+    steps = [[tiny.sample(range(length), advantage=1.0, weight=1.0)] for length in (20, 30, 60)]
+    with pytest.raises(MemoryError, match="Lower max_prompt_length"):
+        runs.update(algorithm.learner_group, [Work(steps, [1e-3] * 3)])
+    assert_equal(weights(algorithm, "state"), before)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("parallelism", ["fsdp", pytest.param("ddp", marks=pytest.mark.thorough)])
+def test_two_learners_that_stop_the_run_save_its_last_good_iteration(build, tmp_path, parallelism):
+    trouble = tmp_path / "trouble"
+    trouble.write_text("")
+
+    class Troubled(GRPOLearner):
+        def _train(self, batch):
+            if self._learner_index and len(batch["targets"]) and trouble.read_text() == "memory":
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super()._train(batch)
+
+    def loss(ratio, advantages):
+        if trouble.read_text() == "loss" and torch.distributed.get_rank():
+            raise KeyError("a bug")
+        return -ratio * advantages
+
+    keys = {"output_dir": tmp_path / "run", "loss_type": loss}
+    algorithm = build(learner_class=Troubled, num_learners=2, parallelism=parallelism, **keys)
+    stops = {"gap": "log-probs differ", "loss": "a bug", "memory": "ran out of memory"}
+    for iteration, (cause, message) in enumerate(stops.items(), 1):
+        assert algorithm.train()["training_iteration"] == iteration
+        good = weights(algorithm, "state")
+        trouble.write_text(cause)
+        if cause == "gap":
+            algorithm.env_runner.engine.model.model.norm.weight.data.mul_(2)
+        with pytest.raises(Exception, match=message):
+            algorithm.train()
+        trouble.write_text("")
+        assert (tmp_path / "run" / "checkpoints" / f"{iteration:06}").exists()
+    algorithm.stop()
+    resumed = build(**keys)
+    assert resumed.iteration == 3
+    assert_equal(weights(resumed, "state"), good)

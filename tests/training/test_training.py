@@ -46,6 +46,17 @@ def test_sampler_and_learner_agree_after_large_updates(build, engine_name, keys)
     assert max((weights(algorithm)[name] - before[name]).abs().max() for name in before) > 0.02
 
 
+@pytest.mark.parametrize("keys", [{}, {"lora_rank": 4}], ids=["full", "lora"])
+def test_in_bf16_the_engine_holds_the_master_weights_rounded_to_nearest(build, keys):
+    algorithm = build(precision="bf16", **keys)
+    algorithm.train()
+    masters = algorithm.get_module().model.state_dict()
+    rounded = {name: tensor.bfloat16() for name, tensor in masters.items()}
+    assert not all(torch.equal(rounded[name].float(), masters[name].float()) for name in masters)
+    held = algorithm.env_runner.engine.model.state_dict()
+    torch.testing.assert_close(held, rounded, rtol=0, atol=0, check_dtype=False)
+
+
 def test_runs_in_one_process_may_ask_for_different_threads(build, engine_name):
     for threads in (2, 1):
         algorithm = build(engine=engine_name, num_cpus_per_env_runner=threads)
@@ -217,8 +228,11 @@ def test_several_optimizer_steps_move_the_ratio_and_use_the_optimizers_keys(buil
     assert settings == [(0.1, (0.9, 0.9)), (0.0, (0.9, 0.9))]
 
 
-def test_kl_starts_at_zero_and_grows(build):
-    algorithm = build(beta=0.1, lr=1e-2)
+@pytest.mark.parametrize(
+    "keys", [{}, {"precision": "bf16"}, {"precision": "bf16", "lora_rank": 4}], ids=str
+)
+def test_kl_starts_at_zero_and_grows(build, keys):
+    algorithm = build(beta=0.1, lr=1e-2, **keys)
     first, second = algorithm.train()["kl"], algorithm.train()["kl"]
     assert first == pytest.approx(0, abs=1e-9)
     assert second > 1e-3

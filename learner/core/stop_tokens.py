@@ -1,0 +1,51 @@
+"""Compares a student and a teacher on whether they stop, whichever token each stops with."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from learner.core.samples import Likelihoods, MicroBatch
+
+
+class StopTokens(NamedTuple):
+    """The ids that end each model's reply."""
+
+    student: frozenset[int]
+    teacher: frozenset[int]
+
+    def mark(self, batch: MicroBatch, for_teacher: bool, vocabulary: int) -> None:
+        """Has a model also say how likely it is to stop, wherever the student did."""
+        ids = self.student | self.teacher if for_teacher else self.student
+        own = torch.tensor(sorted(self.student), dtype=torch.int64)
+        batch["stops"] = torch.isin(batch["targets"], own).nonzero()[:, 0]
+        batch["stop_ids"] = own.new_tensor(sorted(token for token in ids if token < vocabulary))
+
+    def teachers(self, scores: Likelihoods, batch: MicroBatch) -> Tensor:
+        """Its own stop tokens count as stopping, so the student mustn't write one and go on."""
+        logprobs = pooled(scores.logprobs, scores, batch)
+        for token in self.teacher - self.student:
+            logprobs = logprobs.masked_fill(batch["targets"] == token, -torch.inf)
+        return logprobs
+
+
+def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor]:
+    """The batch's rows and targets, followed by each stop's row with every stop token."""
+    stops, ids = batch["stops"], batch["stop_ids"]
+    rows = batch["rows"][stops, None].expand(-1, len(ids)).flatten()
+    return torch.cat([batch["rows"], rows]), torch.cat([batch["targets"], ids.repeat(len(stops))])
+
+
+def split_off_stops(scores: Likelihoods, batch: MicroBatch) -> Likelihoods:
+    """From the scores of `with_stop_rows`."""
+    count, shape = len(batch["targets"]), (len(batch["stops"]), len(batch["stop_ids"]))
+    # A filter keeps whichever token is scored, so together they may come to more than 1.
+    stopping = scores.logprobs[count:].detach().view(shape).logsumexp(1).clamp(max=0.0)
+    return Likelihoods(scores.logprobs[:count], scores.entropy[:count], stopping=stopping)
+
+
+def pooled(logprobs: Tensor, scores: Likelihoods, batch: MicroBatch) -> Tensor:
+    """`logprobs`, with that of stopping in the place of each stop token's."""
+    if scores.stopping is None:
+        return logprobs
+    return logprobs.index_put((batch["stops"],), scores.stopping)
