@@ -137,13 +137,15 @@ def test_a_function_gets_the_keywords_that_it_names_and_no_new_ones_otherwise(bu
         build(advantage_fn=lambda rewards, length: rewards)
 
 
-def test_an_advantage_function_gets_its_own_copy_of_each_row(build):
-    def popping(rewards, rows):
-        assert [row["numbers"].pop() for row in rows] == [2, 2]
+def test_an_advantage_function_gets_its_own_copy_of_each_row(build, tmp_path):
+    def scribbling(rewards, rows):
+        for row in rows:
+            row["prompt"][0]["content"] = "Changed"
         return rewards
 
-    algorithm = build(advantage_fn=popping, dataset=[{"question": "?", "numbers": [7, 2]}])
-    assert [algorithm.train()["training_iteration"] for _ in range(2)] == [1, 2]
+    data = [{"prompt": [{"role": "user", "content": "Hi"}]}]
+    build(advantage_fn=scribbling, dataset=data, output_dir=tmp_path).train()
+    assert [group["prompt"] for group in rollouts(tmp_path)[0]] == [data[0]["prompt"]] * 2
 
 
 def test_a_failed_episode_is_its_groups_worst_under_gdpo_too(build, tmp_path):
