@@ -1,6 +1,8 @@
 """A dataset as a gymnasium env, and how any env is run beside the event loop."""
 
 import asyncio
+import ctypes
+import os
 import queue
 import threading
 import time
@@ -10,6 +12,10 @@ from typing import Any
 
 import gymnasium as gym
 
+from env_runners.episodes import generators
+from env_runners.episodes.clocks import OwnTime, interpreter_clock, tick_for
+from env_runners.episodes.process_tree import descendants, kill, started_by, thread_folder
+from env_runners.records import Task
 from rewards.user_code.loading import user_traceback
 
 TURN = "turn"  # the reset option under which Cohort's own envs find the row's prompt and images
@@ -36,6 +42,11 @@ class PromptEnv(gym.Env[Any, str]):
         return "", None, True, False, {}
 
 
+def shared_seed(task: Task) -> int:
+    """The seed that a group's envs or agents get. Many hand it to libraries that take 32 bits."""
+    return task.seed % 2**31
+
+
 class EnvFailure(Exception):
     """An env raised or hung."""
 
@@ -43,27 +54,44 @@ class EnvFailure(Exception):
 class EnvThread:
     """One episode's env. All its calls run in one thread, which a hung call can't keep alive.
 
-    Without a time limit they run on the event loop itself, which is for envs that do no work.
+    That thread has global generators of its own, which start from `seed`. Without a time limit the
+    calls run on the event loop itself, which is for envs that do no work.
     """
 
-    def __init__(self, make_env: Callable[[], gym.Env], timeout_s: float | None) -> None:
-        self._make_env, self._timeout_s = make_env, timeout_s
+    def __init__(
+        self, make_env: Callable[[], gym.Env], timeout_s: float | None, seed: int = 0
+    ) -> None:
+        self._make_env, self._timeout_s, self._seed = make_env, timeout_s, seed
         self._env: gym.Env | None = None
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
             queue.SimpleQueue()
         )
-        self._hung = False
-        self.due = 0.0  # when the call that is now open will time out
+        self._earlier: list[int] = []  # processes that it had started before the latest call
+        self.due = 0.0  # when the call that is now open will time out, at the earliest
         if timeout_s is not None:
-            threading.Thread(target=self._serve, name="env", daemon=True).start()
+            generators.route_globals()
+            self._thread = self._start(self._serve)
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        def with_own_generators() -> None:
+            generators.use_own(self._seed)
+            with generators.TorchDraws():
+                work()
+
+        thread = threading.Thread(target=with_own_generators, name="env", daemon=True)
+        thread.start()
+        return thread
 
     def _serve(self) -> None:
         while (call := self._calls.get()) is not None:
             future, function = call
+            self._earlier = started_by(thread_folder(threading.get_native_id()))
             try:
-                future.set_result(function())
+                result = function()
             except BaseException as error:
                 future.set_exception(EnvFailure(f"raised:\n{user_traceback(error)}"))
+            else:
+                future.set_result(result)
         self._close()
 
     async def run(self, function: Callable[[gym.Env], Any]) -> Any:
@@ -76,21 +104,45 @@ class EnvThread:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         self._calls.put((future, call))
-        waiter = asyncio.wrap_future(future)
-        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self.due = time.monotonic() + self._timeout_s
-        await asyncio.wait([waiter], timeout=self._timeout_s)
+        # Shielded, so that a call which hangs is stopped even if its episode has been cancelled.
+        in_time = await asyncio.shield(self._in_time(future, self._timeout_s))
         self.due = 0.0
-        # A long decoding step can hold the loop past the limit, so ask the call itself.
-        if not future.done():
-            self._hung = True
+        if not in_time:
             raise EnvFailure(f"didn't answer within env_timeout_s ({self._timeout_s:g} s).")
         return future.result()
 
+    async def _in_time(self, future: Future[Any], limit: float) -> bool:
+        """Waits for a call, and stops it once it has taken `limit` seconds of its own."""
+        waiter = asyncio.wrap_future(future)
+        waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
+        tick, charged = tick_for(limit), 0.0
+        taken: OwnTime | None = None  # Most calls are over before it is needed.
+        while taken is None or taken.seconds <= limit:
+            self.due = time.monotonic() + limit + tick
+            await asyncio.wait([waiter], timeout=tick)
+            if future.done():  # The waiter lags behind while a decoding step holds the loop.
+                return True
+            now = interpreter_clock.now()
+            if taken is None:
+                taken, charged = OwnTime(os.getpid(), self._thread.native_id), now
+            elif now - charged > tick / 2:
+                taken.advance(now - charged)
+                charged = now
+        self._abandon(taken.computed)
+        return False
+
+    def _abandon(self, computes: bool) -> None:
+        """Ends a hung call as far as a thread can be ended, with the processes that it started."""
+        started = descendants([thread_folder(self._thread.native_id or 0)], self._earlier)
+        if computes:  # A loop in Python would go on for ever, and slow all other threads.
+            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+            raise_in(ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit))
+        for pid in started:
+            kill(pid)
+        self._start(self._close)  # which may free a call that waits
+
     def close(self) -> None:
         self._calls.put(None)
-        if self._hung:  # Closing is also the one thing that may free it.
-            threading.Thread(target=self._close, daemon=True).start()
 
     def _close(self) -> None:
         env, self._env = self._env, None

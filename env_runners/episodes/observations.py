@@ -1,6 +1,7 @@
 """Whatever an env observes, as a turn of a chat."""
 
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ def to_turn(observation: Any) -> Turn:
         observation = [observation]
     if not (isinstance(observation, list) and observation and all(map(is_message, observation))):
         observation = [{"role": "user", "content": list(_parts(observation))}]
+    else:
+        observation = deepcopy(observation)  # An env may go on to change its messages.
     if all(isinstance(message.get("content"), str) for message in observation):
         return Turn(observation)  # even if empty, as a tool's result may be
     content, images = clean_prompt(observation, null_padded=False, loose=[])

@@ -14,6 +14,7 @@ import gymnasium as gym
 
 from env_runners.episodes.calls import Call, CallReader, Schemas, as_tool_call
 from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.generators import TorchDraws
 from env_runners.episodes.infos import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
 from env_runners.episodes.observations import as_content, is_message
 from env_runners.prompts.row import Message
@@ -25,7 +26,12 @@ _starting = threading.Lock()  # or the first episodes would each make a loop
 def _tool_loop() -> asyncio.AbstractEventLoop:
     """One for good, since an async client stays bound to the first loop that it is used on."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
+
+    def run() -> None:
+        with TorchDraws():
+            loop.run_forever()
+
+    threading.Thread(target=run, name="tools", daemon=True).start()
     return loop
 
 

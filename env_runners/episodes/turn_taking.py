@@ -1,6 +1,7 @@
 """The episode loop: the model and an env take turns."""
 
 import math
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from env_runners.engines.base import Completion, Engine
 from env_runners.episodes import infos
-from env_runners.episodes.envs import TURN, EnvFailure, EnvThread
+from env_runners.episodes.envs import TURN, EnvFailure, EnvThread, shared_seed
 from env_runners.episodes.observations import to_turn
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Context, TooLong, Turn
@@ -77,7 +78,7 @@ class EnvEpisodes:
         return max((env.due for env in self._envs.copy()), default=0.0)
 
     async def play(self, task: Task, index: int, shown: Turn, memo: Memo) -> Played | Dropped:
-        self._envs.add(env := EnvThread(self._rules.make_env, self._rules.timeout_s))
+        self._envs.add(env := EnvThread(self._rules.make_env, self._rules.timeout_s, task.seed))
         try:
             try:
                 first, metrics = await env.run(lambda own: reset(own, task, shown))
@@ -140,9 +141,8 @@ class EnvEpisodes:
 
 def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
     own = getattr(env, "shows_prompt", False)
-    options = {TURN: shown} if own else whole_row(task.row, shown) or None
-    # Many envs hand the seed to libraries that take 32 bits.
-    observation, info = env.reset(seed=task.seed % 2**31, options=options)
+    options = {TURN: shown} if own else deepcopy(whole_row(task.row, shown)) or None
+    observation, info = env.reset(seed=shared_seed(task), options=options)
     return to_turn(observation), infos.numbers_in(infos.as_mapping(info))
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import gymnasium as gym
 
 from env_runners.episodes.agents.host import KEYWORDS
 from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.generators import afresh, pickled_per_episode, route_globals
 from env_runners.episodes.rules import Rules
 from env_runners.episodes.text_actions import TextActions
 from env_runners.episodes.tool_templates import call_reader
@@ -27,6 +29,8 @@ def rules(settings: Settings, rewards: list[Reward], chat: Chat, max_prompt_leng
     waits = settings.reward_timeout_s, settings.reward_workers
     plain = Rules(chat, rewards, *waits, max_prompt_length)
     longer = replace(plain, timeout_s=settings.env_timeout_s, max_turns=settings.max_turns)
+    if settings.agent is not None or settings.env is not None or settings.tools:
+        route_globals()  # so that `from random import randint` travels by name
     if settings.agent is not None:
         return replace(longer, agent=freeze(_agent(settings.agent), "agent"))
     make_env: Callable[[], Any] = PromptEnv
@@ -38,7 +42,9 @@ def rules(settings: Settings, rewards: list[Reward], chat: Chat, max_prompt_leng
         make_env = partial(ToolEnv, tools, schemas, call_reader(chat, schemas), make_env)
     if make_env is PromptEnv:
         return plain
-    return replace(longer, make_env=Frozen(make_env, "tools" if settings.env is None else "env"))
+    name = "tools" if settings.env is None else "env"
+    with pickled_per_episode():
+        return replace(longer, make_env=Frozen(partial(afresh, make_env), name))
 
 
 def _agent(agent: Any) -> Callable[..., Any]:
@@ -70,11 +76,24 @@ def _maker(env: Any) -> Callable[..., gym.Env]:
         raise InputError(f"env is {env!r}, which is no file.py:Class. As an id: {error}") from None
 
 
+def _own_copy(value: Any) -> Any:
+    """A deep copy that shares what can be called, as a model can, or can't be copied."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_own_copy, value))
+    try:
+        return value if callable(value) else deepcopy(value)
+    except TypeError:  # It holds a lock or a connection, as a client does.
+        return value
+
+
 def _make(
     maker: Callable[..., gym.Env], config: dict[str, Any], names: list[str] | None, invalid: float
 ) -> gym.Env:
     takes_a_dict = list(inspect.signature(maker).parameters) in (["config"], ["env_config"])
-    env = maker(dict(config)) if takes_a_dict else maker(**config)  # RLlib's way, or gymnasium's
+    own = _own_copy(config)
+    env = maker(own) if takes_a_dict else maker(**own)  # RLlib's way, or gymnasium's
     space = getattr(env, "action_space", None)
     if isinstance(space, gym.spaces.Discrete) or names:
         return TextActions(env, names, invalid_reward=invalid)

@@ -26,6 +26,7 @@ class Endpoint:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._sessions: dict[str, Session] = {}
+        self._prefix = f"sk-{secrets.token_hex(4)}"  # of every key that was given out here
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.base_url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
         self._handler = web.Server(self._handle, handler_cancellation=True, access_log=None)
@@ -37,7 +38,7 @@ class Endpoint:
     @contextmanager
     def serving(self, session: Session) -> Iterator[str]:
         """Gives the session's key."""
-        self._sessions[key := f"sk-{secrets.token_hex(16)}"] = session
+        self._sessions[key := self._prefix + secrets.token_hex(16)] = session
         try:
             yield key
         finally:
@@ -45,16 +46,18 @@ class Endpoint:
 
     async def _handle(self, http: web.BaseRequest) -> web.Response:
         key = http.headers.get("Authorization", "").removeprefix("Bearer ")
+        session = self._sessions.get(key)
         try:
-            if (session := self._sessions.get(key)) is None:
-                raise Refusal(
-                    "Use the api_key of a running episode.", "invalid_api_key", status=401
-                )
+            if session is None:
+                wanted = "Use the api_key of a running episode, as a bearer token."
+                raise Refusal(wanted, "invalid_api_key", status=401, topic="api_key")
             return await self._route(http, session)
         except Refusal as refusal:
-            if session and refusal.param and not session.limit:  # An agent may swallow the error.
-                topic = refusal.param.partition(".")[0]
-                session.notes[topic] = f"An agent's call was refused for its {topic}:\n{refusal}"
+            if session:
+                session.note_refusal(refusal)
+            elif not key.startswith(self._prefix):  # Any episode may have sent it.
+                for running in self._sessions.values():
+                    running.note_refusal(refusal)
             return web.json_response(refusal.body, status=refusal.status)
 
     async def _route(self, http: web.BaseRequest, session: Session) -> web.Response:
@@ -65,13 +68,14 @@ class Endpoint:
             return web.json_response(model)
         if (http.method, http.path) != ("POST", "/v1/chat/completions"):
             wanted = "Set the client to use POST /v1/chat/completions."
-            raise Refusal(f"There is no {http.method} {http.path}. {wanted}", status=404)
+            missing = f"There is no {http.method} {http.path}. {wanted}"
+            raise Refusal(missing, status=404, topic="path")
         try:
             body = await http.clone(client_max_size=MAX_ROW_BYTES).read()
         except web.HTTPRequestEntityTooLarge:
             session.limit = "context"
             too_large = f"The request is over {MAX_ROW_BYTES >> 20} MiB."
-            raise Refusal(too_large, "context_length_exceeded") from None
+            raise Refusal(too_large, "context_length_exceeded", topic="length") from None
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
         try:
             form, answer = await session.ask(body, is_retry)
@@ -80,7 +84,7 @@ class Endpoint:
         except Exception as error:  # It ends the episode's task, and isn't held against the agent.
             if not session.fault.done():
                 session.fault.set_exception(error)
-            raise Refusal(f"The runner failed: {error}", status=500) from None
+            raise Refusal(f"The runner failed: {error}", status=500, topic="runner") from None
         if not form.stream:
             return web.json_response(answer)
         return web.Response(

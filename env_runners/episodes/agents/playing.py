@@ -6,10 +6,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from env_runners.engines.base import Generating
-from env_runners.episodes.agents.host import Job, Returned
+from env_runners.episodes.agents.host import GRACE_S, STOPPED, Job, Returned
 from env_runners.episodes.agents.outcome import played
-from env_runners.episodes.agents.processes import AgentProcesses
+from env_runners.episodes.agents.processes import AgentProcesses, Running
 from env_runners.episodes.agents.session import Session, Setup
+from env_runners.episodes.clocks import OwnTime, tick_for
+from env_runners.episodes.envs import shared_seed
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.vision import Memo
@@ -45,29 +47,41 @@ class AgentEpisodes:
         session = Session(self._rules, self._setups, self._engine, task.sampling, seed, memo)
         with endpoint.serving(session) as key:
             access = {"base_url": endpoint.base_url, "api_key": key, "model": MODEL}
-            running = processes.start(Job(seed, {"row": whole_row(task.row, shown), **access}))
+            keywords = {"row": whole_row(task.row, shown), "seed": shared_seed(task), **access}
+            running = processes.start(Job(task.seed, keywords))
             try:
-                returned = await self._outcome(running, session)
+                returned = await self._outcome(processes, running, session)
             finally:
-                running.cancel()
+                processes.stop(running)
                 self._dues.pop(session, None)
         return played(session, returned, task)
 
-    async def _outcome(self, running: asyncio.Future[Returned], session: Session) -> Returned:
-        """Only the agent's own time counts: not the model's, nor any while the loop was held up."""
+    async def _outcome(
+        self, processes: AgentProcesses, running: Running, session: Session
+    ) -> Returned:
+        """Only the agent's own time counts: no wait for the model, for a core or for this loop."""
         limit = self._rules.timeout_s
         assert limit is not None
-        tick, idle, calls = min(1.0, limit / 10), 0.0, 0
-        while idle <= limit:
-            self._dues[session] = 0.0 if session.busy else time.monotonic() + limit - idle + tick
-            awaited: list[asyncio.Future] = [running, session.fault]
+        tick, calls = tick_for(limit), 0
+        idle: OwnTime | None = None  # since its last call
+        while idle is None or idle.seconds <= limit:
+            self._dues[session] = time.monotonic() + limit - idle.seconds + tick if idle else 0.0
+            awaited: list[asyncio.Future] = [running.returned, session.fault]
             await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
             if session.fault.done():
                 session.fault.result()
-            if running.done():
-                return running.result()
-            idle = 0.0 if session.busy or session.calls > calls else idle + tick
-            calls = session.calls
+            if running.returned.done():
+                return running.returned.result()
+            if running.pid is None or session.busy or session.calls > calls:
+                idle, calls = None, session.calls
+            elif idle is None:
+                idle = OwnTime(running.pid)
+            else:
+                idle.advance(tick)
+        processes.stop(running)
+        self._dues[session] = time.monotonic() + 2 * GRACE_S
+        if (returned := await asyncio.shield(running.returned)) != STOPPED:
+            return returned
         session.limit = None
         return Returned(failure=f"made no call for env_timeout_s ({limit:g} s), and was stopped.")
 

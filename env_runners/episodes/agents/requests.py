@@ -39,10 +39,16 @@ class Refusal(Exception):
     """An error for the agent, which is no fault of the run's."""
 
     def __init__(
-        self, message: str, code: str | None = None, param: str | None = None, status: int = 400
+        self,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        status: int = 400,
+        topic: str = "",
     ) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.topic = topic or (param or "body").partition(".")[0]  # what it is refused for
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

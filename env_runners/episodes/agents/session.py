@@ -24,6 +24,8 @@ from env_runners.records import Ending, Sampling, derive_seed
 from env_runners.weights.routing import NO_ROUTES
 from rewards.errors import InputError
 
+MAX_NOTE = 2000  # characters
+
 
 class Setup:
     """The run's chat, with a request's tools and template keywords."""
@@ -101,13 +103,21 @@ class Session:
             exchange.delivered = True
         return attempt.form, answer
 
+    def note_refusal(self, refusal: Refusal) -> None:
+        """Keeps it for the user, since an agent may catch the error."""
+        heading = f"An agent's call was refused for its {refusal.topic}:"
+        note, reason = self.notes.get(refusal.topic, heading), f"\n{refusal}"[:MAX_NOTE]
+        if reason not in note and len(note) < MAX_NOTE:
+            self.notes[refusal.topic] = note + reason
+
     def _begin(self, body: bytes, digest: bytes) -> Attempt:
         request, overridden = read_request(body)
         for name in overridden:
             self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
         if self.calls >= (most := self._rules.max_turns):
             self.limit = "turn_limit"
-            raise Refusal(f"This episode has made max_turns ({most}) calls.", "max_turns_exceeded")
+            made = f"This episode has made max_turns ({most}) calls."
+            raise Refusal(made, "max_turns_exceeded", topic="max_turns")
         try:
             prompt = self._prompt(request)
         except InputError as error:
@@ -119,6 +129,7 @@ class Session:
                 "(max_prompt_length), and the messages have more. Reduce their length.",
                 "context_length_exceeded",
                 "messages",
+                topic="length",
             ) from None
         self.calls, self.limit = self.calls + 1, None
         # By what is asked, so that calls side by side get the same seeds in whichever order.
