@@ -1,5 +1,6 @@
 """The `math_answer` reward: we find the answer, and Math-Verify compares it with the gold."""
 
+import functools
 import logging
 import re
 import threading
@@ -70,16 +71,20 @@ def math_answer(completions: list[Any], answer: list[Any], **kwargs: Any) -> lis
 
 
 def _grade(reply: str, gold: str, cut: bool) -> bool | None:
-    if words := phrase(marked(gold) or gold):
-        if not _are_choices(words):
-            return says(reply, words)
-        gold = words
-    gold = marked(in_symbols(gold), accept_words=False) or in_symbols(gold)
+    gold, is_phrase = _final(gold)
     if _are_choices(gold):
         content = marked(reply, accept_words=False)
         content = marked(reply) if content is None else content
         return choices(content or reply, content is not None) == choices(gold, is_marked=True)
-    return _grade_formula(in_symbols(reply), gold, cut)
+    return says(reply, gold) if is_phrase else _grade_formula(in_symbols(reply), gold, cut)
+
+
+@functools.lru_cache(maxsize=64)  # A group has one gold.
+def _final(gold: str) -> tuple[str, bool]:
+    """The answer in a gold, which may be a worked solution, and whether it is only words."""
+    if words := phrase(marked(gold) or gold):
+        return words, True
+    return marked(gold := in_symbols(gold), accept_words=False) or gold, False
 
 
 def _are_choices(gold: str) -> bool:

@@ -13,11 +13,21 @@ _THEN = rf"({_NUMBER})(?:[ ~]|\\[ ,;]){{0,3}}({_TEXT})?"
 _POWERS = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9}
 _POWERS |= {"trillion": 12, "tenths": -1, "hundredths": -2, "thousandths": -3}
 _PARTS = {"halves": 2, "thirds": 3, "fourths": 4, "fifths": 5, "sixths": 6, "eighths": 8}
+# What the words after a number make of it.
+_FORMS = {
+    **{word: f"{{}}/{size}" for word, size in _PARTS.items()},
+    **{"squared": "{}^2", "cubed": "{}^3", "factorial": r"\({}!\)"},
+    **{"percent": "{}%", "per cent": "{}%", "or more": ">{}", "or less": "<{}"},
+}
+_SCALE = "|".join(_POWERS)
 
 
-def _scaled(match: re.Match[str]) -> str:
-    value = Decimal(match[1].replace(",", "")).scaleb(_POWERS[match[3].lower()])
-    return f"{value.normalize():f}{match[2] or ''}"
+def _with_words(match: re.Match[str]) -> str:
+    number, text, words = match[1], match[2] or "", match[3].lower()
+    if words in _FORMS:
+        return _FORMS[words].format(number) + text
+    power = sum(_POWERS.get(word) or _POWERS[word[:-1]] for word in words.split())
+    return f"{Decimal(number.replace(',', '')).scaleb(power).normalize():f}{text}"
 
 
 def _repeating(match: re.Match[str]) -> str:
@@ -37,13 +47,13 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"(?<![\w./])(\d+) and (?:a|one)[ -]half\b", r"\1.5"),
     (r"(?<![\w./])(\d+)  ?(\d{1,2})/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<!\d)(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\{(\d{1,30})\}", _repeating),
-    # Twice, for "5 hundred thousand".
-    *[(rf"{_THEN}((?a:{'|'.join(_POWERS)}))s?\b", _scaled)] * 2,
-    *[(rf"{_THEN}{word}\b", rf"\1/{size}\2") for word, size in _PARTS.items()],
-    (rf"{_THEN}squared\b(?! [a-z])", r"\1^2\2"),
-    (rf"{_THEN}cubed\b(?! [a-z])", r"\1^3\2"),
-    (rf"{_THEN}factorial\b", r"\\(\1!\\)\2"),
-    (rf"{_THEN}per ?cent\b", r"\1%\2"),
+    # In "5 m^2" and "5 squared tiles", the number isn't squared.
+    (r"(?<=\d) ([mck]?m|ft|in|yd|units?)\^(?:[23]|\{[23]\})(?= ?[^ \d=+-]|$)", r" \1"),
+    (
+        rf"{_THEN}(?!(?:squared|cubed) [a-z])"
+        rf"((?a:{'|'.join(_FORMS)}|(?:{_SCALE})(?: (?:{_SCALE}))?s?))\b",
+        _with_words,
+    ),
     (r"\bplus or minus (?=\d)", r"\\pm "),
     (r"\b(?:negative|minus) ?(\}?) ?(?=\$?\d)", r"\1-"),
     (rf"\bsquare root of ({_NUMBER})", r"\\sqrt{\1}"),
@@ -115,11 +125,12 @@ def without_unit(value: str) -> str:
 
 def units_differ(gold: str, reply: str) -> bool:
     """Whether the reply, where it last gives one of the gold's numbers a unit, gives another."""
-    ours, theirs = (
-        {number: _unit(word) for number, _, word in _WITH_WORD.findall(text) if _unit(word)}
-        for text in (gold, reply)
-    )
-    return any(ours.get(number, unit) != unit for number, unit in theirs.items())
+    ours = _units(gold)
+    return bool(ours) and any(ours.get(n, unit) != unit for n, unit in _units(reply).items())
+
+
+def _units(text: str) -> dict[str, str]:
+    return {number: unit for number, _, word in _WITH_WORD.findall(text) if (unit := _unit(word))}
 
 
 def _unit(word: str) -> str | None:

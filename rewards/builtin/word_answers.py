@@ -10,7 +10,7 @@ _MARKUP = re.compile(r"\\(?:text\w*|math[a-z]{2}|mbox|operatorname)|\\[][()]|[{}
 _PHRASE = re.compile(r"[^\W\d_]+(?:(?:['-]|,? )[^\W\d_]+)*")
 # Two letters without a vowel are variables too.
 _FORMULA = re.compile(
-    rf"[a-zA-Z]|[^\Waeiou]{{2}}|{PRODUCT}|{FUNCTIONS}|[a-z](?:[ ,-]+[a-z])+", re.A
+    rf"[a-zA-Z]|[^\Waeiou]{{2}}|{PRODUCT}|(?:{FUNCTIONS})(?: [a-z])?|[a-z](?:[ ,-]+[a-z])+", re.A
 )
 # What may follow the answer, as against "yes or no" and "yes, no".
 _AFTER = r"\s*$|\s*[\n.!;:]|,? (?:because|since|as)\b|, (?!or\b|and\b|but\b|maybe\b)\S+ \S"

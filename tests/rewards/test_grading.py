@@ -60,6 +60,8 @@ QUALIFIED = {
     ),
     "2500000": (["2.5 million", r"\boxed{\$2.5 \text{ million dollars}}"], ["2.5", "2.5 billion"]),
     "5 million": (["5,000,000", "5 million"], ["5", "5 billion"]),
+    "500000": (["5 hundred thousand"], ["5 hundred"]),
+    "12": (["12 cm²", "It is 12 m^2."], ["12 or more", r"\boxed{12 \text{ or less}}"]),
     "-5": (["negative 5"], ["5"]),
     "2.5": (["2 and a half hours", "2 1/2", "2½"], ["2"]),
     r"0.\overline{3}": ([r"\boxed{0.\overline{3}}", "1/3"], ["0", "0.3"]),
@@ -82,6 +84,7 @@ WORDS = {
     "BAD": ([r"\boxed{BAD}"], [r"\boxed{DAB}"]),
     "xy": ([r"\boxed{yx}", r"\boxed{x \cdot y}"], [r"\boxed{x}"]),
     "2abc": ([r"\boxed{2cba}", "Answer: 2abc"], ["2"]),
+    "sin x": ([r"\boxed{\sin(x)}"], [r"\boxed{\cos(x)}"]),
     "pi": ([r"\boxed{\pi}"], [r"\boxed{ip}"]),
     "x-y": ([r"\boxed{-y + x}"], [r"\boxed{y-x}"]),
 }
