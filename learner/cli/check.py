@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from env_runners.episodes.rules import row_turn
+from learner.cli.learnability import Doubt, check_keys, check_part
 from learner.cli.rehearsal import rehearse
 from learner.core.mixers import has_recurrence
 from learner.core.probe import obstacle
@@ -26,7 +27,20 @@ IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
 
 
 def findings(values: dict[str, Any]) -> Iterator[str]:
-    plan = Plan.of(Settings.parse(values))
+    doubts = 0
+    for line in _findings(Plan.of(Settings.parse(values))):
+        doubts += isinstance(line, Doubt)
+        yield line
+    warnings = "the warning" if doubts == 1 else f"the {doubts} warnings"
+    yield (
+        f"The run may not do what you mean: see {warnings} above."
+        if doubts
+        else "No mistakes found."
+    )
+
+
+def _findings(plan: Plan) -> Iterator[str]:
+    check_keys(plan)
     model, (total, trained) = plan.model, plan.model.shape.whole
     base = total - trained if model.spec.lora else total
     yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
@@ -42,8 +56,9 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
             for source in (part.training, *part.evaluation.values()):
                 yield from _lengths(source)
             yield from rehearse(part, next(part.training.tasks()))
+            yield from check_part(plan, part)
+    yield from _overlap(plan)
     yield from _placement(plan)
-    yield "No mistakes found."
 
 
 def _path(plan: Plan) -> str:
@@ -87,6 +102,21 @@ def _lengths(source: TaskSource) -> Iterator[str]:
         f"  {len(over):,} of {len(rows):,} are over max_prompt_length "
         f"({source.max_prompt_length}) and would be passed over{examples}."
     )
+
+
+def _overlap(plan: Plan) -> Iterator[str]:
+    for name, source in plan.evaluation.items():
+        counts = plan.overlap.counts(name, plan.overlap.skipped)
+        shared, trained = counts["prompts/overlap"], counts["prompts/trained_on"]
+        where = f"mixture: {source.part}: " * plan.parts[source.part].mixed
+        found = f"{where}{source.key}: {shared:,} of its prompts are training prompts too"
+        if trained:
+            yield Doubt(
+                f"\nWarning: {found}. There are no others to train on, so {trained:,} would be "
+                "trained on and then scored. Give eval_dataset rows of its own."
+            )
+        elif shared:
+            yield f"\n{found}. Training skips them."
 
 
 def _placement(plan: Plan) -> Iterator[str]:

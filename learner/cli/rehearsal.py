@@ -13,11 +13,11 @@ from env_runners.episodes.player import reward_request
 from env_runners.episodes.rules import Played, row_turn
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.records import Episode, Task, TokenPath
+from learner.cli.learnability import Doubt
+from learner.cli.stand_ins import STAND_INS
 from learner.plan.parts import TaskPart
 from rewards.errors import InputError
 from rewards.scorer import Scorer
-
-STAND_INS = ("I don't know.", "The answer is 42.")
 
 
 class Canned:
@@ -82,8 +82,8 @@ def _agent(part: TaskPart, task: Task) -> Generator[str, None, tuple[Turn, list[
         f"{episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
     )
     if failure:  # A real reply might not have caused it.
-        yield f"Warning: {failure}"
+        yield Doubt(f"Warning: {failure}")
     elif episode.ending == "terminated" and episode.env_reward is None and not part.rules.rewards:
-        yield "Warning: rewards is empty, so such an episode would have no reward."
+        yield Doubt("Warning: rewards is empty, so such an episode would have no reward.")
     yield from notes
     return first, ids
