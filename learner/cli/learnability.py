@@ -29,7 +29,7 @@ class Doubt(str):
 
 def check_keys(plan: Plan) -> None:
     settings = plan.settings
-    if settings.lr < LOWEST_LR:
+    if float(settings.lr) < LOWEST_LR:
         raise InputError(f"lr is {settings.lr:g}, so no weight can change. Raise it.")
     if settings.top_p * len(plan.model.chat.tokenizer) <= 1:
         raise InputError(

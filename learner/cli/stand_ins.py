@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
-from env_runners.engines.base import Completion
+from env_runners.engines.base import Completion, Engine
 from env_runners.episodes.player import Player
 from env_runners.episodes.rules import Rules
 from env_runners.records import Group, Sampling, Task
@@ -38,7 +38,7 @@ class StandInPlayer:
 
     def __init__(self, rules: Rules) -> None:
         self._chat, self._texts = rules.chat, cycle(STAND_INS)
-        self._loop, self._player = asyncio.Runner(), Player(rules, self)
+        self._loop, self._player = asyncio.Runner(), Player(rules, cast(Engine, self))
 
     def groups(self, task: Task, replies: Sequence[str]) -> Iterator[Group]:
         """As many as hold the replies. Each also has a wrong one, for the others to differ from."""

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -17,7 +18,8 @@ _PARTS = {"halves": 2, "thirds": 3, "fourths": 4, "fifths": 5, "sixths": 6, "eig
 _FORMS = {
     **{word: f"{{}}/{size}" for word, size in _PARTS.items()},
     **{"squared": "{}^2", "cubed": "{}^3", "factorial": r"\({}!\)"},
-    **{"percent": "{}%", "per cent": "{}%", "or more": ">{}", "or less": "<{}"},
+    **{"percent": "{}%", "per cent": "{}%"},
+    **{"or more": r"\(x \ge {}\)", "or less": r"\(x \le {}\)"},
 }
 _SCALE = "|".join(_POWERS)
 
@@ -40,28 +42,32 @@ def _ascii(match: re.Match[str]) -> str:
     return unicodedata.normalize("NFKC", match[0]).replace("\u2044", "/").replace("\u2212", "-")
 
 
-_SPELLINGS: list[tuple[str, Any]] = [
+_SCRIPTS = [
     ("[\u00bc-\u00be\u2150-\u215e]", lambda match: f" {_ascii(match)}"),
     ("[\u00b2\u00b3\u00b9\u2070\u2074-\u2079\u207b]+", lambda match: f"^{{{_ascii(match)}}}"),
     ("[\u2080-\u2089]+", lambda match: f"_{{{_ascii(match)}}}"),
-    (r"(?<![\w./])(\d+) and (?:a|one)[ -]half\b", r"\1.5"),
-    (r"(?<![\w./])(\d+)  ?(\d{1,2})/(\d+)", r"\1\\frac{\2}{\3}"),
-    (r"(?<!\d)(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\{(\d{1,30})\}", _repeating),
+]
+# A pattern is tried only on a text that has one of its cues, which are far quicker to look for.
+_SPELLINGS: list[tuple[Sequence[str], str, Any]] = [
+    (["half"], r"(?<![\w./])(\d+) and (?:a|one)[ -]half\b", r"\1.5"),
+    (["/"], r"(?<![\w./])(\d+)  ?(\d{1,2})/(\d+)", r"\1\\frac{\2}{\3}"),
+    (["\\"], r"(?<!\d)(\d{0,30})\.(\d{0,30})\\(?:overline|bar)\{(\d{1,30})\}", _repeating),
     # In "5 m^2" and "5 squared tiles", the number isn't squared.
-    (r"(?<=\d) ([mck]?m|ft|in|yd|units?)\^(?:[23]|\{[23]\})(?= ?[^ \d=+-]|$)", r" \1"),
+    (["^"], r"(?<=\d) ([mck]?m|ft|in|yd|units?)\^(?:[23]|\{[23]\})(?= ?[^ \d=+-]|$)", r" \1"),
     (
+        [*_FORMS, *_POWERS],
         rf"{_THEN}(?!(?:squared|cubed) [a-z])"
         rf"((?a:{'|'.join(_FORMS)}|(?:{_SCALE})(?: (?:{_SCALE}))?s?))\b",
         _with_words,
     ),
-    (r"\bplus or minus (?=\d)", r"\\pm "),
-    (r"\b(?:negative|minus) ?(\}?) ?(?=\$?\d)", r"\1-"),
-    (rf"\bsquare root of ({_NUMBER})", r"\\sqrt{\1}"),
-    (rf"{_TEXT}\}}", ""),
-    (r"(?<=\d)(?:\\!)?(?::|\{:\})(?:\\!)?(?=\d)", ":"),
-    (r"(?<![\w}])\((\d[\dA-F]*)\)_", r"\1_"),
-    (r"(?<=[\dA-F]) (?:(?:in )?base[ -](\d+)|\(base (\d+)\))", r"_{\1\2}"),
-    (r"(?<=\d)_(?:\{10\}|10\b)", ""),
+    (["minus"], r"\bplus or minus (?=\d)", r"\\pm "),
+    (["minus", "negative"], r"\b(?:negative|minus) ?(\}?) ?(?=\$?\d)", r"\1-"),
+    (["root"], rf"\bsquare root of ({_NUMBER})", r"\\sqrt{\1}"),
+    (["\\"], rf"{_TEXT}\}}", ""),
+    (["\\!", "{:"], r"(?<=\d)(?:\\!)?(?::|\{:\})(?:\\!)?(?=\d)", ":"),
+    ([")_"], r"(?<![\w}])\((\d[\dA-F]*)\)_", r"\1_"),
+    (["base"], r"(?<=[\dA-F]) (?:(?:in )?base[ -](\d+)|\(base (\d+)\))", r"_{\1\2}"),
+    (["_", "base"], r"(?<=\d)_(?:\{10\}|10\b)", ""),
 ]
 # A number with its base, a time of day, or a ratio of three or more.
 _LITERAL = re.compile(
@@ -91,8 +97,12 @@ _WITH_WORD = re.compile(rf"{_THEN}([a-z](?:\.?[a-z]){{0,11}})", re.IGNORECASE)
 
 def in_symbols(text: str) -> str:
     """Writes "5 million", "negative 5" and "52 in base 8" as a formula has them."""
-    for pattern, replacement in _SPELLINGS:
-        text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
+    for pattern, script in () if text.isascii() else _SCRIPTS:
+        text = re.sub(pattern, script, text)
+    lower = text.lower()
+    for cues, pattern, replacement in _SPELLINGS:
+        if any(cue in lower for cue in cues):
+            text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
     return text
 
 

@@ -18,7 +18,7 @@ def trl_arguments(reward: Reward, request: RewardRequest, as_messages: bool) -> 
     answers = request.completions
     prompt = request.prompt_messages if as_messages else request.prompt
     shared = {**request.columns, "prompts": prompt, "prompt_messages": request.prompt_messages}
-    own = {
+    own: dict[str, list[Any]] = {
         "completions": [one.messages if as_messages else one.text for one in answers],
         "completion_messages": [one.messages for one in answers],
     }
