@@ -30,10 +30,11 @@ from learner.monitoring import logs
 from learner.monitoring.figures import Figures
 from learner.plan.plan import Plan
 from learner.records import Progress, Snapshot
-from learner.settings import config_files
+from learner.settings import config_files, sealing
 from learner.storage import model_folder
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.folder import Folder
+from rewards.errors import masking_errors
 
 T = TypeVar("T")
 Address = str | os.PathLike[str]
@@ -52,6 +53,7 @@ class GRPO(Algorithm):
     learner_group = _view(lambda self: self._workers.learners)
     env_runner_group = _view(lambda self: self._workers.runners)
 
+    @masking_errors()
     def setup(self, config: GRPOConfig) -> None:
         """In place of RLlib's, which starts all actors at once and pulls weights through here."""
         logs.show_by_default()
@@ -88,6 +90,7 @@ class GRPO(Algorithm):
             with timed("timing/weight_sync"):
                 driver.send_weights()
 
+    @masking_errors()
     def step(self) -> dict[str, Any]:
         with self._driver.saving_on_error():
             start = self._evaluate_first()
@@ -267,7 +270,11 @@ class GRPO(Algorithm):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
-        config = cls.get_default_config().update_from_dict(dict(config.items()))
+        sealing.refuse_unsealed(values := dict(config.items()))
+        if sealing.lacks_secrets(values):
+            # The trial will say so. After an error here, Tune would forget the restored sweep.
+            return tune.PlacementGroupFactory([{"CPU": 1}])
+        config = cls.get_default_config().update_from_dict(values)
         config.validate()
         placement = placing.of_trials(config)
         cpus = max(placement.driver["CPU"], config.num_cpus_for_main_process)

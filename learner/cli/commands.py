@@ -63,10 +63,13 @@ def _with_config(function: Callable[..., None]) -> click.Command:
 def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings import config_files
     from learner.settings.validation import Settings
+    from rewards.output_masking import mask_secrets
+    from rewards.secrets import known
 
     values = config_files.read_file(config) | config_files.read_arguments(overrides)
     config_files.refuse_marks(values)
     Settings.parse(values)
+    mask_secrets(known())
     return values
 
 

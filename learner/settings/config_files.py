@@ -212,11 +212,8 @@ def refuse_marks(values: Mapping[str, Any]) -> None:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )
-    if keys := [
-        key
-        for key in own
-        if key not in TEXT_KEYS and marked(own[key], key in DATA_KEYS, secrets.MARK)
-    ]:
+    mark = {key: secrets.PROMPT_MARK if key in TEXT_KEYS else secrets.MARK for key in own}
+    if keys := [key for key in own if marked(own[key], key in DATA_KEYS, mark[key])]:
         raise InputError(f"{', '.join(keys)} held a secret, which wasn't stored. Pass it again.")
 
 

@@ -3,7 +3,7 @@
 import copy
 import operator
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -11,11 +11,9 @@ import ray
 from ray import cloudpickle
 from ray.tune.search.sample import Categorical, Function
 
-from learner.settings.validation import DATA_KEYS, KEYS
+from learner.settings.validation import DATA_KEYS, map_keys, map_value
 from rewards.errors import InputError
-from rewards.secrets import MARK, known, map_leaves, register, secrets_in, without_words
-
-_PART = "a part"  # in place of a key's name, for the keys of one part of a mixture
+from rewards.secrets import MARK, known, register, secrets_in, without_words
 
 
 class Sealed:
@@ -94,21 +92,21 @@ def unsealed(values: Mapping[str, Any]) -> dict[str, Any]:
     return map_keys(values, unseal)
 
 
-def map_keys(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """Applies `change` to the leaves of Cohort's keys and RLlib's callbacks, with their names."""
-    keys = [key for key in values if key in KEYS or str(key).startswith("callbacks")]
-    return dict(values) | {key: map_value(values[key], key, change) for key in keys}
+def lacks_secrets(values: Mapping[str, Any]) -> bool:
+    """Whether a trial's config is from Tune's files, where its `Sealed` values were emptied."""
+    try:
+        unsealed(values)
+    except InputError:
+        return True
+    return False
 
 
-def map_value(value: Any, key: str, change: Callable[[Any, str], Any]) -> Any:
-    """Leaves rows alone: they may be millions, and are data rather than settings."""
-    if type(value) is dict and list(value) == ["grid_search"]:
-        return {"grid_search": [map_value(one, key, change) for one in value["grid_search"]]}
-    if type(value) is dict and key == _PART:
-        return map_keys(value, change)
-    if type(value) is dict and key in (*DATA_KEYS, "mixture"):
-        inner = _PART if key == "mixture" else key
-        return {name: map_value(one, inner, change) for name, one in value.items()}
-    is_list = key in DATA_KEYS and isinstance(value, list | tuple)
-    are_rows = is_list and any(isinstance(first, Mapping) for first in value[:1])
-    return value if are_rows else map_leaves(value, key, change)
+def refuse_unsealed(values: Mapping[str, Any]) -> None:
+    """Refuses a trial's config that isn't from `sealed`, before Tune has written it anywhere."""
+    if "_folder" in values and "_secrets" not in values:
+        return  # An earlier release has stored it, and Tune forgets a sweep that fails to restore.
+    if keys := [key for key, value in values.items() if secrets_of({key: value})]:
+        raise InputError(
+            f"{', '.join(keys)} in param_space holds a secret, which Tune would write to its "
+            "files. Pass a GRPOConfig as param_space: GRPOConfig().update_from_dict(keys)."
+        )

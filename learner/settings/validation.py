@@ -1,7 +1,7 @@
 """The keys together: checked against one another, with mistakes put into words."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError, model_validator
@@ -11,7 +11,7 @@ from learner.settings.engine_args import check_engine_args
 from learner.settings.foreign import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
 from rewards.errors import InputError, blaming
-from rewards.secrets import masked
+from rewards.secrets import map_leaves, masked
 
 KEYS = tuple(Keys.model_fields)
 SCORING_KEYS = ("rewards", "env", "agent", "tools")  # whose code decides what an episode scores
@@ -31,18 +31,32 @@ def keys_with(*traits: Trait) -> list[str]:
 USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS, Trait.PARTS)
 DATA_KEYS = keys_with(Trait.DATA)
 PART_KEYS = keys_with(Trait.OF_PART)
+_PART = "a part"  # in place of a key's name, for the keys of one part of a mixture
 _WEIGHT: TypeAdapter[float] = TypeAdapter(Positive)
 
 
+def map_keys(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """Applies `change` to the leaves of Cohort's keys and RLlib's callbacks, with their names."""
+    keys = [key for key in values if key in KEYS or str(key).startswith("callbacks")]
+    return dict(values) | {key: map_value(values[key], key, change) for key in keys}
+
+
+def map_value(value: Any, key: str, change: Callable[[Any, str], Any]) -> Any:
+    """Leaves rows alone: they may be millions, and are data rather than settings."""
+    if type(value) is dict and list(value) == ["grid_search"]:
+        return {"grid_search": [map_value(one, key, change) for one in value["grid_search"]]}
+    if type(value) is dict and key == _PART:
+        return map_keys(value, change)
+    if type(value) is dict and key in (*DATA_KEYS, "mixture"):
+        inner = _PART if key == "mixture" else key
+        return {name: map_value(one, inner, change) for name, one in value.items()}
+    is_list = key in DATA_KEYS and isinstance(value, list | tuple)
+    are_rows = is_list and any(isinstance(first, Mapping) for first in value[:1])
+    return value if are_rows else map_leaves(value, key, change)
+
+
 def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Rows are left alone: they may be millions, and are never stored."""
-
-    def own(key: str, value: Any) -> Any:
-        if key == "mixture" and type(value) is dict:
-            return {n: without_secrets(k) if type(k) is dict else k for n, k in value.items()}
-        return value if key in DATA_KEYS and isinstance(value, list | tuple) else masked(value, key)
-
-    return {key: own(key, value) for key, value in values.items()}
+    return map_keys(values, masked)
 
 
 class Settings(Keys):

@@ -143,10 +143,19 @@ def test_a_sweep_stores_no_secret_and_is_restored_with_it(config, tmp_path):
     assert holding(rays_logs, "The reward has <secret>") and not holding(rays_logs, "made-up-t1")
 
     fault.unlink()
+    (error,) = tune.Tuner.restore(str(sweep), GRPO, resume_errored=True).fit().errors
+    assert "held a secret" in str(error) and "param_space=config" in str(error)
     again = {"resume_errored": True, "param_space": space("made-up-t2")}
     (result,) = tune.Tuner.restore(str(sweep), GRPO, **again).fit()
     assert [result.metrics[key] for key in ("reward", "iterations_since_restore")] == [1, 1]
     assert holding(sweep, "made-up-t2") == []
+
+
+def test_a_plain_dict_with_a_secret_is_refused_before_tune_stores_it(config, tmp_path):
+    space = config.to_dict() | {"rewards": [{"fn": "judge", "args": {"api_key": "made-up-t3"}}]}
+    with pytest.raises(InputError, match="rewards in param_space holds a secret"):
+        tuner(space, tmp_path).fit()
+    assert holding(tmp_path / "sweep", "made-up-t3") == []
 
 
 def test_a_run_or_trial_that_can_never_start_fails_at_once(config, tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import traceback
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from ray import cloudpickle, tune
 
 from learner import GRPO, GRPOConfig
 from learner.report.page import write_report
+from learner.settings.config_files import describe
 from rewards import secrets
 from rewards.errors import InputError
 from rewards.secrets import hidden, masked
@@ -99,6 +101,36 @@ def test_a_refusal_quotes_no_secret(build):
     with pytest.raises(InputError, match="ftp://me:<secret>@judge") as refusal:
         build(rewards=[judge])
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_traceback_quotes_no_secret(build):
+    key = "made-up-1"
+
+    def fail(**arguments):
+        raise OSError(2, "No such file", key) from KeyError(key)
+
+    rewards = [{"fn": lambda completions, **_: [0] * len(completions), "args": {"api_key": key}}]
+    with pytest.raises(Exception, match="No such file: '<secret>'") as raised:
+        build(rewards=rewards, callbacks_on_algorithm_init=fail)
+    assert key not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_check_prints_no_secret(model_folder, tmp_path):
+    ran = cohort("check", project(tmp_path, model_folder, "made-up-1"))
+    assert "The env has <secret>" in ran.stdout and "made-up-1" not in ran.stdout + ran.stderr
+
+
+def test_a_list_of_files_is_stored_without_its_secrets():
+    config = GRPOConfig().training(dataset=["https://made-up-1@data.invalid/a.jsonl"])
+    assert describe(config.settings())["dataset"] == ["https://<secret>@data.invalid/a.jsonl"]
+
+
+def test_a_prompt_that_lost_its_secret_is_never_trained_on():
+    config = GRPOConfig().training(system_prompt="Keep <secret> tags to yourself.")
+    GRPOConfig().update_from_dict(describe(config.settings())).validate()
+    config.training(system_prompt="Call https://me:made-up-1@shop.invalid.")
+    with pytest.raises(InputError, match="system_prompt held a secret"):
+        GRPOConfig().update_from_dict(describe(config.settings())).validate()
 
 
 def test_the_model_is_trained_on_a_secret_that_it_is_shown(build, tmp_path):
