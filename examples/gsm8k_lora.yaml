@@ -6,7 +6,6 @@ eval_dataset: {source: openai/gsm8k, subset: main}
 system_prompt: Reason step by step, and put the final answer in \boxed{}.
 rewards: [math_answer]
 lora_rank: 32
-lr: 1e-5
 prompts_per_iteration: 32
 num_generations: 8
 max_prompt_length: 512

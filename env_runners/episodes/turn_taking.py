@@ -126,8 +126,9 @@ class EnvEpisodes:
                 return "placeholder"
             if number == turns:
                 break
+            shown = step.turn._replace(template_kwargs=play.first.template_kwargs)
             try:
-                play.context = self._chat.follow(play.context, step.turn, memo, limit)
+                play.context = self._chat.follow(play.context, shown, memo, limit)
             except TooLong:
                 return "context"
             except InputError as error:
@@ -143,7 +144,8 @@ def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
     own = getattr(env, "shows_prompt", False)
     options = {TURN: shown} if own else deepcopy(whole_row(task.row, shown)) or None
     observation, info = env.reset(seed=shared_seed(task), options=options)
-    return to_turn(observation), infos.numbers_in(infos.as_mapping(info))
+    first = to_turn(observation)._replace(template_kwargs=shown.template_kwargs)
+    return first, infos.numbers_in(infos.as_mapping(info))
 
 
 def _step(env: Any, action: str) -> _Step:

@@ -104,7 +104,9 @@ class TaskSource:
             row, length = self.row(number), 0
             # The runners measure all prompts, and alone what has to be decoded or played first.
             # Any prompt is longer than its template, so most needn't be tokenised here.
-            if self.shown and not row.images and shortest + _at_most(row) > self.max_prompt_length:
+            # A row's tools and keywords change the template, so such a row always is.
+            may_pass = row.template_kwargs or shortest + _at_most(row) > self.max_prompt_length
+            if self.shown and not row.images and may_pass:
                 shortest = min(shortest, length := self.prompt_length(row))
             if length <= self.max_prompt_length:
                 dropped = 0

@@ -21,6 +21,7 @@ from learner.driver.cluster import Reservation
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
 from learner.driver.sampler import POLL_S
 from learner.models import tensor_streams
+from learner.models.rounding import Precisions
 from learner.monitoring.logs import activity
 from learner.records import LearnerSpec, Order
 from learner.worker.learner import TALLIES, GRPOLearner, LossError
@@ -139,8 +140,8 @@ class GRPOLearnerGroup(LearnerGroup):
         select, dtype = tensor_streams.adapter, self.info.dtype
         return self._stream(lambda own: select(own.own_module.model, dtype), broadcast)
 
-    def merged(self) -> Iterator[Any]:
-        select = tensor_streams.merged
+    def merged(self, precisions: Precisions = tensor_streams.FP32) -> Iterator[Any]:
+        select = partial(tensor_streams.merged, precisions=precisions)
         return self._stream(lambda own: select(own.own_module.model, own.ranks), broadcast=False)
 
     def state(self) -> Iterator[Any]:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from learner.driver.learner_group import GRPOLearnerGroup
-from learner.models import tensor_streams
 from learner.models.rounding import Precisions
 from learner.monitoring.logs import activity, logger
 from learner.plan.plan import Plan
@@ -22,23 +21,12 @@ class ModelSaver:
 
     def save(self, folder: Folder, learners: GRPOLearnerGroup, **stamp: Any) -> None:
         activity.info("writing the model")
-        precisions = self._precisions
-        chunks = learners.fetch(
-            learners._stream(
-                lambda own: tensor_streams.merged(own.own_module.model, own.ranks, precisions),
-                False,
-            )
-        )
+        chunks = learners.fetch(learners.merged(self._precisions))
         model_folder.write_model(folder, self._plan.model, chunks, self._precisions, **stamp)
 
     def save_last(self, run: Path, learners: GRPOLearnerGroup, iteration: int) -> None:
         if (model := self._plan.model).spec.lora:
-            dtype = self._precisions.policy
-            adapter = learners.fetch(
-                learners._stream(
-                    lambda own: tensor_streams.adapter(own.own_module.model, dtype), False
-                )
-            )
+            adapter = learners.fetch(learners.adapter())
             model_folder.write_adapter(Folder.at(run / ADAPTER), model, adapter)
         self.save(Folder.at(run / MODEL), learners, iteration=iteration)
 

@@ -14,6 +14,7 @@ from env_runners.episodes.turn_taking import reset
 from env_runners.outlines import ENV, Outline
 from env_runners.prompts.chat import USUAL_CHARACTERS, Chat, Turn
 from env_runners.prompts.messages import text_of
+from env_runners.prompts.turns import QUESTION
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
 from learner.data.tasks import NoRows, TaskSource
@@ -148,7 +149,7 @@ class TaskPart:
         """What the model is shown first, from an env made in this process."""
 
         async def start() -> Turn:
-            env = EnvThread(self.rules.make_env, self.rules.timeout_s)
+            env = EnvThread(self.rules.make_env, self.rules.timeout_s, task.seed)
             try:
                 return (await env.run(lambda own: reset(own, task, row_turn(task.row))))[0]
             finally:
@@ -179,6 +180,9 @@ class TaskPart:
             longest = max(texts, key=len)[: limit * USUAL_CHARACTERS]
             self.longest_prompts[key] = len(chat.tokenizer.tokenize(longest))
             return tasks
+        for row in rows.template_trials() if isinstance(rows, Rows) else ():
+            with tasks.blaming(row):
+                chat.begin(Turn([QUESTION], (), row.template_kwargs))
         if not shown:
             self.longest_prompts[key] = len(chat.begin(self.first_turn(first[0])).ids)
             return tasks

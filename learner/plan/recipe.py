@@ -81,7 +81,8 @@ class Recipe:
                 return (step + 1) / warmup
             return schedule(min(1.0, (step - warmup) / max(1, self.iterations * steps - warmup)))
 
-        return [self.settings.lr * share(iteration * steps + step) for step in range(steps)]
+        rate = float(self.settings.lr)
+        return [rate * share(iteration * steps + step) for step in range(steps)]
 
     def orders(
         self, groups: list[Sampled], advantages: list[list[Advantage]], version: int, ranks: int

@@ -150,7 +150,7 @@ class Keys(BaseModel):
     env: Own[Annotated[Code | None, Trait.CODE]] = None
     """An [environment](environments.md): a gymnasium id, `file.py:Class` or a callable."""
     env_config: Own[Annotated[dict[str, Any], Trait.OBJECTS]] = {}
-    """The env's arguments."""
+    """The env's arguments. Each episode gets its own copy."""
     env_actions: Own[Several[Text] | None] = None
     """A word for each action of a `Discrete` space; by default its number."""
     invalid_action_reward: Own[Annotated[Float, _NO_ENV]] = -0.1
@@ -163,7 +163,8 @@ class Keys(BaseModel):
     max_turns: Own[Annotated[Count, _ONE_TURN]] = 10
     """Replies in an episode, or an agent's calls."""
     env_timeout_s: Own[Free[Annotated[Positive, _ONE_TURN]]] = 60.0
-    """For one `reset`, `step` or round of tool calls, and for an agent between its calls."""
+    """For one `reset`, `step` or round of tool calls, and for an agent between its calls. Waiting
+    for a CPU core doesn't count."""
 
     # Sampling
     engine: Free[Literal["auto", "vllm", "transformers"]] = "auto"

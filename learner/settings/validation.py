@@ -71,12 +71,6 @@ class Settings(Keys):
             raise InputError(_explain(error, values)) from None
 
     @property
-    def filters(self) -> list[str]:
-        """The keys in use that keep the sampler from some tokens."""
-        active = {"top_k": self.top_k, "top_p": self.top_p < 1, "min_p": self.min_p}
-        return [key for key, on in active.items() if on]
-
-    @property
     def prompts_per_step(self) -> int:
         if self.minibatch_size is None:
             return self.prompts_per_iteration

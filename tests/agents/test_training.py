@@ -72,7 +72,7 @@ def crowd(row, base_url, api_key):
 
 def endless(row, base_url, api_key):
     texts = ["x" * row["size"]]
-    while random.random() > row["stops"] or len(texts) == 1:
+    while len(texts) == 1 or random.Random(texts[-2]).random() > row["stops"]:
         texts += [ask(base_url, api_key, *texts), texts[0]]
     return 1
 

@@ -194,7 +194,7 @@ def test_python_objects_are_never_copied_and_are_stored_by_name():
         ({"tools": [len], "max_turns": 3}, []),
         ({"advantage_fn": len, "scale_rewards": "none"}, ["scale_rewards"]),
         ({"sampler_correction": False, "sampler_correction_cap": 2}, ["sampler_correction_cap"]),
-        ({"top_k": 5, "max_logprob_gap": 1}, ["max_logprob_gap"]),
+        ({"top_k": 5, "max_logprob_gap": 1}, []),
         ({"dataset": "x", "num_generations_eval": 4}, ["num_generations_eval"]),
         ({"env": "x", "num_generations_eval": 4, "reward_workers": 4}, ["reward_workers"]),
         ({"loss_type": "sapo", "epsilon": 0.2}, []),  # as a stored config has it
