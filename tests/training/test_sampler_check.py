@@ -47,13 +47,13 @@ def discard_updates(runner):
 )
 def test_under_staleness_an_engine_that_discards_updates_stops_the_run(build, engine_name, keys):
     algorithm = build(**{"engine": engine_name, "max_staleness": 2, "lr": 0.01} | keys)
-    for _ in range(4):  # By now no sample is fresh, and the probe alone gives this figure.
+    for _ in range(4):  # until no sample is fresh, and only the probe can be checked
         result = algorithm.train()
-    assert result["sampling/fresh_logp_difference/mean"] < (0.05 if "precision" in keys else 1e-4)
     discard_updates(algorithm.env_runner)
     with pytest.raises(RuntimeError, match=r"log-probs differ by .* on runner 1"):
         for _ in range(3):
             algorithm.train()
+    assert result["sampling/fresh_logp_difference/mean"] < (0.05 if "precision" in keys else 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["experts", "images"])
