@@ -26,12 +26,14 @@ WAYS = {
     "lora": {"lora_rank": 8, "lr": 2e-3},
     "four_bit": {"lora_rank": 8, "lr": 2e-3, "load_in_4bit": True},
 }
+BETWEEN_ENGINES = 0.02  # in bf16, where two engines differ by 0.007 on the very same weights
 IN_VLLM = """
 import json, sys, vllm
 
 quick = dict(enforce_eager=True, kv_cache_memory_bytes=1 << 26, max_model_len=256)
+kept = []  # One that is collected takes the others' process group with it.
 for folder, options, sequences in json.load(sys.stdin):
-    llm = vllm.LLM(folder, **quick, **options)
+    kept.append(llm := vllm.LLM(folder, **quick, **options))
     prompts = [{"prompt_token_ids": ids} for ids in sequences]
     outputs = llm.generate(prompts, vllm.SamplingParams(max_tokens=1, prompt_logprobs=0))
     pairs = (zip(one.prompt_token_ids[1:], one.prompt_logprobs[1:]) for one in outputs)
@@ -127,12 +129,13 @@ def test_vllm_loads_the_last_samplers_policy(build, base, tmp_path, monkeypatch)
     cases, expected = [], []
     for precision, way in product(["bf16", "fp32"], WAYS):
         run = tmp_path / f"{precision}-{way}" / "run"
-        keys = {"lr": 1e-3} if (precision, way) == ("fp32", "full") else {}
-        algorithm = trained(build, base, run, precision, way, **keys)
+        algorithm = trained(build, base, run, precision, way, lr=1e-3 if way == "full" else 3e-3)
         sequences, start, sampled = sample(algorithm)
         algorithm.stop()
+        untrained = in_transformers(run.parent / "untrained", sequences, start)
+        assert gap(untrained, sampled) > 2 * BETWEEN_ENGINES
         cases.append((str(run / "model"), {}, sequences))
-        expected.append((sampled, rounding("bf16", way if precision == "bf16" else "rounded")))
+        expected.append((sampled, BETWEEN_ENGINES))
         if precision == "fp32":
             cases.append((str(run / "model"), {"dtype": "float32"}, sequences))
             expected.append((sampled, rounding("fp32", way)))
