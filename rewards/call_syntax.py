@@ -178,7 +178,7 @@ def _after_space(text: str, start: int) -> int:
 
 def _paired(starts: list[int], stops: list[int]) -> dict[int, int]:
     """The index of each opening's closing, matched as brackets are."""
-    pairs, waiting, seen = {}, [], 0
+    pairs, waiting, seen = {}, list[int](), 0
     for index, stop in enumerate(stops):
         waiting += range(seen, seen := bisect_left(starts, stop))
         if waiting:

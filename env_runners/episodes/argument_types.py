@@ -13,9 +13,14 @@ from referencing.jsonschema import DRAFT202012
 
 Kinds = frozenset[str]  # JSON's types, with integers among the numbers
 
-_KIND_OF = {
-    **{dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"},
-    **{int: "number", float: "number"},
+_KIND_OF: dict[type, str] = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    bool: "boolean",
+    type(None): "null",
+    int: "number",
+    float: "number",
 }
 _ANY = frozenset(_KIND_OF.values())
 _STRING = frozenset({"string"})
@@ -38,7 +43,7 @@ def typed(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, An
 
     Text that could be either is a value, unless only the string is valid.
     """
-    schema, values, either = _Schema(parameters), dict(arguments), {}
+    schema, values, either = _SchemaKinds(parameters), dict(arguments), {}
     for key, text in arguments.items():
         if not isinstance(text, str) or (kinds := schema.kinds(parameters, key)) in (None, _STRING):
             continue
@@ -80,7 +85,7 @@ def _named(names: Any) -> Kinds:
     return _ANY if None in kinds else frozenset(filter(None, kinds))
 
 
-class _Schema:
+class _SchemaKinds:
     """The kinds of value that the parts of one tool's schema allow."""
 
     def __init__(self, root: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:
     if not is_run(run):
         raise InputError(f"{run} isn't a run's output_dir. Name one, or a config file.")
     checkpoint, stamp = last_checkpoint(str(run)), read_stamp(run / MODEL)
-    stored = read_file(run / CONFIG) | {"output_dir": str(run.absolute())}
+    stored: dict[str, Any] = read_file(run / CONFIG) | {"output_dir": str(run.absolute())}
     if checkpoint:
         trained = checkpoint.settings_with_templates()
         stored["chat_template"] = trained["chat_template"]

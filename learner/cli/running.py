@@ -12,10 +12,12 @@ from learner.algorithm import GRPO
 from learner.cli.terminal import Terminal
 from learner.config import GRPOConfig
 from learner.driver.faults import Interrupted
+from learner.monitoring.symptoms import FAILED
 from rewards.errors import InputError
 
 CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
 HEADLINES = ("reward", "teacher_kl")
+CAVEATS = (FAILED, "prompts/unscored", "prompts/overlap", "prompts/trained_on")
 
 
 def train(terminal: Terminal, values: dict[str, Any]) -> None:
@@ -58,16 +60,20 @@ def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
 
 
 def _headlines(evaluated: dict[str, float]) -> list[str]:
-    def shown(key: str) -> bool:
-        return key.rpartition("/")[2] in HEADLINES and "data_source/" not in key
-
-    return [f"eval {key} {value:.3f}" for key, value in evaluated.items() if shown(key)]
+    """The scores, and beside them whatever makes them less than they seem."""
+    figures = {key: value for key, value in evaluated.items() if "data_source/" not in key}
+    scores = [key for key in figures if key.rpartition("/")[2] in HEADLINES]
+    doubts = [key for key in figures if key.endswith(CAVEATS) and figures[key]]
+    return [
+        f"eval {key} {figures[key]:{'.3f' if key in scores else '.3g'}}" for key in scores + doubts
+    ]
 
 
 def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
     parts = [
         f"iteration {result['training_iteration']}/{total}",
         *([f"{key} {result[key]:.3f}" for key in HEADLINES if key in result] or ["no reward"]),
+        *([f"failed {result[FAILED]:.0%}"] if result[FAILED] else []),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
         f"{tqdm.format_interval(seconds_left)} left",

@@ -25,7 +25,9 @@ def fixed_contents(
     parts: Mapping[str, TaskPart],
 ) -> dict[str, Any]:
     """What must be the same when a run resumes. Chat templates are there in full."""
-    contents = {key: code_digest(getattr(settings, key)) for key in ("loss_type", "advantage_fn")}
+    contents: dict[str, Any] = {
+        key: code_digest(getattr(settings, key)) for key in ("loss_type", "advantage_fn")
+    }
     contents["chat_template"] = model.chat.tokenizer.chat_template
     if adapter := model.spec.adapter_id:
         contents["model_id"] = fingerprint(adapter, model.spec.adapter_revision)
@@ -42,7 +44,9 @@ def measures(parts: Mapping[str, TaskPart]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for prefix, part in _prefixed(parts):
         keys = part.settings
-        own = {key: code_digest(code) for key in SCORING_KEYS if (code := getattr(keys, key))}
+        own: dict[str, Any] = {
+            key: code_digest(code) for key in SCORING_KEYS if (code := getattr(keys, key))
+        }
         if sets := part.evaluation:
             sampled = next(iter(sets.values()))
             own |= {

@@ -47,9 +47,10 @@ class Plan:
         given, mixed, rewards, parts = settings.parts(), bool(settings.mixture), {}, {}
         if not training and not settings.can_evaluate:
             raise InputError("eval_dataset isn't set. Give a file, a folder or a Hub id.")
+        commits = Commits(known)
         for name, (_, keys) in given.items():
             with within(name, mixed):
-                rewards[name] = checked_rewards(keys, training)
+                rewards[name] = checked_rewards(keys, training, commits)
         has_rows = any(keys.dataset is not None for _, keys in given.values())
         if training and not has_rows and settings.iterations is None:
             raise InputError("iterations isn't set, and without a dataset it has no default.")
@@ -62,7 +63,6 @@ class Plan:
         if training and settings.optim == "adamw_8bit":
             need_bitsandbytes("optim: adamw_8bit")
         trackers.check_installed(settings.report_to if training else ())
-        commits = Commits(known)
         model, teacher, note = inspect_model(settings, commits), None, None
         if training and settings.teacher_model_id:
             teacher, note = inspect_teacher(settings, model, commits)

@@ -22,6 +22,7 @@ class Answered(NamedTuple):
     prompt: str
     reward: float  # the mean over its completions
     reply: str  # one whose reward is closest to that
+    identity: int | None  # of its whole prompt, which an env that failed may never have shown
 
 
 def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
@@ -34,8 +35,10 @@ def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
         return []
     before, after = (dict(_answers(files[index][1])) for index in (0, -1))
     sets: dict[str, list[tuple[Answered, Answered]]] = {}
-    for key in (key for key in before if key in after):  # The rows may change when a run resumes.
-        sets.setdefault(key[0], []).append((before[key], after[key]))
+    for key in (key for key in before if key in after):
+        # The rows may change when a run resumes.
+        if len({before[key].identity, after[key].identity} - {None}) <= 1:
+            sets.setdefault(key[0], []).append((before[key], after[key]))
     each, iterations = examples // max(1, len(sets)), [files[0][0], files[-1][0]]
     return [{"set": n, "iterations": iterations} | _compare(sets[n], each) for n in sets]
 
@@ -50,9 +53,12 @@ def _compare(pairs: list[tuple[Answered, Answered]], examples: int) -> dict[str,
     def change(pair: tuple[Answered, Answered]) -> float:
         return pair[1].reward - pair[0].reward
 
+    def shown(answered: Answered) -> dict[str, Any]:
+        return {key: value for key, value in answered._asdict().items() if key != "identity"}
+
     def listed(sign: int) -> dict[str, Any]:
         own = sorted((p for p in pairs if sign * change(p) > 0), key=lambda p: -abs(change(p)))
-        return {"count": len(own), "examples": [[a._asdict() for a in p] for p in own[:examples]]}
+        return {"count": len(own), "examples": [[*map(shown, pair)] for pair in own[:examples]]}
 
     return {
         "prompts": len(pairs),
@@ -71,7 +77,7 @@ def _interval(values: list[float]) -> dict[str, float | None]:
     return {"mean": fmean(values), "margin": margin}
 
 
-def _answers(path: Path) -> Iterator[tuple[tuple[str, int], Answered]]:
+def _answers(path: Path) -> Iterator[tuple[tuple[str, str], Answered]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             group = parse_group(line, path, number)
@@ -79,9 +85,10 @@ def _answers(path: Path) -> Iterator[tuple[tuple[str, int], Answered]]:
                 mean = fmean(completion["reward"] for completion in scored)
                 typical = min(scored, key=lambda completion: abs(completion["reward"] - mean))
                 texts = _last_words(group.get("prompt")), _last_words(typical["messages"])
-                same = hash(json.dumps([group.get("task"), group.get("prompt")]))
-                answered = Answered(str(group.get("row", "")), texts[0], mean, texts[1])
-                yield (str(group.get("set", "")), same), answered
+                failed = all(completion.get("failed") for completion in scored)
+                identity = None if failed else hash(json.dumps(group.get("prompt")))
+                answered = Answered(str(group.get("row", "")), texts[0], mean, texts[1], identity)
+                yield (str(group.get("set", "")), str(group.get("task"))), answered
 
 
 def _last_words(value: Any) -> str:

@@ -34,6 +34,12 @@ CHARTS = (
     (r"completions/mean_length", "Completion length, tokens", "", ""),
     (r"mixture/([^/]+)/completions/mean_length", "Completion length by part", r"\1", ""),
     (r"completions/clipped_ratio", "Share of completions truncated", "", ""),
+    (
+        r"(?:(evaluation.*)/)?completions/failed_ratio",
+        "Share of completions that failed",
+        r"\1",
+        "",
+    ),
     (r"frac_reward_zero_std", "Share of groups with equal rewards", "", ""),
     (r"mixture/([^/]+)/frac_reward_zero_std", "Groups with equal rewards by part", r"\1", ""),
     (r"env/(.+)", r"Env: \1", "", ""),

@@ -275,7 +275,7 @@ function withCalls(views, calls, skipped) {
 }
 
 function completionView(completion, pattern) {
-  const { calls, reward, rewards, advantage, length, cut, ending, versions, extras } = completion;
+  const { calls, reward, rewards, advantage, length, cut, ending, failed, versions, extras } = completion;
   const messages = ownMessages(completion);
   const turns = calls?.length ?? messages.filter((message) => message?.role === "assistant").length;
   const logged = Object.entries(extras ?? {}).map(([name, value]) => [name, asText(value)]);
@@ -287,7 +287,7 @@ function completionView(completion, pattern) {
     versions?.length && `weights ${versions.join(", ")}`,
     ...logged.filter((extra) => !isLong(extra)).map(([name, text]) => `${name}: ${text}`),
   ];
-  const warnings = [cut && "cut off", ending !== "terminated" && ending?.replaceAll("_", " ")];
+  const warnings = [cut && "cut off", ending !== "terminated" && ending?.replaceAll("_", " "), failed && ending !== "failed" && "failed"];
   const views = messages.map((message) => messageView(message, pattern));
   views.forEach((view, index) => view.classList.toggle("reply", messages[index]?.role !== "assistant"));
   return make(`div.card.completion${advantage > 0 ? ".better" : advantage < 0 ? ".worse" : ""}`, [

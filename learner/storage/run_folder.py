@@ -102,7 +102,7 @@ class RunFolder:
         ):
             raise InputError(f"output_dir: no run wrote {path / BEST}. Move it out of the way.")
         self.checkpoints = Series(folder, settings.output_dir)
-        self._record = {"saved": False} | read_record(path) | {"trial": trial}
+        self._record: dict[str, Any] = {"saved": False} | read_record(path) | {"trial": trial}
         self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
 
     def resume_point(

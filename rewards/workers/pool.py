@@ -164,7 +164,8 @@ def _serve(pipe: Connection, owner: int) -> None:
             number, request, form, timeout_s = message
             due = 0.0
             allow(0)
-            outcome = call(*loaded[number], request, form, loop)
+            function, reward = loaded[number]
+            outcome = call(function, reward, request, form, loop)
             faulthandler.cancel_dump_traceback_later()
             pipe.send(outcome)
     os.killpg(0, signal.SIGKILL)

@@ -141,7 +141,7 @@ def test_a_gpu_guide_passes_the_check_on_its_own_cards(
     config_of(values["model_id"].removeprefix("Qwen/Qwen3-")).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(model_folder).save_pretrained(tmp_path / "model")
     save_file({}, tmp_path / "model" / "model.safetensors")
-    values |= {"model_id": str(tmp_path / "model"), "dataset": ROWS, "eval_dataset": ROWS}
+    values |= {"model_id": str(tmp_path / "model"), "dataset": ROWS[3:], "eval_dataset": ROWS[:3]}
     machine = {"CPU": 64, "GPU": gpus}
     hardware = {"running_address": "head" if nodes > 1 else None, "connect": None}
     hardware |= {"this_machine": machine, "nodes": [machine] * nodes}

@@ -130,6 +130,13 @@ def test_the_first_and_last_evaluations_are_compared_prompt_by_prompt(tmp_path, 
     assert (one["set"], one["change"]) == ("one", {"mean": 1, "margin": None})
 
 
+def test_a_prompt_that_its_env_failed_to_show_stays_in_the_comparison(tmp_path, report):
+    failed = group("The row's own prompt", [completion("", 0, failed=True)], task=1)
+    files = {"000000-evaluation": evaluation(1, 1), "000001-evaluation": [*evaluation(1), failed]}
+    (compared,) = report(write_run(tmp_path / "run", rollouts=files))["runs"][0]["comparisons"]
+    assert (compared["prompts"], compared["change"]["mean"]) == (2, -0.5)
+
+
 def test_a_lone_reward_is_drawn_once_and_a_ratio_keeps_its_digits(tmp_path, report):
     line = healthy(1) | {"policy_ratio/max": 1.000002, "policy_ratio/min": 0.999998}
 

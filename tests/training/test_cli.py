@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from learner.cli.running import progress_line
 from learner.cli.terminal import printable
 from tests.runs import cohort, command, lines, write_project
 
@@ -118,6 +119,15 @@ def test_a_users_rewards_py_that_hides_ours_is_named(model_folder, tmp_path):
             [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
         )
         assert "rewards.py hides Cohort's own package `rewards`. Rename it" in run.stderr
+
+
+def test_failures_and_overlap_stand_beside_the_scores():
+    result = {"training_iteration": 1, "reward": 0.25, "completions/failed_ratio": 0.75}
+    result |= {"completions/mean_length": 5, "tokens_per_second": 9}
+    scores = {"reward": 0.5, "completions/failed_ratio": 0.5, "prompts/trained_on": 3}
+    line = progress_line(result | {"evaluation": scores | {"prompts/unscored": 0}}, 2, 1)
+    assert "reward 0.250  failed 75%" in line
+    assert line.endswith("0.500  eval completions/failed_ratio 0.5  eval prompts/trained_on 3")
 
 
 def test_help_imports_nothing_heavy():

@@ -28,6 +28,7 @@ from tests.runs import (
 )
 
 LONG = [{"question": "x" * 600}]
+HELD_OUT = [{"question": f"What is {n} + 2?", "answer": str(n + 2)} for n in range(3)]
 GAME = {"env": Counting, "dataset": None, "rewards": [], "max_turns": 3, "max_eval_prompts": 2}
 
 
@@ -71,7 +72,7 @@ def test_each_part_is_played_scored_evaluated_and_reported_by_its_own_keys(build
         "max_completion_length": 2,
         "dataset": ROWS + LONG,
     }
-    sums |= {"eval_dataset": ROWS[:3], "chat_template": TEMPLATE.replace(":", "==")}
+    sums |= {"eval_dataset": HELD_OUT, "chat_template": TEMPLATE.replace(":", "==")}
     mixture = {"sums": sums, "game": GAME | {"rewards": [sees]}}
     keys = {"prompts_per_iteration": 2, "evaluation_interval": 2, "iterations": None}
     algorithm = build(mixture=mixture, output_dir=tmp_path, **keys)

@@ -110,7 +110,7 @@ class Script:
             case syntax.While(line, condition, body, until):
                 truth = self._block(condition)
                 self._branch(line, min(truth.negated if until else truth, Truth.LIKELY), body)
-            case syntax.Group(body, is_subshell):
+            case syntax.CommandGroup(body, is_subshell):
                 values, result = dict(self.variables.values), self._block(body)
                 if is_subshell:
                     self.variables.values = values

@@ -70,7 +70,7 @@ class While(NamedTuple):
     until: bool
 
 
-class Group(NamedTuple):
+class CommandGroup(NamedTuple):
     body: list["Node"]
     is_subshell: bool
 
@@ -80,7 +80,7 @@ class Function(NamedTuple):
     body: "Node"
 
 
-Node = Command | Chain | If | Case | For | While | Group | Function
+Node = Command | Chain | If | Case | For | While | CommandGroup | Function
 
 
 class Token(NamedTuple):
@@ -177,7 +177,7 @@ class _Parser:
             case "while" | "until":
                 return While(line, self._closed_by("do"), self._closed_by("done"), first == "until")
             case "{" | "(":
-                return Group(self._closed_by("}" if first == "{" else ")"), first == "(")
+                return CommandGroup(self._closed_by("}" if first == "{" else ")"), first == "(")
             case "[[":
                 return Command(line, [first, *self._words_until("]]"), "]]"])
         if first == "function" or (self._next.text == "(" and "=" not in first):
