@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -26,10 +26,12 @@ FP32 = Precisions(torch.float32, torch.float32)
 
 
 def _whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    tensor = tensor.detach()
-    # Vectors are small, and some engines keep them in fp32.
+    is_parameter, tensor = isinstance(tensor, nn.Parameter), tensor.detach()
     if dtype is not None and tensor.is_floating_point() and tensor.ndim > 1:
         tensor = tensor.to(dtype)
+    elif dtype is not None and tensor.is_floating_point() and is_parameter:
+        # Some engines keep vectors in fp32, where they must have the policy's values too.
+        tensor = tensor.to(dtype).to(tensor.dtype)
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

@@ -161,6 +161,13 @@ def test_a_change_below_bf16s_step_survives_being_saved_in_bf16(
     assert nearest @ learned / (learned @ learned) < 0.5
 
 
+def test_an_engine_that_keeps_vectors_in_fp32_gets_the_saved_ones(build, base, tmp_path):
+    learners = trained(build, base, run := tmp_path / "run", "bf16", "full").learner_group
+    chunks = learners.fetch(learners.weights(torch.bfloat16, disk_names=True))
+    sent = {name: tensor for chunk in chunks for name, tensor in chunk.items()}
+    torch.testing.assert_close(sent, tensors(run / "model"), rtol=0, atol=0, check_dtype=False)
+
+
 def test_a_bf16_policy_saved_in_fp32_has_the_same_values(build, base, tmp_path):
     trained(build, base, run := tmp_path / "run", "bf16", "full")
     export(str(run), tmp_path / "wide", False, {"save_precision": "fp32"})
