@@ -84,7 +84,7 @@ class TorchDraws(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Function:
+class _DelegatingFunction:
     """Stands in for a global function, such as `random.randint`."""
 
     def __init__(self, module: ModuleType, name: str, kind: str) -> None:
@@ -155,7 +155,7 @@ def _route_once() -> None:
         stand_ins[id(generator)] = _stand_in(attrgetter(kind), type(generator))
         for name, function in vars(module).items():
             if getattr(function, "__self__", None) is generator:
-                stand_ins[id(function)] = _Function(module, name, kind)
+                stand_ins[id(function)] = _DelegatingFunction(module, name, kind)
     # All are found first, so that no original is freed and its id used again.
     found = [
         (names, name, value)

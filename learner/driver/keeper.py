@@ -57,12 +57,13 @@ class Keeper:
         self._remeasured: list[str] = []  # keys that change what scores mean, since that state
         self.evaluation_due = False  # for the iteration that the learners hold
         self.untrained_rows = {part: sorted(rows) for part, rows in plan.overlap.skipped.items()}
-        self._base = plan.model.base
+        # Read now, since their files may be edited while the run goes on.
+        self._base, self._contents, self._measures = plan.model.base, plan.contents, plan.measures
         if trial is not None:
             self._folder = RunFolder(*trial, settings, resources)
         elif settings.output_dir is not None:
             self._folder = RunFolder(Path(settings.output_dir), None, settings, resources)
-            if last := self._folder.resume_point(plan.training.fingerprint, plan.contents):
+            if last := self._folder.resume_point(plan.training.fingerprint, self._contents):
                 last.check_base(self._base)
                 self._last, self._checkpointed = last, last.progress.iteration
             self._modelled = self._folder.modelled()
@@ -220,8 +221,8 @@ class Keeper:
             unwritten_metrics=unwritten,
             shapes=learners.info.shapes,
             precision=self.precision,
-            contents=self._plan.contents,
-            measures=self._plan.measures,
+            contents=self._contents,
+            measures=self._measures,
             eos_token_ids=sorted(self._plan.model.chat.eos_ids),
             untrained_rows=self.untrained_rows,
             evaluation_due=self.evaluation_due,
@@ -269,7 +270,7 @@ class Keeper:
     def _take_over(self, checkpoint: Checkpoint) -> None:
         """Takes what a checkpoint knows of the run's evaluations."""
         plan, iteration = self._plan, checkpoint.progress.iteration
-        stored, ours = checkpoint.measures, plan.measures
+        stored, ours = checkpoint.measures, self._measures
         self._remeasured = [key for key in ours if key in stored and stored[key] != ours[key]]
         if self._remeasured:
             logger.warning(
@@ -296,7 +297,7 @@ class Keeper:
             read(learners, snapshot, loads=False)
             if snapshot.dataset_fingerprint != self._plan.training.fingerprint:
                 logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
-            for key in snapshot.changed_contents(self._plan.contents):
+            for key in snapshot.changed_contents(self._contents):
                 logger.warning(f"The checkpoint {snapshot.origin} was trained with another {key}.")
         self._last, self._restored = snapshot, True
         held = max(self._checkpointed, self._modelled)

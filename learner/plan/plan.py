@@ -76,7 +76,7 @@ class Plan:
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
-        _ = training and (plan.recipe, plan.credit, plan.criterion, plan.contents, plan.measures)
+        _ = training and (plan.recipe, plan.credit, plan.criterion)
         plan._report_overlap()
         if teacher and plan.has_images:
             check_sight(teacher, model)

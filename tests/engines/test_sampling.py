@@ -34,7 +34,9 @@ def learners_samples(rig, size, max_tokens):
         player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )
     player.close()
-    recipe = Recipe.of(Settings(prompts_per_iteration=1, num_generations=size), iterations=1)
+    recipe = Recipe.of(
+        Settings(prompts_per_iteration=1, num_generations=size, lr=1e-6), iterations=1
+    )
     work = handing.work(recipe, [group], [[1.0] * size], rig.version)
     return group, work.minibatches[0]
 

@@ -44,7 +44,7 @@ def test_every_metric_is_listed(build, tmp_path):
     for name in re.findall(r"`([^`]+)`", page("metrics")):
         stem, _, endings = name.replace("<name>", "low_ids").rstrip("}").partition("{")
         listed |= {stem + ending for ending in endings.split(",")}
-    (line,) = lines(tmp_path / "metrics.jsonl")
+    _, line = lines(tmp_path / "metrics.jsonl")
     assert {key.removeprefix("evaluation/").replace("@1", "@k") for key in line} - listed == set()
 
 

@@ -40,8 +40,9 @@ def test_named_sets_get_reward_pass_at_k_and_errors(build, tmp_path):
 
 def test_evaluation_leaves_training_as_it_was(build, tmp_path):
     plain = build()
+    held_out = [row | {"question": f"And {row['question']}"} for row in ROWS]
     evaluating = build(
-        eval_dataset=ROWS, max_eval_prompts=3, evaluation_interval=2, output_dir=tmp_path
+        eval_dataset=held_out, max_eval_prompts=3, evaluation_interval=2, output_dir=tmp_path
     )
     assert evaluating.evaluate() == evaluating.evaluate()
     for _ in range(3):
@@ -49,11 +50,8 @@ def test_evaluation_leaves_training_as_it_was(build, tmp_path):
         assert result["reward"] == expected["reward"]
         assert ("evaluation" in result) == (result["training_iteration"] == 2)
     assert_equal(weights(evaluating), weights(plain))
-    assert [line.get("evaluation/prompts") for line in lines(tmp_path / "metrics.jsonl")] == [
-        None,
-        3,
-        None,
-    ]
+    counts = [line.get("evaluation/prompts") for line in lines(tmp_path / "metrics.jsonl")]
+    assert counts == [3, None, 3, None]
     with pytest.raises(InputError, match="eval_dataset isn't set"):
         plain.evaluate()
 
@@ -79,16 +77,17 @@ def evaluated(run):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({}, [(1, None), (2, None), (3, 3)]),
+        ({}, [(0, 0), (1, None), (2, None), (3, 3)]),
+        ({"eval_on_start": False}, [(1, None), (2, None), (3, 3)]),
         ({"evaluation_interval": 0}, [(1, None), (2, None), (3, None)]),
-        ({"evaluation_interval": 2, "eval_on_start": True}, [(0, 0), (1, None), (2, 2), (3, 3)]),
+        ({"evaluation_interval": 2}, [(0, 0), (1, None), (2, 2), (3, 3)]),
     ],
     ids=str,
 )
 def test_a_run_evaluates_when_it_is_asked_to_and_at_its_end(build, tmp_path, keys, expected):
     keys = keys | scripted(0, 1, 2, 3) | {"iterations": 3, "output_dir": tmp_path}
     crashed = build(**keys)
-    assert ("evaluation_on_start" in crashed.train()) == ("eval_on_start" in keys)
+    assert ("evaluation_on_start" in crashed.train()) == ((0, 0) in expected)
     kill(crashed)
     train(build(**keys), 3)
     assert evaluated(tmp_path) == expected

@@ -127,7 +127,7 @@ def test_the_metrics_logger_holds_the_latest_iteration_and_what_callbacks_log(bu
         metrics_logger.log_value("seen", metrics_logger.peek("grad_norm"), reduce="sum")
 
     keys = {"eval_dataset": ROWS[:2], "evaluation_interval": 2, "output_dir": tmp_path}
-    algorithm = build(callbacks_on_evaluate_end=on_evaluate_end, **keys)
+    algorithm = build(callbacks_on_evaluate_end=on_evaluate_end, eval_on_start=False, **keys)
     for iteration in (1, 2, 3):
         result, peeked = algorithm.train(), algorithm.metrics.peek()
         for key in ("reward", "loss", "timing/update", "env_runners"):

@@ -71,10 +71,10 @@ def test_a_quantised_base_is_refused_by_name(plan, tmp_path):
         plan(model_id=tmp_path, lora_rank=4)
 
 
-@pytest.mark.parametrize("key", [{"top_k": 2}, {"top_p": 0.9}, {"min_p": 0.1}])
-def test_a_filter_is_warned_about_by_name(plan, said, key):
-    plan(**key)
-    assert [line for line in said() if f"With {next(iter(key))}," in line and "biases" in line]
+@pytest.mark.parametrize("key", ["top_k", "min_p"])
+def test_a_filter_that_leaves_one_token_is_refused(plan, key):
+    with pytest.raises(InputError, match=f"{key} is 1, which leaves one token"):
+        plan(**{key: 1})
 
 
 def test_by_default_a_run_is_one_shuffled_pass(plan):

@@ -44,7 +44,9 @@ def test_an_episode_of_several_paths_trains_each_token_once_as_one_completion(
     task = Task(0, 0, Row("", {}, ""), 2, Sampling(4))
     group = Group(task, "", episodes, Scores([1.0, 0.0], {}, {}), token_limit=12)
     keys = {"loss_type": loss_type, "sampler_correction": False}
-    recipe = Recipe.of(Settings(prompts_per_iteration=1, num_generations=2, **keys), iterations=1)
+    recipe = Recipe.of(
+        Settings(prompts_per_iteration=1, num_generations=2, lr=1e-6, **keys), iterations=1
+    )
     work = handing.work(recipe, [group], [[2.0, -1.0]])
     model = tiny.tiny_model()
     actual, report = gradient_of(model, work.minibatches[0], FAST, max_tokens, recipe.objective)

@@ -143,7 +143,12 @@ def trls_run(folder, tmp_path, keys):
 
     groups, settings = as_groups(batch, sampler), Settings(num_epochs=2, **SHAPE, **keys)
     advantages = Credit(settings, {MAIN: WEIGHTS}, None)([], [*map(Outline.of, groups)])
-    ours = Recipe.of(settings, iterations=1), groups, advantages, (start, later, reference)
+    ours = (
+        Recipe.of(settings.model_copy(update={"lr": 1e-6}), iterations=1),
+        groups,
+        advantages,
+        (start, later, reference),
+    )
     return [loss.item() for loss in losses], gradients, ours
 
 

@@ -7,6 +7,7 @@ Whatever it can't follow, and each branch that it has to guess, gets a note.
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -245,13 +246,13 @@ class Script:
         self._has_passed_overrides |= any(map(_OVERRIDE_KEY.match, words))
 
     def _read(self, place: str, name: str) -> None:
-        paths = (folder / Path(name).expanduser() for folder in (Path(), self._path.parent))
+        paths = (folder / expanduser(name) for folder in (Path(), self._path.parent))  # noqa: PTH111
         try:
             if unknowns(name) or not (path := next(filter(Path.is_file, paths), None)):
                 raise InputError("it wasn't found.")
             text = read_text(path)
             syntax.parse(text)
-        except (InputError, OSError, RuntimeError) as error:
+        except (InputError, OSError) as error:
             self._notes.append(
                 f"{shown(name)}, which {place} sources, wasn't read, so nothing that it sets is "
                 f"here: {error}"
