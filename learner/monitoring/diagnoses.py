@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from env_runners.outlines import Outline
 from learner.core.metrics import REROUTED
 from learner.monitoring.logs import logger
-from learner.monitoring.symptoms import FIRST, LATEST, cut_short, symptoms
+from learner.monitoring.symptoms import (
+    FIRST,
+    LATEST,
+    SOLVED,
+    cut_short,
+    has_risen_to_pass,
+    symptoms,
+)
 from learner.records import TrainBatch
 from learner.settings.validation import Settings
 
@@ -26,7 +33,7 @@ class Diagnoses:
     def say(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._said:
             self._said.add(topic or message)
-            logger.warning(message)
+            (logger.info if topic == SOLVED else logger.warning)(message)
 
     def relay_notes(self, groups: list[Outline]) -> None:
         for group in groups:
@@ -86,7 +93,7 @@ class Diagnoses:
                     "teaches nothing. Look at what it is given in rollouts/."
                 )
         if settings.teacher_model_id is None:
-            self._check_signal(metrics)
+            self._check_signal(metrics, settings)
         if settings.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
             self.say(
                 "In one iteration every completion was truncated, and mask_truncated_completions "
@@ -102,11 +109,12 @@ class Diagnoses:
                 "A gradient wasn't finite, so its step was skipped. skipped_steps counts them."
             )
 
-    def _check_signal(self, metrics: Mapping[str, float]) -> None:
+    def _check_signal(self, metrics: Mapping[str, float], settings: Settings) -> None:
         cause = cut_short([metrics])
         if "reward" not in metrics:
             self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
-        if metrics["frac_reward_zero_std"] == 1:
+        solved = has_risen_to_pass(self._history, metrics.get("reward"), dict(settings))
+        if metrics["frac_reward_zero_std"] == 1 and not solved:
             usual = (
                 "If that is common, raise num_generations or temperature, or set "
                 "dynamic_sampling_rounds."

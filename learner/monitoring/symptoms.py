@@ -14,6 +14,7 @@ MAX_GAP = 0.1  # bf16 rounding leaves about 0.03 at temperature 1
 MAX_FAILED = 0.02
 MAX_IDLE = 0.7  # sides that take even turns each idle half the time
 
+SOLVED = "solved"  # the one symptom that is good news
 FAILED = "completions/failed_ratio"
 ENDINGS = ("terminated", "truncated", "turn_limit", "context", "placeholder", "failed")
 # Of equal rewards. Where these befall half of the episodes, the commonest is named.
@@ -66,6 +67,13 @@ def cut_short(lines: Lines, prefix: str = "") -> str | None:
     return CAUSES[max(shares, key=shares.__getitem__)]
 
 
+def has_risen_to_pass(lines: Lines, reward: float | None, settings: Mapping[str, Any]) -> bool:
+    """Whether a run that began below `pass_threshold` now has about that reward."""
+    first = next((line["reward"] for line in lines if "reward" in line), None)
+    level = MAX_EQUAL_GROUPS * settings.get("pass_threshold", 1.0)
+    return first is not None and reward is not None and first < level <= reward
+
+
 def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
     if settings.get("teacher_model_id"):
         return
@@ -77,6 +85,13 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
         prefix = part and f"mixture/{part}/"
         if (share := _level(lines, f"{prefix}frac_reward_zero_std") or 0) < MAX_EQUAL_GROUPS:
             continue
+        if not part and has_risen_to_pass(lines, reward := _level(lines, "reward"), settings):
+            text = (
+                f"The reward has risen to {reward:.3g}, and {share:.0%} of groups have equal "
+                "rewards, so these rows have little left to teach. Stop here, or add harder ones."
+            )
+            yield SOLVED, text
+            return
         # A part has few groups, so their rewards may be equal by chance.
         if (cause := cut_short(lines[-WINDOW:], prefix)) or not part:
             text = (

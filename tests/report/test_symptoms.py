@@ -44,6 +44,12 @@ def test_each_symptom_gives_its_figure_and_real_keys(changes, settings, name, fi
     assert set(re.findall(r"\w+_\w+", found[name])) <= set(KEYS)
 
 
+def test_rewards_that_are_equal_because_the_model_has_learned_are_no_fault():
+    solved = {"frac_reward_zero_std": 1.0, "reward": 1.0}
+    assert list(symptoms(ending_in(solved), DEFAULTS)) == ["solved"]
+    assert list(symptoms([line | solved for line in RUN[:30]], DEFAULTS)) == ["no_reward_variance"]
+
+
 def test_lines_given_twice_count_once():
     start = [line | {"completions/clipped_ratio": 1.0} for line in RUN[:3]]
     assert symptoms(start + start, DEFAULTS) == {}
