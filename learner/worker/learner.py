@@ -185,8 +185,8 @@ class GRPOLearner(TorchLearner):
 
     def _raise_loss_error(self) -> None:
         own, self._loss_error = self._loss_error, None
-        for message in filter(None, self.ranks.gather(own and str(own))):
-            raise LossError(message) from own
+        if any(self.ranks.most(own is not None)):
+            raise LossError(next(filter(None, self.ranks.gather(own and str(own))))) from own
 
     @contextmanager
     def _leaving_room(self) -> Iterator[None]:

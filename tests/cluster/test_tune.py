@@ -41,7 +41,8 @@ def test_asha_stops_the_trial_that_does_not_learn(config, tmp_path):
     for result in results:
         run = Path(result.path) / "run"
         assert run.parent.name.startswith(f"GRPO_{result.metrics['trial_id']}")
-        assert len(lines(run / "metrics.jsonl")) == result.metrics["training_iteration"]
+        recorded = [line["training_iteration"] for line in lines(run / "metrics.jsonl")]
+        assert recorded == list(range(result.metrics["training_iteration"] + 1))
         assert (run / "model" / "model.safetensors").exists()
 
     best = GRPO.from_checkpoint(results.get_best_result().checkpoint)

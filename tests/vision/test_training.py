@@ -69,9 +69,9 @@ def test_every_kind_of_row_trains_and_both_sides_agree(
     shown = [json.dumps(group["prompt"]).count("images/") for group in rollouts(run)[0]]
     assert sorted(shown) == [0, 1, 1, 1, 1, 2]
     saved = AutoModelForImageTextToText.from_pretrained(run / "model")
-    assert_equal(
-        saved.state_dict(), algorithm.learner_group._learner.own_module.policy.model.state_dict()
-    )
+    masters = algorithm.get_module().model.state_dict()
+    dtype = torch.bfloat16 if keys.get("precision") == "bf16" else torch.float32
+    assert_equal(saved.state_dict(), {name: t.to(dtype) for name, t in masters.items()})
     assert templated(run / "model") == templated(folder)
     names = [load_file(f"{path}/model.safetensors").keys() for path in (folder, run / "model")]
     assert names[0] == names[1]
