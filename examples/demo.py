@@ -17,7 +17,8 @@ seed = int(sys.argv[1]) if len(sys.argv) > 1 else 0
 Path("runs").mkdir(exist_ok=True)
 run = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
 config = GRPOConfig.from_yaml(Path(__file__).with_name("sums.yaml"))
-algo = config.training(output_dir=run, seed=seed).build_algo()
+# At a constant rate, the final score would depend much on the last few batches.
+algo = config.training(output_dir=run, seed=seed, lr_scheduler_type="linear").build_algo()
 
 
 def evaluated():
