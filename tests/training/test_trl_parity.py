@@ -216,7 +216,8 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
     orders = handing.orders(recipe, groups, advantages, ranks=2)
     two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in orders])
-    summaries, _ = two._workers.update()
+    # The samples are another model's, so that the sampler correction has work to do.
+    summaries, _ = two.learner_group.update(lambda gaps: None, {}, lambda: None)
     # With beta1 of 0, Adam's first moment is the gradient.
     moments = [t.flatten() for n, t in weights(two, "state").items() if n.startswith("exp_avg/")]
     assert summaries["loss"].total == pytest.approx(losses[0], abs=1e-5)
