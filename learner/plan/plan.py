@@ -26,7 +26,7 @@ from learner.records import Progress
 from learner.settings.validation import Settings
 from rewards.errors import InputError
 
-FULL_LR, LORA_LR = 1e-6, 5e-5
+FULL_LR, LORA_LR = 1e-6, 1e-4
 
 
 @dataclass(frozen=True)

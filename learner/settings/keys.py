@@ -198,7 +198,7 @@ class Keys(BaseModel):
 
     # Update
     lr: Free[NonNegative | Auto] = "auto"
-    """AdamW's learning rate. `auto` is 1e-6, or 5e-5 with LoRA. A resumed run keeps its own."""
+    """AdamW's learning rate. `auto` is 1e-6, or 1e-4 with LoRA. A resumed run keeps its own."""
     optim: Free[Literal["adamw", "adamw_8bit"]] = "adamw"
     """`adamw_8bit` holds Adam's state in 2 bytes a parameter, in place of 8."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"

@@ -124,7 +124,7 @@ def test_a_best_metric_that_a_mixture_with_named_sets_lacks_is_refused(build, tm
 def test_a_resumed_run_keeps_the_default_rate_that_it_began_with(build, tmp_path):
     keys = {"output_dir": tmp_path, "lora_rank": 2, "lr": "auto"}
     first = build(**keys)
-    assert first.train()["learning_rate"] == 5e-5
+    assert first.train()["learning_rate"] == 1e-4
     first.stop()
     manifest = tmp_path / "checkpoints" / "000001" / "checkpoint.json"
     fields = json.loads(manifest.read_text())
