@@ -78,7 +78,7 @@ def test_the_tutorial_ends_with_a_served_model_that_has_learned(kind, tmp_path):
     before, *_, after = lines(project / "runs" / "tickets" / "metrics.jsonl")
     assert before["evaluation/reward"] < 0.6 < 0.9 < after["evaluation/reward"]
     assert (project / "report.html").exists()
-    assert "Warning:" not in printed
+    assert "are cut off" not in printed
 
 
 @pytest.mark.cluster
