@@ -27,6 +27,8 @@ def project(request, tmp_path):
 @pytest.mark.parametrize(("name", "keys"), [("full", {}), ("lora", {"lora_rank": 2})])
 def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray, tmp_path):
     run, stored = project / name, load_file(project / name / "model" / "model.safetensors")
+    recorded = lines(run / "metrics.jsonl")
+    assert [line["training_iteration"] for line in recorded[-2:]] == [1, 2]
     write_report([run], tmp_path / "report.html")
     assert "What is" in (tmp_path / "report.html").read_text()
     export(str(run), tmp_path / "export", False, {"model_id": str(project / "base")})
@@ -42,7 +44,8 @@ def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray
         torch.testing.assert_close(weights(algorithm), expected, rtol=0, atol=5e-4)
     finally:
         algorithm.stop()
-    assert [line["training_iteration"] for line in lines(run / "metrics.jsonl")] == [1, 2, 3]
+    *kept, added = lines(run / "metrics.jsonl")
+    assert (kept, added["training_iteration"]) == (recorded, 3)
 
 
 def test_a_stored_checkpoint_builds_its_algorithm(project, local_ray):
