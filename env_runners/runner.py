@@ -16,8 +16,9 @@ from ray.rllib.env.env_runner import EnvRunner
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
 from env_runners.chatter import hushed
-from env_runners.engines.base import Engine, EngineSpec
+from env_runners.engines.base import Engine
 from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.engines.spec import EngineSpec
 from env_runners.engines.threads import dismiss_workers
 from env_runners.episodes.envs import PromptEnv
 from env_runners.episodes.player import Player, players, together

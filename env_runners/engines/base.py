@@ -6,38 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 import numpy as np
-import torch
 
 from env_runners.engines import probe
-from env_runners.prompts.chat import Chat
+from env_runners.engines.spec import EngineSpec
 from env_runners.prompts.pictures import Visual
 from env_runners.records import Sampling, TokenPath, derive_seed
 from env_runners.weights.chunks import Chunk
-from env_runners.weights.models import ModelSpec
 from env_runners.weights.routing import NO_ROUTES, Routes
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    model: ModelSpec
-    chat: Chat
-    context: int  # the longest prompt plus completion
-    name: str = "auto"
-    gpus: int = 0
-    shares_gpu: bool = False  # with a learner, so it must be able to sleep
-    memory_share: float = 0.9  # of each GPU
-    cache_tokens: int | None = None  # that this share leaves room for
-    args: dict[str, Any] = field(default_factory=dict)  # for vLLM
-    images: bool = False  # whether any prompt may have one
-    in_driver: bool = False  # rather than in an actor
-    probe_temperature: float | None = None  # if it is to sample a probe from all new weights
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cuda:0" if self.gpus else "cpu")
 
 
 @dataclass

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from env_runners.engines import vllm_engine
-from env_runners.engines.base import Engine, EngineSpec
+from env_runners.engines import vllm_config, vllm_engine
+from env_runners.engines.base import Engine
+from env_runners.engines.spec import EngineSpec
 from env_runners.engines.transformers_engine import TransformersEngine
 from env_runners.weights import experts
 from env_runners.weights.anatomy import head_size, is_recurrent, layer_configs
@@ -41,7 +42,7 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
 def _vllm_obstacle(spec: EngineSpec) -> str | None:
     if find_spec("vllm") is None:
         return "vLLM isn't installed (it is Cohort's `vllm` extra)"
-    vllm_engine.prepare_environment()
+    vllm_config.prepare_environment()
     from vllm.model_executor.models.interfaces import supports_lora
     from vllm.platforms import current_platform
     from vllm.triton_utils import HAS_TRITON
@@ -55,7 +56,7 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
     config = (skeleton := spec.model.skeleton()).config
     has_experts, in_fp32 = experts.blocks(skeleton), spec.model.dtype(spec.device) == torch.float32
-    if not (theirs := vllm_engine.model_class(config)[1]):
+    if not (theirs := vllm_config.model_class(config)[1]):
         return f"vLLM doesn't implement {config.model_type} models"
     if spec.in_driver and theirs.__name__.startswith("Transformers"):
         return (

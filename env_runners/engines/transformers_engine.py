@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from env_runners.engines import attention, products
-from env_runners.engines.base import Engine, EngineSpec, Request
+from env_runners.engines.base import Engine, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
 from env_runners.engines.histories import Histories
+from env_runners.engines.spec import EngineSpec
 from env_runners.weights import quantised
 from env_runners.weights.anatomy import adapter_tensors, is_recurrent, stored_tensors
 from env_runners.weights.chunks import Chunk

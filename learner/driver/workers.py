@@ -1,27 +1,23 @@
 """A run's runners and learners: starting them in turn, moving weights, replacing what is lost."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import ray
 import torch
-from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from env_runners.engines.base import Engine
-from env_runners.engines.vllm_engine import VllmEngine
-from env_runners.runner import GRPOEnvRunner
-from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
 from learner.core.tally import Summary
 from learner.driver import cluster, placing
-from learner.driver.faults import Failures, Interrupted, LearnerLost
+from learner.driver.faults import Failures, Interrupted
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.driver.sampler import POLL_S, Sampler
-from learner.models import lora
+from learner.driver.weight_sync import WeightSync
 from learner.monitoring.logprob_gap import GapCheck
 from learner.monitoring.logs import logger
 from learner.plan import specs
@@ -29,7 +25,6 @@ from learner.plan.budget import budget
 from learner.plan.plan import Plan
 from learner.settings.validation import USER_OBJECTS
 from learner.shadowing import refuse_shadowing
-from learner.worker.learner import GRPOLearner
 from rewards.errors import InputError
 
 FEW_RUNNERS = 16
@@ -55,7 +50,6 @@ class Workers:
         self.interrupted = False
         self._postponed: Exception | None = None
         self._version = 0  # of the weights that the engines should have
-        self._linked: object = None  # whom NCCL last joined, and when
         self._plan, self._resources = plan, ExitStack()
         self._config = config.replaced(**dict.fromkeys(USER_OBJECTS))  # Actors get specs instead.
         self._reservation = cluster.Reservation(
@@ -83,6 +77,7 @@ class Workers:
         self._resources.callback(self.runners.stop)
         self.engine = self.runners.start()
         logger.info(f"Engine: {self.engine.name}, {self.engine.reason}.")
+        self._weight_sync = WeightSync(plan, self.placement, self.runners, self.failures)
         self.sampler = Sampler(self.runners, self.attend, settings)
 
     def start_learners(self) -> None:
@@ -101,6 +96,7 @@ class Workers:
         spec = specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)
+        self._weight_sync.learners = self.learners
         note, dtype, _ = self.learners.info
         self.precision = "fp32" if dtype == self.engine.dtype == torch.float32 else "bf16"
         if first and note:
@@ -128,47 +124,11 @@ class Workers:
             self.runners.on_engines(self.runners.slots, Engine.sleep)
 
     def send_weights(self, version: int, slots: list[int] | None = None) -> None:
-        nccl = self._plan.settings.weight_transport == "nccl"
-        self._version, slots = version, self.runners.slots if slots is None or nccl else slots
-        try:
-            if nccl:
-                self._broadcast()
-            elif self._plan.trains:
-                self.runners.send_weights(self._stream(broadcast=False), version, slots)
-            elif (spec := self._plan.model.spec).adapter_id:
-                self.runners.send_weights([Chunk(lora.stored_adapter(spec))], 0, slots)
-            else:
-                self.runners.on_engines(slots, Engine.keep_weights)
-        except RayError as error:  # A chunk is gone with the learner that made it.
-            raise LearnerLost(f"a learner failed: {error}") from error
+        self._version = version
+        slots = self._weight_sync.send(version, slots)
         if joined := sorted(self.runners.idle.intersection(slots)):
             self.runners.idle.difference_update(joined)
             self._on_replaced([slot + 1 for slot in joined])
-
-    def _stream(self, broadcast: bool) -> Iterator[Any]:
-        if self._plan.model.spec.lora:
-            return self.learners.adapter(broadcast)
-        dtype, disk_names = self.engine.dtype, self.engine.takes_checkpoint_names
-        return self.learners.weights(dtype, disk_names, broadcast)
-
-    def _broadcast(self) -> None:
-        """A group's members are fixed, so any recovery makes a new one, and all runners receive."""
-        slots, width = self.runners.slots, max(1, self.placement.runners.gpus)
-
-        def check(chunk: Any = None) -> Any:
-            if self.runners.slots != slots:  # A broadcast has no time-out, so the sender is stuck.
-                raise LearnerLost(f"NCCL lost a member: {self.runners.loss()}")
-            return chunk
-
-        if self._linked != (members := (self.learners, self.failures.total, slots)):
-            group = self.learners.call(GRPOLearner.host, 1 + width * len(slots))[0]
-            joins: dict[int, Any] = {
-                slot: (VllmEngine.join, group, 1 + width * i) for i, slot in enumerate(slots)
-            }
-            self.runners.call(GRPOEnvRunner.on_engine, joins)
-            self._linked = check(members)
-        self.runners.send_weights(map(check, self._stream(broadcast=True)), self._version, slots)
-        check()
 
     def attend(self) -> None:
         """A replacement waits for the next weights, unless there are tasks for it now."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from env_runners.engines.base import EngineSpec
+from env_runners.engines.spec import EngineSpec
 from env_runners.runner import EngineInfo, RunnerSpec
 from learner.core.stop_tokens import StopTokens
 from learner.core.token_filter import TokenFilter

@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
-from env_runners.engines import vllm_engine
-from env_runners.engines.base import EngineSpec
+from env_runners.engines import vllm_config
+from env_runners.engines.spec import EngineSpec
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
 from tests.engines.interpreted import admit_triton
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.fake_gpu]
 
 
 def pretend_an_h100():
-    vllm_engine.prepare_environment()
+    vllm_config.prepare_environment()
     admit_triton()
     os.environ["VLLM_PLUGINS"] = ""  # The one for 4 bits calls kernels as it is imported.
     for kernels in ("_C_stable_libtorch", "vllm_flash_attn"):
@@ -53,11 +53,11 @@ def configs(folder, hybrid):
 
     wide = replace(spec(), gpus=2, shares_gpu=True, memory_share=0.4, args={"max_num_seqs": 700})
     made = {
-        "plain": vllm_engine.engine_config(spec()),
-        "wide": vllm_engine.engine_config(wide),
-        "lora": vllm_engine.engine_config(spec(lora_rank=12)),
-        "hybrid": vllm_engine.engine_config(spec(hybrid, lora_rank=8)),
-        "no context": EngineArgs(**vllm_engine.engine_arguments(spec())).create_engine_config(),
+        "plain": vllm_config.engine_config(spec()),
+        "wide": vllm_config.engine_config(wide),
+        "lora": vllm_config.engine_config(spec(lora_rank=12)),
+        "hybrid": vllm_config.engine_config(spec(hybrid, lora_rank=8)),
+        "no context": EngineArgs(**vllm_config.engine_arguments(spec())).create_engine_config(),
     }
     return {
         name: {

@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 import torch
 
-from env_runners.engines.base import EngineSpec
 from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.engines.spec import EngineSpec
 from env_runners.records import Sampling
 from env_runners.weights.chunks import chunked
 from learner.models import lora, tensor_streams

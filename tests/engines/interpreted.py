@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.nn.functional import linear
 
-from env_runners.engines import vllm_engine
+from env_runners.engines import vllm_config
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def admit_triton():
 
 
 def interpret_triton():
-    vllm_engine.prepare_environment()
+    vllm_config.prepare_environment()
     admit_triton()
     from vllm import _custom_ops
     from vllm.model_executor.layers import utils

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from env_runners.engines import choice
-from env_runners.engines.base import EngineSpec
+from env_runners.engines.spec import EngineSpec
 from env_runners.weights.models import ModelSpec
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings

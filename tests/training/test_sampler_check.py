@@ -138,7 +138,7 @@ def test_engine_args_that_change_nothing_are_taken():
 def test_vllm_has_every_argument_that_is_refused():
     from dataclasses import fields
 
-    from env_runners.engines.vllm_engine import prepare_environment
+    from env_runners.engines.vllm_config import prepare_environment
     from learner.settings.engine_args import CHANGING_ENGINE_ARGS
 
     prepare_environment()

@@ -1,0 +1,72 @@
+"""Moves the learners' weights to the engines."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ray.exceptions import RayError
+
+from env_runners.engines.base import Engine
+from env_runners.engines.vllm_engine import VllmEngine
+from env_runners.runner import GRPOEnvRunner
+from env_runners.weights.chunks import Chunk
+from learner.driver.faults import Failures, LearnerLost
+from learner.driver.learner_group import GRPOLearnerGroup
+from learner.driver.runner_group import GRPORunnerGroup
+from learner.models import lora
+from learner.plan.placement import Placement
+from learner.plan.plan import Plan
+from learner.worker.learner import GRPOLearner
+
+
+class WeightSync:
+    learners: GRPOLearnerGroup  # set whenever they start, which they don't if nothing trains
+
+    def __init__(
+        self, plan: Plan, placement: Placement, runners: GRPORunnerGroup, failures: Failures
+    ) -> None:
+        self._plan, self._placement = plan, placement
+        self._runners, self._failures = runners, failures
+        self._linked: object = None  # whom NCCL last joined, and when
+
+    def send(self, version: int, slots: list[int] | None = None) -> list[int]:
+        """Sends to the runners in `slots`, or to all. Returns the slots that it sent to."""
+        nccl = self._plan.settings.weight_transport == "nccl"
+        slots = self._runners.slots if slots is None or nccl else slots
+        try:
+            if nccl:
+                self._broadcast(version)
+            elif self._plan.trains:
+                self._runners.send_weights(self._stream(broadcast=False), version, slots)
+            elif (spec := self._plan.model.spec).adapter_id:
+                self._runners.send_weights([Chunk(lora.stored_adapter(spec))], 0, slots)
+            else:
+                self._runners.on_engines(slots, Engine.keep_weights)
+        except RayError as error:  # A chunk is gone with the learner that made it.
+            raise LearnerLost(f"a learner failed: {error}") from error
+        return slots
+
+    def _stream(self, broadcast: bool) -> Iterator[Any]:
+        if self._plan.model.spec.lora:
+            return self.learners.adapter(broadcast)
+        engine = self._runners.info
+        return self.learners.weights(engine.dtype, engine.takes_checkpoint_names, broadcast)
+
+    def _broadcast(self, version: int) -> None:
+        """A group's members are fixed, so any recovery makes a new one, and all runners receive."""
+        runners = self._runners
+        slots, width = runners.slots, max(1, self._placement.runners.gpus)
+
+        def check(chunk: Any = None) -> Any:
+            if runners.slots != slots:  # A broadcast has no time-out, so the sender is stuck.
+                raise LearnerLost(f"NCCL lost a member: {runners.loss()}")
+            return chunk
+
+        if self._linked != (members := (self.learners, self._failures.total, slots)):
+            group = self.learners.call(GRPOLearner.host, 1 + width * len(slots))[0]
+            joins: dict[int, Any] = {
+                slot: (VllmEngine.join, group, 1 + width * i) for i, slot in enumerate(slots)
+            }
+            runners.call(GRPOEnvRunner.on_engine, joins)
+            self._linked = check(members)
+        runners.send_weights(map(check, self._stream(broadcast=True)), version, slots)
+        check()
