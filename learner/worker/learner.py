@@ -36,6 +36,7 @@ from learner.records import LearnerInfo, LearnerSpec, Order
 from learner.storage.checkpoints import Checkpoint, Draft
 from learner.storage.tensor_files import Damaged
 from learner.worker.module import GRPOModule
+from learner.worker.network import bind_gloo_to_node_address
 from learner.worker.orders import work_of
 from learner.worker.parking import Parking
 from learner.worker.saving import Saver
@@ -55,6 +56,11 @@ def _probe_sample(path: TokenPath) -> Sample:
 
 class GRPOLearner(TorchLearner):
     """Finds its LearnerSpec in `config.learner_config_dict`."""
+
+    def __init__(self, *, config: Any, **kwargs: Any) -> None:
+        super().__init__(config=config, **kwargs)
+        if config.num_learners > 1:  # RLlib makes the process group between this and `build`.
+            bind_gloo_to_node_address()
 
     def build(self) -> None:
         self.spec: LearnerSpec = self.config.learner_config_dict["spec"]
