@@ -143,14 +143,14 @@ class Engine(ABC):
             self.begin_weights()
         self.load_weights(chunk)
 
-    def finish_weights(self, version: int) -> list[TokenPath]:
-        """Returns a probe of them, if the spec asks for one."""
+    def finish_weights(self, version: int, temperature: float | None = None) -> list[TokenPath]:
+        """Returns a probe of them, if the spec or a `temperature` asks for one."""
         if missing := sorted(self._finish_weights()):
             raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")
         if self._asleep:
             self._wake("kv_cache")
         self._asleep, self.version = False, version
-        temperature = self.spec.probe_temperature
+        temperature = self.spec.probe_temperature if temperature is None else temperature
         paths = [] if temperature is None else self._probe(version, temperature)
         self.resume()
         return paths

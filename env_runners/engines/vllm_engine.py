@@ -22,7 +22,7 @@ from env_runners.engines.base import Engine, Request
 from env_runners.engines.spec import EngineSpec
 from env_runners.engines.vllm_adapters import for_vllm
 from env_runners.engines.vllm_config import engine_config, model_class
-from env_runners.weights import experts, nccl, quantised
+from env_runners.weights import experts, ipc, nccl, quantised
 from env_runners.weights.anatomy import parts_beside_text
 from env_runners.weights.chunks import Chunk
 from rewards.errors import InputError
@@ -146,6 +146,25 @@ class VllmEngine(Engine):
     def join(self, group: nccl.Rendezvous, first_rank: int) -> None:
         """From now on `load_weights` may also be given announcements."""
         self.llm.collective_rpc(vllm_worker.join, args=(group, first_rank))
+
+    def gpu_ids(self) -> list[str]:
+        return list(self.llm.collective_rpc(vllm_worker.gpu_id))
+
+    def try_handles(self, handles: dict[str, ipc.Handle]) -> str | None:
+        """Has each worker open its GPU's trial chunk. Returns why one couldn't."""
+        errors = self.llm.collective_rpc(vllm_worker.try_handle, args=(handles,))
+        return next((error for error in errors if error is not None), None)
+
+    def take_handles(self, handles: dict[str, ipc.Handle], first: bool) -> None:
+        """Loads a chunk that lies on each worker's GPU. Its senders may free it afterwards."""
+        if first:
+            self.begin_weights()
+        for corrupted in self.llm.collective_rpc(vllm_worker.load_handle, args=(handles,)):
+            if corrupted:
+                raise InputError(
+                    f"CUDA IPC corrupted {corrupted[0]}: the engine's checksum differs from the "
+                    "learner's. Set weight_transport: object_store."
+                )
 
     def _begin_weights(self) -> None:
         self._adapter_tensors = Chunk()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from env_runners.weights import nccl
+from env_runners.weights import ipc, nccl
 from env_runners.weights.chunks import Chunk
 from env_runners.weights.families import family
 from env_runners.weights.staging import sent_to
@@ -97,6 +97,29 @@ def load(worker: Any, chunk: Chunk | nccl.Announcement) -> None:
         tensors = _experts_singly(tensors)
     with set_current_vllm_config(worker.vllm_config):
         worker.cohort_awaited -= worker.get_model().load_weights(tensors)
+
+
+def gpu_id(worker: Any) -> str:
+    return ipc.gpu_id(worker.device)
+
+
+def try_handle(worker: Any, handles: dict[str, ipc.Handle]) -> str | None:
+    """Opens a trial chunk, which isn't loaded. Returns why that failed, if it did."""
+    handle = handles[gpu_id(worker)]
+    try:
+        chunk = ipc.receive(handle, worker.vllm_config, worker.device)
+    except RuntimeError as error:
+        return str(error)
+    return "a trial tensor arrived changed" if ipc.corrupted(chunk, handle) else None
+
+
+def load_handle(worker: Any, handles: dict[str, ipc.Handle]) -> list[str]:
+    """Loads the chunk on this worker's GPU, unless some tensors are corrupted. Returns those."""
+    handle = handles[gpu_id(worker)]
+    chunk = ipc.receive(handle, worker.vllm_config, worker.device)
+    if not (corrupted := ipc.corrupted(chunk, handle)):
+        load(worker, chunk)
+    return corrupted
 
 
 def _experts_singly(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -243,7 +243,12 @@ class GRPORunnerGroup(EnvRunnerGroup):
             elif isinstance(chunk, Chunk):
                 chunk = ray.put(chunk)
             self.on_engines(slots, Engine.take_weights, chunk, not index)
-        answers = self.on_engines(slots, Engine.finish_weights, version)
+        self.finish_weights(slots, version)
+
+    def finish_weights(self, slots: list[int], *args: Any) -> None:
+        """Calls `Engine.finish_weights`, and keeps the engines' probes for the next update."""
+        answers = self.on_engines(slots, Engine.finish_weights, *args)
+        self.probes = {slot: probe for slot, probe in self.probes.items() if slot not in slots}
         self.probes |= {slot: probe for slot, probe in answers.items() if probe}
 
     sync_weights = sync_env_runner_states = refusal("the driver sends weights after each update")

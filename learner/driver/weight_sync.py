@@ -10,15 +10,21 @@ from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
 from env_runners.weights.chunks import Chunk
 from learner.driver.faults import Failures, LearnerLost
+from learner.driver.ipc_transport import IpcTransport, IpcUnavailable
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.models import lora
+from learner.monitoring.logs import logger
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
+from learner.settings.validation import IPC_NEEDS
 from learner.worker.learner import GRPOLearner
+from rewards.errors import InputError
 
 
 class WeightSync:
+    """Chooses a transport, and sends each version of the weights over it."""
+
     learners: GRPOLearnerGroup  # set whenever they start, which they don't if nothing trains
 
     def __init__(
@@ -27,6 +33,15 @@ class WeightSync:
         self._plan, self._placement = plan, placement
         self._runners, self._failures = runners, failures
         self._linked: object = None  # whom NCCL last joined, and when
+        self._ipc: IpcTransport | None = None
+        transport = plan.settings.weight_transport
+        applies = placement.shared and runners.info.name == "vllm" and not plan.model.spec.lora
+        if transport == "ipc" and plan.trains and not applies:
+            raise InputError(IPC_NEEDS)
+        # Without actors both sides are in this process, which can't open its own handles. It
+        # needs none: the engine is given the learner's tensors themselves, still on the GPU.
+        if transport in ("auto", "ipc") and applies and placement.learners.actors:
+            self._ipc = IpcTransport(runners, failures, plan.settings.temperature)
 
     def send(self, version: int, slots: list[int] | None = None) -> list[int]:
         """Sends to the runners in `slots`, or to all. Returns the slots that it sent to."""
@@ -36,7 +51,8 @@ class WeightSync:
             if nccl:
                 self._broadcast(version)
             elif self._plan.trains:
-                self._runners.send_weights(self._stream(broadcast=False), version, slots)
+                if not self._send_on_gpu(version, slots):
+                    self._runners.send_weights(self._stream(broadcast=False), version, slots)
             elif (spec := self._plan.model.spec).adapter_id:
                 self._runners.send_weights([Chunk(lora.stored_adapter(spec))], 0, slots)
             else:
@@ -44,6 +60,23 @@ class WeightSync:
         except RayError as error:  # A chunk is gone with the learner that made it.
             raise LearnerLost(f"a learner failed: {error}") from error
         return slots
+
+    def _send_on_gpu(self, version: int, slots: list[int]) -> bool:
+        """Sends over IPC if this run can, and returns whether it did."""
+        if self._ipc is None:
+            return False
+        try:
+            self._ipc.send(self.learners, version, slots)
+        except IpcUnavailable as reason:
+            problem = (
+                f"CUDA IPC doesn't work here ({reason}). If torch's expandable_segments is on, "
+                "turn it off or give the container SYS_PTRACE."
+            )
+            if self._plan.settings.weight_transport == "ipc":
+                raise InputError(f"{problem} Or set weight_transport: object_store.") from None
+            logger.warning(f"{problem} Weights go through the object store, which is slower.")
+            self._ipc = None
+        return self._ipc is not None
 
     def _stream(self, broadcast: bool) -> Iterator[Any]:
         if self._plan.model.spec.lora:

@@ -314,8 +314,10 @@ class Keys(BaseModel):
     itself."""
     parallelism: Free[Literal["auto", "ddp", "fsdp"]] = "auto"
     """`auto` shards if the learner would fill half a GPU, or not fit it."""
-    weight_transport: Free[Literal["object_store", "nccl"]] = "object_store"
-    """How weights or an adapter reach the engines. `nccl` is for vLLM on GPUs of its own."""
+    weight_transport: Free[Literal["auto", "object_store", "ipc", "nccl"]] = "auto"
+    """How weights or an adapter reach the engines. `ipc` hands a full model's weights to vLLM on
+    the GPUs that it shares with the learners, and `nccl` is for vLLM on GPUs of its own. `auto` is
+    `ipc` where that applies and the system allows it, and otherwise `object_store`."""
     max_staleness: Free[Natural] = 0
     """How many iterations sampling may run ahead of the update."""
     max_groups_per_env_runner: Free[Count] = 128

@@ -28,6 +28,10 @@ def keys_with(*traits: Trait) -> list[str]:
 
 
 # What comes from users is shared, not copied, and reaches actors only inside their specs.
+IPC_NEEDS = (
+    "weight_transport is ipc, which needs vLLM on the learners' own GPUs (share_gpus: true) and "
+    "no adapter (vLLM reads those from files). Set it to auto."
+)
 USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS, Trait.PARTS)
 DATA_KEYS = keys_with(Trait.DATA)
 PART_KEYS = keys_with(Trait.OF_PART)
@@ -166,8 +170,7 @@ class Settings(Keys):
             )
         if not self.mixture:
             self._check_episodes()
-        if self.weight_transport == "nccl" and self.engine == "transformers":
-            raise InputError("weight_transport is nccl, which needs engine: vllm.")
+        self._check_transport()
         if self.load_in_4bit and (
             self.parallelism == "fsdp" or self.num_gpus_per_env_runner not in ("auto", 0, 1)
         ):
@@ -186,6 +189,13 @@ class Settings(Keys):
             if scheme and ":" in rest.partition("/")[0].rpartition("@")[0]:
                 raise InputError(f"{key} holds a password. Give credentials in the environment.")
         return self
+
+    def _check_transport(self) -> None:
+        transport = self.weight_transport
+        if transport in ("ipc", "nccl") and self.engine == "transformers":
+            raise InputError(f"weight_transport is {transport}, which needs engine: vllm.")
+        if transport == "ipc" and (self.lora_rank or self.share_gpus is False):
+            raise InputError(IPC_NEEDS)
 
     def _check_episodes(self) -> None:
         if self.agent is not None and (self.env is not None or self.tools):

@@ -19,7 +19,7 @@ from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's wit
 
 from env_runners.chatter import hushed
 from env_runners.records import TokenPath
-from env_runners.weights import nccl
+from env_runners.weights import ipc, nccl
 from env_runners.weights.chunks import Chunk, chunked
 from env_runners.weights.staging import downloaded
 from learner.core.adam import Adam
@@ -35,6 +35,7 @@ from learner.models import tensor_streams
 from learner.records import LearnerInfo, LearnerSpec, Order
 from learner.storage.checkpoints import Checkpoint, Draft
 from learner.storage.tensor_files import Damaged
+from learner.worker.ipc_sender import IpcSender
 from learner.worker.module import GRPOModule
 from learner.worker.network import bind_gloo_to_node_address
 from learner.worker.orders import work_of
@@ -289,6 +290,28 @@ class GRPOLearner(TorchLearner):
         address, port = get_address_and_port()
         self._sender = nccl.Sender(nccl.Rendezvous(address, port, size), self._device)
         return self._sender.group
+
+    def trial_handle(self, gpus: list[str]) -> ipc.Handle | str | None:
+        """Exports a few bytes if this rank is on one of `gpus`, or says why that failed."""
+        trial = Chunk(trial=torch.arange(1024, device=self._device))
+        self._ipc = IpcSender(iter([trial]), self._device)
+        try:
+            return self._ipc.export_next(gpus, with_checksums=True)
+        except RuntimeError as error:
+            return str(error)
+
+    def open_ipc(self, dtype: torch.dtype, gpus: list[str]) -> None:
+        """Begins a stream of the weights to the engines on `gpus`, each from its own rank."""
+        weights = tensor_streams.weights(self.own_module.model, dtype, checkpoint_names=True)
+        reads = self.spec.sharded or ipc.gpu_id(self._device) in gpus
+        self._ipc = IpcSender(chunked(weights if reads else ()), self._device)
+
+    def next_handle(self, gpus: list[str], with_checksums: bool) -> ipc.Handle | None:
+        return self._ipc.export_next(gpus, with_checksums)
+
+    def close_ipc(self) -> None:
+        del self._ipc
+        self._make_room()
 
     def shutdown(self) -> None:
         # In the driver's process nothing else would give the memory back.

@@ -1,11 +1,14 @@
 import asyncio
 import logging
 import pickle
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from env_runners.records import Sampling
+from env_runners.weights import ipc
 from env_runners.weights.chunks import Chunk, chunked
 from tests import tiny
 from tests.engines.driving import Rig, random_prompts
@@ -134,6 +137,36 @@ def test_chunks_are_bounded_and_survive_pickling():
     assert [list(chunk) for chunk in chunks] == [["bf16", "scalar"], ["large"], ["ints"]]
     assert all(type(chunk) is Chunk for chunk in chunks)
     torch.testing.assert_close({k: v for chunk in chunks for k, v in chunk.items()}, tensors)
+
+
+@pytest.mark.vllm
+def test_any_mix_of_tensors_comes_through_vllms_ipc_receiver_as_copies(monkeypatch):
+    chunk = Chunk(
+        flags=torch.tensor([True, False, True]),
+        odd=torch.randn(3, 5).bfloat16().T,
+        scalar=torch.tensor(3.0),
+        strided=torch.arange(10)[::2],
+    )
+    gpu, cpu = SimpleNamespace(uuid="GPU-0"), torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
+    monkeypatch.setattr(ipc, "reduce_tensor", lambda buffer: (None, (None,) * 7))
+    buffer, handle = ipc.export(chunk, cpu, with_checksums=True)
+    monkeypatch.setattr(torch.multiprocessing.reductions, "rebuild_cuda_tensor", lambda *_: buffer)
+    received = ipc.receive(handle, mock.Mock(), cpu)
+    buffer.zero_()
+    assert list(received) == list(chunk)
+    torch.testing.assert_close(received, chunk, rtol=0, atol=0)
+    assert ipc.corrupted(received, handle) == []
+
+
+def test_a_checksum_notices_any_changed_byte_and_any_swap_of_blocks(monkeypatch):
+    monkeypatch.setattr(ipc, "CHECKSUM_BLOCK", 16)
+    data = torch.randint(256, (40,), dtype=torch.uint8, generator=torch.manual_seed(0))
+    changed = [data ^ row for row in torch.eye(40, dtype=torch.uint8)]
+    changed.append(torch.cat([data[16:32], data[:16], data[32:]]))
+    sums = ipc.checksums(Chunk((str(n), one.view(torch.bfloat16)) for n, one in enumerate(changed)))
+    assert ipc.checksums(Chunk(same=data))["same"] not in sums.values()
 
 
 @pytest.mark.gpu
