@@ -1,11 +1,15 @@
 """Imports are inside the fixtures, so that tests/core runs where Ray isn't installed."""
 
+import compileall
 import functools
+import gc
+import inspect
 import logging
 import os
 import re
 import shutil
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,8 +19,37 @@ import pytest
 os.environ["RAY_ADDRESS"] = "local"
 _paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
+os.environ["OMP_NUM_THREADS"] = "1"  # On tiny models, a second thread costs more than it gives.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other worker.
+os.environ |= {
+    # Idle workers would start a fork server for tests that have no actors.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # A forked agent's parent isn't the raylet.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+}
+gc.set_threshold(20_000, 10, 100)
+# RLlib's connectors call `inspect.stack`, which would search all modules for each of these frames.
+inspect.modulesbyfile.update(dict.fromkeys(["<string>", "<remote exec>", "<frozen runpy>"], ""))
+
+
+def pytest_configure(config):
+    """Makes new processes start quickly. See startup/preloading.py."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        return
+    for package in ("learner", "env_runners", "rewards", "tests/startup"):
+        compileall.compile_dir(config.rootpath / package, quiet=2)  # PYTHONDONTWRITEBYTECODE or not
+    # A process that has looked for a GPU can't use one in its forks.
+    if sys.platform == "linux" and not shutil.which("nvidia-smi"):
+        folder = tempfile.mkdtemp(prefix="cohort-forks-")
+        config.add_cleanup(functools.partial(shutil.rmtree, folder))
+        Path(folder, "pid").write_text(str(os.getpid()))
+        os.environ.setdefault("COHORT_FORK_SERVERS", folder)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend half a second on the libraries
 
 
 def pytest_collection_modifyitems(config, items):
@@ -64,16 +97,22 @@ def local_ray():
 
     if not ray.is_initialized():
         ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False)
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("env_runners.runner", "learner.worker.learner"):  # They'd take all cores.
+            patch.setattr(f"{module}.set_num_threads", lambda count: None)
+        yield
 
 
 @pytest.fixture
 def build(local_ray, model_folder):
     """Builds algorithms on the tiny model, with any keys changed, and stops them afterwards."""
-    from tests.runs import tiny_config
+    from tests.runs import SMALL_CACHE, tiny_config
 
     algorithms = []
 
     def build(**keys):
+        if keys.get("engine") == "vllm" and not keys.get("num_gpus_per_env_runner"):
+            keys["engine_args"] = SMALL_CACHE | keys.get("engine_args", {})
         algorithms.append(tiny_config(**{"model_id": model_folder} | keys).build_algo())
         return algorithms[-1]
 

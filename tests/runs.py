@@ -23,6 +23,8 @@ KEYS = {
     "num_gpus_per_env_runner": 0,
 }
 
+SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}  # On a CPU, vLLM would fill 1 GiB with zeros.
+
 REWARD_FILE = """
 def low_ids(completion_ids, **kwargs):
     return [sum(1 - token / 600 for token in ids) / len(ids) for ids in completion_ids]
@@ -31,7 +33,7 @@ def low_ids(completion_ids, **kwargs):
 
 def reward_function():
     """Pays for small token ids, which a tiny model learns within a few steps."""
-    names = {}
+    names = {"__name__": "__main__"}  # or cloudpickle would search every module for it
     exec(REWARD_FILE, names)
     return names["low_ids"]
 
@@ -59,7 +61,16 @@ def command(*arguments):
 
 
 def cohort(*arguments, cwd=None):
-    return subprocess.run(command(*arguments), cwd=cwd, capture_output=True, text=True, check=False)
+    return _run(command(*arguments), cwd=cwd)
+
+
+def python(code, *arguments, **options):
+    """Runs code in a process of its own, which finds the libraries imported already."""
+    return _run([sys.executable, "-X", "preloaded", "-c", code, *arguments], **options)
+
+
+def _run(arguments, **options):
+    return subprocess.run(arguments, capture_output=True, text=True, check=False, **options)
 
 
 def lines(path):

@@ -9,17 +9,21 @@ import pytest
 
 from learner.cli.running import progress_line
 from learner.cli.terminal import printable
-from tests.runs import cohort, command, lines, write_project
+from tests.runs import cohort, command, lines, python, write_project
 
 
-def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(model_folder, tmp_path):
+def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(
+    model_folder, tmp_path, monkeypatch
+):
     config = write_project(
         tmp_path / "project", model_folder, eval_dataset="held_out.jsonl", lora_rank=4
     )
     config.with_name("held_out.jsonl").write_text('{"question": "What is 2 + 2?"}\n')
-    trained = cohort(
-        "train", config, "iterations=6", "lr=5e-2", "evaluation_interval=6", cwd=tmp_path
-    )
+    with monkeypatch.context() as patch:
+        patch.setenv("COHORT_FORK_SERVERS", "")  # What libraries print on import counts here.
+        trained = cohort(
+            "train", config, "iterations=6", "lr=5e-2", "evaluation_interval=6", cwd=tmp_path
+        )
     assert trained.returncode == 0, trained.stderr
     *iterations, last = trained.stdout.splitlines()
     assert [line.split()[1] for line in iterations] == [f"{n}/6" for n in range(7)]
@@ -78,16 +82,7 @@ def test_check_shows_what_a_run_would_do_without_ray_or_weights(model_folder, tm
         "ray.init = transformers.PreTrainedModel.from_pretrained = None\n"
         "main(sys.argv[1:])"
     )
-    arguments = [
-        sys.executable,
-        "-c",
-        code,
-        "check",
-        config,
-        "num_learners=4",
-        "num_gpus_per_learner=1",
-    ]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    result = python(code, "check", config, "num_learners=4", "num_gpus_per_learner=1")
     assert result.returncode == 0, result.stderr
     for expected in (
         "11 rows. Prompt tokens: median",
@@ -162,8 +157,7 @@ def test_a_librarys_value_error_is_a_failure_with_its_traceback(model_folder, tm
         "transformers.PreTrainedTokenizerBase.apply_chat_template = lambda *a, **k: int('bug')\n"
         "main(sys.argv[1:])"
     )
-    arguments = [sys.executable, "-c", code, name, write_project(tmp_path, model_folder)]
-    result = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    result = python(code, name, write_project(tmp_path, model_folder))
     assert result.returncode == 1
     assert "ValueError: invalid literal" in result.stderr
     kept = next((tmp_path / "out" / "logs").iterdir()).read_text() if name == "train" else None
