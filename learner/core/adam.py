@@ -1,6 +1,6 @@
 """AdamW in fp32 or in 8 bits, on this rank's own part of each parameter."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from learner.core import offload
 from learner.core.ranks import local
 
 EPSILON = 1e-8
@@ -38,41 +39,55 @@ class Adam(torch.optim.Optimizer):
             {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
         ]
         super().__init__([g for g in groups if g["params"]], {"lr": 0.0, "betas": betas})
-        self._eight_bit, self._offloads = eight_bit, offloads
-        self.reset()
+        self._device = local(trained[0]).device
+        self._offloads = offloads and offload.can_offload(local(trained[0]))
+        self._prefetch: offload.Prefetch | None = None  # between `come` and `leave`
+        self._stepped = False  # since `come`. Until then, `state` holds the host's tensors.
+        for parameter in trained:
+            coded = eight_bit and parameter.numel() >= SMALLEST_IN_8_BITS
+            self.state[parameter] = _template(local(parameter), coded)
+        templates = [state[kind] for state, kind in self._on_device()]
+        if self._offloads:
+            self._hold(offload.pinned_zeros(templates))
+        else:
+            self._hold([torch.zeros_like(one, device=self._device) for one in templates])
 
     def reset(self) -> None:
-        """To the state before any step."""
-        self.state.clear()
-        for parameter in (p for group in self.param_groups for p in group["params"]):
-            own, state = local(parameter), self.state[parameter]
-            device = torch.device("cpu") if self._offloads else own.device
-            coded = self._eight_bit and parameter.numel() >= SMALLEST_IN_8_BITS
-            # The 8-bit kernel takes the step as a number.
-            state["step"] = torch.zeros((), device="cpu" if coded else device)
-            for kind in MOMENTS:
-                dtype = torch.uint8 if coded else own.dtype
-                state[kind] = torch.zeros(own.shape, dtype=dtype, device=device)
-                if coded:
-                    state[f"{kind}_scales"] = torch.zeros(-(-own.numel() // BLOCK), device=device)
+        """To the state before any step, in the same memory."""
+        self.leave()
+        for state in self.state.values():
+            for tensor in state.values():
+                tensor.zero_()
 
     def come(self) -> None:
-        """To the parameters' device, for an update."""
-        for parameter in self.state if self._offloads else ():
-            self._move(parameter, local(parameter).device)
+        """Starts to copy offloaded state to the GPU. Only the first step waits for it."""
+        if self._offloads and self._prefetch is None:
+            pinned = [state[kind] for state, kind in self._on_device()]
+            self._prefetch = offload.Prefetch(pinned, self._device)
 
     def leave(self) -> None:
-        """After an update, if the state is kept in host memory."""
-        for parameter in self.state if self._offloads else ():
-            self._move(parameter, torch.device("cpu"))
+        """Frees the GPU of offloaded state. The host's is up to date when this returns."""
+        if self._prefetch is not None:
+            copies = self._prefetch.wait()
+            if self._stepped:
+                offload.download(copies, self._prefetch.pinned)
+                self._hold(self._prefetch.pinned)
+            self._prefetch, self._stepped = None, False
 
-    def _move(self, parameter: Tensor, device: torch.device) -> None:
-        state = self.state[parameter]
-        for kind in state.keys() - ({"step"} if _is_coded(state) else set()):
-            state[kind] = state[kind].to(device)
+    def _on_device(self) -> Iterator[tuple[dict[str, Tensor], str]]:
+        """Where each tensor is that a step needs there. The 8-bit kernel's step is a number."""
+        for state in self.state.values():
+            yield from ((state, kind) for kind in state if kind != "step" or not _is_coded(state))
+
+    def _hold(self, tensors: Sequence[Tensor]) -> None:
+        for (state, kind), tensor in zip(self._on_device(), tensors, strict=True):
+            state[kind] = tensor
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        if self._prefetch is not None and not self._stepped:
+            self._hold(self._prefetch.wait())
+            self._stepped = True
         for group in self.param_groups:
             (beta1, beta2), plain = group["betas"], []
             common = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": EPSILON}
@@ -111,6 +126,16 @@ def entries(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
             scales = state[f"{kind}_scales"].cpu().repeat_interleave(BLOCK)[: values.numel()]
             values = _code(kind, values.device)[values.int()] * scales.view_as(values)
         yield kind, values
+
+
+def _template(own: Tensor, coded: bool) -> dict[str, Tensor]:
+    """The shapes and dtypes of a parameter's state. Only its step takes any memory."""
+    state, dtype = {"step": torch.zeros((), device="cpu")}, torch.uint8 if coded else own.dtype
+    for kind in MOMENTS:
+        state[kind] = torch.empty(own.shape, dtype=dtype, device="meta")
+        if coded:
+            state[f"{kind}_scales"] = torch.empty(-(-own.numel() // BLOCK), device="meta")
+    return state
 
 
 def _is_coded(state: dict[str, Tensor]) -> bool:

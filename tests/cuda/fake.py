@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from learner.core import compiling
+from tests.core.streams import Runtime
 
 CUDA = torch.device("cuda:0")
 aten = torch.ops.aten
@@ -109,6 +110,7 @@ class Gpu(TorchDispatchMode):
         super().__init__()
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.waits = self.used = self.peak = 0
+        self.runtime = Runtime()
         self._sizes, self._pinned = {}, weakref.WeakSet()
 
     @classmethod
@@ -130,7 +132,18 @@ class Gpu(TorchDispatchMode):
             self._pinned.add((copy := tensor.clone()).untyped_storage())
             return copy
 
+        def synchronize(stream):
+            self.waits += 1
+
+        def set_data(tensor, new):  # A fake tensor keeps its device where C++ doesn't look.
+            new = new if isinstance(new, FakeTensor) else self.fake.from_tensor(new)
+            torch.Tensor.data.__set__(tensor, new)
+            tensor.fake_device = new.fake_device
+
         self._patches = [
+            mock.patch.object(torch.cuda, "cudart", lambda: self.runtime),
+            mock.patch.object(torch.cuda.Stream, "synchronize", synchronize, create=True),
+            mock.patch.object(FakeTensor, "data", property(torch.Tensor.data.__get__, set_data)),
             mock.patch.object(torch.UntypedStorage, "resize_", resize),
             mock.patch.object(FakeTensor, "tolist", tolist),
             mock.patch.object(torch.Tensor, "pin_memory", pin_memory),
@@ -160,16 +173,23 @@ class Gpu(TorchDispatchMode):
             self.waits += 1
             return 1
         if function is aten._to_copy.default and target and target.type != args[0].device.type:
-            staged = not args[0].is_cpu or args[0].untyped_storage() in self._pinned
+            staged = not args[0].is_cpu or self._is_pinned(args[0])
             self.waits += not (staged and kwargs.get("non_blocking"))
             if target.type == "cpu":
                 return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if function is aten.copy_.default and args[0].device.type != args[1].device.type:
+            host = args[0] if args[0].is_cpu else args[1]
+            self.waits += not (args[2:] == (True,) and self._is_pinned(host))  # non_blocking
+            return args[0]
         with self.fake:
             result = function(*args, **kwargs)
         for leaf in tree_leaves(result):
             if isinstance(leaf, FakeTensor) and leaf.fake_device.type == "cuda":
                 self._count(leaf.untyped_storage())
         return result
+
+    def _is_pinned(self, tensor):
+        return tensor.untyped_storage() in self._pinned or self.runtime.holds(tensor)
 
     def _count(self, storage):
         if (key := storage._cdata) not in self._sizes:

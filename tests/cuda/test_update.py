@@ -1,5 +1,6 @@
 """Whole updates by the real Learner, on tensors that have a device and a size but no values."""
 
+import gc
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
@@ -12,6 +13,7 @@ from env_runners.weights.chunks import chunked
 from env_runners.weights.models import ModelSpec
 from env_runners.weights.routing import Routes
 from learner.core import fused_attention
+from learner.core.ranks import local
 from learner.core.update import Work
 from learner.models import tensor_streams
 from learner.settings.validation import Settings
@@ -116,3 +118,32 @@ def test_offloaded_state_stays_off_the_card_even_while_it_is_saved(on_fake_gpu):
     assert kept == (pytest.approx(3 * weights, rel=0.03), 0)
     assert offloaded == (pytest.approx(weights, rel=0.03), 0)
     assert on_fake_gpu(bytes_between_updates, fetching=True, offloads=True)[1] >= 2 * weights
+
+
+def costs_of_offloading(**options):
+    """Of a later update: waits and pinned allocations. Then other bytes than weights on the GPU."""
+    one_step = Work(work(12).minibatches[:1], [1e-3])
+    with tiny_learner(max_tokens=400, offloads=True, **options) as (gpu, learner):
+        learner.update(one_step)
+        waits, allocations = gpu.waits, gpu.runtime.allocations
+        with torch.compiler.set_stance("fail_on_recompile"):
+            learner.update(one_step)
+        model = learner.own_module.model
+        staying = [*map(local, tensor_streams.trained(model).values()), *model.buffers()]
+        gc.collect()
+        extra = gpu.used - sum(-(-tensor.nbytes // 512) * 512 for tensor in staying)
+        return gpu.waits - waits, gpu.runtime.allocations - allocations, extra
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora": ADAPTER, "four_bit": True, "parks": True},
+        {"keys": {"optim": "adamw_8bit"}, "ranks": 2},
+    ],
+    ids=["4-bit base", "8-bit shards"],
+)
+def test_offloading_waits_once_an_update_pins_nothing_new_and_frees_the_gpu(on_fake_gpu, options):
+    waits, allocations, left = on_fake_gpu(costs_of_offloading, **options)
+    assert (waits, allocations) == (1 + 1, 0)  # The step has a wait of its own.
+    assert left <= 2048  # bitsandbytes' tables of 256 values stay.
