@@ -11,7 +11,12 @@ RUN apt-get update \
 COPY . /opt/cohort
 RUN pip install --no-cache-dir --constraint /opt/cohort/deploy/constraints.txt "/opt/cohort[vllm-bitsandbytes,fla]"
 # Without these, FlashInfer is off or compiles for minutes at each start.
-RUN vllm download-kernels
+# `vllm download-kernels` runs this too, but only starts on a machine with a GPU.
+RUN PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels
+# It still compiles the kernels that those lack, and expects a CUDA toolkit's layout here.
+RUN ln -s /usr/local/lib/python3.11/site-packages/nvidia/cu13 /usr/local/cuda \
+    && ln -s lib /usr/local/cuda/lib64 \
+    && ln -s libcudart.so.13 /usr/local/cuda/lib/libcudart.so
 
 USER 1000
 WORKDIR /home/cohort
