@@ -2,9 +2,9 @@
 # torch's wheels bring CUDA with them. Nodes need a driver for CUDA 13.
 FROM python:3.11-slim-bookworm
 
-# Triton compiles with gcc, and KubeRay's probes call wget.
+# Triton compiles with gcc, KubeRay's probes call wget, and NCCL needs ibverbs for InfiniBand.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc g++ libc6-dev wget \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev wget ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 cohort
 
