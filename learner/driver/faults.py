@@ -7,15 +7,20 @@ from contextlib import contextmanager
 from threading import current_thread, main_thread
 from typing import NoReturn
 
-from ray.exceptions import RayTaskError
+from ray.exceptions import OutOfMemoryError, RayTaskError
 
 from learner.core.compiling import KernelError
 from learner.core.gaps import GapError
-from learner.core.room import out_of_memory
+from learner.core.room import out_of_gpu_memory, out_of_host_memory
 from learner.monitoring.logs import logger
 from rewards.errors import InputError
 
-OUT_OF_MEMORY = {
+OUT_OF_HOST_MEMORY = (
+    "Give the machine or its container more, or end other programs there. `cohort check` shows "
+    "what the run keeps in it. Lower max_prompt_length or max_completion_length if you train on "
+    "CPUs."
+)
+OUT_OF_GPU_MEMORY = {
     "learner": (
         "Lower max_prompt_length or max_completion_length, or make room with optim: adamw_8bit, "
         "lora_rank, load_in_4bit or more learners."
@@ -46,11 +51,13 @@ def unwrap(error: BaseException) -> BaseException:
 def raise_if_final(error: BaseException, role: str) -> None:
     """Bad input, a failing kernel, a log-prob gap and too little memory would only come back."""
     cause = unwrap(error)
-    # The last is how Ray says that it killed an actor.
-    if out_of_memory(cause) or "low on memory" in str(cause):
-        raise MemoryError(f"A {role} ran out of memory. {OUT_OF_MEMORY[role]}") from cause
     if isinstance(cause, InputError | KernelError | GapError):
         raise cause
+    # The first is how Ray says that it killed an actor.
+    if isinstance(cause, OutOfMemoryError) or out_of_host_memory(cause):
+        raise MemoryError(f"A {role} ran out of host memory (RAM). {OUT_OF_HOST_MEMORY}") from cause
+    if out_of_gpu_memory(cause):
+        raise MemoryError(f"A {role} ran out of memory. {OUT_OF_GPU_MEMORY[role]}") from cause
 
 
 def refusal(reason: str) -> Callable[..., NoReturn]:

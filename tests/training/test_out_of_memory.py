@@ -1,12 +1,16 @@
+import mmap
 import random
 
 import pytest
 import torch
+from ray.exceptions import OutOfMemoryError, RayTaskError
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.core.room import Room
+from learner.core.room import RanOut, Room, out_of_memory
 from learner.core.update import Work
+from learner.driver.faults import raise_if_final
 from learner.worker.learner import GRPOLearner
+from rewards.errors import InputError
 from tests import runs, tiny
 from tests.runs import assert_equal, weights
 
@@ -155,3 +159,52 @@ def test_two_learners_that_stop_the_run_save_its_last_good_iteration(build, tmp_
     resumed = build(**keys)
     assert resumed.iteration == 3
     assert_equal(weights(resumed, "state"), good)
+
+
+def raised_by(function, *args):
+    with pytest.raises((MemoryError, OSError, RuntimeError)) as caught:
+        function(*args)
+    return caught.value
+
+
+def from_an_actor(error):
+    return RayTaskError("update", "its traceback", error, "an actor", 1, "127.0.0.1")
+
+
+@pytest.mark.parametrize("role", ["learner", "runner"])
+def test_a_lack_of_host_memory_gets_no_advice_about_the_gpu(role):
+    of_torch = raised_by(torch.empty, 1 << 50)
+    errors = [of_torch, RanOut(f"A sample of 9 tokens doesn't fit. {of_torch}")]
+    errors += [raised_by(bytearray, 1 << 60), raised_by(mmap.mmap, -1, 1 << 60)]
+    for error in [*errors, *map(from_an_actor, errors), OutOfMemoryError("Ray killed it.")]:
+        with pytest.raises(MemoryError, match=r"host memory \(RAM\). Give the machine") as caught:
+            raise_if_final(error, role)
+        assert "gpu_memory_utilization" not in str(caught.value)
+        assert "more learners" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 2.00 GiB."),
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA Error: out of memory at /workspace/csrc/cumem_allocator.cpp:139"),
+        RuntimeError("Worker failed with error 'CUDA out of memory. Tried to allocate 2.00 GiB.'"),
+    ],
+    ids=lambda error: str(error)[:30],
+)
+def test_each_of_a_gpus_allocators_is_understood(error):
+    assert out_of_memory(error)
+    with pytest.raises(MemoryError, match="gpu_memory_utilization"):
+        raise_if_final(from_an_actor(error), "runner")
+
+
+def test_an_error_that_only_speaks_of_memory_stays_what_it_is():
+    words = "the judge answered: CUDA out of memory, and is low on memory"
+    for error in (RuntimeError(words), ValueError("CUDA out of memory."), OSError(words)):
+        assert not out_of_memory(error)
+        assert raise_if_final(from_an_actor(error), "runner") is None
+    with pytest.raises(InputError, match="the judge answered"):
+        raise_if_final(from_an_actor(InputError(words)), "runner")
