@@ -18,12 +18,17 @@ SIZES = {
     "32B": ("qwen3", 5120, 25_600, 64, 64, 8, False),
 }
 # Three layers of Gated DeltaNet to each one of attention.
-HYBRID = {"vocab_size": 248_320, "head_dim": 256, "linear_num_key_heads": 16}
+HYBRID: dict[str, Any] = {"vocab_size": 248_320, "head_dim": 256, "linear_num_key_heads": 16}
+HYBRID |= {"mamba_ssm_dtype": "float32"}
 SIZES["3.5-0.8B"] = ("qwen3_5_text", 1024, 3584, 24, 8, 2, True)
+SIZES["3.5-2B"] = ("qwen3_5_text", 2048, 6144, 24, 8, 2, True)
 SIZES["3.5-4B"] = ("qwen3_5_text", 2560, 9216, 32, 16, 4, True)
+SIZES["3.5-9B"] = ("qwen3_5_text", 4096, 12_288, 32, 16, 4, False)
 SIZES["30B-A3B"] = ("qwen3_moe", 2048, 6144, 48, 32, 4, False)
-FURTHER: dict[str, dict[str, int]] = {
+FURTHER: dict[str, dict[str, Any]] = {
     "3.5-0.8B": HYBRID | {"linear_num_value_heads": 16},
+    "3.5-2B": HYBRID | {"linear_num_value_heads": 16},
+    "3.5-9B": HYBRID | {"linear_num_value_heads": 32},
     "3.5-4B": HYBRID | {"linear_num_value_heads": 32},
     "30B-A3B": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
 }

@@ -1,5 +1,7 @@
 """Prints docs/fit.md, by asking the plan about each model on each card. `make docs` runs this."""
 
+import math
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -13,7 +15,6 @@ from learner.models.shape import Shape
 from learner.plan.budget import Budget, Card, WontFit, budget
 from learner.plan.layout import lay_out
 from learner.plan.memory import GIB, Workload
-from learner.plan.placement import Placement
 from learner.settings.validation import Settings
 
 # A little less than is on the box, as the driver reports it.
@@ -38,7 +39,7 @@ INTRODUCTION = f"""\
 <!-- Written by `make docs`, from the plan. -->
 
 An 8B model on one 24 GB card trains with LoRA, but not in full. Each cell names the first of these
-ways that the plan accepts, and those after it need less memory still:
+ways that the plan accepts, and those after it need less of the GPU still:
 
 | Way | Keys |
 |---|---|
@@ -50,8 +51,14 @@ ways that the plan accepts, and those after it need less memory still:
 The models have the shapes of Qwen2.5 (1.5B and 3B) and Qwen3, of which 30B-A3B is a mixture of
 experts. Those marked 3.5 have Qwen3.5's. Prompts have up to {PROMPT} tokens,
 as `max_prompt_length` says, and completions {COMPLETION:,}. The same cards hold the engine. A T4
-has no bf16, so it computes in fp32. These are [estimates](clusters.md#memory), and none has been
-tried on a real card. For your own model and lengths, run `cohort check`.
+has no bf16, so it computes in fp32.
+
+In brackets is the [host memory](clusters.md#host-memory) that the fastest layout takes, in GiB.
+On a smaller host the plan offloads less where it can, and otherwise refuses the run.
+
+These are [estimates](clusters.md#memory), and none has been tried on a real card. Where the engine
+is vLLM, a test runs vLLM's own start-up checks on each cell. For your own model and lengths, run
+`cohort check`.
 """
 
 
@@ -73,23 +80,27 @@ def workload(size: str, **keys: Any) -> Workload:
     return Workload(settings, *model, longest, PROMPT, longest)
 
 
-def planned(work: Workload, gpus: int, card: Card) -> tuple[Placement, Budget]:
-    placement = lay_out(work, gpus, [{"CPU": 64, "GPU": gpus}], card)
-    return placement, budget(work, placement, card, card)
+def planned(work: Workload, gpus: int, card: Card) -> Budget:
+    nodes = [{"CPU": 64, "GPU": min(gpus, 8)}] * math.ceil(gpus / 8)
+    return budget(work, lay_out(work, gpus, nodes, card), card, card)
 
 
-def _first_way(size: str, gpus: int, card: Card) -> str:
+def first_way(size: str, gpus: int, card: Card) -> tuple[str, Budget] | None:
     for way, keys in WAYS.items():
-        try:
-            planned(workload(size, **keys), gpus, card)
-        except WontFit:
-            continue
-        return way
-    return "no"
+        with suppress(WontFit):
+            return way, planned(workload(size, **keys), gpus, card)
+    return None
+
+
+def _cell(size: str, gpus: int, card: Card) -> str:
+    if (found := first_way(size, gpus, card)) is None:
+        return "no"
+    way, fitted = found
+    return f"{way} ({math.ceil(fitted.host.total / GIB)})"
 
 
 def page() -> str:
-    rows = [[size, *(_first_way(size, *cards) for cards in CARDS.values())] for size in SIZES]
+    rows = [[size, *(_cell(size, *cards) for cards in CARDS.values())] for size in SIZES]
     head, *body = (f"| {' | '.join(row)} |" for row in [["Model", *CARDS], *rows])
     return "\n".join([INTRODUCTION, head, "|" + "---|" * len(rows[0]), *body])
 

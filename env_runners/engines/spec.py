@@ -19,6 +19,7 @@ class EngineSpec:
     shares_gpu: bool = False  # with a learner, so it must be able to sleep
     memory_share: float = 0.9  # of each GPU
     cache_tokens: int | None = None  # that this share leaves room for
+    max_sequences: int | None = None  # that vLLM may run at once
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
     images: bool = False  # whether any prompt may have one
     in_driver: bool = False  # rather than in an actor

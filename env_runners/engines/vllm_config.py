@@ -87,7 +87,11 @@ def engine_arguments(spec: EngineSpec) -> dict[str, Any]:
     else:
         arguments |= {
             "gpu_memory_utilization": spec.memory_share,
+            "max_num_seqs": spec.max_sequences,
             "enable_sleep_mode": spec.shares_gpu,
+            # Or a sleeping engine would keep these on the learner's GPU.
+            "sleep_mode_offload_cudagraph": spec.shares_gpu,
+            "enable_nccl_comm_suspend": spec.shares_gpu and spec.gpus > 1,
         }
     if spec.gpus > 1:
         # In a placement group vLLM would pick its Ray executor, which refuses such a bundle.

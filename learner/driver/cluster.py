@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 import torch
+from ray._common.utils import get_system_memory
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -16,6 +17,7 @@ from ray.util.scheduling_strategies import (
 
 from learner.monitoring.logs import logger
 from learner.plan.budget import Card
+from learner.plan.host_memory import Host
 from learner.plan.placement import Placement, Resources, Role, fits
 from rewards.errors import InputError
 
@@ -90,11 +92,20 @@ def this_machine() -> Resources:
 
 
 def own_card() -> Card | None:
-    """The first GPU that this process sees."""
+    """The first GPU that this process sees, and its host."""
     if not torch.cuda.is_available():
         return None
     native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Card(torch.cuda.get_device_properties(0).total_memory, native)
+    return Card(torch.cuda.get_device_properties(0).total_memory, native, own_host())
+
+
+def own_host() -> Host:
+    """A task sees only the GPUs that it reserved, so Ray is asked how many its node has."""
+    gpus = torch.cuda.device_count()
+    if ray.is_initialized():
+        here = ray.get_runtime_context().get_node_id()
+        gpus = next(n["Resources"].get("GPU", 0) for n in ray.nodes() if n["NodeID"] == here)
+    return Host(get_system_memory(), int(gpus))
 
 
 def some_card() -> Card | None:
@@ -170,6 +181,20 @@ class Reservation:
         if self.placement.shared:
             return runner, runner
         return runner, ask(self.placement.learners, len(self.placement.bundles) - 1, "learner")
+
+    def free_memory(self) -> int:
+        """The least that a new process finds free on any shared GPU. Ask before learners start."""
+
+        def least_free() -> int:  # Nested, so that a task has no more than torch to import.
+            return min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count()))
+
+        if not self.placement.bundles:
+            return torch.cuda.mem_get_info()[0]
+        # In the learners' place. Its process ends with it, and takes its CUDA context along.
+        gpus = self.placement.learners.request["GPU"] * self.placement.runners.gpus
+        task = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(least_free)
+        bundles = map(self.bundle, range(len(self.placement.bundles)))
+        return min(ray.get([task.options(scheduling_strategy=one).remote() for one in bundles]))
 
     def release(self) -> None:
         if self._own:

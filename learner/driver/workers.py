@@ -21,7 +21,7 @@ from learner.driver.weight_sync import WeightSync
 from learner.monitoring.logprob_gap import GapCheck
 from learner.monitoring.logs import logger
 from learner.plan import specs
-from learner.plan.budget import budget
+from learner.plan.budget import budget, within_free_memory
 from learner.plan.plan import Plan
 from learner.settings.validation import USER_OBJECTS
 from learner.shadowing import refuse_shadowing
@@ -82,9 +82,8 @@ class Workers:
 
     def start_learners(self) -> None:
         """Also replaces a group that has failed. The new one holds the initial weights."""
-        if first := not hasattr(self, "learners"):
-            logger.info(f"Memory: {self._budget}.")
-        else:
+        first = not hasattr(self, "learners")
+        if not first:
             self.learners.shutdown()
         self.sampler.clear()
         # Learners take any free bundle, so every runner must be in its own before they start.
@@ -93,6 +92,10 @@ class Workers:
             self._replace_runners()
             self._await_runners()
         self.yield_gpus()
+        if first:
+            if self.placement.shared and all(self._budget.cards):
+                self._budget = within_free_memory(self._budget, self._reservation.free_memory())
+            logger.info(f"Memory: {self._budget}.")
         spec = specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)

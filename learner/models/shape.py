@@ -36,14 +36,33 @@ def _kept_by(mixer: Any) -> int:
     return 2 * channels + 6 * getattr(getattr(mixer, "out_proj", None), "in_features", channels)
 
 
+def _state_of(mixer: Any) -> int:
+    """Numbers that it carries along a sequence: its convolution's inputs, and a matrix a head."""
+    convolutions = (part for part in mixer.children() if isinstance(part, nn.Conv1d))
+    window = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
+    if hasattr(mixer, "head_k_dim"):  # Gated DeltaNet
+        return window + getattr(mixer, "value_dim", 0) * mixer.head_k_dim
+    return window + getattr(mixer, "intermediate_size", 0) * getattr(mixer, "ssm_state_size", 0)
+
+
+def _attends(layer: nn.Module) -> bool:
+    """A recurrent layer may have attention too. One that is only an MLP counts, to be safe."""
+    return mixer_of(layer) is None or hasattr(layer, "self_attn")
+
+
 class Shape(NamedTuple):
     whole: Part  # with any adapter
     layer: Part  # the largest of the language model's
     root: Part  # all that is outside those layers
     head: Part
     quantisable: int
+    largest_trained: int  # of its tensors
+    pinned_padding: float  # how much it grows if each tensor is rounded up to a power of two
     layers: int  # 0 if the model marks none, which then can't be recomputed one by one
     depth: int
+    attention_layers: int
+    recurrent_layers: int
+    state: int  # of one recurrent layer, for each sequence
     heads: int
     kv_heads: int
     # These are numbers for each token.
@@ -67,14 +86,21 @@ class Shape(NamedTuple):
             each = getattr(text, "moe_intermediate_size", None) or inner
             inner = experts * (each + text.hidden_size // 2)  # Each keeps a copy of the token.
         mixers = list(filter(None, map(mixer_of, layers)))
+        sizes = [parameter.numel() for parameter in skeleton.parameters()]
+        trained = (p.numel() for p in skeleton.parameters() if p.requires_grad)
         return cls(
             whole=Part.of(skeleton.parameters()),
             layer=max((Part.of(layer.parameters()) for layer in layers), default=Part(0, 0)),
             root=Part.of(set(skeleton.parameters()) - inside),
             head=Part.of(skeleton.get_output_embeddings().parameters()),
             quantisable=quantised.count(skeleton),
+            largest_trained=max(trained, default=0),
+            pinned_padding=sum(1 << (size - 1).bit_length() for size in sizes) / sum(sizes),
             layers=len(layers),
             depth=text.num_hidden_layers,
+            attention_layers=sum(map(_attends, layers)) if mixers else text.num_hidden_layers,
+            recurrent_layers=len(mixers),
+            state=max(map(_state_of, mixers), default=0),
             heads=text.num_attention_heads,
             kv_heads=min(map(kv_heads, layer_configs(text))),
             hidden=text.hidden_size,

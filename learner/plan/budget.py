@@ -1,18 +1,22 @@
-"""Fits a run to its GPUs: turns on what it takes, or says what would."""
+"""Fits a run to its GPUs and their hosts: turns on what it takes, or says what would."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from env_runners.weights.models import DTYPES
-from learner.plan.memory import GIB, Footprint, Workload, engine_bytes, gib
+from learner.plan.engine_memory import EngineFootprint
+from learner.plan.host_memory import USABLE, Host, HostUse, host_use
+from learner.plan.memory import GIB, Footprint, Workload, gib
 from learner.plan.placement import Placement, Role
+from learner.plan.step_time import step_time
 from rewards.errors import InputError
 
 OVERHEAD = GIB  # a process's CUDA context and kernels
-ENGINE_WORKSPACE = GIB  # activations and CUDA graphs
+CONTEXT = OVERHEAD // 2  # the part of it that is taken before any kernel has run
 MAX_ENGINE_SHARE = 0.9
 # Of the room for activations. The rest is for the gaps that torch's allocator leaves.
 MICROBATCH_SHARE = 0.8
@@ -25,66 +29,108 @@ MIN_TOKENS = 512
 class Card(NamedTuple):
     memory: int
     has_bf16: bool = True
+    host: Host | None = None
 
 
 class WontFit(InputError):
-    """The run needs more memory than its GPUs have."""
+    """The run needs more memory than its GPUs or their hosts have."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    placement: Placement
     learner: Footprint
     max_tokens: int
-    offloads: bool  # Adam's state, between updates
-    parks: bool  # the frozen weights, likewise
-    engine: float  # bytes on each of its GPUs, without a cache
-    engine_share: float
-    cache_tokens: int | None  # that the share leaves room for
+    engine: EngineFootprint
+    cards: tuple[Card | None, Card | None]  # a runner's and a learner's
 
     @property
     def sharded(self) -> bool:
         return self.learner.shards > 1
 
+    @property
+    def step_s(self) -> float:
+        return step_time(self.placement, self.learner, self.engine, self.max_tokens)
+
+    @property
+    def host(self) -> HostUse:
+        """On the runners' node or the learners', whichever has less to spare."""
+        first, second = (card.host if card else None for card in self.cards)
+        both, nodes = self.placement, [(self.placement, first or second)]
+        if first and second and first != second:  # Each side has nodes of its own kind.
+            runners, learners = (role._replace(gpus=0) for role in (both.runners, both.learners))
+            nodes = [
+                (replace(both, learners=learners), first),
+                (replace(both, runners=runners), second),
+            ]
+        uses = (host_use(placed, self.learner, self.engine, host) for placed, host in nodes)
+        return max(uses, key=lambda use: use.total / (use.host.memory if use.host else 1))
+
     def __str__(self) -> str:
+        learner, engine = self.learner, self.engine
         measures = {
             "sharded": self.sharded,
-            "recomputing layers": self.learner.recomputes,
-            "Adam's state on the host between updates": self.offloads,
-            "frozen weights on the host between updates": self.parks,
+            "recomputing layers": learner.recomputes,
+            "Adam's state on the host between updates": learner.offloads,
+            "frozen weights on the host between updates": learner.parks,
         }
-        peak = self.learner.peak(max(self.max_tokens, self.learner.work.longest))
-        cache = f" and a cache of {self.cache_tokens:,} tokens" if self.cache_tokens else ""
-        return (
+        peak = learner.peak(max(self.max_tokens, learner.work.longest))
+        text = (
             f"learner up to {gib(peak)} with micro-batches of {self.max_tokens} tokens"
             f"{''.join(f', {name}' for name, on in measures.items() if on)}; "
-            f"engine {gib(self.engine)}{cache}"
+            f"engine {gib(engine.weights)}"
         )
+        if engine.gpu_memory:
+            text += f" and a cache of {gib(engine.cache)}, for {engine.concurrency:,} of the "
+            text += "longest samples at once"
+        if self.placement.gpus:
+            text += f"; in a node's host memory {self.host}"
+            if (more := self.host.checkpoint) >= GIB:
+                text += f", and {gib(more)} more if there is room, to save in the background"
+        return text
 
 
 def budget(
     work: Workload, placement: Placement, runner_card: Card | None, learner_card: Card | None
 ) -> Budget:
-    """A card is None where it is unknown, and is ignored for a side that runs on CPUs."""
-    settings, learners = work.settings, placement.learners
-    if settings.gradient_checkpointing and not work.shape.layers:
-        raise InputError(f"gradient_checkpointing: {work.model.model_id} doesn't support it.")
-    shards = learners.actors if settings.parallelism == "fsdp" else 1
-    width = _width(work, learners, learner_card)
-    learner = Footprint(work, width, bool(learners.gpus), shards, settings.gradient_checkpointing)
-    tokens = (
-        settings.max_tokens_per_microbatch or DEFAULT_TOKENS["cuda" if learners.gpus else "cpu"]
-    )
-    if learner_card and learners.gpus:
-        learner, tokens = _fit_learner(learner, tokens, placement, learner_card)
+    """Among the ways to offload that fit, the one with the shortest estimated step.
 
-    width, gpus = _width(work, placement.runners, runner_card), max(1, placement.runners.gpus)
-    engine = engine_bytes(work, width) / gpus
-    plain = Budget(
-        learner, tokens, settings.offload_optimizer, False, engine, MAX_ENGINE_SHARE, None
+    A card is None where it is unknown, and is ignored for a side that runs on CPUs.
+    """
+    runner_card = runner_card if placement.runners.gpus else None
+    learner_card = learner_card if placement.learners.gpus else None
+    learner, tokens = _learner(work, placement, learner_card)
+    options = [
+        Budget(
+            placement,
+            one,
+            tokens,
+            _engine(one, placement, runner_card),
+            (runner_card, learner_card),
+        )
+        for one in _offloadings(learner, placement.shared and runner_card is not None)
+    ]
+    on_gpu = [option for option in options if not _engine_problem(option)]
+    if not on_gpu:
+        raise WontFit(_engine_problem(options[-1]))
+    if not (fitting := [option for option in on_gpu if option.host.fits]):
+        raise WontFit(_host_problem(min(on_gpu, key=lambda option: option.host.total)))
+    return min(fitting, key=lambda option: option.step_s)
+
+
+def within_free_memory(planned: Budget, free: int) -> Budget:
+    """Fits the learner again, to what a new process finds `free` beside the sleeping engine."""
+    card, room = planned.cards[1], free + CONTEXT - OVERHEAD
+    if card is None or room >= _learner_room(planned.placement, card):
+        return planned
+    where = (
+        f"where it can have only {gib(max(0, room))} of a {gib(card.memory)} GPU. The engine, "
+        f"which is asleep, and any other processes hold {gib(card.memory - free - CONTEXT)} of it"
     )
-    if runner_card is None or not placement.runners.gpus:
-        return plain
-    return _fit_engine(plain, width * work.shape.cache / gpus, placement.shared, runner_card)
+    remedies = ["end those processes"]
+    remedies += ["set enforce_eager under engine_args"] * planned.engine.is_vllm
+    learner, tokens = _fit_micro_batch(planned.learner, room, where, remedies)
+    return replace(planned, learner=learner, max_tokens=tokens)
 
 
 def _width(work: Workload, role: Role, card: Card | None) -> int:
@@ -93,23 +139,54 @@ def _width(work: Workload, role: Role, card: Card | None) -> int:
     return work.model.dtype(torch.device("cpu")).itemsize
 
 
-def _fit_learner(
-    learner: Footprint, tokens: int, placement: Placement, card: Card
-) -> tuple[Footprint, int]:
-    work, settings, count = learner.work, learner.work.settings, placement.learners.actors
-    room = card.memory - OVERHEAD * (2 if placement.shared else 1)
-    least = max(work.longest, settings.max_tokens_per_microbatch or MIN_TOKENS)
+def _learner(work: Workload, placement: Placement, card: Card | None) -> tuple[Footprint, int]:
+    """A learner that fits its GPU during an update, and the tokens of its micro-batches."""
+    settings, role = work.settings, placement.learners
+    if settings.gradient_checkpointing and not work.shape.layers:
+        raise InputError(f"gradient_checkpointing: {work.model.model_id} doesn't support it.")
+    learner = Footprint(
+        work,
+        _width(work, role, card),
+        on_gpu=bool(role.gpus),
+        shards=role.actors if settings.parallelism == "fsdp" else 1,
+        recomputes=settings.gradient_checkpointing,
+        offloads=settings.offload_optimizer,
+    )
+    if card is None:
+        return learner, _wanted_tokens(learner)
+    room, least = _learner_room(placement, card), _least_tokens(work)
     crowded = learner.state > card.memory / 2 or learner.peak(least) > room
-    if crowded and settings.parallelism == "auto" and count > 1 and not work.model.four_bit:
-        learner = min(learner, replace(learner, shards=count), key=lambda one: one.peak(least))
-    if learner.peak(least) > room and work.shape.layers:
+    if crowded and settings.parallelism == "auto" and role.actors > 1 and not work.model.four_bit:
+        sharded = replace(learner, shards=role.actors)
+        learner = min(learner, sharded, key=lambda one: one.peak(least))
+    where = f"where it can have {gib(room)} of a {gib(card.memory)} GPU"
+    return _fit_micro_batch(learner, room, where)
+
+
+def _learner_room(placement: Placement, card: Card) -> int:
+    return card.memory - OVERHEAD * (2 if placement.shared else 1)
+
+
+def _wanted_tokens(learner: Footprint) -> int:
+    given = learner.work.settings.max_tokens_per_microbatch
+    return given or DEFAULT_TOKENS["cuda" if learner.on_gpu else "cpu"]
+
+
+def _least_tokens(work: Workload) -> int:
+    return max(work.longest, work.settings.max_tokens_per_microbatch or MIN_TOKENS)
+
+
+def _fit_micro_batch(
+    learner: Footprint, room: float, where: str, remedies: Sequence[str] = ()
+) -> tuple[Footprint, int]:
+    least, tokens = _least_tokens(learner.work), _wanted_tokens(learner)
+    if learner.peak(least) > room and learner.work.shape.layers:
         learner = replace(learner, recomputes=True)
     if (peak := learner.peak(least)) > room:
         raise WontFit(
             f"The learner won't fit: it takes {gib(learner.state)} for weights, gradients and "
-            f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens, where it can "
-            f"have {gib(room)} of a {gib(card.memory)} GPU. To make room, "
-            f"{', or '.join(_remedies(learner, room, least))}."
+            f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens, {where}. "
+            f"To make room, {', or '.join([*remedies, *_remedies(learner, room, least)])}."
         )
     allowed = learner.state + MICROBATCH_SHARE * (room - learner.state)
     fitting = bisect_right(range(1, tokens + 1), allowed, key=learner.peak)
@@ -132,35 +209,65 @@ def _remedies(learner: Footprint, room: float, least: int) -> list[str]:
     return [remedy for remedy, helpful in helps.items() if helpful]
 
 
-def _fit_engine(plain: Budget, per_token: float, shared: bool, card: Card) -> Budget:
-    """On a shared GPU, the learner moves as little to the host as gives the engine enough."""
-    learner, work, settings = plain.learner, plain.learner.work, plain.learner.work.settings
+def _offloadings(learner: Footprint, shared: bool) -> list[Footprint]:
+    """What the learner may move to the host while the engine samples. The last moves the most."""
     # FSDP keeps views of its shards, so those can't be swapped for copies.
-    can_park = bool(learner.frozen) and not plain.sharded
-    options = []
-    for offloads, parks in (
-        (plain.offloads, False),
-        (True, False),
-        (plain.offloads, can_park),
-        (True, can_park),
-    ):
-        idle = learner.weights + learner.optimizer * (not offloads) + learner.frozen * (not parks)
-        share = MAX_ENGINE_SHARE - ((idle + OVERHEAD) / card.memory if shared else 0)
-        share = settings.engine_args.get("gpu_memory_utilization", share)
-        cache = int((share * card.memory - ENGINE_WORKSPACE - plain.engine) / max(1, per_token))
-        one = replace(plain, offloads=offloads, parks=parks, engine_share=share, cache_tokens=cache)
-        options.append((cache, one))
-    most = max(cache for cache, _ in options)
-    if most < work.context:
-        needed = plain.engine + ENGINE_WORKSPACE + per_token * work.context
-        remedies = ["lower max_prompt_length"] * (most > settings.max_completion_length)
+    can_park = shared and bool(learner.frozen) and learner.shards == 1
+    return [
+        replace(learner, offloads=offloads, parks=parks)
+        for parks in sorted({False, can_park})
+        for offloads in sorted({learner.offloads, learner.offloads or shared})
+    ]
+
+
+def _engine(learner: Footprint, placement: Placement, card: Card | None) -> EngineFootprint:
+    work, role, share = learner.work, placement.runners, MAX_ENGINE_SHARE
+    if card and placement.shared:
+        share -= (learner.idle + OVERHEAD) / card.memory
+    share = work.settings.engine_args.get("gpu_memory_utilization") or share
+    memory = card.memory if card else None
+    return EngineFootprint(work, _width(work, role, card), max(1, role.gpus), memory, share)
+
+
+def _engine_problem(option: Budget) -> str | None:
+    engine, work = option.engine, option.engine.work
+    if (memory := engine.gpu_memory) is None:
+        return None
+    if engine.cache < engine.least_cache:
+        shortest = engine.least_cache - engine.sequence_bytes(work.context)
+        shortest += engine.sequence_bytes(work.settings.max_completion_length)
+        remedies = ["lower max_prompt_length"] * (engine.cache > shortest)
         if not work.model.four_bit:
             remedies += ["raise num_gpus_per_env_runner", "set load_in_4bit with lora_rank"]
-        raise WontFit(
+        return (
             f"The engine won't fit: its weights and the cache for one sequence of {work.context} "
-            f"tokens take {gib(needed)}, and it can have {gib(max(0, share * card.memory))} of a "
-            f"{gib(card.memory)} GPU. To make room, "
+            f"tokens take {gib(engine.weights + engine.workspace + engine.least_cache)}, and it "
+            f"can have {gib(max(0, engine.weights + engine.workspace + engine.cache))} of a "
+            f"{gib(memory)} GPU. To make room, "
             f"{', or '.join([*remedies, 'use a smaller model_id'])}."
         )
-    one_group = settings.num_generations * work.longest
-    return next(one for cache, one in options if cache >= min(most, max(work.context, one_group)))
+    kept = option.learner.idle + OVERHEAD
+    if option.placement.shared and engine.share * memory + kept > memory:
+        return (
+            f"engine_args: gpu_memory_utilization is {engine.share:g}, but the learner keeps "
+            f"{gib(kept)} of the same {gib(memory)} GPU while the engine samples. Remove it."
+        )
+    return None
+
+
+def _host_problem(option: Budget) -> str:
+    use, learner, work = option.host, option.learner, option.learner.work
+    helps = {
+        "give the machine or its container more memory": True,
+        "set offload_optimizer to false": work.settings.offload_optimizer,
+        "set optim: adamw_8bit": learner.offloads and work.settings.optim == "adamw",
+        "set lora_rank": not work.model.lora,
+        "set load_in_4bit": work.model.lora and not work.model.four_bit,
+        "give engines and learners GPUs of their own": option.placement.shared,
+        "use a smaller model_id": True,
+    }
+    return (
+        f"The run won't fit in host memory (RAM): a node would hold {use}, and Ray kills "
+        f"processes above {USABLE:.0%}. To make room, "
+        f"{', or '.join(remedy for remedy, helpful in helps.items() if helpful)}."
+    )

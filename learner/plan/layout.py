@@ -1,22 +1,16 @@
 """`total_gpus`: among the layouts that fit, the one that is expected to be fastest."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from learner.plan.budget import Budget, Card, WontFit, budget
+from learner.plan.budget import Card, WontFit, budget
 from learner.plan.memory import GIB, Workload
 from learner.plan.placement import Extras, Placement, Resources, TooSmall, arrange, gpus_in, place
 from rewards.errors import InputError
 
-# Layouts are only compared, so round figures for one large card do for all cards.
 UNKNOWN_CARD = Card(79 * GIB)
-FLOPS = 4e14
-MEMORY_RATE, LINK_RATE, HOST_RATE = 2e12, 1e11, 1e10  # bytes a second
-LAYER_S, EXCHANGE_S = 5e-5, 4e-5  # in a decoding step, and more with tensor parallelism
-TURN_S = 1.0  # to put an engine to sleep and wake it
 CLOSE_ENOUGH = 1.05  # More GPUs must gain more than this.
 
 WIDTHS = (1, 2, 4, 8)  # of an engine, in GPUs
@@ -40,8 +34,7 @@ def lay_out(
         if bundles is not None and _cards(bundles) != _cards(placement.bundles):
             continue
         try:
-            fitted = budget(work, placement, card, card)
-            timed.append((step_time(work, placement, fitted), placement))
+            timed.append((budget(work, placement, card, card).step_s, placement))
         except WontFit as error:
             refusals.append((placement, error))
     if refusals and not timed:
@@ -104,43 +97,3 @@ def _engine_widths(work: Workload, nodes: Sequence[Resources], card: Card) -> li
         work.shape.kv_heads,
     )
     return [w for w in WIDTHS if w <= on_a_node and heads % w == 0 and max(w, kv) % min(w, kv) == 0]
-
-
-def step_time(work: Workload, placement: Placement, fitted: Budget) -> float:
-    """Seconds for an iteration in which every completion runs to its limit."""
-    sampling = _sampling_time(work, placement, fitted)
-    update = _update_time(work, placement, fitted) if placement.learners.gpus else 0.0
-    if work.settings.max_staleness:
-        return max(sampling, update)
-    return sampling + update + TURN_S * placement.shared
-
-
-def _sampling_time(work: Workload, placement: Placement, fitted: Budget) -> float:
-    """Each decoding step reads all the weights and the cache. A group stays on one runner."""
-    settings, shape, width = work.settings, work.shape, max(1, placement.runners.gpus)
-    batches = 1 + settings.max_staleness  # under way at once
-    groups = math.ceil(batches * settings.prompts_per_iteration / max(1, placement.runners.actors))
-    steps = work.longest - work.prompt
-    tokens = groups * (work.prompt + settings.num_generations * steps)
-    rounds = math.ceil(tokens / (fitted.cache_tokens or tokens))
-    step = fitted.engine / MEMORY_RATE + shape.depth * (LAYER_S + EXCHANGE_S * math.log2(width))
-    cached = groups * settings.num_generations * (work.prompt + steps / 2)
-    reading = steps * cached * 2 * shape.cache / MEMORY_RATE
-    computing = 2 * shape.whole.total * tokens / FLOPS
-    return (rounds * steps * step + (reading + computing) / width) / batches
-
-
-def _update_time(work: Workload, placement: Placement, fitted: Budget) -> float:
-    settings, shape, learner = work.settings, work.shape, fitted.learner
-    count, groups = max(1, placement.learners.actors), settings.prompts_per_step
-    samples = math.ceil(groups * settings.num_generations / count)
-    tokens = math.ceil(groups / count) * work.prompt + samples * (work.longest - work.prompt)
-    passes = (2 if work.model.lora else 3) + learner.recomputes + bool(settings.beta)
-    exchanged = 8 * shape.whole.trained if count > 1 else 0
-    if fitted.sharded:  # in each micro-batch, and the weights too, twice
-        exchanged = math.ceil(tokens / fitted.max_tokens) * (exchanged // 2 + 4 * shape.whole.total)
-    step = 2 * passes * shape.whole.total * tokens / FLOPS + exchanged / LINK_RATE
-    step += 2 * work.teacher.whole.total * tokens / FLOPS if work.teacher else 0
-    moved = 2 * learner.optimizer * fitted.offloads + learner.frozen * fitted.parks
-    steps = settings.num_epochs * settings.prompts_per_iteration / groups
-    return steps * step + moved / HOST_RATE

@@ -1,4 +1,4 @@
-"""What a run will take on each GPU, worked out before anything loads.
+"""What a learner will take on its GPU, worked out before anything loads.
 
 tests/cuda holds these sums against the peak of a real update, on fake tensors.
 """
@@ -42,11 +42,6 @@ def base_bytes(work: Workload, width: int) -> float:
     return BYTES_PER_WEIGHT * packed + width * (shape.whole.total - adapter - packed)
 
 
-def engine_bytes(work: Workload, width: int) -> float:
-    """Without its cache, on all its GPUs together."""
-    return base_bytes(work, width) + (width * work.shape.whole.trained if work.model.lora else 0)
-
-
 @dataclass(frozen=True)
 class Footprint:
     """One learner's bytes."""
@@ -56,6 +51,8 @@ class Footprint:
     on_gpu: bool
     shards: int = 1
     recomputes: bool = False
+    offloads: bool = False  # Adam's state, to the host between updates
+    parks: bool = False  # the frozen weights, likewise
 
     @property
     def weights(self) -> float:
@@ -78,6 +75,11 @@ class Footprint:
         """What an update holds whatever its micro-batches. Gradients are as large as weights."""
         casts = self.weights / 2 if self.width == 2 and self.shards == 1 else 0
         return 2 * self.weights + casts + self.optimizer + self.frozen
+
+    @property
+    def idle(self) -> float:
+        """What stays on its GPU between updates."""
+        return self.weights + self.optimizer * (not self.offloads) + self.frozen * (not self.parks)
 
     def peak(self, tokens: int) -> float:
         """The highest of three moments of a backward pass, over a micro-batch of `tokens`."""

@@ -1,12 +1,18 @@
+import os
 from functools import partial
 
 import pytest
 import ray
 import torch
 from ray import tune
+from ray._common.utils import get_system_memory
 
 from learner.driver import cluster, placing
+from learner.plan.budget import CONTEXT, Card, budget
+from learner.plan.memory import GIB
+from learner.plan.placement import place
 from learner.plan.plan import Plan
+from learner.settings.validation import Settings
 from scripts.fit_page import workload
 from tests.cluster.logical_gpus import CpuGRPO
 from tests.folders import save_tiny_model
@@ -63,17 +69,43 @@ def test_a_trials_learners_and_wide_runners_get_disjoint_cards(no_ray, model_fol
 @pytest.mark.parametrize(
     ("gpus", "keys"), [(1, {}), pytest.param(2, {"num_learners": 2}, marks=pytest.mark.thorough)]
 )
-def test_each_card_holds_an_engine_and_a_learner_in_turn(no_ray, model_folder, gpus, keys):
+def test_each_card_holds_an_engine_and_a_learner_in_turn(
+    no_ray, model_folder, monkeypatch, gpus, keys
+):
     start_ray(gpus)
-    algorithm = CpuGRPO(tiny_config(model_id=model_folder, **AUTO | keys))
+    config, card = tiny_config(model_id=model_folder, **AUTO | keys), Card(22 * GIB)
+    work = Plan.of(config.settings()).workload
+    planned = budget(work, place(work.settings, cluster.nodes()), card, card)
+    free = planned.learner.peak(planned.max_tokens) + CONTEXT  # which leaves nothing to spare
+    monkeypatch.setattr(cluster.Reservation, "cards", lambda _: (card, card))
+    monkeypatch.setattr(cluster.Reservation, "free_memory", lambda _: free)
+    algorithm = CpuGRPO(config)
     try:
         result = algorithm.train()
         calls = algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.calls)
+        tokens = algorithm.learner_group.foreach_learner(lambda own: own.spec.max_tokens)
     finally:
         algorithm.stop()
     expected = [[str(card)] for card in range(gpus)]
     assert sorted(result["runner_cards"]) == sorted(result["learner_cards"]) == expected
     assert calls == [["start", "sleep", "weights 0", "sleep", "weights 1"]] * gpus
+    assert max(answer.get() for answer in tokens) < planned.max_tokens
+
+
+@pytest.mark.cluster
+def test_the_fullest_shared_gpu_and_its_host_are_found(no_ray):
+    def pretend():
+        def visible():
+            return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+        torch.cuda.device_count = lambda: len(visible())
+        torch.cuda.mem_get_info = lambda gpu: (100 - int(visible()[gpu]), 100)
+
+    hook = {"worker_process_setup_hook": pretend}
+    ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=False, runtime_env=hook)
+    assert cluster.own_host() == (get_system_memory(), 2)
+    wide = place(Settings(num_gpus_per_env_runner=2), cluster.nodes())
+    assert cluster.Reservation(wide, None, "PACK", 60).free_memory() == 99
 
 
 @pytest.mark.cluster

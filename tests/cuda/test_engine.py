@@ -1,51 +1,58 @@
-"""vLLM's real config, as its CUDA platform makes it for an H100."""
+"""vLLM's real config and start-up checks, as its CUDA platform makes them for each card."""
 
 import multiprocessing
-import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from unittest import mock
+from itertools import chain
+from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import save_file
+from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.shapes import SIZES, config_of
 from env_runners.engines import vllm_config
 from env_runners.engines.spec import EngineSpec
+from env_runners.weights.quantised import BYTES_PER_WEIGHT
 from learner.models.source import inspect_model
+from learner.plan.budget import CONTEXT, OVERHEAD
+from learner.plan.memory import base_bytes
+from learner.plan.plan import Plan
+from learner.plan.specs import runner_spec
+from learner.settings.config_files import read_file
 from learner.settings.validation import Settings
-from tests.engines.interpreted import admit_triton
+from scripts import fit_page
+from tests.cuda import vllm_startup
 from tests.folders import save_tiny_model
+from tests.product.installing import ROOT
+from tests.product.test_guides import save_files
+from tests.runs import ROWS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.fake_gpu]
 
+T4, L4, L40S, H100 = (card for gpus, card in fit_page.CARDS.values() if gpus == 1)
+GPUS = {
+    T4: vllm_startup.Gpu("Tesla T4", (7, 5), T4.memory),
+    L4: vllm_startup.Gpu("NVIDIA L4", (8, 9), L4.memory),
+    L40S: vllm_startup.Gpu("NVIDIA L40S", (8, 9), L40S.memory),
+    H100: vllm_startup.H100,
+}
+# The GPUs of the configs that are for several. The others are tried on each single card.
+H100S = {"multi_node": 16, "node": 8, "cluster": 32}
 
-def pretend_an_h100():
-    vllm_config.prepare_environment()
-    admit_triton()
-    os.environ["VLLM_PLUGINS"] = ""  # The one for 4 bits calls kernels as it is imported.
-    for kernels in ("_C_stable_libtorch", "vllm_flash_attn"):
-        sys.modules[f"vllm.{kernels}"] = mock.Mock()  # The CPU build has none of these.
-    from vllm import platforms
-    from vllm.platforms.cuda import CudaPlatformBase
-    from vllm.platforms.interface import DeviceCapability
 
-    answers = {
-        "get_device_capability": DeviceCapability(9, 0),
-        "get_device_name": "NVIDIA H100 80GB HBM3",
-        "get_device_total_memory": 79 << 30,
-        "device_count": 8,
-        "is_fully_connected": True,
-        "is_cumem_allocator_available": True,
-    }
-    asked = {name: mock.Mock(return_value=answer) for name, answer in answers.items()}
-    platforms.current_platform = type("H100", (CudaPlatformBase,), asked)()
-    from vllm.model_executor.models import registry
-
-    registry._LazyRegisteredModel._save_modelinfo_to_cache = mock.Mock()  # It would import kernels.
+@pytest.fixture(scope="module")
+def process():
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, vllm_startup.pretend_cuda) as pool:
+        yield pool
 
 
 def configs(folder, hybrid):
     from vllm import EngineArgs
+
+    vllm_startup.insert(vllm_startup.H100)
 
     def spec(model_id=folder, **keys):
         source = inspect_model(Settings(model_id=model_id, precision="bf16", **keys))
@@ -68,6 +75,7 @@ def configs(folder, hybrid):
             "prefixes": c.cache_config.enable_prefix_caching,
             "logprobs": c.model_config.logprobs_mode,
             "share": (c.cache_config.gpu_memory_utilization, c.model_config.enable_sleep_mode),
+            "sleep frees": (c.use_cumem_cudagraph_pool, c.model_config.enable_nccl_comm_suspend),
             "workers": (
                 c.parallel_config.world_size,
                 c.parallel_config.distributed_executor_backend,
@@ -79,11 +87,10 @@ def configs(folder, hybrid):
     }
 
 
-def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(tmp_path):
+def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(process, tmp_path):
     folder = save_tiny_model(tmp_path / "plain", head_dim=64)
     hybrid = save_tiny_model(tmp_path / "hybrid", "qwen3_5_moe_text", head_dim=64)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), pretend_an_h100) as pool:
-        made = pool.submit(configs, folder, hybrid).result()
+    made = process.submit(configs, folder, hybrid).result()
     plain = {
         "device": "cuda",
         "limits": (1024, 16_384),
@@ -92,14 +99,89 @@ def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(tmp_pat
         "prefixes": True,
         "logprobs": "processed_logprobs",
         "share": (0.9, False),
+        "sleep frees": (False, False),
         "workers": (1, "uni"),
         "routes": False,
         "rank": None,
     }
+    wide = {"limits": (700, 16_384), "share": (0.4, True), "sleep frees": (True, True)}
     assert made == {
         "plain": plain,
-        "wide": plain | {"limits": (700, 16_384), "share": (0.4, True), "workers": (2, "mp")},
+        "wide": plain | wide | {"workers": (2, "mp")},
         "lora": plain | {"rank": 16},
         "hybrid": plain | {"rank": 8, "routes": True},
         "no context": plain | {"limits": (128, 2048)},
     }
+
+
+@pytest.fixture
+def folders(tmp_path, model_folder):
+    """Models with their real shapes, but no weights."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    tokenizer.chat_template = (ROOT / "examples" / "tools.jinja").read_text()
+    for size in SIZES:
+        config = config_of(size)
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+        config.save_pretrained(tmp_path / size)
+        tokenizer.save_pretrained(tmp_path / size)
+        save_file({}, tmp_path / size / "model.safetensors")
+    return {size: str(tmp_path / size) for size in SIZES}
+
+
+def cells(folders):
+    """Of docs/fit.md: a name, as much of a plan as an engine's spec needs, its budget and card."""
+    for size, folder in folders.items():
+        for column, (gpus, card) in fit_page.CARDS.items():
+            if found := fit_page.first_way(size, gpus, card):
+                work = (budget := found[1]).engine.work
+                spec, chat = replace(work.model, model_id=folder), SimpleNamespace(vision=None)
+                plan = SimpleNamespace(model=SimpleNamespace(spec=spec, chat=chat))
+                plan.settings, plan.context = work.settings, work.context
+                plan.trains, plan.has_images, plan.parts = True, False, {}
+                yield f"{size} on {column}", plan, budget, card
+
+
+def examples(folders, tmp_path):
+    """Those of the examples and the guides, which use Qwen's models where they mean a GPU."""
+    for guide in (ROOT / "docs" / "guides").glob("*.md"):
+        save_files(f"guides/{guide.stem}", tmp_path)
+    for path in sorted([*(ROOT / "examples").glob("*.yaml"), *tmp_path.glob("*.yaml")]):
+        if "model_id: Qwen/" not in path.read_text():
+            continue
+        values = read_file(path)
+        size = values["model_id"].removeprefix("Qwen/Qwen").removeprefix("3-")
+        values |= {"model_id": folders[size], "dataset": ROWS[3:], "eval_dataset": ROWS[:3]}
+        plan = Plan.of(Settings.parse(values))
+        for card in [H100] if path.stem in H100S else GPUS:
+            budget = fit_page.planned(plan.workload, H100S.get(path.stem, 1), card)
+            yield f"{path.name} on {GPUS[card].name}", plan, budget, card
+
+
+def test_vllm_starts_for_each_cell_and_example_with_the_cache_that_was_planned(
+    process, folders, tmp_path
+):
+    process.submit(int)  # It imports vLLM while the plans are made.
+    starts, problems = {}, {}
+    for name, plan, budget, card in chain(cells(folders), examples(folders, tmp_path)):
+        engine, spec = budget.engine, runner_spec(plan, budget.placement, budget).engine
+        base = base_bytes(engine.work, engine.width) / engine.gpus
+        if spec.model.four_bit:  # Its scales are made only as it loads.
+            base -= (BYTES_PER_WEIGHT - 1 / 2) * engine.work.shape.quantisable
+        # An engine that replaces another starts beside the idle learner.
+        taken = CONTEXT + (budget.learner.idle + OVERHEAD) * budget.placement.shared
+        memory = taken, engine.weights - base + engine.workspace
+        starts[name] = engine, base, process.submit(vllm_startup.start, spec, GPUS[card], *memory)
+
+    for name, (engine, base, start) in starts.items():
+        if error := start.exception():
+            problems[name] = repr(error)
+        elif (started := start.result()) is None or not engine.is_vllm:
+            assert (started is not None) == engine.is_vllm, name
+        else:
+            sequences = engine.cache / engine.sequence_bytes(engine.work.context)
+            ratios = started.weights / base, started.sequences / sequences
+            print(f"{name}: vLLM has {ratios[0]:.3f} of the weights, {ratios[1]:.3f} of the room.")
+            if not (0.98 < ratios[0] < 1.02 and 0.98 < ratios[1] < 1.2):
+                problems[name] = ratios
+    assert not problems
+    assert {"3.5-4B on L4 or 4090, 24 GB", "small.yaml on NVIDIA L4"} < starts.keys()

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from learner.plan.budget import OVERHEAD, Card, WontFit, budget
-from learner.plan.layout import lay_out, step_time
+from learner.plan.budget import CONTEXT, OVERHEAD, Card, WontFit, budget, within_free_memory
+from learner.plan.host_memory import Host
+from learner.plan.layout import lay_out
 from learner.plan.memory import GIB
 from learner.plan.placement import TooSmall, place
 from learner.plan.plan import Plan
@@ -24,7 +25,7 @@ def fit(size, card, gpus=1, **keys):
 
 
 def laid_out(size, gpus, card=H100, **keys):
-    placement, _ = planned(workload(size, **keys), gpus, card)
+    placement = planned(workload(size, **keys), gpus, card).placement
     return placement.runners[:2], placement.learners.actors, placement.shared
 
 
@@ -86,22 +87,107 @@ def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(size, card, key
 
 def test_a_card_without_bf16_is_counted_in_fp32():
     old, new = fit("1.5B", T4, **LORA), fit("1.5B", Card(T4.memory), **LORA)
-    assert (old.engine, old.learner.frozen) == (2 * new.engine, 2 * new.learner.frozen)
+    assert old.engine.weights == 2 * new.engine.weights
+    assert old.learner.frozen == 2 * new.learner.frozen
 
 
 def test_a_4_bit_base_puts_4b_on_a_t4_and_14b_on_24_gb():
-    assert not fit("4B", T4, **FOUR_BIT).parks
-    assert fit("14B", SMALL, **FOUR_BIT).parks
+    assert fit("4B", T4, **FOUR_BIT).engine.concurrency >= 8
+    assert fit("14B", SMALL, **FOUR_BIT).learner.parks
 
 
 def test_a_sharing_engine_leaves_room_for_adams_state():
     kept, offloaded = fit("1.5B", LARGE), fit("1.5B", LARGE, offload_optimizer=True)
-    assert not kept.offloads
-    assert (1 - kept.engine_share) * LARGE.memory > 12 * 1.54e9
-    gained = (offloaded.engine_share - kept.engine_share) * LARGE.memory
+    assert not kept.learner.offloads
+    assert (1 - kept.engine.share) * LARGE.memory > 12 * 1.54e9
+    gained = (offloaded.engine.share - kept.engine.share) * LARGE.memory
     assert gained == pytest.approx(8 * workload("1.5B").shape.whole.trained)
-    assert fit("1.5B", LARGE, gpus=2).engine_share == 0.9
-    assert fit("32B", H100, 8, num_learners=8, num_gpus_per_env_runner=2).offloads
+    assert fit("1.5B", LARGE, gpus=2).engine.share == 0.9
+    assert fit("32B", H100, 8, num_learners=8, num_gpus_per_env_runner=2).learner.offloads
+
+
+def test_a_given_share_makes_the_learner_offload_or_is_refused():
+    assert fit("1.5B", LARGE, engine_args={"gpu_memory_utilization": 0.8}).learner.offloads
+    with pytest.raises(WontFit, match=r"gpu_memory_utilization is 0.9, but the learner keeps 6.8"):
+        fit("1.5B", LARGE, engine_args={"gpu_memory_utilization": 0.9})
+
+
+def on_host(card, memory, gpus=1):
+    return card._replace(host=Host(memory * GIB, gpus))
+
+
+def test_the_base_is_offloaded_only_where_a_larger_cache_shortens_the_step():
+    chosen, cramped = fit("4B", SMALL, **LORA), fit("4B", on_host(SMALL, 21), **LORA)
+    assert (chosen.learner.parks, cramped.learner.parks) == (True, False)
+    assert chosen.engine.concurrency > 3 * cramped.engine.concurrency
+    assert chosen.step_s < cramped.step_s
+    assert not fit("4B", SMALL, **LORA, prompts_per_iteration=1, num_generations=4).learner.parks
+
+
+def test_the_step_counts_the_way_of_the_weights_and_each_move_to_the_host():
+    def step(**keys):
+        few = {"prompts_per_iteration": 1, "share_gpus": True}  # so that the cache is no limit
+        return fit("1.5B", H100, 2, **few | keys).step_s
+
+    plain, apart = step(), {"share_gpus": False}
+    assert step(offload_optimizer=True) > plain + 2
+    assert step(**apart, weight_transport="nccl") < step(**apart) - 2
+    assert step(**apart, weight_transport="object_store") < step(weight_transport="object_store")
+
+
+def test_each_sequence_of_a_recurrent_model_has_room_for_its_state():
+    engine = fit("3.5-4B", on_host(SMALL, 24), **LORA).engine
+    state = 24 * 32 * 128 * 128 * 4  # layers, heads, a head's matrix, and fp32
+    assert engine.cache / state / 2 < engine.max_sequences < engine.cache / state < 256
+    assert fit("4B", SMALL, **LORA).engine.max_sequences == 256
+
+
+def test_a_host_too_small_for_the_base_and_the_sleeping_engine_is_refused_with_a_way_out():
+    with pytest.raises(WontFit, match=r"host memory \(RAM\).* of 32.0 GiB.*load_in_4bit") as error:
+        fit("8B", on_host(SMALL, 32), **LORA)
+    assert "15.3 GiB for frozen weights" in str(error.value)
+    assert "GiB for sleeping engines" in str(error.value)
+    assert fit("8B", on_host(SMALL, 32), **FOUR_BIT).host.total < 30 * GIB
+    assert 2 * 15.3 * GIB < fit("8B", on_host(SMALL, 64), **LORA).host.total < 48 * GIB
+
+
+def test_a_node_holds_the_share_of_each_of_its_gpus():
+    def adam(gpus_on_a_node):
+        keys = {"num_learners": 8, "num_gpus_per_env_runner": 2}
+        return fit("32B", on_host(H100, 1000, gpus_on_a_node), 8, **keys).host.parts["Adam's state"]
+
+    assert adam(8) == 2 * adam(4) == 8 * workload("32B").shape.whole.trained
+
+
+def test_engines_on_a_small_host_are_not_charged_for_the_learners_on_a_large_one():
+    work = workload("3B", offload_optimizer=True)
+    placement = place(work.settings, [{"CPU": 8, "GPU": 1}] * 2)
+    small, large = on_host(H100, 12), on_host(H100, 64)
+    assert budget(work, placement, small, large).host.fits
+    with pytest.raises(WontFit, match="set offload_optimizer to false"):
+        budget(work, placement, large, small)
+
+
+def test_a_layout_is_chosen_that_fits_the_host():
+    assert laid_out("8B", 2, SMALL, **LORA, prompts_per_iteration=256)[2]
+    assert not laid_out("8B", 2, on_host(SMALL, 32, 2), **LORA, prompts_per_iteration=256)[2]
+
+
+def test_micro_batches_shrink_to_what_a_sleeping_engine_leaves_free():
+    planned = fit("3B", SMALL, **LORA)
+
+    def measured(held):
+        return within_free_memory(planned, SMALL.memory - CONTEXT - held * GIB)
+
+    assert measured(1) == measured(0.5) == planned
+    assert measured(4).max_tokens < planned.max_tokens
+    assert (planned.learner.recomputes, measured(13).learner.recomputes) == (False, True)
+    for held in (4, 13):
+        budget = measured(held)
+        assert budget.learner.peak(budget.max_tokens) < SMALL.memory - OVERHEAD - held * GIB
+        assert budget.engine == planned.engine
+    with pytest.raises(WontFit, match=r"only 5.0 GiB.*asleep.* hold 16.0 GiB.*end those processes"):
+        measured(16)
 
 
 def test_learners_shard_when_a_whole_copy_would_crowd_the_gpu():
@@ -124,7 +210,9 @@ def test_a_run_is_not_refused_for_cards_that_are_not_known_yet():
 
 def test_no_engine_spans_gpus_unless_it_is_vllm():
     work = workload("32B", **LORA)
-    widths = [planned(work._replace(vllm=vllm), 8, H100)[0].runners.gpus for vllm in (True, False)]
+    widths = [
+        planned(work._replace(vllm=vllm), 8, H100).placement.runners.gpus for vllm in (True, False)
+    ]
     assert widths[0] > widths[1] == 1
 
 
@@ -161,7 +249,7 @@ def test_a_layout_fits_beats_the_default_and_is_found_again_from_its_bundles(see
     total = pick([2, nodes[0]["GPU"] * len(nodes)])
     chosen, default = lay_out(work, total, nodes, card), place(work.settings, nodes)
     assert chosen.fitting(nodes).gpus <= total
-    ours, theirs = (step_time(work, p, budget(work, p, card, card)) for p in (chosen, default))
+    ours, theirs = (budget(work, p, card, card).step_s for p in (chosen, default))
     assert ours <= 1.05 * theirs
     trial = [chosen.driver, *chosen.bundles]
     assert lay_out(work, chosen.gpus, trial, card, bundles=chosen.bundles).bundles == chosen.bundles

@@ -1,9 +1,15 @@
 """`cohort check` on runs that can't learn, or may not."""
 
+import re
+
 import gymnasium as gym
 import pytest
 
 from learner.cli.check import findings
+from learner.driver import cluster
+from learner.plan.budget import Card
+from learner.plan.host_memory import Host
+from learner.plan.memory import GIB
 from rewards.errors import InputError
 from tests.runs import KEYS, ROWS
 
@@ -88,3 +94,15 @@ def test_check_counts_the_held_out_prompts_that_are_training_prompts(check):
     printed = check(eval_dataset=ROWS[:3])
     assert "3 of its prompts are training prompts too. Training skips them." in printed
     assert printed.endswith(FINE)
+
+
+def test_check_gives_host_memory_beside_the_gpus_and_refuses_too_little(check, monkeypatch):
+    def on_a_host(memory):
+        monkeypatch.setattr(cluster, "own_card", lambda: Card(22 * GIB, host=Host(memory * GIB, 1)))
+        return check(num_gpus_per_learner="auto", num_gpus_per_env_runner="auto")
+
+    monkeypatch.setattr(cluster, "running_address", lambda: None)
+    monkeypatch.setattr(cluster, "this_machine", lambda: {"CPU": 8, "GPU": 1})
+    assert re.search(r"Memory: learner .*; engine .*host memory \S+ GiB of 32.0 GiB", on_a_host(32))
+    with pytest.raises(InputError, match=r"won't fit in host memory \(RAM\)"):
+        on_a_host(4)

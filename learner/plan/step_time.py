@@ -1,0 +1,76 @@
+"""Estimates how long an iteration takes, to choose among layouts and ways to offload."""
+
+import math
+
+from learner.plan.engine_memory import EngineFootprint
+from learner.plan.memory import Footprint
+from learner.plan.placement import Placement
+
+# Choices are only compared, so round figures for one large card do for all cards.
+FLOPS = 4e14
+# Bytes a second: within a GPU, between two, to pinned host memory, and through the object store.
+MEMORY_RATE, LINK_RATE, HOST_RATE, STORE_RATE = 2e12, 1e11, 1e10, 2e9
+LAYER_S, EXCHANGE_S = 5e-5, 4e-5  # in a decoding step, and more with tensor parallelism
+SLEEP_S = 1.0  # to unmap an engine's memory and map it again
+
+
+def step_time(
+    placement: Placement, learner: Footprint, engine: EngineFootprint, max_tokens: int
+) -> float:
+    """Seconds for an iteration in which every completion runs to its limit."""
+    sampling = _sampling_time(placement, engine)
+    if not placement.learners.gpus:
+        return sampling
+    update = _update_time(placement, learner, max_tokens) + _offload_time(learner)
+    both = max(sampling, update) if learner.work.settings.max_staleness else sampling + update
+    sleep = SLEEP_S + 2 * engine.offloaded / HOST_RATE if placement.shared else 0
+    return both + sleep + _sync_time(placement, learner, engine)
+
+
+def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
+    """Each decoding step reads all the weights and the cache. A group stays on one runner."""
+    work, width = engine.work, engine.gpus
+    settings, shape = work.settings, work.shape
+    batches = 1 + settings.max_staleness  # under way at once
+    groups = math.ceil(batches * settings.prompts_per_iteration / max(1, placement.runners.actors))
+    sequences, steps = groups * settings.num_generations, work.longest - work.prompt
+    admitted = settings.max_groups_per_env_runner * settings.num_generations
+    rounds = max(1, sequences / min(admitted, engine.concurrency))
+    step = engine.weights / MEMORY_RATE + shape.depth * (LAYER_S + EXCHANGE_S * math.log2(width))
+    reading = steps * sequences * engine.sequence_bytes(work.prompt + steps / 2) / MEMORY_RATE
+    computing = 2 * shape.whole.total * (groups * work.prompt + sequences * steps) / FLOPS
+    return (rounds * steps * step + reading + computing / width) / batches
+
+
+def _update_time(placement: Placement, learner: Footprint, max_tokens: int) -> float:
+    work = learner.work
+    settings, shape = work.settings, work.shape
+    count, groups = max(1, placement.learners.actors), settings.prompts_per_step
+    samples = math.ceil(groups * settings.num_generations / count)
+    tokens = math.ceil(groups / count) * work.prompt + samples * (work.longest - work.prompt)
+    passes = (2 if work.model.lora else 3) + learner.recomputes + bool(settings.beta)
+    exchanged = 8 * shape.whole.trained if count > 1 else 0
+    if learner.shards > 1:  # in each micro-batch, and the weights too, twice
+        exchanged = math.ceil(tokens / max_tokens) * (exchanged // 2 + 4 * shape.whole.total)
+    step = 2 * passes * shape.whole.total * tokens / FLOPS + exchanged / LINK_RATE
+    step += 2 * work.teacher.whole.total * tokens / FLOPS if work.teacher else 0
+    return step * settings.num_epochs * settings.prompts_per_iteration / groups
+
+
+def _offload_time(learner: Footprint) -> float:
+    """Adam's state goes both ways. Frozen weights are only ever copied to the GPU."""
+    return (2 * learner.optimizer * learner.offloads + learner.frozen * learner.parks) / HOST_RATE
+
+
+def _sync_time(placement: Placement, learner: Footprint, engine: EngineFootprint) -> float:
+    """Both sides wait for the weights, or the adapter, to reach the engines."""
+    work, transport = learner.work, learner.work.settings.weight_transport
+    size = engine.width * work.shape.whole.trained
+    gathering = size / LINK_RATE if learner.shards > 1 else 0
+    if transport == "nccl":
+        return gathering + size / LINK_RATE
+    over_ipc = placement.shared and engine.is_vllm and not work.model.lora
+    if over_ipc and transport != "object_store":
+        return gathering + size / MEMORY_RATE
+    # Each of an engine's workers is sent all of it.
+    return gathering + size * (1 + engine.gpus) / STORE_RATE
