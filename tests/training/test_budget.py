@@ -131,6 +131,7 @@ def test_the_step_counts_the_way_of_the_weights_and_each_move_to_the_host():
 
     plain, apart = step(), {"share_gpus": False}
     assert step(offload_optimizer=True) > plain + 2
+    assert step(weight_transport="object_store") > plain + 2
     assert step(**apart, weight_transport="nccl") < step(**apart) - 2
     assert step(**apart, weight_transport="object_store") < step(weight_transport="object_store")
 
