@@ -48,8 +48,30 @@ def pytest_configure(config):
         os.environ.setdefault("COHORT_FORK_SERVERS", folder)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would spend half a second on the libraries
+@pytest.fixture(scope="session", autouse=True)
+def freeze_new_modules():
+    """Keeps the libraries out of full collections, which would spend a second on them.
+
+    vLLM asks for several for each engine, and would unfreeze everything before the last.
+    """
+    freeze, frozen = gc.freeze, 0
+
+    def freeze_if_many():
+        nonlocal frozen
+        if len(sys.modules) > frozen + 200:
+            gc.collect()
+            freeze()
+            frozen = len(sys.modules)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "freeze", lambda: None)
+        patch.setattr(gc, "unfreeze", lambda: None)
+        yield freeze_if_many
+
+
+@pytest.fixture(autouse=True)
+def frozen_libraries(freeze_new_modules):
+    freeze_new_modules()
 
 
 def pytest_collection_modifyitems(config, items):

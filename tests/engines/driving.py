@@ -13,6 +13,7 @@ from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
 from tests import tiny
+from tests.runs import SMALL_CACHE
 
 
 class Rig:
@@ -20,7 +21,7 @@ class Rig:
         source = inspect_model(Settings(model_id=folder, **{"precision": "fp32"} | keys))
         options = {
             "memory_share": 0.3,
-            "args": dict(args),
+            "args": (SMALL_CACHE if name == "vllm" and not gpus else {}) | dict(args),
             "images": source.chat.vision is not None,
         }
         spec = EngineSpec(source.spec, source.chat, 400, name, gpus, bool(gpus), **options)
