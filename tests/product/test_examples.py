@@ -5,6 +5,7 @@ import runpy
 import shlex
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from ruamel.yaml import YAML
@@ -13,7 +14,7 @@ from learner import GRPOConfig
 from learner.plan.placement import place
 from tests.episodes.test_tools import TEMPLATE
 from tests.folders import save_tiny_model
-from tests.runs import ROWS, lines, write_project
+from tests.runs import ROWS, lines, rollouts, write_project
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -46,13 +47,22 @@ def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
     )
     teacher = config.teacher_model_id and model
     keys = SMALL | ({"max_prompt_length": 1000} if config.agent else {})  # in bytes, here
+    keys["output_dir"] = tmp_path / "run"
     algorithm = config.training(model_id=model, teacher_model_id=teacher, **keys).build_algo()
     try:
         result = algorithm.train()
     finally:
         algorithm.stop()
     assert result["done"]
-    assert abs(result["teacher_kl"]) < 1e-5 if teacher else -0.5 <= result["reward"] <= 1
+    (groups,) = rollouts(tmp_path / "run")
+    completions = [one for group in groups for one in group["completions"]]
+    assert len(completions) >= 4
+    assert not result.get("completions/failed_ratio")
+    if teacher:
+        assert abs(result["teacher_kl"]) < 1e-5
+    else:
+        assert -0.5 <= result["reward"] <= 1
+        assert result["reward"] == pytest.approx(fmean(one["reward"] for one in completions))
     assert result["sampling/sampling_logp_difference/mean"] < 0.05
 
 
@@ -90,8 +100,10 @@ def test_the_loop(run_script):
 def test_the_sweep_and_its_report(run_script):
     from learner.report.runs import find_runs
 
-    assert "Best: lr" in run_script("sweep.py", "run.yaml", "1")
+    (best,) = re.findall(r"Best: lr .*, in (.*)", run_script("sweep.py", "run.yaml", "1"))
     assert len(find_runs([Path("runs/sweep")])) == 2
+    rewards = [lines(path)[-1]["reward"] for path in Path("runs/sweep").glob("*/run/metrics.jsonl")]
+    assert lines(Path(best, "run", "metrics.jsonl"))[-1]["reward"] == max(rewards)
 
 
 def test_the_demo(run_script, monkeypatch):
@@ -99,5 +111,7 @@ def test_the_demo(run_script, monkeypatch):
     monkeypatch.setattr(GRPOConfig, "from_yaml", lambda path: read("run.yaml").training(**sums))
     monkeypatch.syspath_prepend(EXAMPLES)
     printed = run_script("demo.py")
-    assert "Accuracy went from" in printed
+    (after,) = re.findall(r"Accuracy went from 0\.\d\d to (0\.\d\d)\. ", printed)
+    assert f"Held-out accuracy after training: {after}\n" in printed
+    assert re.findall(r"^iteration (\d)/2 ", printed, re.MULTILINE) == ["1", "2"]
     assert re.search(r"Loaded from there, it scores 0\.\d\d\.\n$", printed)

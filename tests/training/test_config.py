@@ -27,7 +27,16 @@ def test_it_is_an_rllib_algorithm_with_flat_keys():
     assert issubclass(GRPO, Algorithm)
     assert isinstance(config, AlgorithmConfig)
     assert (config.lr, config.num_learners, config.temperature) == (2e-5, 2, 0.5)
-    assert all(getattr(GRPOConfig(), key) == getattr(Settings(), key) for key in KEYS)
+    given = {"lr": 2e-5, "num_learners": 2, "temperature": 0.5}
+    for key in KEYS:
+        assert getattr(config, key) == given.get(key, getattr(Settings(), key)), key
+    # RLlib has defaults of its own for these, which must not show through.
+    for key in ("lr", "grad_clip", "seed"):
+        assert (
+            getattr(GRPOConfig(), key)
+            == getattr(Settings(), key)
+            != getattr(AlgorithmConfig(), key)
+        )
 
 
 def test_scientific_notation_is_a_number(tmp_path):

@@ -1,7 +1,6 @@
 """Our loss and gradients against the installed TRL's, on one model and one batch."""
 
 import copy
-from itertools import product
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from learner.settings.validation import Settings
 from rewards.records import Scores
 from tests import handing, tiny
 from tests.folders import tiny_tokenizer
+from tests.grids import pairwise
 
 GROUPS, SIZE, LONGEST, TEMPERATURE = 2, 4, 8, 0.9
 PROMPTS = ["A first prompt", "Another"]
@@ -149,11 +149,14 @@ def trls_run(folder, tmp_path, keys):
         advantages,
         (start, later, reference),
     )
-    return [loss.item() for loss in losses], gradients, ours
+    logged = trainer._metrics["train"]
+    clipped = logged["clip_ratio/region_mean"] or logged["cispo_clip_ratio"]
+    return [loss.item() for loss in losses], gradients, clipped, ours
 
 
 def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
-    losses, gradients, (recipe, groups, advantages, models) = trls_run(folder, tmp_path, keys)
+    losses, gradients, clipped, ours = trls_run(folder, tmp_path, keys)
+    recipe, groups, advantages, models = ours
     work = handing.work(recipe, groups, advantages)
     for max_tokens in splits:
         start, later, reference = copy.deepcopy(models)
@@ -168,12 +171,15 @@ def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
         assert report["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
         for actual, expected in zip(optimizer.gradients, gradients, strict=True):
             assert tiny.relative_error(actual, expected) < 1e-5
-    return report
+    # TRL's share is of all tokens. Cohort's leaves out those that have no advantage to train.
+    tokens = sum(len(e.paths[0].sampled) for group in groups for e in group.episodes)
+    trained = sum(len(sample.trained) for minibatch in work.minibatches for sample in minibatch)
+    return report, [share * tokens / trained for share in clipped]
 
 
 @pytest.mark.parametrize(
     ("loss_type", "level", "scale", "beta"),
-    list(product(LOSSES, ["token", "sequence"], ["group", "batch", "none"], [0.0, 0.3])),
+    pairwise([*LOSSES], ["token", "sequence"], ["group", "batch", "none"], [0.0, 0.3]),
 )
 def test_loss_and_gradients_are_trls(folder, tmp_path, loss_type, level, scale, beta):
     keys = {
@@ -184,8 +190,14 @@ def test_loss_and_gradients_are_trls(folder, tmp_path, loss_type, level, scale, 
         "epsilon": 0.05,
         "epsilon_high": 1.1 if loss_type == "cispo" else 0.08,
     }
-    report = assert_as_trl(folder, tmp_path, keys)
-    assert report.get("clip_ratio/region_mean", 1) > 0 or level == "sequence"
+    report, clipped = assert_as_trl(folder, tmp_path, keys)
+    if loss_type == "sapo":  # Its gate is smooth.
+        assert not clipped and "clip_ratio/region_mean" not in report
+    elif level == "token":
+        assert report["clip_ratio/region_mean"] == pytest.approx(sum(clipped) / 2)
+        assert any(clipped)
+    else:  # TRL counts sequences here, and Cohort their tokens.
+        assert (report["clip_ratio/region_mean"] > 0) == any(clipped)
 
 
 OPTIONS = [
@@ -200,7 +212,7 @@ ALL_AT_ONCE = {key: value for option in OPTIONS for key, value in option.items()
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
 @pytest.mark.parametrize("option", [*OPTIONS, ALL_AT_ONCE | {"beta": 0.3}], ids=str)
 def test_each_option_is_trls_under_any_split(folder, tmp_path, loss_type, option):
-    report = assert_as_trl(folder, tmp_path, option | {"loss_type": loss_type}, (1, 30, 1000))
+    report, _ = assert_as_trl(folder, tmp_path, option | {"loss_type": loss_type}, (1, 30, 1000))
     masks = [key for key in option if "mask" in f"{key}{option[key]}"]
     shares = [value for key, value in report.items() if key.endswith("masked_ratio")]
     assert len(shares) == len(masks) and all(0 < share < 1 for share in shares)
@@ -211,7 +223,7 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     from tests.runs import weights
 
     keys = ALL_AT_ONCE | {"loss_type": "grpo"}
-    losses, gradients, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
+    losses, gradients, _, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
     own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
     orders = handing.orders(recipe, groups, advantages, ranks=2)
