@@ -148,6 +148,7 @@ def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
         form = "messages"
     free = {key: p for key, p in named.items() if key not in args}
     codes: list[CodeType] = [function.__code__] if inspect.isfunction(function) else []
+    takes_text = takes_any or "prompts" in free or "completions" in free
     frozen = freeze((function, dict(args)), name, codes)
     return Reward(
         name=name,
@@ -160,8 +161,7 @@ def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
         takes_any=takes_any,
         concurrency=_concurrency(function, name, args),
         copied=copied,
-        tests_types=tests_types(codes)
-        and (takes_any or bool({"prompts", "completions"} & {*free})),
+        tests_types=takes_text and tests_types(codes),
         positional=positional,
     )
 

@@ -56,16 +56,13 @@ def after_thinking(text: str) -> str:
 
 
 def without_markers(thought: str) -> str:
-    for marker in (marker for pair in CLOSERS.items() for marker in pair):
-        thought = thought.replace(marker, "")
-    return thought.strip()
+    return _MARKER.sub("", thought).strip()
 
 
 def is_one_thought_and_a_reply(text: str) -> bool:
     thought = split_thought(text)[0].lstrip()
     thought = next((thought.removeprefix(o) for o in CLOSERS if thought.startswith(o)), thought)
-    markers = sum(thought.count(marker) for pair in CLOSERS.items() for marker in pair)
-    return markers == 1 and bool(after_thinking(text).strip())
+    return len(_MARKER.findall(thought)) == 1 and bool(after_thinking(text).strip())
 
 
 def left_open(prompt: str, reply: str) -> str:

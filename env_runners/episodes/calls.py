@@ -39,10 +39,6 @@ _TAG_PATTERN = re.compile(
 )
 
 
-def as_tool_call(call: Call) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": call[0], "arguments": call[1]}}
-
-
 class _Parameters(BaseModel, extra="allow"):
     properties: dict[str, dict[str, Any]] = {}
 
@@ -105,7 +101,8 @@ class CallReader:
     def _parse(self, text: str, schemas: Schemas) -> list[Call]:
         if xml := _XML.fullmatch(text):
             parameters = _parameters(xml[1], schemas)
-            return [(xml[1], typed(XML.arguments(xml[2], _names(parameters)), parameters))]
+            arguments = XML.arguments(xml[2], parameters.get("properties", ()))
+            return [(xml[1], typed(arguments, parameters))]
         return [_checked(json.loads(text, parse_constant=str))]
 
 
@@ -135,7 +132,7 @@ class DeclaredReader(CallReader):
         as_json = replace(field, content="json", content_args={})
         try:
             if isinstance(syntax, TagSyntax):
-                names = _names(_parameters(captures.get("name", ""), schemas))
+                names = _parameters(captures.get("name", ""), schemas).get("properties", ())
                 body, parser = json.dumps(syntax.arguments(body, names)), as_json
             else:
                 body, parser = (syntax.plain(body), as_json) if syntax.quotes else (body, field)
@@ -233,9 +230,4 @@ def _checked(call: Any) -> Call:
 
 
 def _parameters(name: str, schemas: Schemas) -> dict[str, Any]:
-    parameters: dict[str, Any] = schemas.get(name, {}).get("parameters", {})
-    return parameters
-
-
-def _names(parameters: Mapping[str, Any]) -> set[str]:
-    return set(parameters.get("properties", ()))
+    return schemas.get(name, {}).get("parameters", {})

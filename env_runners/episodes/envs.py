@@ -63,9 +63,7 @@ class EnvThread:
     ) -> None:
         self._make_env, self._timeout_s, self._seed = make_env, timeout_s, seed
         self._env: gym.Env | None = None
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
-            queue.SimpleQueue()
-        )
+        self._calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
         self._earlier: list[int] = []  # processes that it had started before the latest call
         self.due = 0.0  # when the call that is now open will time out, at the earliest
         if timeout_s is not None:

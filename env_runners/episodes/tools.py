@@ -12,12 +12,13 @@ from typing import Any
 
 import gymnasium as gym
 
-from env_runners.episodes.calls import Call, CallReader, Schemas, as_tool_call
+from env_runners.episodes.calls import Call, CallReader, Schemas
 from env_runners.episodes.envs import PromptEnv
 from env_runners.episodes.generators import TorchDraws
 from env_runners.episodes.infos import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
 from env_runners.episodes.observations import as_content, is_message
 from env_runners.prompts.row import Message
+from env_runners.prompts.turns import as_tool_call
 
 _starting = threading.Lock()  # or the first episodes would each make a loop
 
@@ -74,10 +75,8 @@ class ToolEnv:
                     if name in self._tools:
                         result["content"] = self._run(name, deepcopy(arguments))
                 except Exception as error:  # Most come from the model's arguments, so it is told.
-                    errors, result["content"] = (
-                        errors + 1,
-                        f"Error: {type(error).__name__}: {error}",
-                    )
+                    errors += 1
+                    result["content"] = f"Error: {type(error).__name__}: {error}"
             calls += checked
 
         reply = Reply(action)
@@ -95,7 +94,7 @@ class ToolEnv:
         # A malformed call stays in the text, where reward functions can see it.
         message: Message = {"role": "assistant", "content": action if invalid else text.strip()}
         if calls:
-            message["tool_calls"] = [as_tool_call(call) for call in calls]
+            message["tool_calls"] = [as_tool_call(*call) for call in calls]
         own = {MESSAGE: message, TOOL_ERRORS: errors, INVALID: invalid or is_invalid(outcome[-1])}
         return *outcome[:-1], {**as_mapping(outcome[-1]), **own}
 
@@ -129,9 +128,8 @@ def _answered(results: list[Message], observation: Any) -> list[Message]:
         answers = [message["content"] for message in given if message["role"] == "tool"]
         others = [message for message in given if message["role"] != "tool"]
     else:
-        answers = list(
-            map(as_content, given if len(given) == len(unanswered) > 1 else [observation])
-        )
+        one_each = len(given) == len(unanswered) > 1
+        answers = [as_content(item) for item in (given if one_each else [observation])]
         others = []
     for result, answer in zip(unanswered, answers, strict=False):
         result["content"] = answer

@@ -102,18 +102,14 @@ class Chat:
             if "tools" in own:
                 bare = self._given({**own, "tools": None}).render(content, continues=continues)
                 self._check_tools(own["tools"], text, bare)
-            return self._append(Context([]), text, photos, memo, limit)
+            return self.append(Context([]), text, photos, memo, limit)
         if not all(tool["function"]["name"] in content for tool in own.get("tools", ())):
             raise InputError(
                 "the prompt is a string that is used as it is, so the column 'tools' would be "
                 "left out. Give the prompt as messages."
             )
         opened = content.startswith(self.tokenizer.decode(self._opening))
-        return self._append(Context([] if opened else self._opening), content, photos, memo, limit)
-
-    def before_reply(self, turn: Turn, memo: Memo, limit: int) -> Context:
-        """A chat up to a new reply, even if its last message is the assistant's."""
-        return self._append(Context([]), self.render(turn.messages), turn.photos, memo, limit)
+        return self.append(Context([] if opened else self._opening), content, photos, memo, limit)
 
     def follow(
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
@@ -123,11 +119,7 @@ class Chat:
         answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
         before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
-        return self._append(context, text, turn.photos, memo, limit)
-
-    def extend(self, context: Context, text: str, limit: int) -> Context:
-        """Begins the next reply for the model."""
-        return self._append(context, text, (), None, limit)
+        return self.append(context, text, turn.photos, memo, limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens mark thoughts and calls, so only those that say nothing are left out."""
@@ -184,7 +176,7 @@ class Chat:
         placeholder = self.vision.placeholder if self.vision else ""
         return text if placeholder in text else placeholder
 
-    def _append(
+    def append(
         self,
         context: Context,
         text: str,

@@ -48,9 +48,8 @@ def image_sources(value: Any) -> list[Any]:
         return [source for item in value for source in image_sources(item)]
     if isinstance(value, dict):
         given = (value.get(key) for key in ("bytes", "image", "image_url", "url", "path"))
-        if not (sources := next(filter(None, map(image_sources, given)), [])) and any(
-            value.values()
-        ):
+        sources = next(filter(None, map(image_sources, given)), [])
+        if not sources and any(value.values()):
             raise InputError(f"{show(value)} isn't an image. Give a path, bytes or a PIL image.")
         return sources
     if isinstance(value, (str, os.PathLike)):

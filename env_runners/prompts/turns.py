@@ -16,12 +16,13 @@ QUESTION = {"role": "user", "content": "?"}
 REPLY = {"role": "assistant", "content": MARK}
 
 
+def as_tool_call(name: str, arguments: Any) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def calling(calls: list[tuple[str, dict[str, Any]]]) -> Message:
     """Some templates need an id for each call, and Mistral's one of nine characters."""
-    written = [
-        {"id": f"call{n:05}", "type": "function", "function": {"name": name, "arguments": given}}
-        for n, (name, given) in enumerate(calls)
-    ]
+    written = [{"id": f"call{n:05}"} | as_tool_call(*call) for n, call in enumerate(calls)]
     return {"role": "assistant", "content": "", "tool_calls": written}
 
 

@@ -1,6 +1,5 @@
 """One question to a judge's server, which may be busy, away, or not what it should be."""
 
-import asyncio
 import json
 import time
 from email.utils import mktime_tz, parsedate_tz
@@ -12,7 +11,6 @@ import openai
 from rewards.workers import deadline
 
 BUSY = (429, 502, 503, 504, 529)
-QUICK_RETRIES = 2  # of a connection or a server that fails
 LONGEST_PAUSE_S = 30
 
 
@@ -22,28 +20,40 @@ class Verdict(NamedTuple):
     fault: str = ""  # why the text can't be trusted for a score
 
 
+def connect(base_url: str, api_key: str) -> openai.AsyncOpenAI:
+    """Make a client that retries failed requests, but leaves a busy server to `ask`.
+
+    The client's own waits count against the time limit, and last at most two minutes.
+    """
+
+    async def no_retry_if_busy(response: Any) -> None:
+        if response.status_code in BUSY:
+            response.headers["x-should-retry"] = "false"
+
+    http_client = openai.DefaultAsyncHttpxClient(event_hooks={"response": [no_retry_if_busy]})
+    return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http_client)
+
+
 async def ask(client: openai.AsyncOpenAI, request: dict[str, Any], max_wait_s: float) -> Verdict:
-    judge, start, failures = f"The judge {request['model']}", time.monotonic(), 0
+    """Send a request, and wait up to `max_wait_s` outside the time limit for a busy server."""
+    judge, start = f"The judge {request['model']}", time.monotonic()
     for attempt in count():
         try:
             response = await client.chat.completions.with_raw_response.create(**request)
             break
         except openai.APIError as error:
-            status = getattr(error, "status_code", 500)
             reason = str(error).replace(client.api_key, "<key>")  # Servers quote what they refuse.
             if error.code == "insufficient_quota":
                 raise deadline.GaveUp(f"{judge} has no credit left: {reason:.300}") from None
-            if not isinstance(error, openai.APIStatusError) or status not in BUSY:
-                if status < 500 or (failures := failures + 1) > QUICK_RETRIES:
-                    return Verdict("", fault=f"The request to the judge failed: {reason:.500}")
-                await asyncio.sleep(failures / 2)
-                continue
+            if not isinstance(error, openai.APIStatusError) or error.status_code not in BUSY:
+                return Verdict("", fault=f"The request to the judge failed: {reason:.500}")
             pause = max(_retry_after(error.response.headers), min(2**attempt / 2, LONGEST_PAUSE_S))
             if time.monotonic() + pause - start > max_wait_s:
                 raise deadline.GaveUp(
                     f"{judge} stays busy past its max_wait_s ({max_wait_s:g} s): {reason:.300}"
                 ) from None
-            await deadline.wait(pause, f"{judge} answers {status}, so scoring waits for it.")
+            notice = f"{judge} answers {error.status_code}, so scoring waits for it."
+            await deadline.wait(pause, notice)
     verdict = _verdict(response.text)
     return verdict._replace(fault=verdict.fault.replace(client.api_key, "<key>"))
 

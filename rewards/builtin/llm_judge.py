@@ -6,10 +6,9 @@ import os
 import re
 from typing import Annotated, Any
 
-import openai
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from rewards.builtin.judge_requests import Verdict, ask
+from rewards.builtin.judge_requests import Verdict, ask, connect
 from rewards.errors import InputError
 from rewards.thoughts import after_thinking
 from rewards.workers.calling import wait_for_all
@@ -45,12 +44,14 @@ async def judge(
     """The judge's mark out of 10, scaled to between 0 and 1."""
     slots = asyncio.Semaphore(max_concurrency)
     options: dict[str, Any] = {
+        "model": model,
         "temperature": temperature,
         "top_p": top_p,
         "max_tokens": max_tokens,
         "seed": seed,
+        "reasoning_effort": reasoning_effort,
+        "extra_body": extra_body,
     }
-    options |= {"model": model, "reasoning_effort": reasoning_effort, "extra_body": extra_body}
     given = {name: value for name, value in options.items() if value is not None}
 
     async def grade(prompt: Any, completion: Any, gold: Any) -> Verdict:
@@ -65,10 +66,7 @@ async def judge(
             return await ask(client, given | {"messages": messages}, max_wait_s)
 
     rows = zip(prompts, completions, answer or [None] * len(prompts), strict=True)
-    # The client's own retries would sleep inside the time limit.
-    async with openai.AsyncOpenAI(
-        base_url=base_url, api_key=_key(api_key_env), max_retries=0
-    ) as client:
+    async with connect(base_url, _key(api_key_env)) as client:
         verdicts = await wait_for_all([grade(*row) for row in rows])
     if log_extra := kwargs.get("log_extra"):
         texts = ([verdict.thought, verdict.text, verdict.fault] for verdict in verdicts)

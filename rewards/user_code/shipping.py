@@ -3,6 +3,7 @@
 import csv
 import functools
 import importlib
+import importlib.abc
 import importlib.metadata
 import importlib.util
 import io
@@ -62,21 +63,17 @@ def _is_installed(file: str) -> bool:
     """True for what an installer put into any folder, as `pip install --target` does."""
     path = Path(file).absolute()
     return any(
-        path.relative_to(folder).parts[0] in _top_level(record)
+        path.relative_to(folder).parts[0] in _installed_in(folder, folder.stat().st_mtime_ns)
         for folder in path.parents
-        for record in _records(folder, folder.stat().st_mtime_ns if folder.exists() else 0)
+        if folder.exists()
     )
 
 
 @functools.cache
-def _records(folder: Path, changed: int) -> list[Path]:
-    """The lists of installed files in a folder, as it was at the time `changed`."""
-    return list(folder.glob("*.dist-info/RECORD"))
-
-
-@functools.cache
-def _top_level(record: Path) -> set[str]:
-    return {row[0].partition("/")[0] for row in csv.reader(record.read_text().splitlines()) if row}
+def _installed_in(folder: Path, mtime: int) -> set[str]:
+    """List the top-level names that installers put into a folder. `mtime` expires the cache."""
+    records = (record.read_text().splitlines() for record in folder.glob("*.dist-info/RECORD"))
+    return {row[0].partition("/")[0] for lines in records for row in csv.reader(lines) if row}
 
 
 @functools.cache
@@ -148,8 +145,8 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(
         self, untried: dict[int, _Global], remade: dict[int, _Global], codes: list[CodeType]
     ) -> None:
-        self.codes = codes
-        self.buffer, self.untried, self.remade = io.BytesIO(), untried, remade
+        self.untried, self.remade, self.codes = untried, remade, codes
+        self.buffer = io.BytesIO()
         super().__init__(self.buffer)
 
     def dumps(self, obj: Any) -> bytes:
@@ -194,7 +191,7 @@ class _Unpickler(pickle.Unpickler):
         return value
 
 
-class _SourceImporter:
+class _SourceImporter(importlib.abc.Loader):
     """Imports the modules whose source came with a frozen object."""
 
     def __init__(self) -> None:
@@ -204,10 +201,7 @@ class _SourceImporter:
         is_package = any(other.startswith(f"{name}.") for other in self.sources)
         if name not in self.sources and not is_package:
             return None
-        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in self.sources:  # else a folder without __init__.py

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from env_runners.episodes.agents.replies import as_events
 from env_runners.episodes.agents.requests import Refusal
@@ -15,6 +16,7 @@ from env_runners.episodes.agents.session import Session
 from env_runners.prompts.row import MAX_ROW_BYTES
 
 MODEL = "policy"
+MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "cohort"}
 BACKLOG = 4096  # Connections wait here through a decoding step.
 
 
@@ -29,11 +31,18 @@ class Endpoint:
         self._prefix = f"sk-{secrets.token_hex(4)}"  # of every key that was given out here
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.base_url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
-        self._handler = web.Server(self._handle, handler_cancellation=True, access_log=None)
-        serving = asyncio.get_running_loop().create_server
-        self._server = asyncio.create_task(
-            serving(self._handler, sock=self._socket, backlog=BACKLOG)
-        )
+        app = web.Application(middlewares=[self._authenticate], client_max_size=MAX_ROW_BYTES)
+        app.router.add_get("/v1/models", _list_models)
+        app.router.add_get(f"/v1/models/{MODEL}", _get_model)
+        app.router.add_post("/v1/chat/completions", self._chat_completion)
+        self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
+        self._listening = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> asyncio.Server:
+        await self._runner.setup()
+        assert self._runner.server is not None
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(self._runner.server, sock=self._socket, backlog=BACKLOG)
 
     @contextmanager
     def serving(self, session: Session) -> Iterator[str]:
@@ -44,14 +53,19 @@ class Endpoint:
         finally:
             self._sessions.pop(key).close()
 
-    async def _handle(self, http: web.BaseRequest) -> web.Response:
-        key = http.headers.get("Authorization", "").removeprefix("Bearer ")
-        session = self._sessions.get(key)
+    @web.middleware
+    async def _authenticate(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+        """Check the key and the path, and send any error in OpenAI's form."""
+        session = self._sessions.get(key := _api_key(http))
         try:
             if session is None:
                 wanted = "Use the api_key of a running episode, as a bearer token."
                 raise Refusal(wanted, "invalid_api_key", status=401, topic="api_key")
-            return await self._route(http, session)
+            if http.match_info.http_exception is not None:
+                wanted = "Set the client to use POST /v1/chat/completions."
+                missing = f"There is no {http.method} {http.path}. {wanted}"
+                raise Refusal(missing, status=404, topic="path")
+            return await handler(http)
         except Refusal as refusal:
             if session:
                 session.note_refusal(refusal)
@@ -60,18 +74,10 @@ class Endpoint:
                     running.note_refusal(refusal)
             return web.json_response(refusal.body, status=refusal.status)
 
-    async def _route(self, http: web.BaseRequest, session: Session) -> web.Response:
-        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "cohort"}
-        if (http.method, http.path) == ("GET", "/v1/models"):
-            return web.json_response({"object": "list", "data": [model]})
-        if (http.method, http.path) == ("GET", f"/v1/models/{MODEL}"):
-            return web.json_response(model)
-        if (http.method, http.path) != ("POST", "/v1/chat/completions"):
-            wanted = "Set the client to use POST /v1/chat/completions."
-            missing = f"There is no {http.method} {http.path}. {wanted}"
-            raise Refusal(missing, status=404, topic="path")
+    async def _chat_completion(self, http: web.Request) -> web.Response:
+        session = self._sessions[_api_key(http)]
         try:
-            body = await http.clone(client_max_size=MAX_ROW_BYTES).read()
+            body = await http.read()
         except web.HTTPRequestEntityTooLarge:
             session.limit = "context"
             too_large = f"The request is over {MAX_ROW_BYTES >> 20} MiB."
@@ -92,10 +98,22 @@ class Endpoint:
         )
 
     def close(self) -> None:
-        if self._server.done():
-            self._server.result().close()
+        if self._listening.done():
+            self._listening.result().close()
         else:
-            self._server.cancel()
+            self._listening.cancel()
             self._socket.close()
-        for connection in self._handler.connections:
+        for connection in self._runner.server.connections if self._runner.server else ():
             connection.force_close()
+
+
+def _api_key(http: web.Request) -> str:
+    return http.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+async def _list_models(http: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [MODEL_CARD]})
+
+
+async def _get_model(http: web.Request) -> web.Response:
+    return web.json_response(MODEL_CARD)

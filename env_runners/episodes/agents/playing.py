@@ -7,7 +7,6 @@ from typing import Any
 
 from env_runners.engines.base import Generating
 from env_runners.episodes.agents.host import GRACE_S, STOPPED, Job, Returned
-from env_runners.episodes.agents.outcome import played
 from env_runners.episodes.agents.processes import AgentProcesses, Running
 from env_runners.episodes.agents.session import Session, Setup
 from env_runners.episodes.clocks import OwnTime, tick_for
@@ -15,7 +14,7 @@ from env_runners.episodes.envs import shared_seed
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.vision import Memo
-from env_runners.records import Task, derive_seed
+from env_runners.records import Ending, Episode, Task, derive_seed
 
 SETUPS_KEPT = 256
 
@@ -54,7 +53,7 @@ class AgentEpisodes:
             finally:
                 processes.stop(running)
                 self._dues.pop(session, None)
-        return played(session, returned, task)
+        return _result(session, returned, task)
 
     async def _outcome(
         self, processes: AgentProcesses, running: Running, session: Session
@@ -89,3 +88,25 @@ class AgentEpisodes:
         if self._endpoint and self._processes:
             self._processes.close()
             self._endpoint.close()
+
+
+def _result(session: Session, returned: Returned, task: Task) -> Played:
+    """An agent that is refused for a limit usually raises, which is no fault of its own."""
+    ending: Ending = session.limit or ("failed" if returned.failure else "terminated")
+    exchanges, (messages, calls) = session.history.delivered, session.history.transcript()
+    opening = calls[0].reply if calls else 0
+    # A lower limit of the agent's own is part of its design.
+    full = task.sampling.max_tokens
+    episode = Episode(
+        session.history.paths(),
+        messages[opening:],
+        ending,
+        cut=any(one.completion.cut and len(one.completion.ids) == full for one in exchanges),
+        env_reward=returned.reward,
+        invalid_actions=sum(exchange.said.malformed for exchange in exchanges),
+        prompt=messages[:opening],
+        calls=calls,
+    )
+    failure = f"The agent, on {task.row.origin}, {returned.failure}" if ending == "failed" else ""
+    notes = list(session.notes.values())
+    return Played(episode, Turn(messages[:opening]), {}, failure, notes)

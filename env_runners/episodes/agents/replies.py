@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from env_runners.episodes.calls import CallReader, Schemas, as_tool_call
+from env_runners.episodes.calls import CallReader, Schemas
 from env_runners.prompts.row import Message
+from env_runners.prompts.turns import as_tool_call
 from env_runners.records import derive_seed
 from rewards.thoughts import after_thinking, split_thought, without_markers
 
@@ -47,7 +48,7 @@ def read_reply(
     thought, content = split_thought(own)[0], after_thinking(own)
     # Mistral's templates take only ids of nine letters and digits.
     ids = (f"{derive_seed(seed, index):016x}"[-9:] for index in range(len(calls)))
-    written = [{"id": key} | as_tool_call(call) for key, call in zip(ids, calls, strict=True)]
+    written = [{"id": key} | as_tool_call(*call) for key, call in zip(ids, calls, strict=True)]
     content = content.strip() if thought or calls else content
     return Said(thought, content, written, bool(attempts) and not calls, stopped)
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from env_runners.episodes.calls import tool_schema
 from env_runners.prompts.row import Message
+from env_runners.prompts.turns import as_tool_call
 from rewards.errors import InputError
 
 # The run's own settings decide these, or the learner's log-probs would be of another policy.
@@ -86,13 +87,14 @@ class _ImagePart(BaseModel):
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
+_Part = Annotated[_TextPart | _ImagePart, Field(discriminator="type")]
+
+
 class _Message(BaseModel):
     """Clients send a reply back with all its fields, so those not named here are passed over."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | str | None = (
-        None
-    )
+    content: list[_Part] | str | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
@@ -189,7 +191,7 @@ def _unsupported(key: str) -> Refusal:
     )
 
 
-def _content(content: list[_TextPart | _ImagePart] | str | None) -> str | list[dict[str, str]]:
+def _content(content: list[_Part] | str | None) -> str | list[dict[str, str]]:
     if not isinstance(content, list):
         return content or ""
     texts = [part.text for part in content if isinstance(part, _TextPart)]
@@ -204,8 +206,7 @@ def _content(content: list[_TextPart | _ImagePart] | str | None) -> str | list[d
 def _as_template_call(call: _ToolCall) -> dict[str, Any]:
     given = call.function.arguments or "{}"
     arguments = _arguments(given if isinstance(given, str) else json.dumps(given))
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id} | as_tool_call(call.function.name, arguments)
 
 
 @lru_cache(maxsize=4096)  # Every request brings all the earlier calls again.

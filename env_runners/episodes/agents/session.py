@@ -153,12 +153,13 @@ class Session:
         turn = Turn(asked[known:], [photo for own in photos[known:] for photo in own])
         if parent:
             context = chat.follow(parent.onward, turn, self._memo, limit)
-        else:
-            context = chat.before_reply(turn, self._memo, limit)
+        else:  # A new reply follows, even if the last message is the assistant's.
+            text = chat.render(turn.messages)
+            context = chat.append(Context([]), text, turn.photos, self._memo, limit)
         required = request.must_call(list(setup.schemas))
         opening = call_opening(chat, required) if required and not prefill else ""
         if begun := opening or prefill:
-            context = chat.extend(context, begun, limit)
+            context = chat.append(context, begun, (), None, limit)
         reader = None if request.tool_choice == "none" else reader
         return _Prompt(setup, asked, nodes, parent, context, reader, opening, prefill or "")
 
@@ -193,9 +194,8 @@ class Session:
         choices = []
         for index, exchange in enumerate(exchanges):
             self.history.add(exchange)
-            said = exchange.said._replace(
-                content=exchange.said.content.removeprefix(prompt.prefill)
-            )
+            content = exchange.said.content.removeprefix(prompt.prefill)
+            said = exchange.said._replace(content=content)
             choices.append(replies.choice(index, said, exchange.completion.cut))
         sampled = sum(len(completion.ids) for completion in completions)
         return replies.completion(f"{seed:x}", request.model, choices, len(ids), sampled), exchanges
