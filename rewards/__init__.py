@@ -1,4 +1,4 @@
-"""Text in, scores out. The public names are the built-in reward functions."""
+"""Text in, scores out. Exports the built-in reward functions, and imports nothing of Ray."""
 
 from importlib import import_module
 from typing import Any

@@ -16,7 +16,7 @@ _CONSTANTS = {"None": "null", "True": "true", "False": "false"}
 
 
 class Span(NamedTuple):
-    """A call's body is `text[body_start:body_end]`, between its opening and its closing."""
+    """The offsets of a call's body, between its opening and closing markers, and of its end."""
 
     body_start: int
     body_end: int
@@ -25,14 +25,14 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class JsonSyntax:
-    """A call whose body is JSON, possibly with `quotes` of its own around unescaped strings."""
+    """A tool-call format whose body is JSON, possibly with `quotes` around unescaped strings."""
 
     opening: re.Pattern[str]
     closing: re.Pattern[str]
     quotes: tuple[str, str] | None = None
 
     def calls(self, text: str) -> dict[int, Span]:
-        """Each complete call by its start, including those inside another."""
+        """Find each complete call, by its start offset. Nested calls are included."""
         found, string_ends = {}, self._string_ends(text)
         reached: dict[int, re.Match[str] | None] = {}  # so that no token is read twice
         for opening in self.opening.finditer(text):
@@ -51,8 +51,8 @@ class JsonSyntax:
                 found[opening.start()] = Span(opening.end(), *closing.span())
         return found
 
-    def plain(self, body: str) -> str:
-        """A body that has `quotes`, as JSON. Its keys may be bare, and its constants Python's."""
+    def to_json(self, body: str) -> str:
+        """Convert a body that has `quotes` to JSON. It may have bare keys and Python constants."""
         assert self.quotes
         parts = []
         for start, end in self._tokens(body, 0, self._string_ends(body)):
@@ -65,14 +65,14 @@ class JsonSyntax:
         return "".join(parts) + body[end:]
 
     def _string_ends(self, text: str) -> list[int]:
-        """A quote that no punctuation follows is part of the string."""
+        """List the ends of closing quotes. One that no punctuation follows is only text."""
         if not self.quotes:
             return []
         ends = re.finditer(rf"{re.escape(self.quotes[1])}(?=\s*[,:}}\]])", text)
         return [match.end() for match in ends]
 
     def _tokens(self, text: str, start: int, string_ends: list[int]) -> Iterator[tuple[int, int]]:
-        """Each one's start and end. The last is empty, and is where the JSON stops."""
+        """Yield each JSON token's start and end, and an empty token where the JSON stops."""
         while True:
             if self.quotes and text.startswith(self.quotes[0], start):
                 index = bisect_left(string_ends, start + len("".join(self.quotes)))
@@ -87,9 +87,9 @@ class JsonSyntax:
 
 @dataclass(frozen=True)
 class TagSyntax:
-    """A call whose values stand unescaped between tags.
+    """A tool-call format whose values stand unescaped between tags.
 
-    So a tag counts only where the call's own structure goes on after it.
+    A value may hold a tag, so a tag counts only if the call's structure goes on after it.
     """
 
     opening: re.Pattern[str]
@@ -99,7 +99,7 @@ class TagSyntax:
     on_own_lines: bool  # A line break at either end of a value is layout.
 
     def calls(self, text: str) -> dict[int, Span]:
-        """Each complete call by its start, including those inside another."""
+        """Find each complete call, by its start offset. Nested calls are included."""
         found, openings = {}, []
         for opening in self.opening.finditer(text):
             if self.key.match(text, _after_space(text, opening.end())):
@@ -128,22 +128,25 @@ class TagSyntax:
         return found
 
     def arguments(self, body: str, known: Collection[str]) -> dict[str, str]:
-        """Each value's text. `known` are the names in the tool's schema."""
+        """Split a body into each argument's text. `known` are the names in the tool's schema."""
         first, last = self.key.match(body, _after_space(body, 0)), body.rfind(self.value_end)
         if not first and _END_TAG.sub("", body, count=1).strip() == "":
             return {}
         after = body[last + len(self.value_end) :]
         if not first or last < first.end() or _END_TAG.sub("", after, count=1).strip():
             raise ValueError(f"each argument needs its name's tag, and {self.value_end} after it")
-        lined = self.on_own_lines and body.startswith("\n", first.end())
+        multiline = self.on_own_lines and body.startswith("\n", first.end())
         # By name: where the value before it ends, where its own begins, and whether it is laid out
         # as the first is. Of several tags with one name, the first that is counts.
         tags = {first["key"]: (0, first.end(), True)}
         for at, key in self._next_keys(body[:last]):
-            alike = not lined or body[at - 1] == body[key.end()] == "\n"
-            rival = tags.get(name := key["key"])
-            if (alike and not rival[2]) if rival else (alike or name in known or not known):
-                tags[name] = at, key.end(), alike
+            same_layout = not multiline or body[at - 1] == body[key.end()] == "\n"
+            if (name := key["key"]) in tags:
+                is_tag = same_layout and not tags[name][2]
+            else:
+                is_tag = same_layout or name in known or not known
+            if is_tag:
+                tags[name] = at, key.end(), same_layout
         names = sorted(tags, key=tags.__getitem__)
         ends = [tags[name][0] for name in names[1:]] + [last]
         values = {name: body[tags[name][1] : end] for name, end in zip(names, ends, strict=True)}
@@ -152,7 +155,7 @@ class TagSyntax:
         return values
 
     def _next_keys(self, body: str) -> Iterator[tuple[int, re.Match[str]]]:
-        """Each value's end that a key follows, outside the calls that a value quotes."""
+        """Yield each value's end with the key after it, skipping calls that a value quotes."""
         quoted, quoted_until = sorted(self.calls(body).items(), reverse=True), 0
         for tag in re.finditer(re.escape(self.value_end), body):
             while quoted and quoted[-1][0] < tag.start():
@@ -162,7 +165,7 @@ class TagSyntax:
                 yield tag.start(), key
 
     def _closing_at(self, text: str, start: int) -> re.Match[str] | None:
-        """Some forms end an inner element first, as with `</function>`."""
+        """Match the call's closing at `start`, or after an inner end tag such as `</function>`."""
         start = _after_space(text, start)
         if (closing := self.closing.match(text, start)) or text.startswith(self.value_end, start):
             return closing
@@ -177,7 +180,7 @@ def _after_space(text: str, start: int) -> int:
 
 
 def _paired(starts: list[int], stops: list[int]) -> dict[int, int]:
-    """The index of each opening's closing, matched as brackets are."""
+    """Match openings and closings like brackets, and map the index of one to the other's."""
     pairs, waiting, seen = {}, list[int](), 0
     for index, stop in enumerate(stops):
         waiting += range(seen, seen := bisect_left(starts, stop))
@@ -215,5 +218,5 @@ COMMON_SYNTAXES: tuple[Syntax, ...] = (
 
 
 def find_calls(text: str, syntaxes: Collection[Syntax] = COMMON_SYNTAXES) -> dict[int, Span]:
-    """Each complete call in any of the syntaxes, by its start."""
+    """Find each complete call in any of the syntaxes, by its start offset."""
     return {start: span for syntax in syntaxes for start, span in syntax.calls(text).items()}

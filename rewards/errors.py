@@ -1,4 +1,4 @@
-"""The error for a user's mistake. It is here because every other package imports this one."""
+"""`InputError`, for a user's mistake in any package, and helpers for error messages."""
 
 import difflib
 import traceback
@@ -10,7 +10,7 @@ from rewards.secrets import hidden
 
 
 class InputError(ValueError):
-    """A mistake in the config, the data or the user's own code, which no retry will mend."""
+    """A mistake in the config, the data or the user's code, which no retry will fix."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*(hidden(one) if isinstance(one, str) else one for one in arguments))
@@ -18,7 +18,7 @@ class InputError(ValueError):
 
 @contextmanager
 def blaming(where: object) -> Iterator[None]:
-    """Names the key, file or row that a mistake is in. Any other error passes as it is."""
+    """Prefix any InputError with the key, file or row that caused it."""
     try:
         yield
     except InputError as error:
@@ -27,18 +27,18 @@ def blaming(where: object) -> Iterator[None]:
 
 @contextmanager
 def masking_errors() -> Iterator[None]:
-    """Keeps secrets out of an error's traceback, for when Ray or Tune will store that."""
+    """Mask the secrets in any error and its traceback, which Ray or Tune may store."""
     try:
         yield
     except Exception as error:
-        story = "".join(traceback.format_exception(error))
-        if hidden(story) == story:
+        trace = "".join(traceback.format_exception(error))
+        if hidden(trace) == trace:
             raise
         error.args = tuple(hidden(one) if isinstance(one, str) else one for one in error.args)
         # Not every error makes its message from its arguments.
         text = "".join(traceback.format_exception_only(error)).strip()
         clean = error if hidden(text) == text else RuntimeError(hidden(text))
-        clean.add_note(f"It came from:\n{hidden(story)}")
+        clean.add_note(f"It came from:\n{hidden(trace)}")
         raise clean.with_traceback(None) from None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 def floored(
     scores: Sequence[float | None], failed: Collection[int], weight: float = 1.0
 ) -> list[float | None]:
-    """A group's scores, with 0 at the indices `failed`, or the lowest score if that is negative.
+    """Set the scores at the indices `failed` to 0, or to the lowest score if that is negative.
 
     What a failed completion had earned counts towards the lowest, so failing never escapes a
     penalty. Under a negative `weight` the worst score is the highest.

@@ -20,16 +20,16 @@ _START = (
     "import sys; sys.path.append(sys.argv[2]); "
     f"from {output_relay.__name__} import serve; serve(int(sys.argv[1]))"
 )
-_WAIT_S = 10.0  # for a relay, whose own reader may have stalled
+_WAIT_S = 10.0  # the longest wait for a relay, whose own reader may have stalled
 
 _lock = threading.RLock()
 _relays: dict[tuple[int, int], Connection] = {}  # by the identity of the file that they read
 
 
 def mask_secrets(values: Iterable[str]) -> bool:
-    """Masks these and the environment's secrets from now on. Returns whether there are any.
+    """Mask these values and the environment's secrets from now on. Return whether any exist.
 
-    If so, descriptors 1 and 2 go through a relay. Call it again once they lead somewhere new.
+    If so, descriptors 1 and 2 go through a relay process. Call it again after redirecting them.
     """
     if not secrets.register({*values, *secrets.secrets_in_environment()}):
         return False
@@ -48,7 +48,7 @@ def mask_secrets(values: Iterable[str]) -> bool:
 
 @atexit.register
 def flush_output() -> None:
-    """Waits until what has been printed has arrived."""
+    """Wait until the relays have passed on all that was printed."""
     with _lock:
         for stream in (sys.stdout, sys.stderr) if _relays else ():
             with suppress(AttributeError, OSError, ValueError):  # It is None, or closed.
@@ -59,6 +59,7 @@ def flush_output() -> None:
 
 
 def _synchronise(relay: Connection) -> None:
+    """Send the relay the known secrets, and wait until it has flushed."""
     relay.send(secrets.known())
     if relay.poll(_WAIT_S):
         relay.recv()
@@ -97,7 +98,7 @@ def _start_relay(fds: list[int]) -> None:
 
 
 def _mask_writes(stream: Any) -> None:
-    """Masks a stream that doesn't end at descriptor 1 or 2, such as a notebook's.
+    """Mask a stream that doesn't write to descriptor 1 or 2, such as a notebook's.
 
     It is changed in place: log handlers hold it, and absl closes one that has left `sys`.
     """

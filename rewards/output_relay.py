@@ -11,9 +11,9 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from select import select
 
-from rewards.secrets import MARK, pattern, spellings
+from rewards.secrets import MARK, escaped_forms, pattern
 
-_CONTEXT = 3  # characters, which tell whether a word starts after them
+_CONTEXT = 3  # characters kept from the last piece, to find word boundaries
 _READ_BYTES = 1 << 20  # more than a pipe holds
 
 
@@ -25,7 +25,7 @@ class StreamMasker:
         self.use(secrets)
 
     def use(self, secrets: frozenset[str]) -> None:
-        self._pattern, self._forms = pattern(secrets), sorted(spellings(secrets))
+        self._pattern, self._forms = pattern(secrets), sorted(escaped_forms(secrets))
         self._longest = max(map(len, self._forms), default=0)
 
     def feed(self, piece: str, final: bool = False) -> str:
@@ -47,29 +47,29 @@ class StreamMasker:
 
 
 def serve(descriptor: int) -> None:
-    """Copies standard input to standard output, until the last writer has gone.
+    """Copy standard input to standard output, masked, until the last writer has closed it.
 
-    The owner sends all its secrets, and is answered once what it had written has been passed on.
+    The parent sends its secrets on `descriptor`, and gets a reply once its output is flushed.
     """
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A process that stops prints.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Keep its last output.
         signal.signal(number, signal.SIG_IGN)
     if os.fork():  # Ray kills a worker's children as it exits.
         return
-    owner, masker = Connection(descriptor), StreamMasker(frozenset())
+    parent, masker = Connection(descriptor), StreamMasker(frozenset())
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
     def copy(data: bytes, final: bool = False) -> None:
         _write(masker.feed(decoder.decode(data, final), final).encode(errors="surrogateescape"))
 
     while True:
-        ready = select([0] if owner.closed else [0, owner.fileno()], [], [])[0]
+        ready = select([0] if parent.closed else [0, parent.fileno()], [], [])[0]
         if ready != [0]:
             try:
-                masker.use(owner.recv())
+                masker.use(parent.recv())
                 copy(_read() if select([0], [], [], 0)[0] else b"", final=True)
-                owner.send(None)
+                parent.send(None)
             except (EOFError, OSError):
-                owner.close()
+                parent.close()
         elif data := _read():
             copy(data)
         else:
@@ -77,7 +77,7 @@ def serve(descriptor: int) -> None:
 
 
 def _read() -> bytes:
-    with suppress(OSError):  # A terminal's way to say that it has ended
+    with suppress(OSError):  # A terminal raises at the end of its input.
         return os.read(0, _READ_BYTES)
     return b""
 

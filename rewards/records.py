@@ -1,4 +1,4 @@
-"""What goes into scoring and what comes out."""
+"""The scorer's request and result records."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -45,13 +45,13 @@ class Scores:
 
     @classmethod
     def blank(cls, weights: dict[str, float], size: int) -> "Scores":
-        """For completions that no function has seen."""
+        """Make the scores of a group that no function has scored yet."""
         nothing: list[float | None] = [None] * size
         by_function = {name: [*nothing] for name in weights}
         return cls(nothing, by_function, dict.fromkeys(weights, 0), weights=weights)
 
     def placed(self, indices: list[int], size: int) -> "Scores":
-        """These as the scores at `indices` of a group of `size`, whose others have None."""
+        """Scatter these scores to `indices` in a group of `size`, with None elsewhere."""
 
         def spread(values: list[Any]) -> list[Any]:
             given = dict(zip(indices, values, strict=True))

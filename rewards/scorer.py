@@ -28,9 +28,10 @@ class _Function:
 
 
 class Scorer:
-    """Thread-safe. Sync functions share `workers` processes; each async one has its own.
+    """Scores groups in worker processes. It is thread-safe.
 
-    Scorers that are given the same `pools` share those processes, and are to be closed together.
+    Sync functions share `workers` processes, and each async one has its own. Scorers that are given
+    the same `pools` share those processes, and must be closed together.
     """
 
     def __init__(
@@ -55,9 +56,9 @@ class Scorer:
         for function in self._functions:
             reward = function.reward
             with function.pool.borrow(_cost(reward, len(request.completions))) as worker:
-                outcomes = self._outcomes(function, worker, request, strict, scores.notes)
+                outcomes = self._call_or_split(function, worker, request, strict, scores.notes)
             own = [index for index, outcome in enumerate(outcomes) if outcome.failure]
-            _add(scores, reward, outcomes, own)
+            _add_scores(scores, reward, outcomes, own)
             if own:
                 failed.update(own)
                 reports[reward.name] = _report(reward, request, outcomes[own[0]])
@@ -72,7 +73,7 @@ class Scorer:
 
     @property
     def due(self) -> float:
-        """When the last call that is now open will time out, by `time.monotonic`."""
+        """The latest deadline of a running call, by `time.monotonic`."""
         return max((w.due for f in self._functions for w in f.pool.workers), default=0.0)
 
     def close(self) -> None:
@@ -83,7 +84,7 @@ class Scorer:
         for function in self._functions:
             function.pool.warm_up(function.reward)
 
-    def _outcomes(
+    def _call_or_split(
         self,
         function: _Function,
         worker: Worker,
@@ -91,7 +92,7 @@ class Scorer:
         strict: bool,
         notes: list[str],
     ) -> list[Outcome]:
-        """One outcome for the group or, if that fails, one for each completion."""
+        """Call a function on the whole group and, if that fails, on each completion alone."""
         whole = self._call(function, worker, request)
         if not whole.failure:
             return [whole]
@@ -105,8 +106,8 @@ class Scorer:
                     f"reward if that is negative; see rewards/{function.reward.name}/failures."
                 )
             function.has_failed = True
-        singly = (replace(request, completions=[one]) for one in request.completions)
-        return [self._call(function, worker, one) for one in singly]
+        singles = (replace(request, completions=[one]) for one in request.completions)
+        return [self._call(function, worker, one) for one in singles]
 
     def _call(self, function: _Function, worker: Worker, request: RewardRequest) -> Outcome:
         reward = function.reward
@@ -125,13 +126,13 @@ def _report(reward: Reward, request: RewardRequest, outcome: Outcome) -> str:
 
 
 def _cost(reward: Reward, size: int) -> int:
-    """A sync call takes one worker; an async call takes its completions' share of the limit."""
+    """Return the pool capacity that a call takes: 1 if sync, or its completions if async."""
     if not reward.concurrency:
         return 1
     return min(max(size, math.ceil(reward.concurrency / MAX_ASYNC_WORKERS)), reward.concurrency)
 
 
-def _add(scores: Scores, reward: Reward, outcomes: list[Outcome], failed: list[int]) -> None:
+def _add_scores(scores: Scores, reward: Reward, outcomes: list[Outcome], failed: list[int]) -> None:
     values = [score for o in outcomes for score in ([None] if o.failure else o.scores)]
     scores.by_function[reward.name] = floored(values, failed, reward.weight)
     scores.failures[reward.name] = len(failed)

@@ -10,7 +10,7 @@ def _any_of(words: str) -> str:
     return f"(?:{'|'.join(words.split())})"
 
 
-# These patterns match names in snake_case.
+# These patterns match names in snake_case. After an issuer, `_key` or `_token` names a secret.
 _ISSUERS = _any_of(
     """api access secret private auth bearer bot refresh session oauth security signing license
     encryption subscription account admin master client consumer app service ssh sas csrf jwt
@@ -39,7 +39,7 @@ _PROSE = re.compile(r"(?:\w+_)?(?:prompt|template|rubric|instructions?|descripti
 _SPECIAL_TOKEN = re.compile(r"\s*(?:<.*>|\[.*\]|\W+)\s*")  # `</s>`, `[PAD]`
 _SHORT_WORD = re.compile(r"\s*[^\W\d_]{0,5}\s*")  # `Yes`, `DONE`
 _IDENTIFIER = re.compile(r"[A-Za-z]+\d{0,2}(?:[_./][A-Za-z]*\d{0,2})*")  # `gold_answer`, `obs.v2`
-_ISSUED = re.compile(r"(?:sk|pk|rk|xox[a-z])-|(?:sk|gh[a-z]|hf|gsk)_|AIza|AKIA")
+_PREFIX = re.compile(r"(?:sk|pk|rk|xox[a-z])-|(?:sk|gh[a-z]|hf|gsk)_|AIza|AKIA")
 _USERINFO = re.compile(
     # A password may hold a slash, unless it could be a port that a path follows.
     r"(?P<scheme>\w{0,32})://(?P<user>[^\s/:@?#]{0,1024})"
@@ -54,7 +54,7 @@ _JSON_PAIR = re.compile(r'"(?P<name>[\w.-]{1,64})": ?"(?P<value>(?:[^"\\]|\\.)+)
 _HEADER = re.compile(r"^(?P<name>[\w-]{1,64}): *(?P<value>.+)$", re.MULTILINE)
 _FORMS = (  # secrets under any name
     re.compile(r"\bBearer (?P<value>(?=[\w.~+/=-]{0,64}\d)[\w.~+/=-]+)"),
-    re.compile(rf"(?<![\w/-])(?P<value>(?:{_ISSUED.pattern})(?=[\w-]{{0,64}}[A-Z])[\w-]{{20,}})"),
+    re.compile(rf"(?<![\w/-])(?P<value>(?:{_PREFIX.pattern})(?=[\w-]{{0,64}}[A-Z])[\w-]{{20,}})"),
     re.compile(r"^\w+:(?P<value>\S+)@tcp\("),  # a DSN of Go's
     re.compile(r"PRIVATE KEY-----\s(?P<value>[\w+/=\s]+)\s-----END"),
 )
@@ -68,13 +68,13 @@ def snake_case(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _stem(name: str) -> tuple[str, bool]:
-    """The name without a suffix such as `_2`, and whether that is always a secret's."""
+    """Strip a suffix such as `_2` from a name, and tell whether it always names a secret."""
     stem = _SUFFIX.sub("", snake_case(name))
     return stem, bool(_ALWAYS.fullmatch(stem))
 
 
 def is_secret(name: str, value: str | int) -> bool:
-    """The name decides. Where it could be either, as `acme_key` could, the value does."""
+    """Whether a value is secret: by its name or, if that is unclear as `acme_key` is, its form."""
     name, always = _stem(name)
     if isinstance(value, int):  # YAML reads a password of digits as a number.
         return always and value >= 1000 and "token" not in name
@@ -84,13 +84,14 @@ def is_secret(name: str, value: str | int) -> bool:
         return not _SPECIAL_TOKEN.fullmatch(value)
     if name.endswith(("_token", "_pass")):
         return not (_SPECIAL_TOKEN.fullmatch(value) or _SHORT_WORD.fullmatch(value))
-    return name.rpartition("_")[2] == "key" and _looks_issued(value)
+    return name.rpartition("_")[2] == "key" and _looks_like_key(value)
 
 
-def _looks_issued(value: str) -> bool:
+def _looks_like_key(value: str) -> bool:
+    """Whether a value has the form of an API key."""
     if not re.fullmatch(r"[\w.~+/=:-]+", value):
         return False
-    if _ISSUED.match(value) or re.search(r"[A-Za-z\d]{20}", value):
+    if _PREFIX.match(value) or re.search(r"[A-Za-z\d]{20}", value):
         return True
     mixed = re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
     return len(value) >= 8 and bool(mixed) and not _IDENTIFIER.fullmatch(value)
@@ -111,7 +112,7 @@ def are_headers(name: str) -> bool:
 
 
 def find_in_text(name: str, text: str, mark: str) -> tuple[str, set[str]]:
-    """The text with `mark` in place of each secret, and those secrets."""
+    """Return the text with `mark` in place of each secret, and those secrets."""
     if text and is_secret(name, text):
         return mark, _parts(text) | find_in_text("", text, mark)[1]
     if len(text) < 20 and text.isalnum():  # A config may have a long list of words.
@@ -134,7 +135,7 @@ def find_in_text(name: str, text: str, mark: str) -> tuple[str, set[str]]:
             spans.append(match.span("password"))
             found.add(b64encode(unquote(f"{user}:{password}").encode(errors="replace")).decode())
         # In `TOKEN:x-oauth-basic@`, it is the user that is secret.
-        is_token = not password or (len(user) >= 20 and _looks_issued(user))
+        is_token = not password or (len(user) >= 20 and _looks_like_key(user))
         if user and is_token and match["scheme"].lower() in _TOKEN_SCHEMES:
             spans.append(match.span("user"))
     shown, done = "", 0
@@ -146,7 +147,7 @@ def find_in_text(name: str, text: str, mark: str) -> tuple[str, set[str]]:
 
 
 def _parts(secret: str) -> set[str]:
-    """A secret, and the pieces of it that code may show by themselves."""
+    """Return a secret and the pieces of it that code may print separately."""
     secret = secret.strip()
     parts = {secret, secret.strip("'\"{}")}
     if match := re.fullmatch(r"(?:bearer|basic|token|bot|apikey) +(\S+)", secret, re.IGNORECASE):

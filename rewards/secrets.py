@@ -24,7 +24,7 @@ _WORD_START = r"(?:(?<![^\W_])(?<!\d\.)|(?<=\\[nrt])|(?<=%[\dA-F]{2}))"
 _WORD_END = r"(?![^\W_]|\.\d)"
 _LONG_KEY = re.compile(r"([\w-]{16})[\w-]{8,}")  # Its start gives it away when it is cut short.
 
-_known: frozenset[str] = frozenset()  # of every config that this process has read
+_known: frozenset[str] = frozenset()  # the secrets of every config that this process read
 
 
 def known() -> frozenset[str]:
@@ -32,7 +32,7 @@ def known() -> frozenset[str]:
 
 
 def register(secrets: Iterable[str]) -> bool:
-    """Makes this process mask these values. Returns whether any of them can be masked."""
+    """Add values that this process masks. Return whether any of them can be masked."""
     global _known
     usable = {one for one in secrets if len(one) >= SHORTEST and one.lower() not in PLACEHOLDERS}
     if not usable <= _known:
@@ -41,15 +41,15 @@ def register(secrets: Iterable[str]) -> bool:
 
 
 def hidden(message: str) -> str:
-    """The text with `MARK` in place of every known secret."""
+    """Replace every known secret in a text with `MARK`."""
     # Looking for literals is many times quicker than the pattern.
-    if any(start in message for start in _starts(_known)):
+    if any(start in message for start in _prefixes(_known)):
         return pattern(_known).sub(MARK, message)
     return message
 
 
 def masked(value: Any, name: object = "") -> Any:
-    """Plain data without its secrets. From then on, `hidden` knows them too."""
+    """Mask the secrets in plain data, and register them for `hidden`."""
     register(secrets_in(value, str(name)))
 
     def mask(leaf: Any, name: str) -> Any:
@@ -58,13 +58,14 @@ def masked(value: Any, name: object = "") -> Any:
         mark = PROMPT_MARK if detection.is_prose(name) else MARK
         text = detection.find_in_text(name, leaf, mark)[0]
         # A path must still lead to its file.
-        return text if re.match(r"/|(?!http)\w+://", text) else _copies(_known).sub(mark, text)
+        is_path = re.match(r"/|(?!http)\w+://", text)
+        return text if is_path else _whole_pattern(_known).sub(mark, text)
 
     return map_leaves(value, str(name), mask)
 
 
 def secrets_in(value: Any, name: str = "") -> set[str]:
-    """Those in nested data, in a partial function's arguments and in an object's own text."""
+    """Find the secrets in nested data, a partial's arguments and an object's attributes."""
     found: set[str] = set()
 
     def collect(leaf: Any, name: str) -> None:
@@ -85,16 +86,13 @@ def secrets_in(value: Any, name: str = "") -> set[str]:
 
 
 def secrets_in_environment() -> set[str]:
-    """Those in this process's variables. Paths and short values are settings, as `PWD` is."""
+    """Find the secrets in environment variables, skipping paths (`PWD`) and short values."""
     variables = {name: text for name, text in os.environ.items() if not text.startswith("/")}
     return {secret for secret in secrets_in(variables) if len(secret) >= SHORTEST_VARIABLE}
 
 
 def map_leaves(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
-    """Applies `change` to each leaf, with the name that says what it is.
-
-    What has no changed leaf is shared, not copied.
-    """
+    """Apply `change(leaf, name)` to each leaf of nested data. Unchanged parts aren't copied."""
     if isinstance(value, Mapping):
         # A JSON schema may describe an argument named `credentials`.
         inherits = detection.holds_secrets(name) and "type" not in value
@@ -114,7 +112,7 @@ def map_leaves(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
 
 
 def _name_of_item(items: Sequence[Any], index: int, name: str) -> str:
-    """The item before it in `[--api-key, ...]` and in a header's pair, and else the list's."""
+    """Name a list item: after its flag in `[--api-key, ...]`, its header, or else its list."""
     if index and isinstance(before := items[index - 1], str):
         is_pair = len(items) == 2 and detection.are_headers(name) and ":" not in before
         is_flag = before[:2] == "--" and "=" not in before and str(items[index])[:2] != "--"
@@ -123,12 +121,12 @@ def _name_of_item(items: Sequence[Any], index: int, name: str) -> str:
 
 
 def without_words(secrets: Iterable[str]) -> set[str]:
-    """Leaves out short words and numbers, which may be a setting as well as a password."""
+    """Drop short words and numbers, which may be a setting as well as a password."""
     return {secret for secret in secrets if not _WORD.fullmatch(secret)}
 
 
-def spellings(secrets: Iterable[str]) -> set[str]:
-    """Each secret as it is, and as `repr`, JSON, a URL and HTML write it."""
+def escaped_forms(secrets: Iterable[str]) -> set[str]:
+    """Return each secret as it is, and as `repr`, JSON, a URL and HTML escape it."""
     forms = set()
     for secret in secrets:
         raw, escaped = secret.encode(errors="replace"), json.dumps(secret)[1:-1]
@@ -140,20 +138,24 @@ def spellings(secrets: Iterable[str]) -> set[str]:
 
 @lru_cache(maxsize=1)
 def pattern(secrets: frozenset[str]) -> re.Pattern[str]:
-    """Matches a word or a number only as a whole. Matches `MARK`, so masking twice is harmless."""
+    """Compile a pattern that matches the secrets in any escaping.
+
+    A word or number matches only as a whole. `MARK` matches too, so masking twice is harmless.
+    """
     words = secrets - without_words(secrets)
     cut = [rf"{key[1]}[\w-]*" for key in map(_LONG_KEY.fullmatch, secrets) if key]
-    return re.compile("|".join([_either(spellings(secrets - words) | {MARK}), *cut, _whole(words)]))
+    anywhere = _either(escaped_forms(secrets - words) | {MARK})
+    return re.compile("|".join([anywhere, *cut, _whole(words)]))
 
 
 @lru_cache(maxsize=1)
-def _starts(secrets: frozenset[str]) -> set[str]:
-    return {form[:16] for form in spellings(secrets)}
+def _prefixes(secrets: frozenset[str]) -> set[str]:
+    return {form[:16] for form in escaped_forms(secrets)}
 
 
 @lru_cache(maxsize=1)
-def _copies(secrets: frozenset[str]) -> re.Pattern[str]:
-    return re.compile(_whole(spellings(without_words(secrets))))
+def _whole_pattern(secrets: frozenset[str]) -> re.Pattern[str]:
+    return re.compile(_whole(escaped_forms(without_words(secrets))))
 
 
 def _either(texts: Iterable[str]) -> str:

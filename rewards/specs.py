@@ -1,4 +1,4 @@
-"""The `rewards` setting, checked on the driver and turned into records that can travel."""
+"""Validates the `rewards` setting on the driver, and turns it into picklable `Reward` records."""
 
 import functools
 import inspect
@@ -33,6 +33,8 @@ Pin = Callable[[str, str | None], str | None]  # from a model and its revision t
 
 @dataclass(frozen=True)
 class Reward:
+    """A pickled reward function, with its settings and what its signature takes."""
+
     name: str
     weight: float
     format: str
@@ -43,7 +45,7 @@ class Reward:
     takes_any: bool  # has **kwargs
     concurrency: int  # completions in progress at once if the function is async, else 0
     copied: frozenset[str]  # the options from `args`, of which each call gets a copy
-    tests_types: bool  # in a way that a string can't notice
+    tests_types: bool  # may test its arguments' types in a way that a `Probe` can't detect
     positional: int  # how many of verl's arguments go by position
 
     @property
@@ -55,11 +57,11 @@ class Reward:
 
 
 def prepare(entries: Sequence[Any], pin: Pin | None = None) -> list[Reward]:
-    """With `pin`, all workers load the same commit of a reward model, whenever they start."""
+    """Validate the entries. `pin` fixes a reward model's commit, so all workers load the same."""
     prepared: dict[str, Reward] = {}
     for index, entry in enumerate(entries):
         with blaming(f"rewards[{index}]"):
-            reward = _reward(entry if isinstance(entry, Mapping) else {"fn": entry}, pin)
+            reward = _parse_entry(entry if isinstance(entry, Mapping) else {"fn": entry}, pin)
         name, count = reward.name, 1
         while name in prepared:
             count += 1
@@ -99,7 +101,7 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
             )
 
 
-def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
+def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
     for key in entry:
         if key not in KEYS:
             raise InputError(
@@ -108,7 +110,7 @@ def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
             )
     if "fn" not in entry:
         raise InputError("`fn` is missing. Give a built-in's name or file.py:function.")
-    function, name = _function(entry["fn"])
+    function, name = _resolve_function(entry["fn"])
     name, weight = entry.get("name", name), entry.get("weight", 1.0)
     form, args = entry.get("format", "auto"), entry.get("args", {})
     if not isinstance(name, str) or not name:
@@ -138,13 +140,13 @@ def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
         args = _built_in_options(name, named, args)
         form = "text" if form == "auto" else form
         if pin and "revision" in args:
-            args["revision"] = _commit(pin, args["model_id"], args["revision"])
+            args["revision"] = _pinned_revision(pin, args["model_id"], args["revision"])
     for key in args:
         if key in (VERL_KEYWORDS + VERL_BATCH_KEYWORDS if form == "verl" else TRL_KEYWORDS):
             raise InputError(f"Cohort passes {key!r} to {name} itself. Remove it from args.")
         if key not in named and not takes_any:
             raise InputError(f"{name} has no parameter {key!r}.{suggestion(key, named)}")
-    if form == "auto" and any(_says_messages(named.get(k)) for k in ("prompts", "completions")):
+    if form == "auto" and any(_hints_messages(named.get(k)) for k in ("prompts", "completions")):
         form = "messages"
     free = {key: p for key, p in named.items() if key not in args}
     codes: list[CodeType] = [function.__code__] if inspect.isfunction(function) else []
@@ -167,7 +169,7 @@ def _reward(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
 
 
 def _verl_positions(parameters: Sequence[inspect.Parameter], args: Mapping[str, Any]) -> int:
-    """verl's `prime` manager passes its arguments in order, so they may have any names."""
+    """Count the arguments to pass by position, as verl's `prime` manager does for any names."""
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     first = [p for p in parameters[:4] if p.kind in kinds and p.name not in args]
     first = first[:3] + [p for p in first[3:] if p.default in (p.empty, None)]
@@ -183,14 +185,14 @@ def _verl_positions(parameters: Sequence[inspect.Parameter], args: Mapping[str, 
     return len(first) if len(first) >= 3 and in_order and not by_keyword else 0
 
 
-def _commit(pin: Pin, model_id: str, revision: str | None) -> str | None:
+def _pinned_revision(pin: Pin, model_id: str, revision: str | None) -> str | None:
     try:
         return pin(model_id, revision)
     except (OSError, InputError) as error:
         raise InputError(f"the reward model {model_id} can't be read: {error}") from None
 
 
-def _function(fn: Any) -> tuple[Callable[..., Any], str]:
+def _resolve_function(fn: Any) -> tuple[Callable[..., Any], str]:
     if isinstance(fn, str) and fn in built_ins.__all__:
         return getattr(built_ins, fn), fn
     if isinstance(fn, str) and not is_reference(fn):
@@ -218,7 +220,7 @@ def _function(fn: Any) -> tuple[Callable[..., Any], str]:
 def _built_in_options(
     name: str, parameters: Mapping[str, inspect.Parameter], args: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Every keyword-only parameter, validated against its annotation."""
+    """Validate a built-in's options against its annotations, and fill in the defaults."""
     options = {key: p for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     for key in args:
         if key not in options:
@@ -238,8 +240,8 @@ def _built_in_options(
     return checked
 
 
-def _says_messages(parameter: inspect.Parameter | None) -> bool:
-    """Is it annotated as a list of lists, and not as possibly a list of strings?"""
+def _hints_messages(parameter: inspect.Parameter | None) -> bool:
+    """Whether it is annotated as a list of lists, and not as possibly a list of strings."""
     text = re.sub(r"[\w.]+\.", "", str(parameter.annotation)).lower() if parameter else ""
     nested = re.match(r"(list|sequence)\[(list|sequence)\b", text)
     return bool(nested) and not re.search(r"(list|sequence)\[str\]|\| str\]", text)

@@ -1,4 +1,4 @@
-"""Tells a model's reasoning from its reply, by the markers of the common families."""
+"""Separates a model's reasoning from its reply, by the markers of the common model families."""
 
 import re
 from bisect import bisect_right
@@ -20,7 +20,7 @@ _REPLY_HEADER = re.compile(r"^(<\|start\|>assistant)?<\|channel\|>final<\|messag
 
 
 def find_thought(text: str, calls: Mapping[int, Span]) -> tuple[int, int | None]:
-    """Where the last thought ends, and where one begins after that which has no end.
+    """Return where the last closed thought ends, and where an unclosed one after it begins.
 
     A marker in one of the `calls` is part of an argument. The chat template may have opened the
     thought.
@@ -44,7 +44,7 @@ def find_thought(text: str, calls: Mapping[int, Span]) -> tuple[int, int | None]
 
 
 def split_thought(text: str) -> tuple[str, str]:
-    """All up to the last thought's end, and the rest, which is empty if the thought has no end."""
+    """Split a text at the last thought's end. The reply is empty if a thought is still open."""
     if not _MARKER.search(text):
         return "", text
     end, unclosed = find_thought(text, find_calls(text))
@@ -66,7 +66,7 @@ def is_one_thought_and_a_reply(text: str) -> bool:
 
 
 def left_open(prompt: str, reply: str) -> str:
-    """The opener that `prompt` ends in, unless `reply` plainly closes it.
+    """Return the thought opener that `prompt` ends in, or "" if `reply` clearly closes it.
 
     A closer inside a call doesn't show that a thought was open.
     """

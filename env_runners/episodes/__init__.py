@@ -1,1 +1,1 @@
-"""Episodes, of envs, tools and agents. Imports `engines`, `prompts`, the records and `rewards`."""
+"""Runs episodes of envs, tools and agents. Imports `engines`, `prompts`, records and `rewards`."""

@@ -1,4 +1,4 @@
-"""Gives unquoted arguments their types. Only the tool's JSON Schema tells `7` from "7"."""
+"""Converts unquoted tool arguments to the types in the tool's JSON Schema: `7` or "7"."""
 
 import ast
 import json
@@ -38,10 +38,11 @@ _HINTS = {
 _LOCAL_ONLY: Registry[Any] = Registry()
 
 
-def typed(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
-    """Raises ValueError for text that is no value, where the schema allows no string.
+def coerce_types(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """Convert each argument's text to the type that its schema allows.
 
-    Text that could be either is a value, unless only the string is valid.
+    Text that could be a string or another value becomes the value, unless only the string is valid.
+    Raises ValueError if it can't be parsed and the schema allows no string.
     """
     schema, values, either = _SchemaKinds(parameters), dict(arguments), {}
     for key, text in arguments.items():
@@ -58,15 +59,15 @@ def typed(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[str, An
             values[key] = value
         elif _KIND_OF[type(value)] in kinds - _STRING:
             values[key], either[key] = value, text
-    if either and (faults := _faults(values, parameters)):
-        as_text = _faults(values | either, parameters)
-        mended = faults - as_text
-        values |= {k: v for k, v in either.items() if k not in as_text and mended & {k, None}}
+    if either and (invalid := _invalid_arguments(values, parameters)):
+        as_text = _invalid_arguments(values | either, parameters)
+        fixed = invalid - as_text
+        values |= {k: v for k, v in either.items() if k not in as_text and fixed & {k, None}}
     return values
 
 
 def _literal(text: str, exactly: bool) -> Any:
-    """JSON, or a value as Python prints it, which many templates do: True, None, {'a': 1}."""
+    """Parse JSON or a Python literal, which many templates write: True, None, {'a': 1}."""
     try:
         try:
             value = json.loads(text, parse_constant=str)
@@ -86,14 +87,14 @@ def _named(names: Any) -> Kinds:
 
 
 class _SchemaKinds:
-    """The kinds of value that the parts of one tool's schema allow."""
+    """Finds the JSON types that each part of one tool's schema allows."""
 
     def __init__(self, root: dict[str, Any]) -> None:
         self._resolver = _LOCAL_ONLY.resolver_with_root(DRAFT202012.create_resource(root))
         self._known: dict[tuple[int, str | None], Kinds | None] = {}
 
     def kinds(self, schema: Any, key: str | None = None) -> Kinds | None:
-        """Of a value under `schema`, or of its property `key`. None if the schema doesn't say."""
+        """Return the types that `schema` or its property `key` allows, or None if unspecified."""
         if not isinstance(schema, dict):
             return None
         if (place := (id(schema), key)) not in self._known:
@@ -106,7 +107,7 @@ class _SchemaKinds:
         return self._known[place]
 
     def _limits(self, schema: dict[str, Any], key: str | None) -> Iterator[Kinds | None]:
-        """What each keyword allows. A value has to pass them all."""
+        """Yield the types that each keyword allows. A value has to pass them all."""
         yield from self._own(schema) if key is None else self._of_property(schema, key)
         yield from (self.kinds(part, key) for part in schema.get("allOf", ()))
         if isinstance(reference := schema.get("$ref"), str):
@@ -140,7 +141,7 @@ class _SchemaKinds:
 
 
 def _check_type(validator: Any, names: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """As `type`, with Python's names and OpenAPI's `nullable`."""
+    """Validate the `type` keyword, accepting Python's type names and OpenAPI's `nullable`."""
     kinds = _named(names) | ({"null"} if schema.get("nullable") else set())
     fraction = isinstance(value, float) and not value.is_integer()
     only_whole = kinds != _ANY and not re.search("number|float", str(names))
@@ -151,8 +152,8 @@ def _check_type(validator: Any, names: Any, value: Any, schema: Any) -> Iterator
 _Validator = validators.extend(Draft202012Validator, {"type": _check_type})
 
 
-def _faults(values: dict[str, Any], parameters: dict[str, Any]) -> set[str | None]:
-    """The arguments that are invalid, with None for the call as a whole."""
+def _invalid_arguments(values: dict[str, Any], parameters: dict[str, Any]) -> set[str | None]:
+    """Return the names of the invalid arguments, with None for the call as a whole."""
     try:
         errors = _Validator(parameters, registry=_LOCAL_ONLY).iter_errors(values)
         return {

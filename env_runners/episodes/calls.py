@@ -1,4 +1,4 @@
-"""Reads tool calls out of a reply, in the forms that models write them."""
+"""Parses the tool calls in a reply, in the formats that models write."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from env_runners.episodes.argument_types import typed
+from env_runners.episodes.argument_types import coerce_types
 from rewards.call_syntax import (
     GLM,
     TAGGED_JSON,
@@ -50,7 +50,7 @@ class _Schema(BaseModel, strict=True):
 
 
 def tool_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """From OpenAI's form or its inner part, with all that templates count on."""
+    """Validate a tool in OpenAI's form or its inner part, and fill in what templates need."""
     given = tool.get("function", tool)
     try:
         schema = _Schema.model_validate(given)
@@ -71,25 +71,25 @@ def tool_schema(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def described(schemas: Schemas) -> dict[str, Any]:
-    """As the keywords of a chat template."""
+    """Return the chat template's keyword arguments for these tools."""
     tools = [{"type": "function", "function": schema} for schema in schemas.values()]
     return {"tools": tools} if tools else {}
 
 
 class CallReader:
-    """Takes JSON, in tags or bare, and the XML of Qwen's newer models."""
+    """Parses JSON calls, bare or in tags, and the XML of Qwen's newer models."""
 
     def split(self, reply: str) -> tuple[str, list[str]]:
-        """A reply's own text, and that of each call. One inside its reasoning is only a thought."""
+        """Split a reply into its own text and each call's text. Calls in a thought don't count."""
         start, unclosed = find_thought(reply, find_calls(reply))
         if bare := _BARE.match(reply, start):
             return reply[:start], [reply[bare.end() :]]
         calls = find_calls(reply, (TAGGED_JSON, XML))
-        own, attempts = _take_calls(reply, start, unclosed, calls, _OPENING, _CLOSING)
+        own, attempts = _extract_calls(reply, start, unclosed, calls, _OPENING, _CLOSING)
         return own, [a.removeprefix("<tool_call>").removesuffix("</tool_call>") for a in attempts]
 
     def parse(self, text: str, schemas: Schemas) -> list[Call]:
-        """Raises ValueError unless the calls can be stored, sent and shown to a tokenizer."""
+        """Parse a call's text. Raises ValueError unless it can be stored, sent and tokenised."""
         try:
             calls = self._parse(text, schemas)
             # This parser refuses half a surrogate pair, and nesting over 200 deep.
@@ -102,13 +102,13 @@ class CallReader:
         if xml := _XML.fullmatch(text):
             parameters = _parameters(xml[1], schemas)
             arguments = XML.arguments(xml[2], parameters.get("properties", ()))
-            return [(xml[1], typed(arguments, parameters))]
-        return [_checked(json.loads(text, parse_constant=str))]
+            return [(xml[1], coerce_types(arguments, parameters))]
+        return [_as_call(json.loads(text, parse_constant=str))]
 
 
 @dataclass(frozen=True)
 class DeclaredReader(CallReader):
-    """Goes by a response template, in transformers' form."""
+    """Parses calls as a transformers response template describes them."""
 
     template: dict[str, Any]
     closer: str  # the token that ends a reply with a call, which a reply's text lacks
@@ -117,7 +117,7 @@ class DeclaredReader(CallReader):
         syntax, text = _syntax(self._field()), reply + self.closer
         calls = syntax.calls(text)
         start, unclosed = find_thought(text, find_calls(reply) | calls)
-        own, attempts = _take_calls(text, start, unclosed, calls, syntax.opening, syntax.closing)
+        own, attempts = _extract_calls(text, start, unclosed, calls, syntax.opening, syntax.closing)
         return own.removesuffix(self.closer), attempts
 
     def _parse(self, text: str, schemas: Schemas) -> list[Call]:
@@ -135,21 +135,21 @@ class DeclaredReader(CallReader):
                 names = _parameters(captures.get("name", ""), schemas).get("properties", ())
                 body, parser = json.dumps(syntax.arguments(body, names)), as_json
             else:
-                body, parser = (syntax.plain(body), as_json) if syntax.quotes else (body, field)
+                body, parser = (syntax.to_json(body), as_json) if syntax.quotes else (body, field)
             found = process_field(body, parser, captures | closing.groupdict())
-            calls = [_checked(c["function"]) for c in (found if type(found) is list else [found])]
+            calls = [_as_call(c["function"]) for c in (found if type(found) is list else [found])]
         except KeyError as error:
             raise ValueError(f"it lacks {error}") from None
         if field.content == "json":
             return calls
-        return [(name, typed(given, _parameters(name, schemas))) for name, given in calls]
+        return [(name, coerce_types(given, _parameters(name, schemas))) for name, given in calls]
 
     def _field(self) -> Any:
         return load_response_template(self.template).fields["tool_calls"]
 
 
 def _syntax(field: Any) -> Syntax:
-    """Of a response template's field for calls."""
+    """Convert a response template's `tool_calls` field to a `Syntax`."""
     opening, closing, options = field.open_re, field.close_re or _END, field.content_args
     if tags := _TAG_PATTERN.fullmatch(options.get("tag_pattern", "")):
         key = re.compile(tags["key"], re.DOTALL)
@@ -158,7 +158,7 @@ def _syntax(field: Any) -> Syntax:
     return JsonSyntax(opening, closing, (quotes[0][0], quotes[0][1]) if len(quotes) == 1 else None)
 
 
-def _take_calls(
+def _extract_calls(
     text: str,
     start: int,
     unclosed: int | None,
@@ -166,7 +166,7 @@ def _take_calls(
     opening: re.Pattern[str],
     closing: re.Pattern[str],
 ) -> tuple[str, list[str]]:
-    """The text without what was meant as a call after `start`, and each of those.
+    """Cut the calls after `start`, complete or malformed, out of a text, and return both.
 
     `calls` are the complete ones. A thought that begins at `unclosed` leaves none, unless its
     opener is inside a malformed call.
@@ -188,7 +188,8 @@ def _take_calls(
     return ("".join(own) + text[start:], attempts) if unclosed is None else (text, [])
 
 
-def _declared(opening: str, closing: str, content: str, **options: Any) -> dict[str, Any]:
+def _response_template(opening: str, closing: str, content: str, **options: Any) -> dict[str, Any]:
+    """Build a response template that has only a `tool_calls` field."""
     call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     field = {"open_pattern": opening, "close": closing, "content": content, "transform": call}
     calls = field | {"content_args": options, "repeats": True}
@@ -198,20 +199,20 @@ def _declared(opening: str, closing: str, content: str, **options: Any) -> dict[
 # For tokenizers that were published without one.
 RESPONSE_TEMPLATES = {
     # The recipient comes before the channel in its template, and often after it in a reply.
-    "gpt-oss": _declared(
+    "gpt-oss": _response_template(
         r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?"
         r"to=functions\.(?P<name>[\w.-]++).{0,80}?<\|message\|>",
         "<|call|>",
         "json",
     ),
-    "Gemma 4": _declared(
+    "Gemma 4": _response_template(
         r"<\|tool_call>call:(?P<name>[\w.-]+)",
         "<tool_call|>",
         "json",
         unquoted_keys=True,
         string_delims=[['<|"|>'] * 2],
     ),
-    "GLM": _declared(
+    "GLM": _response_template(
         GLM.opening.pattern,
         GLM.closing.pattern,
         "xml-inline",
@@ -220,7 +221,7 @@ RESPONSE_TEMPLATES = {
 }
 
 
-def _checked(call: Any) -> Call:
+def _as_call(call: Any) -> Call:
     arguments = (
         call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
     )

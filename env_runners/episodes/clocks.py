@@ -1,4 +1,4 @@
-"""Clocks for `env_timeout_s`, which leave out waits for a core or for the interpreter."""
+"""Clocks for `env_timeout_s`, which leave out waits for a CPU core or for the GIL."""
 
 import sys
 import threading
@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from env_runners.episodes.process_tree import GONE, descendants, thread_folder, threads
 
-LINGER_S = 3.0  # for which `InterpreterClock` runs on after it was last read
+IDLE_S = 3.0  # for which `GilClock` runs on after it was last read
 
 
-def tick_for(limit_s: float) -> float:
-    """How often to look at code that has this time limit."""
+def poll_interval(limit_s: float) -> float:
+    """Return the seconds between checks of a time limit."""
     return min(1.0, limit_s / 20)
 
 
@@ -22,8 +22,8 @@ class _Usage(NamedTuple):
     queued_s: float = 0.0  # for a core
 
 
-class OwnTime:
-    """The time that a process, or one thread of it, would have taken with the machine to itself.
+class UncontendedClock:
+    """Measures the time that a process or thread would have taken with the machine to itself.
 
     It is sampled. While all its threads and descendants sleep, it is charged the time that passes.
     While any is ready to run, it is charged only for the part of that in which they had a core.
@@ -47,7 +47,7 @@ class OwnTime:
         self.computed |= ran > 0
 
     def _sample(self) -> tuple[bool, dict[Path, _Usage]]:
-        """Whether any thread is ready to run, and each one's usage so far."""
+        """Return whether any thread is ready to run, and each thread's usage so far."""
         ready, usage = False, {}
         own = [thread_folder(self._thread_id)] if self._thread_id else threads(self._pid)
         for thread in own + [one for pid in descendants(own) for one in threads(pid)]:
@@ -58,11 +58,11 @@ class OwnTime:
         return ready, usage
 
 
-class InterpreterClock:
-    """Counts the seconds for which a thread of this process could have run Python.
+class GilClock:
+    """Counts the seconds for which a thread of this process could have held the GIL.
 
-    To the kernel, a thread that waits for the interpreter's lock is asleep, like one that hangs. So
-    a thread queues for the lock with the others, and counts at most one turn's time for each turn.
+    To the kernel, a thread that waits for the GIL is asleep, like one that hangs. So a clock thread
+    queues for the GIL with the others, and counts at most one switch interval each time it gets it.
     """
 
     def __init__(self) -> None:
@@ -84,9 +84,9 @@ class InterpreterClock:
             before, last = last, time.monotonic()
             with self._lock:
                 self._seconds += min(last - before, turn)
-                if self._seconds > self._read + LINGER_S:
+                if self._seconds > self._read + IDLE_S:
                     self._running = False
                     return
 
 
-interpreter_clock = InterpreterClock()
+gil_clock = GilClock()

@@ -1,4 +1,4 @@
-"""A dataset as a gymnasium env, and how any env is run beside the event loop."""
+"""The one-step env for a dataset row, and the thread that runs any env under a time limit."""
 
 import asyncio
 import ctypes
@@ -13,8 +13,8 @@ from typing import Any
 import gymnasium as gym
 
 from env_runners.episodes import generators
-from env_runners.episodes.clocks import OwnTime, interpreter_clock, tick_for
-from env_runners.episodes.process_tree import descendants, kill, started_by, thread_folder
+from env_runners.episodes.clocks import UncontendedClock, gil_clock, poll_interval
+from env_runners.episodes.process_tree import child_pids, descendants, kill, thread_folder
 from env_runners.records import Task
 from rewards.user_code.loading import user_traceback
 
@@ -22,7 +22,7 @@ TURN = "turn"  # the reset option under which Cohort's own envs find the row's p
 
 
 class AnyText(gym.spaces.Space[Any]):
-    """Text, messages or images. gymnasium's `Text` wants an alphabet and a length."""
+    """A space of any text, messages or images. gymnasium's `Text` needs an alphabet and length."""
 
     def contains(self, x: Any) -> bool:
         return x is not None
@@ -42,8 +42,8 @@ class PromptEnv(gym.Env[Any, str]):
         return "", None, True, False, {}
 
 
-def shared_seed(task: Task) -> int:
-    """The seed that a group's envs or agents get. Many hand it to libraries that take 32 bits."""
+def group_seed(task: Task) -> int:
+    """Return the seed for a group's envs or agents, cut to the 32 bits that libraries take."""
     return task.seed % 2**31
 
 
@@ -52,7 +52,7 @@ class EnvFailure(Exception):
 
 
 class EnvThread:
-    """One episode's env. All its calls run in one thread, which a hung call can't keep alive.
+    """Runs one episode's env in a daemon thread, so that a hung call can't block the exit.
 
     That thread has global generators of its own, which start from `seed`. Without a time limit the
     calls run on the event loop itself, which is for envs that do no work.
@@ -64,16 +64,16 @@ class EnvThread:
         self._make_env, self._timeout_s, self._seed = make_env, timeout_s, seed
         self._env: gym.Env | None = None
         self._calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
-        self._earlier: list[int] = []  # processes that it had started before the latest call
-        self.due = 0.0  # when the call that is now open will time out, at the earliest
+        self._earlier_pids: list[int] = []  # processes that it had started before the latest call
+        self.due = 0.0  # the running call's earliest deadline
         if timeout_s is not None:
             generators.route_globals()
             self._thread = self._start(self._serve)
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def with_own_generators() -> None:
-            generators.use_own(self._seed)
-            with generators.TorchDraws():
+            generators.seed_thread(self._seed)
+            with generators.EpisodeRngMode():
                 work()
 
         thread = threading.Thread(target=with_own_generators, name="env", daemon=True)
@@ -83,7 +83,7 @@ class EnvThread:
     def _serve(self) -> None:
         while (call := self._calls.get()) is not None:
             future, function = call
-            self._earlier = started_by(thread_folder(threading.get_native_id()))
+            self._earlier_pids = child_pids(thread_folder(threading.get_native_id()))
             try:
                 result = function()
             except BaseException as error:
@@ -103,35 +103,35 @@ class EnvThread:
         future.set_running_or_notify_cancel()
         self._calls.put((future, call))
         # Shielded, so that a call which hangs is stopped even if its episode has been cancelled.
-        in_time = await asyncio.shield(self._in_time(future, self._timeout_s))
+        in_time = await asyncio.shield(self._wait_or_interrupt(future, self._timeout_s))
         self.due = 0.0
         if not in_time:
             raise EnvFailure(f"didn't answer within env_timeout_s ({self._timeout_s:g} s).")
         return future.result()
 
-    async def _in_time(self, future: Future[Any], limit: float) -> bool:
-        """Waits for a call, and stops it once it has taken `limit` seconds of its own."""
+    async def _wait_or_interrupt(self, future: Future[Any], limit: float) -> bool:
+        """Wait for a call and return True, or stop it after `limit` seconds of its own time."""
         waiter = asyncio.wrap_future(future)
         waiter.add_done_callback(lambda done: done.cancelled() or done.exception())
-        tick, charged = tick_for(limit), 0.0
-        taken: OwnTime | None = None  # Most calls are over before it is needed.
+        tick, charged = poll_interval(limit), 0.0
+        taken: UncontendedClock | None = None  # Most calls are over before it is needed.
         while taken is None or taken.seconds <= limit:
             self.due = time.monotonic() + limit + tick
             await asyncio.wait([waiter], timeout=tick)
             if future.done():  # The waiter lags behind while a decoding step holds the loop.
                 return True
-            now = interpreter_clock.now()
+            now = gil_clock.now()
             if taken is None:
-                taken, charged = OwnTime(os.getpid(), self._thread.native_id), now
+                taken, charged = UncontendedClock(os.getpid(), self._thread.native_id), now
             elif now - charged > tick / 2:
                 taken.advance(now - charged)
                 charged = now
-        self._abandon(taken.computed)
+        self._interrupt(taken.computed)
         return False
 
-    def _abandon(self, computes: bool) -> None:
-        """Ends a hung call as far as a thread can be ended, with the processes that it started."""
-        started = descendants([thread_folder(self._thread.native_id or 0)], self._earlier)
+    def _interrupt(self, computes: bool) -> None:
+        """Interrupt a hung call as far as Python can, and kill the processes that it started."""
+        started = descendants([thread_folder(self._thread.native_id or 0)], self._earlier_pids)
         if computes:  # A loop in Python would go on for ever, and slow all other threads.
             raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
             raise_in(ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(SystemExit))

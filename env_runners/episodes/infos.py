@@ -1,4 +1,4 @@
-"""What Cohort reads from an env's `info`, which may hold anything."""
+"""Reads flags and metrics from an env's `info`, which may hold anything."""
 
 from collections.abc import Mapping
 from numbers import Real
@@ -22,14 +22,14 @@ def is_invalid(info: Any) -> bool:
     return bool(value if isinstance(value, str | list | tuple | dict) else _number(value))
 
 
-def numbers_in(info: Any, name: str = "env", depth: int = MAX_DEPTH) -> dict[str, float]:
-    """Under the names of metrics."""
+def metrics_in(info: Any, name: str = "env", depth: int = MAX_DEPTH) -> dict[str, float]:
+    """Flatten the numbers in `info` into metrics, named by their paths under `name`."""
     if (number := _number(info)) is not None:
         return {name: number}
     found: dict[str, float] = {}
     for key, value in as_mapping(info).items() if depth else ():
         if key not in (INVALID, MESSAGE, TOOL_ERRORS):
-            found |= numbers_in(value, f"{name}/{key}", depth - 1)
+            found |= metrics_in(value, f"{name}/{key}", depth - 1)
     return found
 
 

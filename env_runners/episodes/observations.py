@@ -1,4 +1,4 @@
-"""Whatever an env observes, as a turn of a chat."""
+"""Converts any observation of an env to a chat turn."""
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -45,7 +45,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _numbers(value: Any) -> str | None:
-    """The text for a number, an array, or a tuple of nothing else."""
+    """Format a number, an array or a tuple of those. Anything else gives None."""
     if isinstance(value, tuple | list):
         items = list(map(_numbers, value))
         return None if None in items else f"({', '.join(map(str, items))})"

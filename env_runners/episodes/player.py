@@ -1,4 +1,4 @@
-"""Plays a group of episodes, with an env or an agent, and has them scored."""
+"""Runs a group of episodes, with an env or an agent, and scores them."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 async def together(work: Iterable[Awaitable[T]]) -> list[T]:
-    """`asyncio.gather`, but one's failure cancels the others."""
+    """Like `asyncio.gather`, but a failure cancels the other tasks."""
     tasks = [*map(asyncio.ensure_future, work)]
     try:
         return await asyncio.gather(*tasks)
@@ -46,7 +46,7 @@ class Player:
 
     @property
     def due(self) -> float:
-        """When the last wait for the user's code that is now open will time out."""
+        """The latest deadline of a running call to the user's code, by `time.monotonic`."""
         return max(self._scorer.due, self._episodes.due)
 
     async def play_group(self, task: Task) -> Group | Dropped:
@@ -57,12 +57,13 @@ class Player:
         outcomes = await together(playing)
         if dropped := next((o for o in outcomes if isinstance(o, Dropped)), None):
             return dropped
-        plays = [_checked(outcome, task) for outcome in outcomes if isinstance(outcome, Played)]
+        plays = [_fail_if_no_reply(one, task) for one in outcomes if isinstance(one, Played)]
         episodes = [play.episode for play in plays]
         first = next((play.first for play in plays if play.episode.paths), None)
         if first is None and any(episode.ending == "context" for episode in episodes):
             return Dropped(task, "too_long", f"{task.row.origin} has more tokens")
-        episodes = _settled(episodes, bool(self._rules.agent) or not self._rules.rewards)
+        required = bool(self._rules.agent) or not self._rules.rewards
+        episodes = _fill_missing_rewards(episodes, required)
 
         if first is None:
             prompt, scores = task.row.prompt, Scores.blank(self._scorer.weights, task.size)
@@ -88,26 +89,27 @@ class Player:
 
 
 def players(parts: Mapping[str, Rules], engine: Engine) -> dict[str, Player]:
-    """A player for each part of a run. They share their reward workers."""
+    """Make a player for each part of a run. They share their reward workers."""
     pools: Pools = {}
     return {name: Player(rules, engine, pools) for name, rules in parts.items()}
 
 
-def _checked(play: Played, task: Task) -> Played:
-    """Fails an agent that got no reply: whatever it returned isn't the model's doing."""
+def _fail_if_no_reply(play: Played, task: Task) -> Played:
+    """Mark an agent that got no reply as failed: its result isn't the model's doing."""
     if play.episode.paths or play.episode.ending in ("failed", "context"):
         return play
     failure = f"The agent, on {task.row.origin}, got no reply."
     return play._replace(episode=replace(play.episode, ending="failed"), failure=failure)
 
 
-def _settled(episodes: list[Episode], must_pay: bool) -> list[Episode]:
-    """Gives an episode that a limit ended before any reward the env reward of a failed one.
+def _fill_missing_rewards(episodes: list[Episode], required: bool) -> list[Episode]:
+    """Score an episode that hit a limit before any env reward as a failed one.
 
-    Unless it `must_pay`, an env that pays nobody, as one of tools, leaves it all to the functions.
+    Unless a reward is `required`, a group with no env reward at all, as with tools, is left to the
+    reward functions.
     """
     given = [episode.env_reward for episode in episodes]
-    if not must_pay and all(reward is None for reward in given):
+    if not required and all(reward is None for reward in given):
         return episodes
     unpaid = [n for n, one in enumerate(episodes) if given[n] is None and one.ending in LIMITS]
     rewards = floored(given, unpaid)
@@ -118,7 +120,7 @@ def _settled(episodes: list[Episode], must_pay: bool) -> list[Episode]:
 
 
 def _share_routes(episodes: list[Episode]) -> None:
-    """A prompt's routes are hundreds of bytes a token, so paths that have it keep one copy."""
+    """Keep one copy of each prompt's expert routes, which take hundreds of bytes a token."""
     firsts: dict[Any, Routes] = {}
     for paths in (episode.paths for episode in episodes):
         for index, path in enumerate(paths):

@@ -1,4 +1,7 @@
-"""A process's descendants, as Linux's /proc lists them: finding them, and ending them."""
+"""Finds and kills a process's descendants, through Linux's /proc.
+
+psutil can't list one thread's children, and reads every process of the machine for each query.
+"""
 
 import ctypes
 import os
@@ -12,28 +15,28 @@ GONE = (FileNotFoundError, ProcessLookupError)  # Any process may end while it i
 
 
 def thread_folder(native_id: int) -> Path:
-    """Of one of this process's threads."""
+    """Return the /proc folder of one of this process's threads."""
     return Path(f"/proc/self/task/{native_id}")
 
 
 def threads(pid: int) -> list[Path]:
-    """Their folders in /proc."""
+    """List the /proc folders of a process's threads."""
     with suppress(*GONE):
         return list(Path(f"/proc/{pid}/task").iterdir())
     return []
 
 
-def started_by(thread: Path) -> list[int]:
+def child_pids(thread: Path) -> list[int]:
     with suppress(*GONE):
         return list(map(int, (thread / "children").read_bytes().split()))
     return []
 
 
-def descendants(of: Iterable[Path], spared: Collection[int] = ()) -> list[int]:
-    """Of some threads, without the `spared` and theirs. Parents come before their children."""
-    found = [pid for thread in of for pid in started_by(thread) if pid not in spared]
+def descendants(of: Iterable[Path], exclude: Collection[int] = ()) -> list[int]:
+    """List the threads' descendants, parents first, without the subtrees of `exclude`."""
+    found = [pid for thread in of for pid in child_pids(thread) if pid not in exclude]
     for pid in found:  # which grows
-        found += (child for thread in threads(pid) for child in started_by(thread))
+        found += (child for thread in threads(pid) for child in child_pids(thread))
     return found
 
 
@@ -46,21 +49,21 @@ def kill(pid: int) -> bool:
 
 
 def children() -> set[int]:
-    return {child for thread in threads(os.getpid()) for child in started_by(thread)}
+    return {child for thread in threads(os.getpid()) for child in child_pids(thread)}
 
 
 def adopt_orphans() -> None:
-    """Makes this process the parent of any descendant whose own parent ends."""
+    """Make this process the parent of any descendant whose own parent ends."""
     arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
     if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, *arguments):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_CHILD_SUBREAPER) failed")
 
 
-def kill_children(spared: Collection[int] = ()) -> None:
-    """After `adopt_orphans`, that ends all descendants, whatever their group or session."""
-    spared = set(spared)
-    while doomed := children() - spared:
-        spared |= {pid for pid in doomed if not kill(pid)}
-        for pid in doomed - spared:
+def kill_children(exclude: Collection[int] = ()) -> None:
+    """Kill all children. After `adopt_orphans` that is all descendants, in any session."""
+    exclude = set(exclude)
+    while pids := children() - exclude:
+        exclude |= {pid for pid in pids if not kill(pid)}
+        for pid in pids - exclude:
             with suppress(ChildProcessError):  # Another thread was waiting for it too.
                 os.waitpid(pid, 0)

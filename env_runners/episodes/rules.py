@@ -1,4 +1,4 @@
-"""How a task's episodes are to be played, and what playing one gives."""
+"""The config and the result of an episode, and a dataset row as an episode gets it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from rewards.specs import Reward
 
 @dataclass(frozen=True)
 class Rules:
-    """The defaults are those of a dataset."""
+    """The settings of a task's episodes. The defaults are for a dataset with no env."""
 
     chat: Chat
     rewards: list[Reward]
@@ -40,7 +40,7 @@ def row_turn(row: Row) -> Turn:
 
 
 def row_columns(row: Row, shown: Turn) -> dict[str, Any]:
-    """The row for users' code, with its images as the model sees them."""
+    """Return the row's columns for users' code, with images decoded as the model sees them."""
     images = [photo.image for photo in shown.photos]
     decoded = {"image": images[0], "images": images} if images else {}
     return row.columns | {name: decoded[name] for name in decoded if name in row.columns}

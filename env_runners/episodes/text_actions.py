@@ -1,4 +1,4 @@
-"""Lets a language model play an env whose actions are numbers."""
+"""A wrapper that lets a language model act in an env with discrete actions."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class TextActions(gym.Wrapper):
 
     def step(self, action: str) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         if not (named := self._pattern.findall(after_thinking(action).lower())):
-            told = f"That names no action. {self._request}"
-            return told, self._invalid_reward, False, False, {"invalid_action": True}
+            feedback = f"That names no action. {self._request}"
+            return feedback, self._invalid_reward, False, False, {"invalid_action": True}
         observation, reward, terminated, truncated, info = self.env.step(self._actions[named[-1]])
         return (self._describe(observation), self._request), reward, terminated, truncated, info

@@ -1,4 +1,4 @@
-"""Whether a chat template can carry tools, and how it writes a call to one."""
+"""Checks that a chat template supports tools, and finds the format of its calls."""
 
 import re
 from os.path import commonprefix
@@ -18,19 +18,25 @@ _VALUES = {
     "object": {"inner": {"flag": False}},
     "string": "two words",
 }
-TRIAL: list[Call] = [("first_trial", _VALUES), ("second_trial", {"boolean": False, "string": "7"})]
+PROBE_CALLS: list[Call] = [
+    ("first_trial", _VALUES),
+    ("second_trial", {"boolean": False, "string": "7"}),
+]
 _PARAMETERS = {"properties": {kind: {"type": kind} for kind in _VALUES}}
-TRIAL_SCHEMAS = {name: {"parameters": _PARAMETERS} for name, _ in TRIAL}
+PROBE_SCHEMAS = {name: {"parameters": _PARAMETERS} for name, _ in PROBE_CALLS}
 
 
 def call_reader(chat: Chat, schemas: Schemas) -> CallReader:
-    """One that reads back what the template writes. Many templates leave tools out in silence."""
+    """Find a reader that parses the calls that the template writes, or raise InputError.
+
+    Many templates leave tools or their results out in silence, so that is checked too.
+    """
     with blaming("tools"):
         prompt = chat.render([QUESTION])
     if not all(name in prompt for name in schemas):
-        raise _refusal("doesn't describe tools")
+        raise _unsupported("doesn't describe tools")
     with blaming("tools"):
-        calls, written = _trial(chat)
+        calls, written = _render_probe(chat)
         answered = chat.follow(Context([0]), Turn([{"role": "tool", "content": "0result0"}]))
     ids = chat.tokenizer.encode(written, add_special_tokens=False)
     end = next((index for index, token in enumerate(ids) if token in chat.eos_ids), len(ids))
@@ -40,38 +46,40 @@ def call_reader(chat: Chat, schemas: Schemas) -> CallReader:
         [DeclaredReader(own, closer)] if own and "tool_calls" in own["fields"] else []
     )
     readers += [CallReader(), *(DeclaredReader(t, closer) for t in RESPONSE_TEMPLATES.values())]
-    reader = next((reader for reader in readers if _reads(reader, text) == repr(calls)), None)
+    reader = next((reader for reader in readers if _read_back(reader, text) == repr(calls)), None)
     if reader is None:
-        raise _refusal(f"writes calls in a form that Cohort can't read back ({written[-300:]!r})")
+        raise _unsupported(
+            f"writes calls in a form that Cohort can't read back ({written[-300:]!r})"
+        )
     if "0result0" not in chat.tokenizer.decode(answered.ids):
-        raise _refusal("leaves out tools' results")
+        raise _unsupported("leaves out tools' results")
     return reader
 
 
-def _refusal(fault: str) -> InputError:
+def _unsupported(problem: str) -> InputError:
     return InputError(
-        f"There are tools, but the model's chat template {fault}. Use a model that was trained "
+        f"There are tools, but the model's chat template {problem}. Use a model that was trained "
         "with tools, or set chat_template."
     )
 
 
 def call_opening(chat: Chat, names: list[str]) -> str:
-    """What every reply starts with that calls one of these tools."""
-    replies = [_written(chat, [(name, given)]) for name in names for given in ({}, {"a": 1})]
+    """Return the common prefix of all replies that call one of these tools."""
+    replies = [_render_calls(chat, [(name, given)]) for name in names for given in ({}, {"a": 1})]
     # A tokenizer would join these to what comes next.
     return commonprefix(replies).rstrip(" \n{<")  # noqa: RUF071 (These aren't paths.)
 
 
-def _trial(chat: Chat) -> tuple[list[Call], str]:
-    """The calls that the template writes of those it is given, and the reply with them."""
+def _render_probe(chat: Chat) -> tuple[list[Call], str]:
+    """Render the probe calls. Return those that the template wrote, and the reply's text."""
     try:
-        written = _written(chat, TRIAL)
+        written = _render_calls(chat, PROBE_CALLS)
     except InputError:  # Llama's takes one call at a time, and gpt-oss's leaves out the others.
-        written = _written(chat, TRIAL[:1])
-    return TRIAL[: 1 + (TRIAL[1][0] in written)], written
+        written = _render_calls(chat, PROBE_CALLS[:1])
+    return PROBE_CALLS[: 1 + (PROBE_CALLS[1][0] in written)], written
 
 
-def _written(chat: Chat, calls: list[Call]) -> str:
+def _render_calls(chat: Chat, calls: list[Call]) -> str:
     whole = chat.render([QUESTION, calling(calls)], add_generation_prompt=False)
     # The role's name is in the prompt. What the prompt has after that, the reply may lack.
     written = whole[shared_length(whole, chat.render([QUESTION])) :]
@@ -79,10 +87,10 @@ def _written(chat: Chat, calls: list[Call]) -> str:
     return (opening[0] if opening else "") + written
 
 
-def _reads(reader: CallReader, text: str) -> str | None:
-    """As text, in which True and 1 differ."""
+def _read_back(reader: CallReader, text: str) -> str | None:
+    """Parse a reply's calls and return their `repr`, in which True and 1 differ."""
     try:
-        calls = [call for one in reader.split(text)[1] for call in reader.parse(one, TRIAL_SCHEMAS)]
+        calls = [call for one in reader.split(text)[1] for call in reader.parse(one, PROBE_SCHEMAS)]
     except ValueError:
         return None
     return repr(calls)

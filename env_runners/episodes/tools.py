@@ -1,4 +1,4 @@
-"""Tools, around an env. The model names one and gives arguments; none of its text is run."""
+"""An env wrapper that runs the model's tool calls. No text that the model writes is executed."""
 
 import asyncio
 import inspect
@@ -14,22 +14,22 @@ import gymnasium as gym
 
 from env_runners.episodes.calls import Call, CallReader, Schemas
 from env_runners.episodes.envs import PromptEnv
-from env_runners.episodes.generators import TorchDraws
+from env_runners.episodes.generators import EpisodeRngMode
 from env_runners.episodes.infos import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
 from env_runners.episodes.observations import as_content, is_message
 from env_runners.prompts.row import Message
 from env_runners.prompts.turns import as_tool_call
 
-_starting = threading.Lock()  # or the first episodes would each make a loop
+_loop_lock = threading.Lock()  # or the first episodes would each make a loop
 
 
 @cache
 def _tool_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since an async client stays bound to the first loop that it is used on."""
+    """Start the one event loop for async tools. Async clients stay bound to their first loop."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
-        with TorchDraws():
+        with EpisodeRngMode():
             loop.run_forever()
 
     threading.Thread(target=run, name="tools", daemon=True).start()
@@ -64,10 +64,11 @@ class ToolEnv:
         invalid, errors = False, 0
         for attempt in attempts:
             try:
-                checked = [self._checked(*c) for c in self._reader.parse(attempt, self._schemas)]
+                parsed = self._reader.parse(attempt, self._schemas)
+                checked = [self._validate_call(*call) for call in parsed]
             except (ValueError, TypeError) as error:
-                invalid, told = True, f"Error: the call is malformed: {error}"
-                results.append({"role": "tool", "content": told})
+                invalid, feedback = True, f"Error: the call is malformed: {error}"
+                results.append({"role": "tool", "content": feedback})
                 continue
             for name, arguments in checked:
                 results.append(result := {"role": "tool", "name": name})
@@ -90,7 +91,7 @@ class ToolEnv:
         outcome: tuple[Any, ...] = results, None, False, False, {}
         if reply.tool_calls:
             observation, reward, *ends, info = self._env.step(reply)
-            outcome = "" if any(ends) else _answered(results, observation), reward, *ends, info
+            outcome = "" if any(ends) else _fill_results(results, observation), reward, *ends, info
         # A malformed call stays in the text, where reward functions can see it.
         message: Message = {"role": "assistant", "content": action if invalid else text.strip()}
         if calls:
@@ -98,7 +99,7 @@ class ToolEnv:
         own = {MESSAGE: message, TOOL_ERRORS: errors, INVALID: invalid or is_invalid(outcome[-1])}
         return *outcome[:-1], {**as_mapping(outcome[-1]), **own}
 
-    def _checked(self, name: str, arguments: dict[str, Any]) -> Call:
+    def _validate_call(self, name: str, arguments: dict[str, Any]) -> Call:
         if name not in self._schemas:
             raise ValueError(f"there is no tool {name}; there are {', '.join(self._schemas)}")
         if name in self._tools:
@@ -110,8 +111,8 @@ class ToolEnv:
     def _run(self, name: str, arguments: dict[str, Any]) -> str:
         result = self._tools[name](**arguments)
         if inspect.iscoroutine(result):
-            with _starting:
-                self._awaited = asyncio.run_coroutine_threadsafe(_surviving(result), _tool_loop())
+            with _loop_lock:
+                self._awaited = asyncio.run_coroutine_threadsafe(_catch_exit(result), _tool_loop())
             result = self._awaited.result()
         return result if isinstance(result, str) else json.dumps(result, default=str)
 
@@ -120,8 +121,8 @@ class ToolEnv:
         self._env.close()
 
 
-def _answered(results: list[Message], observation: Any) -> list[Message]:
-    """Fills in the results that are the env's: from its tool messages, or from what it observed."""
+def _fill_results(results: list[Message], observation: Any) -> list[Message]:
+    """Fill in the results of the env's tools, from its tool messages or its observation."""
     unanswered = [result for result in results if "content" not in result]
     given = observation if isinstance(observation, list) else [observation]
     if given and all(map(is_message, given)):
@@ -137,7 +138,7 @@ def _answered(results: list[Message], observation: Any) -> list[Message]:
     return [*(result for result in results if "content" in result), *more, *others]
 
 
-async def _surviving(call: Awaitable[Any]) -> Any:
+async def _catch_exit(call: Awaitable[Any]) -> Any:
     try:
         return await call
     except SystemExit as error:  # which would end the loop for every other episode

@@ -9,7 +9,7 @@ import numpy as np
 
 from env_runners.engines.base import Completion, Engine
 from env_runners.episodes import infos
-from env_runners.episodes.envs import TURN, EnvFailure, EnvThread, shared_seed
+from env_runners.episodes.envs import TURN, EnvFailure, EnvThread, group_seed
 from env_runners.episodes.observations import to_turn
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Context, TooLong, Turn
@@ -103,7 +103,7 @@ class EnvEpisodes:
     async def _take_turns(
         self, env: EnvThread, play: _Play, task: Task, index: int, memo: Memo
     ) -> Ending:
-        """Each turn is appended to the sampled ids, so no text is ever tokenised twice."""
+        """Alternate replies and env steps. Ids are only appended, so nothing is re-tokenised."""
         turns, limit = self._rules.max_turns, self._rules.max_prompt_length
         for number in range(1, turns + 1):
             seed, (ids, visual) = derive_seed(task.seed, index, number), play.context
@@ -137,23 +137,23 @@ class EnvEpisodes:
         return "turn_limit"
 
     def close(self) -> None:
-        """Each env is closed with its episode."""
+        """Do nothing: each env is closed with its episode."""
 
 
 def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
     own = getattr(env, "shows_prompt", False)
     options = {TURN: shown} if own else deepcopy(whole_row(task.row, shown)) or None
-    observation, info = env.reset(seed=shared_seed(task), options=options)
+    observation, info = env.reset(seed=group_seed(task), options=options)
     first = to_turn(observation)._replace(template_kwargs=shown.template_kwargs)
-    return first, infos.numbers_in(infos.as_mapping(info))
+    return first, infos.metrics_in(infos.as_mapping(info))
 
 
 def _step(env: Any, action: str) -> _Step:
-    """Runs in the env's thread, and nothing of the env's own leaves it."""
+    """Step the env in its thread, and copy the result so that no object of the env's escapes."""
     observation, given, terminated, truncated, info = env.step(action)
     if (reward := None if given is None else float(given)) and not math.isfinite(reward):
         raise ValueError(f"The reward is {reward}.")
     ending: Ending | None = "terminated" if terminated else "truncated" if truncated else None
     turn, info = Turn("") if ending else to_turn(observation), infos.as_mapping(info)
     tools = info.get(infos.MESSAGE), infos.is_invalid(info), info.get(infos.TOOL_ERRORS, 0)
-    return _Step(turn, reward, ending, *tools, infos.numbers_in(info))
+    return _Step(turn, reward, ending, *tools, infos.metrics_in(info))

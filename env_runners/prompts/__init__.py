@@ -1,1 +1,1 @@
-"""Rows, messages and images, to token ids. Imports `weights` and `rewards`."""
+"""Turns rows, messages and images into token ids. Imports `weights` and `rewards`."""

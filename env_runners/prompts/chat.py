@@ -1,4 +1,4 @@
-"""Prompts and observations to token ids, and token ids to text."""
+"""Encodes prompts and observations with the chat template, and decodes sampled ids."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,30 +11,30 @@ from env_runners.prompts.images import Photo
 from env_runners.prompts.messages import IMAGE_MARK, marked_parts, text_of
 from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message
-from env_runners.prompts.turns import MARK, Turns
+from env_runners.prompts.turns import MARK, TurnSeparators
 from env_runners.prompts.vision import Memo, Vision
 from rewards.errors import InputError
 from rewards.thoughts import left_open
 
 _ROLES = ("system", "user", "assistant", "tool")
 TAIL = 16  # tokens, enough to hold any marker that opens a thought
-USUAL_CHARACTERS = 6  # a token, which little text passes on average
+USUAL_CHARACTERS = 6  # for each token; few texts average more
 
 
 class TooLong(Exception):
-    """A context would pass the limit that was given for it."""
+    """The context would exceed its token limit."""
 
 
 class Turn(NamedTuple):
-    """What the model is shown next. A string is used as it is, without the chat template."""
+    """The next input to the model. A string is used as it is, without the chat template."""
 
     content: str | list[Message]
     photos: Sequence[Photo] = ()
-    template_kwargs: Mapping[str, Any] = {}  # its row's, which win over the run's
+    template_kwargs: Mapping[str, Any] = {}  # the row's, which override the run's
 
     @property
     def prefill(self) -> str | None:
-        """A chat's last message, if that is the assistant's."""
+        """The text of the last message, if that is the assistant's."""
         last = self.messages[-1]
         return text_of(last) if last["role"] == "assistant" else None
 
@@ -49,7 +49,7 @@ class Turn(NamedTuple):
 
 
 class Context(NamedTuple):
-    """All that the model has read and written so far."""
+    """The ids and images that the model has read and written so far."""
 
     ids: list[int]
     visual: Visual | None = None
@@ -67,16 +67,16 @@ class Chat:
     prefills: bool = False  # whether a chat's last assistant message is to be continued
 
     @cached_property
-    def turns(self) -> Turns:
-        return Turns(self.tokenizer, self.render)
+    def turns(self) -> TurnSeparators:
+        return TurnSeparators(self.tokenizer, self.render)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """A sampled image placeholder ends an episode: no model can read one with no image."""
+        """The EOS ids and image placeholders: no model can read a placeholder with no image."""
         return self.eos_ids | (self.vision.reserved_ids if self.vision else frozenset())
 
     def complete(self, turn: Turn) -> Turn:
-        """A first turn as the model will get it."""
+        """Add the system prompt and the images' places to a first turn."""
         content = turn.content
         if isinstance(content, str):
             if not turn.photos or (self.vision and self.vision.placeholder in content):
@@ -89,6 +89,7 @@ class Chat:
         return turn._replace(content=content)
 
     def begin(self, turn: Turn, memo: Memo | None = None, limit: int | None = None) -> Context:
+        """Encode an episode's first turn. Raises TooLong past `limit` tokens."""
         content, photos, own = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
             if turn.prefill is not None and not self.prefills:
@@ -98,9 +99,10 @@ class Chat:
                     "it, set continue_final_message: true."
                 )
             continues = turn.prefill is not None
-            text = self._given(own).render(content, continues=continues)
+            text = self._with_kwargs(own).render(content, continues=continues)
             if "tools" in own:
-                bare = self._given({**own, "tools": None}).render(content, continues=continues)
+                without_tools = self._with_kwargs({**own, "tools": None})
+                bare = without_tools.render(content, continues=continues)
                 self._check_tools(own["tools"], text, bare)
             return self.append(Context([]), text, photos, memo, limit)
         if not all(tool["function"]["name"] in content for tool in own.get("tools", ())):
@@ -108,25 +110,26 @@ class Chat:
                 "the prompt is a string that is used as it is, so the column 'tools' would be "
                 "left out. Give the prompt as messages."
             )
-        opened = content.startswith(self.tokenizer.decode(self._opening))
-        return self.append(Context([] if opened else self._opening), content, photos, memo, limit)
+        opened = content.startswith(self.tokenizer.decode(self._bos_ids))
+        return self.append(Context([] if opened else self._bos_ids), content, photos, memo, limit)
 
     def follow(
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
     ) -> Context:
-        """Closes the reply that `context` ends in, and adds `turn`."""
-        messages, chat = turn.messages, self._given(turn.template_kwargs)
+        """Close the reply that `context` ends in, and append `turn`."""
+        messages, chat = turn.messages, self._with_kwargs(turn.template_kwargs)
         answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
         before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
         return self.append(context, text, turn.photos, memo, limit)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens mark thoughts and calls, so only those that say nothing are left out."""
-        return str(self.tokenizer.decode([token for token in ids if token not in self._silent]))
+        """Decode without BOS, EOS and padding. Other special tokens mark thoughts and calls."""
+        kept = [token for token in ids if token not in self._skipped_ids]
+        return str(self.tokenizer.decode(kept))
 
     def reply(self, prompt: list[int], ids: list[int], prefill: str = "") -> str:
-        """The text of the sampled `ids`, with what the prompt had begun of it.
+        """Decode the sampled `ids`, and prepend the part of the reply that was in the prompt.
 
         That is a prefill, or the opener of a thought that never closes, which would otherwise pass
         for an answer.
@@ -139,8 +142,8 @@ class Chat:
         text = self.decode(ids)
         return left_open(self.decode(prompt[-TAIL:]), text) + text
 
-    def _given(self, own: Mapping[str, Any]) -> "Chat":
-        """This chat, with a row's own keywords for the template."""
+    def _with_kwargs(self, own: Mapping[str, Any]) -> "Chat":
+        """Return this chat with a row's own template keywords added."""
         return replace(self, template_kwargs={**self.template_kwargs, **own}) if own else self
 
     def _check_tools(self, tools: list[dict[str, Any]], text: str, bare: str) -> None:
@@ -161,7 +164,7 @@ class Chat:
             )
 
     @cached_property
-    def _silent(self) -> frozenset[int]:
+    def _skipped_ids(self) -> frozenset[int]:
         own = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "pad", "unk"))
         return self.stop_ids | {token for token in own if token is not None}
 
@@ -170,7 +173,7 @@ class Chat:
 
     @cached_property
     def _image_text(self) -> str:
-        """What the template writes for an image, which may be more than its placeholder."""
+        """The text that the template writes for an image: its placeholder, or more."""
         parts = marked_parts(f"{MARK}{IMAGE_MARK}{MARK}")
         text = self.render([{"role": "user", "content": parts}]).split(MARK)[1]
         placeholder = self.vision.placeholder if self.vision else ""
@@ -184,7 +187,8 @@ class Chat:
         memo: Memo | None,
         limit: int | None,
     ) -> Context:
-        if limit is not None and self._starts_too_long(text, limit - len(context.ids)):
+        """Tokenise a text and its images onto `context`. Raises TooLong past `limit` tokens."""
+        if limit is not None and self._prefix_too_long(text, limit - len(context.ids)):
             raise TooLong
         if self.vision is None and photos:
             raise InputError("there is an image, but model_id isn't a vision-language model.")
@@ -204,19 +208,19 @@ class Chat:
             raise TooLong
         return longer
 
-    def _starts_too_long(self, text: str, room: int) -> bool:
-        """Tokenising megabytes takes seconds, so ever longer starts of a long text go first."""
-        most = max(0, room) + TAIL  # A word that is cut may take more tokens than when whole.
-        reach = USUAL_CHARACTERS * most
-        while reach < len(text):
-            if len(self._ids(text[:reach])) > most:
+    def _prefix_too_long(self, text: str, budget: int) -> bool:
+        """Whether a prefix of the text is over budget. Tokenising megabytes would take seconds."""
+        most = max(0, budget) + TAIL  # A word that is cut may take more tokens than when whole.
+        size = USUAL_CHARACTERS * most
+        while size < len(text):
+            if len(self._ids(text[:size])) > most:
                 return True
-            reach *= 2
+            size *= 2
         return False
 
     @cached_property
-    def _opening(self) -> list[int]:
-        """What the tokenizer puts before a text. An EOS that it puts after has no place here."""
+    def _bos_ids(self) -> list[int]:
+        """The ids that the tokenizer puts before a text, without any EOS that it puts after."""
         marked = self.tokenizer("a")["input_ids"]
         return list(marked[: marked.index(self._ids("a")[0])])
 
@@ -235,7 +239,7 @@ class Chat:
         refusals: Any = (TemplateError, TypeError, *[ValueError] * continues)
         try:
             text = self._template(
-                list(map(self._shaped, messages)), add_generation_prompt, continues
+                list(map(self._adapt_content, messages)), add_generation_prompt, continues
             )
         except refusals as error:
             raise InputError(f"the chat template refused the messages: {error}") from None
@@ -255,8 +259,8 @@ class Chat:
             options |= {"add_generation_prompt": False, "continue_final_message": True}
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
-    def _shaped(self, message: Message) -> Message:
-        """Some templates read only lists of parts, and others would print such a list."""
+    def _adapt_content(self, message: Message) -> Message:
+        """Convert a message's content to what the template reads: a string or a list of parts."""
         content = message.get("content", "")
         if self._takes_parts and isinstance(content, str):
             return message | {"content": [{"type": "text", "text": content}]}

@@ -1,4 +1,4 @@
-"""Images as rows and envs give them, and as a person would see them."""
+"""Reads and decodes the images of rows and envs to upright, opaque RGB."""
 
 import hashlib
 import io
@@ -21,7 +21,7 @@ THUMBNAIL_SIZE = (320, 320)
 @dataclass(frozen=True)
 class Photo:
     image: Image.Image  # upright, opaque and RGB
-    key: int  # 62 bits, from the pixels
+    key: int  # a 62-bit hash of the pixels
 
     def thumbnail(self) -> bytes:
         small, data = self.image.copy(), io.BytesIO()
@@ -31,7 +31,7 @@ class Photo:
 
 
 def read_image(source: Any) -> Any:
-    """A path becomes bytes, on the driver: runners may be on machines without the file."""
+    """Read a path or data URL into bytes, on the driver, since runners may lack the file."""
     if not isinstance(source, str):
         return source
     try:
@@ -53,7 +53,7 @@ def open_photo(source: bytes | np.ndarray | Image.Image) -> Photo:
             image = Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source
         if image.width * image.height > MAX_PIXELS:  # known from the header, before any decoding
             raise Image.DecompressionBombError
-        image = _as_seen(ImageOps.exif_transpose(image))
+        image = _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise InputError(f"an image has over {MAX_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, SyntaxError, ValueError, ImageCms.PyCMSError) as error:
@@ -63,8 +63,8 @@ def open_photo(source: bytes | np.ndarray | Image.Image) -> Photo:
     return Photo(image, int.from_bytes(digest[:8]) >> 2)
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
-    """A plain conversion shows what lies under transparent pixels, and clips 16-bit grey."""
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Convert to RGB. `convert` alone shows what is under transparency, and clips 16-bit grey."""
     if image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -1,4 +1,4 @@
-"""Check a prompt, put it in the form that chat templates expect, and take its images out."""
+"""Validates a prompt, converts it to what chat templates expect, and extracts its images."""
 
 import os
 import re
@@ -22,7 +22,7 @@ show = _short.repr
 def clean_prompt(
     prompt: Any, null_padded: bool, loose: list[Any]
 ) -> tuple[str | list[Message], list[Any]]:
-    """The prompt and its images, in order. `loose` are those that came beside the prompt.
+    """Return the prompt and its images, in order. `loose` are the images from other columns.
 
     A message's content is a string, or, if it has images, a list of parts with bare image parts.
     """
@@ -43,7 +43,7 @@ def clean_prompt(
 
 
 def image_sources(value: Any) -> list[Any]:
-    """Paths, bytes and image objects. Text rows of a mixed dataset hold nulls and blanks there."""
+    """List the paths, bytes and image objects in a value, skipping nulls and blanks."""
     if isinstance(value, (list, tuple)):
         return [source for item in value for source in image_sources(item)]
     if isinstance(value, dict):
@@ -70,11 +70,12 @@ def text_of(message: Message) -> str:
 
 
 def encodable(text: str) -> str:
-    """With `?` for each half of a surrogate pair, which no tokenizer takes."""
+    """Replace each half of a surrogate pair, which no tokenizer takes, with `?`."""
     return text.encode(errors="replace").decode()
 
 
 def marked_parts(text: str) -> list[dict[str, str]]:
+    """Split a text at its `<image>` marks into text and image parts."""
     pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
     return [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
 
@@ -135,7 +136,7 @@ def _clean_message(message: Any, null_padded: bool, slots: list[Any]) -> Message
 
 
 def _clean_role(role: str) -> str:
-    """Many templates silently skip a message from "User", yet some have roles of their own."""
+    """Lower-case a standard role, since many templates skip "User". Keep a custom role."""
     role = role.strip()
     if not re.fullmatch(r"[\w-]+", role, re.ASCII):
         raise InputError(f"{show(role)} is not a role. Use one such as {', '.join(_ROLES)}.")
@@ -160,7 +161,7 @@ def _clean_part(part: Any, slots: list[Any]) -> dict[str, str]:
 
 
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
-    """A copy without the keys whose value is null, except those in `keep`."""
+    """Copy nested data without the keys whose value is null, except those in `keep`."""
     if isinstance(value, dict):
         kept = (key for key, item in value.items() if item is not None or key in keep)
         return {key: without_nulls(value[key], keep) for key in kept}

@@ -1,4 +1,4 @@
-"""Images as a model takes them. The learner's core uses this too, so it needs only torch."""
+"""Processed images as model inputs. It imports only torch and NumPy, for `learner.core`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ POSITIONS = "position_ids"
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """One image, processed."""
+    """The processor's output for one image."""
 
-    key: int  # from its pixels
+    key: int  # a hash of its pixels
     inputs: dict[str, Any]  # all that the processor returns for it, by name
     tokens: int  # how many image tokens stand for it
     thumbnail: bytes = b""
@@ -26,7 +26,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Visual:
-    """What goes with the first `length` ids of a sequence. All later ones are text."""
+    """The images and per-token inputs of a sequence's first `length` ids. The rest is text."""
 
     length: int
     pictures: tuple[Picture, ...]
@@ -35,6 +35,7 @@ class Visual:
     compact: list[int]  # those ids, with one placeholder for each image
 
     def columns_for(self, length: int) -> dict[str, np.ndarray]:
+        """Cut or extend the per-token inputs to `length` tokens."""
         columns = {}
         for name, values in self.columns.items():
             extra = max(0, length - self.length)
@@ -47,7 +48,7 @@ class Visual:
 def model_inputs(
     visuals: Sequence[Visual | None], paths: Sequence[np.ndarray], shape: tuple[int, ...]
 ) -> dict[str, Any]:
-    """A model's keyword arguments, for sequences that lie at `paths` in flattened ids of `shape`.
+    """Build a model's image arguments, for sequences at `paths` in flattened ids of `shape`.
 
     An image that several sequences have in the same place is given once.
     """
@@ -67,7 +68,7 @@ def model_inputs(
 
 
 def merge_inputs(pictures: Sequence[Picture]) -> dict[str, Any]:
-    """Batches images the way that processors do: along the first axis, padded with zeros."""
+    """Batch images as processors do: along the first axis, padded with zeros."""
     names = dict.fromkeys(name for picture in pictures for name in picture.inputs)
     return {name: _merge([p.inputs[name] for p in pictures if name in p.inputs]) for name in names}
 

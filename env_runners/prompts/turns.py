@@ -1,4 +1,4 @@
-"""How a chat template ends a reply and goes on after it, found by rendering stand-ins."""
+"""Finds the text that a chat template puts between turns, by rendering dummy messages."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def as_tool_call(name: str, arguments: Any) -> dict[str, Any]:
 
 
 def calling(calls: list[tuple[str, dict[str, Any]]]) -> Message:
-    """Some templates need an id for each call, and Mistral's one of nine characters."""
+    """Build an assistant message with calls. Mistral's template needs IDs of nine characters."""
     written = [{"id": f"call{n:05}"} | as_tool_call(*call) for n, call in enumerate(calls)]
     return {"role": "assistant", "content": "", "tool_calls": written}
 
@@ -30,15 +30,16 @@ def shared_length(first: str, second: str) -> int:
     return len(commonprefix([first, second]))  # noqa: RUF071 (These aren't paths.)
 
 
-class Turns:
+class TurnSeparators:
     def __init__(self, tokenizer: Any, render: Callable[..., str]) -> None:
         self._tokenizer, self._render = tokenizer, render
 
-    def _after_mark(self, messages: list[Message], goes_on: bool) -> str:
-        return encodable(self._render([QUESTION, *messages], goes_on).partition(MARK)[2])
+    def _after_mark(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        text = self._render([QUESTION, *messages], add_generation_prompt)
+        return encodable(text.partition(MARK)[2])
 
     def _added(self, text: str) -> list[int]:
-        """The ids in a text that aren't ordinary pieces of words."""
+        """List the added tokens in a text, which are those that aren't ordinary word pieces."""
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         added = self._added_tokens
         return [token for token in ids if token in added and added[token].strip()]
@@ -49,14 +50,14 @@ class Turns:
 
     @cached_property
     def _closing(self) -> str:
-        """What follows the last reply of a chat."""
-        return self._after_mark([REPLY], goes_on=False)
+        """The text that follows the last reply of a chat."""
+        return self._after_mark([REPLY], add_generation_prompt=False)
 
     def closers(self, known: frozenset[int]) -> list[int]:
-        """The tokens that end a reply, plain or with a call, where `known` ones don't already."""
+        """List the tokens that end a reply, with or without a call, if no `known` one does."""
         found = []
         try:
-            if known.isdisjoint(self._added(self._after_mark([REPLY, QUESTION], goes_on=True))):
+            if known.isdisjoint(self._added(self._after_mark([REPLY, QUESTION]))):
                 found += self._added(self._closing)[:1]
             one, two = (
                 self._added(self._after_mark([calling([("tool", {"a": MARK})] * count)], False))
@@ -70,7 +71,7 @@ class Turns:
         return found
 
     def unknown_closer(self) -> str | None:
-        """A marker that ends the template's replies, if it is no token and so can't end one."""
+        """Return the marker that ends the template's replies, if it isn't a single token."""
         try:
             marker = re.match(r"\s*(<[^<>\s]+>)", self._closing)
         except InputError:
@@ -78,11 +79,11 @@ class Turns:
         return marker[1] if marker and not self._added(marker[1]) else None
 
     def before(self, messages: list[Message], last: int, closers: frozenset[int]) -> str:
-        """The text from a reply that ends in the token `last`, over `messages`, to the next reply.
+        """Render the text between a reply that ends in `last` and the next, with `messages`.
 
         The real history isn't rendered, since templates rewrite it: some drop earlier reasoning.
         """
-        text = self._after_mark([REPLY, *messages], goes_on=True)
+        text = self._after_mark([REPLY, *messages])
         if last not in closers:
             return text
         own, shared = self._tokenizer.decode([last]), text[: shared_length(text, self._closing)]
@@ -94,10 +95,13 @@ class Turns:
         return text.partition(first[0])[2] if is_closer else text
 
     def before_results(self, results: list[Message], last: int, closers: frozenset[int]) -> str:
-        """Likewise for tools' results, which some templates show only after a call."""
+        """Render the text between a call and the next reply, with the tools' `results`.
+
+        Some templates show results only after a call, so the dummy reply has one.
+        """
         named = {"name": "unknown", "tool_call_id": calling([("", {})])["tool_calls"][0]["id"]}
         results = [named | result for result in results]
-        text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results], True)
+        text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results])
         marks = (self._added_tokens.get(token, "") for token in closers)
         own = min((m for m in marks if m.strip() and m in text[:NEAR]), key=text.find, default=None)
         if own is None:

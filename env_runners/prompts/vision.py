@@ -1,4 +1,4 @@
-"""Text with placeholders, and images, to token ids: by the model's own processor."""
+"""Encodes text with images, through the model's own processor."""
 
 import inspect
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Vision:
 
     @cached_property
     def reserved_ids(self) -> frozenset[int]:
-        """Ids that a model takes to mean that an image, or the like, goes here."""
+        """The ids of the model's image, video and audio placeholders."""
         ids = [
             getattr(self._config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")
         ]
@@ -44,7 +44,7 @@ class Vision:
     def append(
         self, ids: list[int], visual: Visual | None, text: str, photos: Sequence[Photo], memo: Memo
     ) -> tuple[list[int], Visual]:
-        """`ids`, followed by `text` with each placeholder expanded for its image."""
+        """Append `text` to `ids`, with each placeholder expanded for its image."""
         new, columns, inputs = self._process(text, photos, memo)
         if len(photos) == 1:
             pictures = [self._picture(photos[0], new, inputs, memo)]
@@ -74,7 +74,7 @@ class Vision:
     def _process(
         self, text: str, photos: Sequence[Photo], memo: Memo
     ) -> tuple[list[int], dict[str, np.ndarray], dict[str, Any]]:
-        """Ids, the outputs that have a value for each token, and the rest."""
+        """Run the processor. Return the ids, the per-token outputs and the other outputs."""
         key = text, *(photo.key for photo in photos)
         if key not in memo:
             images = [[photo.image for photo in photos]]
@@ -99,7 +99,7 @@ class Vision:
     def _positions(
         self, ids: list[int], columns: dict[str, np.ndarray], pictures: Sequence[Picture]
     ) -> dict[str, np.ndarray]:
-        """For rotary positions with several axes. They follow the path, not the pack."""
+        """Compute multi-axis rotary positions (M-RoPE) for one sequence, before any packing."""
         rope_index = _rope_index(self.model.model_id, **self.model.loading)
         if rope_index is None:
             return {}

@@ -1,1 +1,1 @@
-"""The built-in reward functions. They import `rewards.errors` and `rewards.workers`."""
+"""The built-in reward functions. They may import the rest of `rewards`."""

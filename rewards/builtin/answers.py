@@ -1,4 +1,4 @@
-"""Finding the answer that a text marks or states. It is found whole, or not at all."""
+"""Extracts the final answer from a reply, either whole or not at all."""
 
 import re
 from itertools import pairwise
@@ -58,7 +58,7 @@ _CHOICES = re.compile(r"\(?[A-J]{1,10}\)?(?:(?:[ ,/&]|and|or)+\(?[A-J]\)?)*(?!\w
 
 
 def marked(text: str, accept_words: bool = True) -> str | None:
-    r"""The content of the last \boxed{}, <answer></answer> or #### line."""
+    r"""Return the content of the last \boxed{}, <answer></answer> or #### line."""
     found: list[tuple[int, str]] = []
     if (end := text.rfind("</answer>")) >= 0 and (start := text.rfind("<answer>", 0, end)) >= 0:
         found.append((start, text[start + len("<answer>") : end]))
@@ -67,16 +67,16 @@ def marked(text: str, accept_words: bool = True) -> str | None:
         if accept_words or not has_words(line):
             found.append((match.start(), line))
         elif _opens_with_value(line := line.lstrip("*: ")):
-            found.append((match.start(), _values(_lists(line)[0]) or ""))
+            found.append((match.start(), _values(_formula_groups(line)[0]) or ""))
     return max(found)[1].strip() if (found := found + _last_boxes(text)) else None
 
 
 def _last_boxes(text: str) -> list[tuple[int, str]]:
-    r"""Where they start and what they hold: `\boxed{1} or \boxed{2}` is one answer."""
+    r"""Return the start and content of the last box. `\boxed{1} or \boxed{2}` is one answer."""
     contents: list[str] = []
     start = 0
     for number, box in enumerate(reversed(list(_BOX.finditer(text))[-MAX_BOXES:])):
-        content = braced(text, box.end())
+        content = bracketed(text, box.end())
         if content is None and number == 0:  # The last one may be cut off.
             continue
         if content is None or (
@@ -87,16 +87,16 @@ def _last_boxes(text: str) -> list[tuple[int, str]]:
     return [(start, ", ".join(dict.fromkeys(contents)))] if contents else []
 
 
-def stated(text: str, cut: bool = False, equations: bool = False) -> str | None:
-    """What follows the last "answer is" or "answer:", or else the last values, with commas.
+def stated_answer(text: str, cut: bool = False, equations: bool = False) -> str | None:
+    """Return what follows the last "answer is" or "answer:", or else the last values.
 
     The last values of a text that was `cut` off count only if they are its whole first line.
     With `equations`, a value keeps what stands before its "=".
     """
     for announcement in reversed(list(ANNOUNCEMENT.finditer(text))):
         if _opens_with_value(rest := text[announcement.end() :]):
-            return _values(_lists(rest)[0], equations)
-    last = next(reversed(_lists(text)), None)
+            return _values(_formula_groups(rest)[0], equations)
+    last = next(reversed(_formula_groups(text)), None)
     if last is None or NOT_THE_ANSWER.search(text[: last[0].start() + 1][-20:].rstrip(digits)):
         return None
     values = _values(last, equations)
@@ -107,8 +107,8 @@ def _opens_with_value(text: str) -> bool:
     return bool((formula := _FORMULA.match(text)) and _HAS_VALUE.search(formula[0]))
 
 
-def _lists(text: str) -> list[list[re.Match[str]]]:
-    """The formulas, with those together that "and" or "or" joins."""
+def _formula_groups(text: str) -> list[list[re.Match[str]]]:
+    """Find the formulas, and group those that "and" or "or" joins."""
     lists: list[list[re.Match[str]]] = []
     for formula in (one for one in _FORMULA.finditer(text) if _HAS_VALUE.search(one[0])):
         if lists and _JOINING.fullmatch(text, lists[-1][-1].end(), formula.start()):
@@ -119,7 +119,7 @@ def _lists(text: str) -> list[list[re.Match[str]]]:
 
 
 def _values(formulas: list[re.Match[str]], equations: bool = False) -> str | None:
-    """Without their working. A sum that is left undone, such as a question's, is no answer."""
+    """Join the formulas' results with commas. An unfinished sum, as in a question, gives None."""
     values = []
     for item in (item for formula in formulas for item in _items(formula[0])):
         is_latex = re.search(_DELIMITED, item, re.DOTALL) and not re.search(r"\$ *=", item)
@@ -131,12 +131,12 @@ def _values(formulas: list[re.Match[str]], equations: bool = False) -> str | Non
 
 
 def _result(equation: str) -> str:
-    """Its last side, unless that only names the value, as in "20 = x"."""
+    """Return an equation's last side, unless that only names the value, as in "20 = x"."""
     return re.sub(r"= *[a-zA-Z] *$", "", equation).rpartition("=")[2].strip()
 
 
 def _items(formula: str) -> list[str]:
-    """Split at commas outside brackets, and without the punctuation of the prose around it."""
+    """Split a formula at commas outside brackets, and strip the punctuation of the prose."""
     opened: list[int] = []
     cuts = [-1]
     for mark in re.finditer(rf"{_DELIMITED}|\\,|[][(){{}}]|,(?!\d{{3}}(?!\d))", formula, re.DOTALL):
@@ -153,8 +153,11 @@ def _items(formula: str) -> list[str]:
     return [item for item in trimmed if _HAS_VALUE.search(item)]
 
 
-def choices(text: str, is_marked: bool) -> frozenset[str] | None:
-    """The letters that a reply picks. Unless it is marked or announced, it must begin with them."""
+def picked_choices(text: str, is_marked: bool) -> frozenset[str] | None:
+    """Return the multiple-choice letters that a reply picks.
+
+    Unless they are marked or announced, the reply must begin with them.
+    """
     text = re.sub(r"\\(?:text\w*|math\w+)|\\[()]|\\(?= )|[{}*$]", "", text).strip()
     *before, text = re.split(r"(?i:answers?|options?|choices?)(?: is| are|:)[\s:]*", text)
     text = re.sub(r"^(?i:option |choice )", "", text.upper() if len(text) == 1 else text)
@@ -170,15 +173,15 @@ def choices(text: str, is_marked: bool) -> frozenset[str] | None:
 
 
 def has_words(text: str) -> bool:
-    """Is there prose, apart from LaTeX commands, their text arguments and functions' names?"""
+    """Whether there is prose, apart from LaTeX commands, their text and functions' names."""
     text = re.sub(
         rf"{_TEXT}|\\[a-zA-Z]+|(?<![a-zA-Z])(?:{FUNCTIONS}|{PRODUCT})(?![a-zA-Z])", " ", text
     )
     return re.search(r"[^\W\d_]{3}|\bor\b", text) is not None
 
 
-def braced(text: str, start: int, pair: str = "{}") -> str | None:
-    """From `start` to the bracket that closes the one before it."""
+def bracketed(text: str, start: int, pair: str = "{}") -> str | None:
+    """Return the text from `start` to the bracket that closes the one before `start`."""
     depth = 1
     for bracket in re.compile(rf"(?<!\\)[{pair}]").finditer(text, start):
         depth += 1 if bracket[0] == pair[0] else -1

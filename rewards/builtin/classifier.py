@@ -16,7 +16,7 @@ def reward_model(
     trust_remote_code: bool = False,
     **kwargs: Any,
 ) -> list[float]:
-    """The classifier's output for each conversation."""
+    """Score each conversation with the classifier."""
     import torch
 
     tokenizer, model = _load(model_id, revision, device, trust_remote_code)

@@ -11,7 +11,7 @@ _KEYS = {"target", "answer", "text", "value", "aliases", "ground_truth", "golden
 
 
 def accepted(gold: Any) -> list[str]:
-    """Gold is one answer, a list of them, or a mapping that holds them. It may have none."""
+    """List the answers in a gold value: one answer, a list, or a mapping that holds them."""
     if hasattr(gold, "tolist"):
         gold = gold.tolist()
     if isinstance(gold, Mapping):

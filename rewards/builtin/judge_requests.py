@@ -1,4 +1,4 @@
-"""One question to a judge's server, which may be busy, away, or not what it should be."""
+"""Sends one request to a judge's server, waits out an outage, and parses the response."""
 
 import json
 import time
@@ -17,7 +17,7 @@ LONGEST_PAUSE_S = 30
 class Verdict(NamedTuple):
     text: str
     thought: str = ""  # if the server has taken it out of the text
-    fault: str = ""  # why the text can't be trusted for a score
+    error: str = ""  # why the text can't be trusted for a score
 
 
 def connect(base_url: str, api_key: str) -> openai.AsyncOpenAI:
@@ -46,7 +46,7 @@ async def ask(client: openai.AsyncOpenAI, request: dict[str, Any], max_wait_s: f
             if error.code == "insufficient_quota":
                 raise deadline.GaveUp(f"{judge} has no credit left: {reason:.300}") from None
             if not isinstance(error, openai.APIStatusError) or error.status_code not in BUSY:
-                return Verdict("", fault=f"The request to the judge failed: {reason:.500}")
+                return Verdict("", error=f"The request to the judge failed: {reason:.500}")
             pause = max(_retry_after(error.response.headers), min(2**attempt / 2, LONGEST_PAUSE_S))
             if time.monotonic() + pause - start > max_wait_s:
                 raise deadline.GaveUp(
@@ -54,26 +54,26 @@ async def ask(client: openai.AsyncOpenAI, request: dict[str, Any], max_wait_s: f
                 ) from None
             notice = f"{judge} answers {error.status_code}, so scoring waits for it."
             await deadline.wait(pause, notice)
-    verdict = _verdict(response.text)
-    return verdict._replace(fault=verdict.fault.replace(client.api_key, "<key>"))
+    verdict = _parse_verdict(response.text)
+    return verdict._replace(error=verdict.error.replace(client.api_key, "<key>"))
 
 
 def _retry_after(headers: Any) -> float:
-    """It may be seconds or a date."""
+    """Parse the Retry-After header, which holds seconds or a date, into seconds."""
     value = headers.get("retry-after", "0").strip()
     if value.replace(".", "", 1).isdecimal():
         return float(value)
     return mktime_tz(date) - time.time() if (date := parsedate_tz(value)) else 0
 
 
-def _verdict(body: str) -> Verdict:
+def _parse_verdict(body: str) -> Verdict:
     try:
         choice = json.loads(body)["choices"][0]
         message = choice["message"]
         text = str(message.get("content") or "")
     except (ValueError, LookupError, TypeError, AttributeError):
         kind = "a web page" if body.lstrip().startswith("<") else "no completion"
-        return Verdict("", fault=f"The judge's server answered with {kind}: {body!r:.300}")
+        return Verdict("", error=f"The judge's server answered with {kind}: {body!r:.300}")
     thought = str(message.get("reasoning_content") or message.get("reasoning") or "")
     if message.get("refusal") or choice.get("finish_reason") == "content_filter":
         refusal = message.get("refusal") or "its content filter stopped it"

@@ -41,7 +41,7 @@ async def judge(
     extra_body: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> list[float]:
-    """The judge's mark out of 10, scaled to between 0 and 1."""
+    """Score each completion with the judge's mark out of 10, divided by 10."""
     slots = asyncio.Semaphore(max_concurrency)
     options: dict[str, Any] = {
         "model": model,
@@ -66,17 +66,17 @@ async def judge(
             return await ask(client, given | {"messages": messages}, max_wait_s)
 
     rows = zip(prompts, completions, answer or [None] * len(prompts), strict=True)
-    async with connect(base_url, _key(api_key_env)) as client:
+    async with connect(base_url, _api_key(api_key_env)) as client:
         verdicts = await wait_for_all([grade(*row) for row in rows])
     if log_extra := kwargs.get("log_extra"):
-        texts = ([verdict.thought, verdict.text, verdict.fault] for verdict in verdicts)
+        texts = ([verdict.thought, verdict.text, verdict.error] for verdict in verdicts)
         log_extra("judge_reasoning", ["\n\n".join(filter(None, own)) for own in texts])
-    return [_mark(verdict) / 10 for verdict in verdicts]
+    return [_parse_score(verdict) / 10 for verdict in verdicts]
 
 
-def _mark(verdict: Verdict) -> float:
-    if verdict.fault:
-        raise RuntimeError(verdict.fault)
+def _parse_score(verdict: Verdict) -> float:
+    if verdict.error:
+        raise RuntimeError(verdict.error)
     # The last one, because the judge may first quote a score that the response gave itself.
     pattern = r"(?:score\W{0,2}:[\s*]*|\A\s*(?=[\d.]+\s*\Z))(-?\d+(?:\.\d+)?)"
     marks = re.findall(pattern, after_thinking(verdict.text), re.I)
@@ -86,7 +86,7 @@ def _mark(verdict: Verdict) -> float:
     return float(marks[-1])
 
 
-def _key(api_key_env: str | None, **other_options: Any) -> str:
+def _api_key(api_key_env: str | None, **other_options: Any) -> str:
     if api_key_env is None:
         return "no-key"  # the client insists on one
     if not (key := os.environ.get(api_key_env, "").strip()):
@@ -98,4 +98,4 @@ def _key(api_key_env: str | None, **other_options: Any) -> str:
     return key
 
 
-judge._cohort_warm_up = _key  # type: ignore[attr-defined]
+judge._cohort_warm_up = _api_key  # type: ignore[attr-defined]

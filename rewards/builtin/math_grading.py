@@ -1,4 +1,4 @@
-"""The `math_answer` reward: we find the answer, and Math-Verify compares it with the gold."""
+"""The `math_answer` reward: extracts the answer, and compares it with the gold by Math-Verify."""
 
 import functools
 import logging
@@ -10,15 +10,10 @@ from typing import Any
 import math_verify
 import sympy
 
-from rewards.builtin.answers import braced, choices, has_words, marked, stated
+from rewards.builtin.answers import bracketed, has_words, marked, picked_choices, stated_answer
 from rewards.builtin.gold import accepted
-from rewards.builtin.qualifiers import (
-    in_symbols,
-    units_differ,
-    with_literals_numbered,
-    without_unit,
-)
-from rewards.builtin.word_answers import phrase, says
+from rewards.builtin.qualifiers import replace_literals, to_symbols, units_differ, without_unit
+from rewards.builtin.word_answers import gold_phrase, matches_phrase
 from rewards.thoughts import after_thinking
 from rewards.workers.probe import text_of
 from rewards.workers.truncation import cut_off
@@ -71,24 +66,27 @@ def math_answer(completions: list[Any], answer: list[Any], **kwargs: Any) -> lis
 
 
 def _grade(reply: str, gold: str, cut: bool) -> bool | None:
-    gold, is_phrase = _final(gold)
+    gold, is_phrase = _gold_answer(gold)
     if _are_choices(gold):
         content = marked(reply, accept_words=False)
         content = marked(reply) if content is None else content
-        return choices(content or reply, content is not None) == choices(gold, is_marked=True)
-    return says(reply, gold) if is_phrase else _grade_formula(in_symbols(reply), gold, cut)
+        picked = picked_choices(content or reply, is_marked=content is not None)
+        return picked == picked_choices(gold, is_marked=True)
+    if is_phrase:
+        return matches_phrase(reply, gold)
+    return _grade_formula(to_symbols(reply), gold, cut)
 
 
 @functools.lru_cache(maxsize=64)  # A group has one gold.
-def _final(gold: str) -> tuple[str, bool]:
-    """The answer in a gold, which may be a worked solution, and whether it is only words."""
-    if words := phrase(marked(gold) or gold):
+def _gold_answer(gold: str) -> tuple[str, bool]:
+    """Extract the answer from a gold, which may be a worked solution, and tell if it is words."""
+    if words := gold_phrase(marked(gold) or gold):
         return words, True
-    return marked(gold := in_symbols(gold), accept_words=False) or gold, False
+    return marked(gold := to_symbols(gold), accept_words=False) or gold, False
 
 
 def _are_choices(gold: str) -> bool:
-    """Such as `C`, `ABD` or `D, A`, but not the word `BAD`."""
+    """Whether the gold is multiple-choice letters: `C`, `ABD` or `D, A`, but not `BAD`."""
     runs = re.findall("[A-J]{3,}", gold)
     return bool(_LETTERS.fullmatch(gold.strip())) and all(list(r) == sorted(set(r)) for r in runs)
 
@@ -98,21 +96,23 @@ def _grade_formula(reply: str, gold: str, cut: bool) -> bool | None:
     equations = _is_equation(right)
 
     def given_answer(equations: bool) -> str:
-        found = stated(reply, cut, equations) if content is None else _value(content, equations)
-        return found or ""
+        if content is None:
+            return stated_answer(reply, cut, equations) or ""
+        return _value(content, equations) or ""
 
     # Gold `x = 4` accepts 4, but neither `2x = 4` nor `x + y = 4`.
     given = given_answer(equations or ("=" in right and _is_equation(given_answer(True))))
     # 12.5% is both 12.5 and 0.125, but only beside a number without the sign.
-    as_shares = bool(_PERCENT.search(right)) != bool(_PERCENT.search(given))
-    if (numbered := with_literals_numbered(right, given)) is None:
+    try_fraction = bool(_PERCENT.search(right)) != bool(_PERCENT.search(given))
+    if (numbered := replace_literals(right, given)) is None:
         return False
     right, given = numbered
-    if not (golds := _readings(right, as_shares)):
+    if not (golds := _parse_variants(right, try_fraction)):
         return None
     if (equations and "=" not in given) or units_differ(gold, content or reply):
         return False
-    return any(_equal(one, other) for other in _readings(given, as_shares) for one in golds)
+    givens = _parse_variants(given, try_fraction)
+    return any(_equal(one, other) for other in givens for one in golds)
 
 
 def _is_equation(text: str) -> bool:
@@ -124,11 +124,11 @@ def _is_equation(text: str) -> bool:
 
 
 def _value(text: str, equations: bool = False) -> str | None:
-    return stated(text, equations=equations) if has_words(text) else text
+    return stated_answer(text, equations=equations) if has_words(text) else text
 
 
-def _readings(text: str, as_shares: bool) -> list[Any]:
-    forms = {_PERCENT.sub(sign, text) for sign in ("", "/100")[: 1 + as_shares]}
+def _parse_variants(text: str, try_fraction: bool) -> list[Any]:
+    forms = {_PERCENT.sub(sign, text) for sign in ("", "/100")[: 1 + try_fraction]}
     return [value for form in forms for value in _parse(form)]
 
 
@@ -151,7 +151,7 @@ def _has_two_unknowns(value: Any) -> bool:
 
 
 def _numbers(value: Any) -> list[Any]:
-    """A number itself, or those in a tuple, a set, an interval or an equation."""
+    """List the finite numbers in a value, which may be a tuple, set, interval or equation."""
     if isinstance(value, sympy.Expr):
         number = value.evalf() if value.is_number else None
         return [number] if number is not None and number.is_finite else []
@@ -162,7 +162,7 @@ def _parse(text: str) -> list[Any]:
     for pattern, replacement in _SPELLINGS:
         text = re.sub(pattern, replacement, text)
     for call in reversed(list(re.finditer(r"(\\sqrt|\^)\(", text := without_unit(text.strip())))):
-        if (inside := braced(text, call.end(), "()")) is not None:
+        if (inside := bracketed(text, call.end(), "()")) is not None:
             text = f"{text[: call.end() - 1]}{{{inside}}}{text[call.end() + len(inside) + 1 :]}"
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d{1,1000})(\.\d+)?", text):
         number = text.replace(",", "")  # LaTeX would read 1,234 as a set

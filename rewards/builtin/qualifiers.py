@@ -1,4 +1,4 @@
-"""Reads what stands beside a number and changes it, which Math-Verify would drop."""
+"""Handles the words, units and bases beside a number, which Math-Verify would drop."""
 
 import re
 import unicodedata
@@ -95,8 +95,8 @@ _UNIT_OF = {name: names for names in _UNITS for name in names.split()}
 _WITH_WORD = re.compile(rf"{_THEN}([a-z](?:\.?[a-z]){{0,11}})", re.IGNORECASE)
 
 
-def in_symbols(text: str) -> str:
-    """Writes "5 million", "negative 5" and "52 in base 8" as a formula has them."""
+def to_symbols(text: str) -> str:
+    """Rewrite "5 million", "negative 5" and "52 in base 8" as formulas."""
     for pattern, script in () if text.isascii() else _SCRIPTS:
         text = re.sub(pattern, script, text)
     lower = text.lower()
@@ -106,10 +106,10 @@ def in_symbols(text: str) -> str:
     return text
 
 
-def with_literals_numbered(*values: str) -> list[str] | None:
-    """Puts an integer for each time and each number in a base, which equal only themselves.
+def replace_literals(*values: str) -> list[str] | None:
+    """Replace each time of day, ratio and number in a base with an integer ID.
 
-    None if the values don't all have the same ones.
+    Such literals equal only themselves, so the result is None unless all values have the same ones.
     """
 
     def name(match: re.Match[str]) -> str:
@@ -124,7 +124,7 @@ def with_literals_numbered(*values: str) -> list[str] | None:
 
 
 def without_unit(value: str) -> str:
-    """Takes the unit off a lone number, and keeps Math-Verify from taking a variable for one."""
+    """Strip the unit from a lone number, and keep Math-Verify from taking a variable for one."""
     lone = re.fullmatch(r"(?:\\text\{)?([-\d.,]+) ([a-zA-Z.]+)\}?", value)
     if lone and _unit(lone[2]):
         return lone[1]
@@ -134,7 +134,7 @@ def without_unit(value: str) -> str:
 
 
 def units_differ(gold: str, reply: str) -> bool:
-    """Whether the reply, where it last gives one of the gold's numbers a unit, gives another."""
+    """Whether the reply's last unit for one of the gold's numbers differs from the gold's."""
     ours = _units(gold)
     return bool(ours) and any(ours.get(n, unit) != unit for n, unit in _units(reply).items())
 

@@ -1,4 +1,4 @@
-"""Built-in rewards that are a rule on the text or its length."""
+"""The built-in rewards that check a text's form or length."""
 
 import re
 from typing import Any

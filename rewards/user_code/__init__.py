@@ -1,1 +1,1 @@
-"""Loading users' files, and sending their code by value. Imports only `rewards.errors`."""
+"""Loads users' files, and pickles their code by value. Imports only `rewards.errors`."""

@@ -1,4 +1,4 @@
-"""A digest of the user's code, which changes when the code that a function reaches does.
+"""Hashes the user's code, so that the hash changes when any code that a function uses does.
 
 It is taken from syntax trees, so comments, layout, the file's place and its other functions don't
 count. Nor do values that are only known at run time, such as a path or a key from the environment.
@@ -22,20 +22,20 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def code_digest(code: Any) -> str:
-    """Digests a `file.py:name`, a function, a class or an instance, or a setting that has some."""
-    return hashlib.sha256("\n".join(_pieces(code)).encode()).hexdigest()[:16]
+    """Hash a `file.py:name`, a function, a class, an instance, or a setting that holds some."""
+    return hashlib.sha256("\n".join(_hashed_parts(code)).encode()).hexdigest()[:16]
 
 
-def _pieces(code: Any) -> Iterator[str]:
+def _hashed_parts(code: Any) -> Iterator[str]:
     if isinstance(code, list | tuple):
-        yield from (piece for one in code for piece in _pieces(one))
+        yield from (piece for one in code for piece in _hashed_parts(one))
     elif isinstance(code, Mapping):
-        yield from _pieces(code.get("fn"))
+        yield from _hashed_parts(code.get("fn"))
     elif isinstance(code, str) and is_reference(code):
         file, _, name = code.rpartition(":")
-        yield from _Reach(Path(file).parent).of_names(Path(file), {name})
+        yield from _Dependencies(Path(file).parent).of_names(Path(file), {name})
     elif isinstance(code, functools.partial):
-        yield from [*_pieces(code.func), *_numbers([*code.args, *code.keywords.values()])]
+        yield from [*_hashed_parts(code.func), *_numbers([*code.args, *code.keywords.values()])]
     elif callable(code):
         yield from _of_object(inspect.unwrap(code))
 
@@ -58,26 +58,26 @@ def _of_object(code: Any) -> Iterator[str]:
     for function in [code] if inspect.isfunction(code) else vars(code).values():
         if inspect.isfunction(function):
             file = Path(function.__code__.co_filename)
-            yield from _Reach(file.parent).of_line(file, function.__code__.co_firstlineno)
+            yield from _Dependencies(file.parent).of_line(file, function.__code__.co_firstlineno)
 
 
-class _Reach:
-    """Follows names to the statements that give them their values, in a folder's modules."""
+class _Dependencies:
+    """Collects the source of the statements that some code depends on, in a folder's modules."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._seen = folder, set[tuple[Path, int]]()
 
     def of_line(self, file: Path, line: int) -> Iterator[str]:
-        """From the functions that start on a line."""
+        """Yield the source of the functions that start on a line, and of their dependencies."""
         for node in ast.walk(_parsed(file)):
             if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
                 first = [*getattr(node, "decorator_list", ()), node][0]
                 yield from self._of_node(file, node) if first.lineno == line else ()
 
     def of_names(self, file: Path, names: set[str] | None) -> Iterator[str]:
-        """From a module's top-level names, or with None from all of them."""
+        """Yield the source that a module's top-level names depend on. None means all names."""
         for index, statement in enumerate(_parsed(file).body):
-            wanted = names is None or not _bound(statement).isdisjoint({*names, "*"})
+            wanted = names is None or not _bound_names(statement).isdisjoint({*names, "*"})
             if wanted and (file, index) not in self._seen:
                 self._seen.add((file, index))
                 yield from self._of_node(file, statement)
@@ -107,7 +107,7 @@ class _Reach:
 
 
 def _parsed(file: Path) -> ast.Module:
-    """Through linecache, which also has a notebook's cells."""
+    """Parse a file, or a notebook's cell from linecache."""
     if file.is_file():
         return _tree(file.read_bytes())
     return _tree("".join(linecache.getlines(str(file))))
@@ -116,7 +116,7 @@ def _parsed(file: Path) -> ast.Module:
 _tree = functools.lru_cache(maxsize=32)(ast.parse)
 
 
-def _bound(statement: ast.stmt) -> set[str]:
+def _bound_names(statement: ast.stmt) -> set[str]:
     """The names that a top-level statement sets, or whose values it may change."""
     if isinstance(statement, _DEFINITIONS):
         return {statement.name}

@@ -1,4 +1,4 @@
-"""Loading `file.py:name` by path, so that the file may have any name, even rewards.py."""
+"""Loads `file.py:name` by path, so that the file may have any name, even rewards.py."""
 
 import hashlib
 import importlib
@@ -22,14 +22,14 @@ def is_reference(text: str) -> bool:
 
 
 def load(reference: str) -> Any:
-    """The object that `path/to/file.py:name` names."""
+    """Return the object that `path/to/file.py:name` names."""
     if not is_reference(reference):
         raise InputError(f"{reference!r} must have the form path/to/file.py:name.")
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise InputError(f"{reference}: there is no file {path}.")
-    names = vars(_module(path))
+    names = vars(_import_file(path))
     if name not in names:
         known = [key for key, value in names.items() if callable(value)]
         raise InputError(f"{path} defines no {name!r}.{suggestion(name, known)}")
@@ -37,7 +37,7 @@ def load(reference: str) -> Any:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback without the frames that led from Cohort to the user's code."""
+    """Format a traceback without the frames that led from Cohort to the user's code."""
     ours = ("rewards.user_code", "rewards.workers", "env_runners.", "learner.", "asyncio.")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(ours):
@@ -45,7 +45,8 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
-def _module(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
+    """Import a file, or reuse its module if neither it nor a sibling has been edited since."""
     source = path.read_bytes()
     name = "_cohort_user_" + hashlib.sha256(bytes(path) + source).hexdigest()[:16]
     edited = any(not p.is_file() or p.read_bytes() != old for _, p, old in _imported.values())
@@ -56,7 +57,7 @@ def _module(path: Path) -> ModuleType:
         if edited or (folder != path.parent and not other.startswith("_cohort_user_")):
             del _imported[other]
             sys.modules.pop(other, None)
-    _search_last(str(path.parent))
+    _append_to_path(str(path.parent))
 
     before = set(sys.modules) - {name}
     module = sys.modules[name] = ModuleType(name)
@@ -73,7 +74,7 @@ def _module(path: Path) -> ModuleType:
     return module
 
 
-def _search_last(folder: str) -> None:
+def _append_to_path(folder: str) -> None:
     """Make siblings importable, but behind installed packages so that they shadow none."""
     if folder in _folders or folder not in sys.path:
         _folders[:] = [folder, *(other for other in _folders if other != folder)]

@@ -1,4 +1,4 @@
-"""Sending the user's code by value, to processes that can't see the user's files."""
+"""Pickles the user's code by value, for processes that can't see the user's files."""
 
 import csv
 import functools
@@ -29,7 +29,7 @@ _registry_lock = threading.Lock()  # cloudpickle's by-value registry is global
 
 
 def user_modules() -> dict[str, Path]:
-    """The files of imported modules that no installed package provides."""
+    """Map each imported module that no installed package provides to its file."""
     found = {}
     for name, module in sys.modules.copy().items():
         # Looking into a lazy module would make it import things.
@@ -60,7 +60,7 @@ def is_users(module: str, file: str) -> bool:
 
 @functools.cache
 def _is_installed(file: str) -> bool:
-    """True for what an installer put into any folder, as `pip install --target` does."""
+    """Whether an installer put the file into any folder, as `pip install --target` does."""
     path = Path(file).absolute()
     return any(
         path.relative_to(folder).parts[0] in _installed_in(folder, folder.stat().st_mtime_ns)
@@ -78,12 +78,12 @@ def _installed_in(folder: Path, mtime: int) -> set[str]:
 
 @functools.cache
 def _is_distribution(package: str) -> bool:
-    """True also for a library installed in editable mode, outside site-packages."""
+    """Whether a package is installed, even in editable mode outside site-packages."""
     return any(importlib.metadata.distributions(name=package))
 
 
 def name_of(obj: Any) -> str:
-    """A callable's name, the same in every run."""
+    """Return a name for a callable that is the same in every run."""
     while isinstance(obj, functools.partial) and not hasattr(obj, "__name__"):
         obj = obj.func
     return str(getattr(obj, "__name__", type(obj).__name__)).strip("<>")
@@ -118,6 +118,7 @@ def freeze(obj: Any, name: str = "", codes: list[CodeType] | None = None) -> byt
 
 
 def thaw(data: bytes) -> Any:
+    """Unpickle the result of `freeze`, and make the modules that came with it importable."""
     sources, payload = pickle.loads(data)
     _importer.sources.update(sources)
     if _importer not in sys.meta_path:
@@ -131,7 +132,7 @@ def thaw(data: bytes) -> Any:
 def _dumps(obj: Any, modules: list[str], codes: list[CodeType]) -> bytes:
     try:
         return _Pickler({}, {}, codes).dumps(obj)
-    except Exception:  # the slower way, which tries each global on its own
+    except Exception:  # Try each global on its own. Any other cause raises again.
         untried = {
             id(value): (module, name, type(value).__name__)
             for module in modules
@@ -142,10 +143,12 @@ def _dumps(obj: Any, modules: list[str], codes: list[CodeType]) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Pickles by value, but refers to a module's unpicklable globals by name."""
+
     def __init__(
-        self, untried: dict[int, _Global], remade: dict[int, _Global], codes: list[CodeType]
+        self, untried: dict[int, _Global], by_name: dict[int, _Global], codes: list[CodeType]
     ) -> None:
-        self.untried, self.remade, self.codes = untried, remade, codes
+        self.untried, self.by_name, self.codes = untried, by_name, codes
         self.buffer = io.BytesIO()
         super().__init__(self.buffer)
 
@@ -154,13 +157,13 @@ class _Pickler(cloudpickle.Pickler):
         return self.buffer.getvalue()
 
     def persistent_id(self, obj: Any) -> _Global | None:
-        """Remake a global only if remaking the globals that it refers to isn't enough."""
+        """Name a global if it can't be pickled, even with the globals inside it named."""
         if where := self.untried.pop(id(obj), None):
             try:
-                _Pickler(self.untried, self.remade, self.codes).dumps(obj)
+                _Pickler(self.untried, self.by_name, self.codes).dumps(obj)
             except Exception:
-                self.remade[id(obj)] = where
-        return self.remade.get(id(obj))
+                self.by_name[id(obj)] = where
+        return self.by_name.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):  # cloudpickle drops the file name, which tracebacks need
@@ -213,7 +216,7 @@ _importer = _SourceImporter()
 
 
 class Frozen:
-    """A callable as it stood when this was made, which any process can call."""
+    """A callable that was pickled by value when this was made, and that any process can call."""
 
     def __init__(self, function: Any, name: str) -> None:
         self._data = freeze(function, name)

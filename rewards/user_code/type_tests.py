@@ -1,4 +1,4 @@
-"""Finds out from its code whether a function may tell message lists from strings."""
+"""Detects from a function's bytecode whether it may tell message lists from strings."""
 
 import dis
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ MESSAGE_FIELDS = ("role", "content", "tool_calls")
 
 
 def tests_types(codes: Iterable[CodeType]) -> bool:
-    """Whether the code has a test that the value can't notice, as it does `isinstance(c, list)`."""
+    """Whether the code tests a type in a way that a `Probe` string can't detect."""
     constants = list(_within(tuple(codes)))
     everything = [one for one in constants if isinstance(one, CodeType)]
     for code in everything:

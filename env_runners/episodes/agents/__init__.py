@@ -1,1 +1,1 @@
-"""The user's own program as an episode: its process, its endpoint, and its calls as token paths."""
+"""Runs the user's agent as an episode: its process, its endpoint and its token paths."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from env_runners.episodes.agents.replies import as_events
+from env_runners.episodes.agents.replies import as_event_stream
 from env_runners.episodes.agents.requests import Refusal
 from env_runners.episodes.agents.session import Session
 from env_runners.prompts.row import MAX_ROW_BYTES
@@ -21,14 +21,14 @@ BACKLOG = 4096  # Connections wait here through a decoding step.
 
 
 class Endpoint:
-    """Runs on the engine's event loop. A key tells which episode a request is of."""
+    """Serves on the engine's event loop. The API key identifies a request's episode."""
 
     def __init__(self) -> None:
         # Each episode takes a connection, and the usual soft limit is 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._sessions: dict[str, Session] = {}
-        self._prefix = f"sk-{secrets.token_hex(4)}"  # of every key that was given out here
+        self._prefix = f"sk-{secrets.token_hex(4)}"  # shared by all keys of this endpoint
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.base_url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
         app = web.Application(middlewares=[self._authenticate], client_max_size=MAX_ROW_BYTES)
@@ -46,7 +46,7 @@ class Endpoint:
 
     @contextmanager
     def serving(self, session: Session) -> Iterator[str]:
-        """Gives the session's key."""
+        """Serve a session until the block ends, and yield its API key."""
         self._sessions[key := self._prefix + secrets.token_hex(16)] = session
         try:
             yield key
@@ -84,18 +84,17 @@ class Endpoint:
             raise Refusal(too_large, "context_length_exceeded", topic="length") from None
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
         try:
-            form, answer = await session.ask(body, is_retry)
+            streaming, answer = await session.ask(body, is_retry)
         except Refusal:
             raise
         except Exception as error:  # It ends the episode's task, and isn't held against the agent.
             if not session.fault.done():
                 session.fault.set_exception(error)
             raise Refusal(f"The runner failed: {error}", status=500, topic="runner") from None
-        if not form.stream:
+        if not streaming.enabled:
             return web.json_response(answer)
-        return web.Response(
-            body=as_events(answer, form.with_usage), content_type="text/event-stream"
-        )
+        events = as_event_stream(answer, streaming.with_usage)
+        return web.Response(body=events, content_type="text/event-stream")
 
     def close(self) -> None:
         if self._listening.done():

@@ -1,4 +1,4 @@
-"""An agent's calls as a tree: which earlier reply a request goes on from, and the paths to train.
+"""Tracks an agent's calls as a tree, and turns them into the token paths to train on.
 
 Replies are recognised by their text and their calls, and then stand for the ids that were sampled.
 So nothing is tokenised twice, and a thought that the agent doesn't send back stays in the context.
@@ -21,32 +21,35 @@ ROOT = -1
 
 @dataclass(eq=False)
 class Exchange:
-    """One sampled reply, and all that it was sampled from."""
+    """One sampled reply, with the request and prompt that it was sampled from."""
 
     setup: str
     asked: list[Message]
-    nodes: list[int]  # of those messages, and last of the reply
+    nodes: list[int]  # one for each of those messages, and one for the reply
     parent: "Exchange | None"  # whose `onward` ids the prompt starts with
     prompt: Context
     completion: Completion
     said: Said
-    readable: bool = True  # A model can't read back an image's placeholder, with which it may end.
+    can_continue: bool = True  # False if the reply ends in an image placeholder
     delivered: bool = False
 
     @property
     def onward(self) -> Context:
-        ids = self.completion.ids if self.readable else self.completion.ids[:-1]
+        """The context that a later request continues: this prompt and reply."""
+        ids = self.completion.ids if self.can_continue else self.completion.ids[:-1]
         return Context(self.prompt.ids + ids, self.prompt.visual)
 
 
 class History:
+    """The tree of one episode's messages and replies."""
+
     def __init__(self) -> None:
         self._nodes: dict[tuple[int, Hashable], int] = {}  # by the node before, and the message
         self._by_reply: dict[tuple[str, int], list[Exchange]] = {}
         self.exchanges: list[Exchange] = []
 
     def nodes(self, messages: list[Message], after: int = ROOT) -> list[int]:
-        """A number for each message, which two histories share for as far as they agree."""
+        """Number each message, so that two chats get the same numbers for their common prefix."""
         nodes = [after]
         for message in messages:
             nodes.append(self._nodes.setdefault((nodes[-1], _key(message)), len(self._nodes)))
@@ -56,32 +59,32 @@ class History:
         self.exchanges.append(exchange)
         self._by_reply.setdefault((exchange.setup, exchange.nodes[-1]), []).append(exchange)
 
-    def latest(self, setup: str, messages: list[Message], nodes: list[int]) -> Exchange | None:
-        """The last of the messages that is a reply to exactly those before it."""
+    def find_parent(self, setup: str, messages: list[Message], nodes: list[int]) -> Exchange | None:
+        """Find the last message that was sampled here as a reply to exactly those before it."""
         for message, node in zip(reversed(messages), reversed(nodes), strict=True):
             if alike := self._by_reply.get((setup, node)):
                 return max(
-                    reversed(alike), key=lambda one: (one.delivered, _likeness(one, message))
+                    reversed(alike), key=lambda one: (one.delivered, _similarity(one, message))
                 )
         return None
 
     @property
     def delivered(self) -> list[Exchange]:
-        """A reply that the agent never got had no part in its reward."""
+        """The replies that reached the agent. The others had no part in its reward."""
         return [exchange for exchange in self.exchanges if exchange.delivered]
 
     def paths(self) -> list[TokenPath]:
-        """A reply joins the path of the one that it goes on from, unless another already has."""
-        chains: dict[Exchange | None, list[Exchange]] = {}  # by their last
+        """Chain the replies into token paths. A parent's second child starts a new path."""
+        chains: dict[Exchange | None, list[Exchange]] = {}  # by their last exchange
         for exchange in self.delivered:
             parent = exchange.parent
-            earlier = chains.pop(parent, []) if parent and parent.readable else []
+            earlier = chains.pop(parent, []) if parent and parent.can_continue else []
             chains[exchange] = [*earlier, exchange]
         turns = {exchange: turn for turn, exchange in enumerate(self.delivered)}
         return [_path(chain, [turns[one] for one in chain]) for chain in chains.values()]
 
     def transcript(self) -> tuple[list[Message], list[AgentCall]]:
-        """Each message once, in the order of the calls."""
+        """List each message once, in the order of the calls, and where each call lies in that."""
         messages: list[Message] = []
         places: dict[int | None, int] = {}  # by node
         calls = []
@@ -98,7 +101,7 @@ class History:
 
 
 def _key(message: Message) -> Hashable:
-    """Clients trim a reply, number its calls anew and write their arguments in their own way."""
+    """Make a message's key, ignoring what clients change: outer spaces, call IDs, JSON layout."""
     role, content = message["role"], message["content"]
     if not isinstance(content, str):
         content = tuple((part["type"], part.get("text", part.get("url"))) for part in content)
@@ -106,17 +109,17 @@ def _key(message: Message) -> Hashable:
         content = content.strip()
     if role != "assistant":
         return role, content, message.get("name")
-    return role, content, *(_frozen(call["function"]) for call in message.get("tool_calls", ()))
+    return role, content, *(_hashable(call["function"]) for call in message.get("tool_calls", ()))
 
 
-def _frozen(value: Any) -> Hashable:
+def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
-        return frozenset([(key, _frozen(item)) for key, item in value.items()])
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+        return frozenset([(key, _hashable(item)) for key, item in value.items()])
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
-def _likeness(exchange: Exchange, message: Message) -> int:
-    """Tells apart replies that read the same, and were sampled as other ids."""
+def _similarity(exchange: Exchange, message: Message) -> int:
+    """Score how closely a reply matches a message, to choose among replies with the same key."""
     ids = {call["id"] for call in message.get("tool_calls", ())}
     thought = message.get("reasoning_content")
     same_calls = any(call["id"] in ids for call in exchange.said.tool_calls)

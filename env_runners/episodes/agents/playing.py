@@ -9,8 +9,8 @@ from env_runners.engines.base import Generating
 from env_runners.episodes.agents.host import GRACE_S, STOPPED, Job, Returned
 from env_runners.episodes.agents.processes import AgentProcesses, Running
 from env_runners.episodes.agents.session import Session, Setup
-from env_runners.episodes.clocks import OwnTime, tick_for
-from env_runners.episodes.envs import shared_seed
+from env_runners.episodes.clocks import UncontendedClock, poll_interval
+from env_runners.episodes.envs import group_seed
 from env_runners.episodes.rules import Played, Rules, whole_row
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.vision import Memo
@@ -20,18 +20,18 @@ SETUPS_KEPT = 256
 
 
 class AgentEpisodes:
-    """Starts its endpoint and its processes with the first episode, on that one's event loop."""
+    """Runs an agent's episodes. The first one starts the endpoint and the host on its loop."""
 
     def __init__(self, rules: Rules, engine: Generating) -> None:
         self._rules, self._engine = rules, engine
         self._setups = lru_cache(SETUPS_KEPT)(partial(Setup, rules.chat))
         self._endpoint: Any = None
         self._processes: AgentProcesses | None = None
-        self._dues: dict[Session, float] = {}
+        self._deadlines: dict[Session, float] = {}
 
     @property
     def due(self) -> float:
-        return max(self._dues.copy().values(), default=0.0)
+        return max(self._deadlines.copy().values(), default=0.0)
 
     async def play(self, task: Task, index: int, shown: Turn, memo: Memo) -> Played:
         # Here, so that a run without an agent needs no web server.
@@ -46,25 +46,29 @@ class AgentEpisodes:
         session = Session(self._rules, self._setups, self._engine, task.sampling, seed, memo)
         with endpoint.serving(session) as key:
             access = {"base_url": endpoint.base_url, "api_key": key, "model": MODEL}
-            keywords = {"row": whole_row(task.row, shown), "seed": shared_seed(task), **access}
+            keywords = {"row": whole_row(task.row, shown), "seed": group_seed(task), **access}
             running = processes.start(Job(task.seed, keywords))
             try:
-                returned = await self._outcome(processes, running, session)
+                returned = await self._wait_for_agent(processes, running, session)
             finally:
                 processes.stop(running)
-                self._dues.pop(session, None)
+                self._deadlines.pop(session, None)
         return _result(session, returned, task)
 
-    async def _outcome(
+    async def _wait_for_agent(
         self, processes: AgentProcesses, running: Running, session: Session
     ) -> Returned:
-        """Only the agent's own time counts: no wait for the model, for a core or for this loop."""
+        """Wait for the agent to return, and stop it if it makes no call for `env_timeout_s`.
+
+        Time spent waiting for the model, for a core or for this loop doesn't count.
+        """
         limit = self._rules.timeout_s
         assert limit is not None
-        tick, calls = tick_for(limit), 0
-        idle: OwnTime | None = None  # since its last call
+        tick, calls = poll_interval(limit), 0
+        idle: UncontendedClock | None = None  # since its last call
         while idle is None or idle.seconds <= limit:
-            self._dues[session] = time.monotonic() + limit - idle.seconds + tick if idle else 0.0
+            deadline = time.monotonic() + limit - idle.seconds + tick if idle else 0.0
+            self._deadlines[session] = deadline
             awaited: list[asyncio.Future] = [running.returned, session.fault]
             await asyncio.wait(awaited, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
             if session.fault.done():
@@ -74,11 +78,11 @@ class AgentEpisodes:
             if running.pid is None or session.busy or session.calls > calls:
                 idle, calls = None, session.calls
             elif idle is None:
-                idle = OwnTime(running.pid)
+                idle = UncontendedClock(running.pid)
             else:
                 idle.advance(tick)
         processes.stop(running)
-        self._dues[session] = time.monotonic() + 2 * GRACE_S
+        self._deadlines[session] = time.monotonic() + 2 * GRACE_S
         if (returned := await asyncio.shield(running.returned)) != STOPPED:
             return returned
         session.limit = None
@@ -91,7 +95,8 @@ class AgentEpisodes:
 
 
 def _result(session: Session, returned: Returned, task: Task) -> Played:
-    """An agent that is refused for a limit usually raises, which is no fault of its own."""
+    """Build the episode from the agent's calls and its return value."""
+    # An agent that hits a limit usually raises, which doesn't count as a failure.
     ending: Ending = session.limit or ("failed" if returned.failure else "terminated")
     exchanges, (messages, calls) = session.history.delivered, session.history.transcript()
     opening = calls[0].reply if calls else 0

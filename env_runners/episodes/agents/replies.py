@@ -1,4 +1,4 @@
-"""Sampled text as OpenAI's reply: its thought, its content and its calls, whole or as a stream."""
+"""Parses sampled text, and formats it as an OpenAI chat completion or as a stream of chunks."""
 
 import json
 import time
@@ -12,15 +12,15 @@ from env_runners.records import derive_seed
 from rewards.thoughts import after_thinking, split_thought, without_markers
 
 
-class Form(NamedTuple):
-    """How a reply is to be sent."""
+class Streaming(NamedTuple):
+    """A request's streaming options."""
 
-    stream: bool
+    enabled: bool
     with_usage: bool
 
 
 class Said(NamedTuple):
-    """A reply, read."""
+    """A reply, parsed into its thought, content and tool calls."""
 
     thought: str  # with its markers
     content: str
@@ -30,7 +30,7 @@ class Said(NamedTuple):
 
     @property
     def message(self) -> Message:
-        """As the agent will send it back."""
+        """The assistant message that the agent will send back."""
         calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
         return {"role": "assistant", "content": self.content, **calls}
 
@@ -76,8 +76,8 @@ def completion(
     return head | {"model": model, "choices": choices, "usage": usage}
 
 
-def as_events(whole: dict[str, Any], with_usage: bool) -> bytes:
-    """A reply is sent once it is whole, since only then is it known what in it is a call."""
+def as_event_stream(whole: dict[str, Any], with_usage: bool) -> bytes:
+    """Format a finished reply as server-sent events. Tool calls can't be parsed any earlier."""
     head = whole | {"object": "chat.completion.chunk", "usage": None}
     chunks = [head | {"choices": [part]} for one in whole["choices"] for part in _deltas(one)]
     chunks += [head | {"choices": [], "usage": whole["usage"]}] * with_usage

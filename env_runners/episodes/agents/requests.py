@@ -1,4 +1,4 @@
-"""A request for a chat completion, in OpenAI's form: checked, and put as chat templates want it."""
+"""Validates an OpenAI chat completion request, and converts it for chat templates."""
 
 import json
 from functools import lru_cache
@@ -37,7 +37,7 @@ Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class Refusal(Exception):
-    """An error for the agent, which is no fault of the run's."""
+    """An HTTP error for the agent, in OpenAI's form. It doesn't stop the run."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ _Part = Annotated[_TextPart | _ImagePart, Field(discriminator="type")]
 
 
 class _Message(BaseModel):
-    """Clients send a reply back with all its fields, so those not named here are passed over."""
+    """A chat message. Unknown fields are ignored, since clients send whole replies back."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[_Part] | str | None = None
@@ -123,7 +123,7 @@ class ChatRequest(BaseModel, extra="forbid"):
 
     @property
     def setup(self) -> str:
-        """All that the template gets beside the messages, as JSON: tools by name, and keywords."""
+        """The tools by name and the template's keywords, as JSON that can be a cache key."""
         try:
             schemas = {schema["name"]: schema for schema in map(tool_schema, self.tools)}
         except InputError as error:
@@ -131,8 +131,8 @@ class ChatRequest(BaseModel, extra="forbid"):
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return json.dumps([schemas, effort | self.chat_template_kwargs])
 
-    def must_call(self, known: list[str]) -> list[str]:
-        """The tools of which the reply has to call one, if any."""
+    def required_tools(self, known: list[str]) -> list[str]:
+        """List the tools of which `tool_choice` requires the reply to call one."""
         choice = self.tool_choice
         if choice in ("auto", "none"):
             return []
@@ -142,7 +142,7 @@ class ChatRequest(BaseModel, extra="forbid"):
         return names
 
     def history(self) -> list[Message]:
-        """An image part holds its address."""
+        """Convert the messages for a chat template. An image part keeps its URL."""
         names: dict[str | None, str] = {}  # Templates want a result's tool by name.
         history = []
         for given in self.messages:
@@ -161,7 +161,7 @@ class ChatRequest(BaseModel, extra="forbid"):
 
 
 def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
-    """Also gives the sampling options that it sets in vain."""
+    """Parse a request's body, and list the sampling options in it that the run overrides."""
     try:
         given = jiter.from_json(body, allow_inf_nan=False)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Seeds the generators of an episode's process, alike for a whole group."""
+"""Seeds the random generators of an agent's process, the same for all episodes of a group."""
 
 import gc
 import random
@@ -9,19 +9,19 @@ from numpy.random import BitGenerator, SeedSequence
 
 
 def loaded_generators() -> list[random.Random | BitGenerator]:
-    """All in this process, such as one that the agent's file makes at its top."""
+    """Find every generator in this process, such as one at the top of the agent's file."""
     kinds = random.Random, BitGenerator
     return [one for one in gc.get_objects() if issubclass(type(one), kinds)]
 
 
 def seed_process(seed: int, loaded: list[random.Random | BitGenerator]) -> None:
-    """Left alone, a generator would give the same numbers in every fork, whatever the task."""
+    """Reseed the global and `loaded` generators, which would otherwise repeat in every fork."""
     for one in loaded:
         if isinstance(one, BitGenerator):
             one.state = type(one)([seed, one.random_raw()]).state
         else:
             one.seed(f"{seed} {one.random()}")
-    # Seeded alike, the three would repeat each other's numbers, and those of the agent's `seed`.
+    # With one seed, the three would repeat each other's numbers, and those of the agent's `seed`.
     first, second, third = map(int, SeedSequence(seed).generate_state(3))
     random.seed(first)
     np.random.seed(second)

@@ -1,4 +1,4 @@
-"""One episode's side of the endpoint: from a request to its reply, within the run's limits."""
+"""Answers one episode's requests with the engine, within the run's limits."""
 
 import asyncio
 import hashlib
@@ -47,21 +47,23 @@ class _Prompt(NamedTuple):
     parent: Exchange | None
     context: Context
     reader: CallReader | None
-    opening: str  # of a call that the reply must make
-    prefill: str  # of the agent's own
+    opening: str  # the start of a call that `tool_choice` requires
+    prefill: str  # the start of the reply, if the agent wrote one
 
 
 @dataclass(eq=False)
 class Attempt:
-    """A request, which goes on being answered if its client gives up, and may be asked again."""
+    """A request being answered. It goes on if its client gives up, so a retry can join it."""
 
-    form: replies.Form
+    streaming: replies.Streaming
     answer: asyncio.Task[tuple[dict[str, Any], list[Exchange]]]
-    listeners: int = 0
+    waiters: int = 0
     delivered: bool = False
 
 
 class Session:
+    """The state of one agent episode: its requests, its history and its limits."""
+
     def __init__(
         self,
         rules: Rules,
@@ -79,38 +81,38 @@ class Session:
         self.calls = 0
         self.limit: Ending | None = None  # that the latest request ran into
         self.notes: dict[str, str] = {}  # for the user, by topic
-        self.fault: asyncio.Future[None] = asyncio.Future()  # of the engine's, or Cohort's own
+        self.fault: asyncio.Future[None] = asyncio.Future()  # an error in the engine or Cohort
 
     @property
     def busy(self) -> bool:
         """Whether the agent is waiting for the model."""
-        return any(one.listeners for same in self._attempts.values() for one in same)
+        return any(one.waiters for same in self._attempts.values() for one in same)
 
-    async def ask(self, body: bytes, is_retry: bool) -> tuple[replies.Form, dict[str, Any]]:
-        """The same request again is a retry if it says so, or if its client has given up."""
+    async def ask(self, body: bytes, is_retry: bool) -> tuple[replies.Streaming, dict[str, Any]]:
+        """Answer a request. A repeat is a retry if it says so, or if the first client gave up."""
         same = self._attempts.get(digest := hashlib.sha256(body).digest(), [])
         undelivered = [one for one in same if not one.delivered]
-        earlier = [one for one in undelivered if not one.listeners]
+        earlier = [one for one in undelivered if not one.waiters]
         earlier = earlier or ((undelivered or same[-1:]) if is_retry else [])
-        attempt = earlier[0] if earlier else self._begin(body, digest)
-        attempt.listeners += 1
+        attempt = earlier[0] if earlier else self._start_attempt(body, digest)
+        attempt.waiters += 1
         try:
             answer, exchanges = await asyncio.shield(attempt.answer)
         finally:
-            attempt.listeners -= 1
+            attempt.waiters -= 1
         attempt.delivered = True
         for exchange in exchanges:
             exchange.delivered = True
-        return attempt.form, answer
+        return attempt.streaming, answer
 
     def note_refusal(self, refusal: Refusal) -> None:
-        """Keeps it for the user, since an agent may catch the error."""
+        """Record an error for the user, since the agent may catch it."""
         heading = f"An agent's call was refused for its {refusal.topic}:"
         note, reason = self.notes.get(refusal.topic, heading), f"\n{refusal}"[:MAX_NOTE]
         if reason not in note and len(note) < MAX_NOTE:
             self.notes[refusal.topic] = note + reason
 
-    def _begin(self, body: bytes, digest: bytes) -> Attempt:
+    def _start_attempt(self, body: bytes, digest: bytes) -> Attempt:
         request, overridden = read_request(body)
         for name in overridden:
             self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
@@ -132,11 +134,12 @@ class Session:
                 topic="length",
             ) from None
         self.calls, self.limit = self.calls + 1, None
-        # By what is asked, so that calls side by side get the same seeds in whichever order.
+        # Seeded by the body, so that concurrent calls get the same seeds in any order.
         same = self._attempts.setdefault(digest, [])
         seed = derive_seed(self._seed, zlib.crc32(body), len(same) + 1)
-        form = replies.Form(request.stream, bool(request.stream_options.get("include_usage")))
-        same.append(Attempt(form, asyncio.create_task(self._answer(request, prompt, seed))))
+        with_usage = bool(request.stream_options.get("include_usage"))
+        answer = asyncio.create_task(self._answer(request, prompt, seed))
+        same.append(Attempt(replies.Streaming(request.stream, with_usage), answer))
         return same[-1]
 
     def _prompt(self, request: ChatRequest) -> _Prompt:
@@ -147,7 +150,7 @@ class Session:
         prefill = Turn(asked).prefill if chat.prefills else None
         if prefill is not None:
             asked, nodes = asked[:-1], nodes[:-1]
-        parent = history.latest(setup.text, asked, nodes)
+        parent = history.find_parent(setup.text, asked, nodes)
         known = len(parent.nodes) if parent else 0
         photos = [self._take_photos(message) for message in asked]
         turn = Turn(asked[known:], [photo for own in photos[known:] for photo in own])
@@ -156,7 +159,7 @@ class Session:
         else:  # A new reply follows, even if the last message is the assistant's.
             text = chat.render(turn.messages)
             context = chat.append(Context([]), text, turn.photos, self._memo, limit)
-        required = request.must_call(list(setup.schemas))
+        required = request.required_tools(list(setup.schemas))
         opening = call_opening(chat, required) if required and not prefill else ""
         if begun := opening or prefill:
             context = chat.append(context, begun, (), None, limit)
@@ -164,7 +167,7 @@ class Session:
         return _Prompt(setup, asked, nodes, parent, context, reader, opening, prefill or "")
 
     def _take_photos(self, message: Message) -> list[Photo]:
-        """Leaves each one's key in the place of its address."""
+        """Decode a message's images, and replace each one's URL with its key."""
         photos = []
         for part in () if isinstance(message["content"], str) else message["content"]:
             if (url := part.pop("url", None)) is None:
@@ -210,8 +213,8 @@ class Session:
         if not request.parallel_tool_calls:
             said = said._replace(tool_calls=said.tool_calls[:1])
         nodes = nodes + self.history.nodes([said.message], nodes[-1] if nodes else ROOT)
-        readable = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
-        return Exchange(setup.text, asked, nodes, parent, context, completion, said, readable)
+        can_continue = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
+        return Exchange(setup.text, asked, nodes, parent, context, completion, said, can_continue)
 
     def close(self) -> None:
         for attempt in (one for same in self._attempts.values() for one in same):
