@@ -98,14 +98,12 @@ def _start_relay(fds: list[int]) -> None:
 
 
 def _mask_writes(stream: Any) -> None:
-    """Mask a stream that doesn't write to descriptor 1 or 2, such as a notebook's.
-
-    It is changed in place: log handlers hold it, and absl closes one that has left `sys`.
-    """
+    """Mask a stream that doesn't write to descriptor 1 or 2, such as a notebook's."""
     with suppress(AttributeError, OSError, ValueError):  # It has no descriptor.
         if stream.buffer.fileno() in (1, 2):
             return
     if stream is not None and getattr(stream.write, "func", None) is not _write_masked:
+        # In place, since log handlers hold the stream, and absl closes one that has left `sys`.
         stream.write = partial(_write_masked, stream.write)
 
 

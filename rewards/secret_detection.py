@@ -88,7 +88,6 @@ def is_secret(name: str, value: str | int) -> bool:
 
 
 def _looks_like_key(value: str) -> bool:
-    """Whether a value has the form of an API key."""
     if not re.fullmatch(r"[\w.~+/=:-]+", value):
         return False
     if _PREFIX.match(value) or re.search(r"[A-Za-z\d]{20}", value):

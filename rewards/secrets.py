@@ -138,12 +138,10 @@ def escaped_forms(secrets: Iterable[str]) -> set[str]:
 
 @lru_cache(maxsize=1)
 def pattern(secrets: frozenset[str]) -> re.Pattern[str]:
-    """Compile a pattern that matches the secrets in any escaping.
-
-    A word or number matches only as a whole. `MARK` matches too, so masking twice is harmless.
-    """
+    """Compile a pattern for the secrets in any escaping. Words and numbers match only whole."""
     words = secrets - without_words(secrets)
     cut = [rf"{key[1]}[\w-]*" for key in map(_LONG_KEY.fullmatch, secrets) if key]
+    # With `MARK` among them, masking twice is harmless.
     anywhere = _either(escaped_forms(secrets - words) | {MARK})
     return re.compile("|".join([anywhere, *cut, _whole(words)]))
 

@@ -66,11 +66,9 @@ def is_one_thought_and_a_reply(text: str) -> bool:
 
 
 def left_open(prompt: str, reply: str) -> str:
-    """Return the thought opener that `prompt` ends in, or "" if `reply` clearly closes it.
-
-    A closer inside a call doesn't show that a thought was open.
-    """
+    """Return the thought opener that `prompt` ends in, or "" if `reply` clearly closes it."""
     opener = next((opener for opener in CLOSERS if prompt.rstrip().endswith(opener)), "")
     if not opener or (at := reply.find(CLOSERS[opener])) < 0:
         return opener
+    # A closer inside a call doesn't show that a thought was open.
     return opener if any(start < at < call.end for start, call in find_calls(reply).items()) else ""

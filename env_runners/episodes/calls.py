@@ -189,7 +189,6 @@ def _extract_calls(
 
 
 def _response_template(opening: str, closing: str, content: str, **options: Any) -> dict[str, Any]:
-    """Build a response template that has only a `tool_calls` field."""
     call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     field = {"open_pattern": opening, "close": closing, "content": content, "transform": call}
     calls = field | {"content_args": options, "repeats": True}

@@ -13,7 +13,6 @@ IDLE_S = 3.0  # for which `GilClock` runs on after it was last read
 
 
 def poll_interval(limit_s: float) -> float:
-    """Return the seconds between checks of a time limit."""
     return min(1.0, limit_s / 20)
 
 

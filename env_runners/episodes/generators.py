@@ -56,7 +56,6 @@ _routing = threading.Lock()
 
 
 def seed_thread(seed: int) -> None:
-    """Give the calling thread its own generators, seeded from `seed`."""
     # With one seed, the three would repeat each other's numbers, and those of an env's own seed.
     first, second, third = map(int, np.random.SeedSequence(seed).generate_state(3))
     own = random.Random(first), np.random.RandomState(second), torch.Generator().manual_seed(third)

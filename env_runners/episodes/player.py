@@ -103,12 +103,9 @@ def _fail_if_no_reply(play: Played, task: Task) -> Played:
 
 
 def _fill_missing_rewards(episodes: list[Episode], required: bool) -> list[Episode]:
-    """Score an episode that hit a limit before any env reward as a failed one.
-
-    Unless a reward is `required`, a group with no env reward at all, as with tools, is left to the
-    reward functions.
-    """
+    """Score an episode that hit a limit before any env reward as a failed one."""
     given = [episode.env_reward for episode in episodes]
+    # An env that gives no rewards, as with tools alone, leaves all to the reward functions.
     if not required and all(reward is None for reward in given):
         return episodes
     unpaid = [n for n, one in enumerate(episodes) if given[n] is None and one.ending in LIMITS]

@@ -15,7 +15,6 @@ GONE = (FileNotFoundError, ProcessLookupError)  # Any process may end while it i
 
 
 def thread_folder(native_id: int) -> Path:
-    """Return the /proc folder of one of this process's threads."""
     return Path(f"/proc/self/task/{native_id}")
 
 

@@ -27,12 +27,10 @@ PROBE_SCHEMAS = {name: {"parameters": _PARAMETERS} for name, _ in PROBE_CALLS}
 
 
 def call_reader(chat: Chat, schemas: Schemas) -> CallReader:
-    """Find a reader that parses the calls that the template writes, or raise InputError.
-
-    Many templates leave tools or their results out in silence, so that is checked too.
-    """
+    """Find a reader that parses the calls that the template writes, or raise InputError."""
     with blaming("tools"):
         prompt = chat.render([QUESTION])
+    # Many templates leave tools or their results out in silence.
     if not all(name in prompt for name in schemas):
         raise _unsupported("doesn't describe tools")
     with blaming("tools"):

@@ -32,8 +32,6 @@ class _Step(NamedTuple):
 
 @dataclass(eq=False)
 class _Play:
-    """An episode in progress."""
-
     first: Turn
     context: Context
     sampled: list[int] = field(default_factory=list)

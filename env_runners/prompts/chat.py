@@ -143,7 +143,6 @@ class Chat:
         return left_open(self.decode(prompt[-TAIL:]), text) + text
 
     def _with_kwargs(self, own: Mapping[str, Any]) -> "Chat":
-        """Return this chat with a row's own template keywords added."""
         return replace(self, template_kwargs={**self.template_kwargs, **own}) if own else self
 
     def _check_tools(self, tools: list[dict[str, Any]], text: str, bare: str) -> None:

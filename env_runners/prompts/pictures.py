@@ -48,11 +48,8 @@ class Visual:
 def model_inputs(
     visuals: Sequence[Visual | None], paths: Sequence[np.ndarray], shape: tuple[int, ...]
 ) -> dict[str, Any]:
-    """Build a model's image arguments, for sequences at `paths` in flattened ids of `shape`.
-
-    An image that several sequences have in the same place is given once.
-    """
-    pictures: dict[int, Picture] = {}
+    """Build a model's image arguments, for sequences at `paths` in flattened ids of `shape`."""
+    pictures: dict[int, Picture] = {}  # by place, so that sequences which share one give it once
     columns: dict[str, np.ndarray] = {}
     for visual, path in zip(visuals, paths, strict=True):
         if visual is not None:

@@ -79,10 +79,8 @@ class TurnSeparators:
         return marker[1] if marker and not self._added(marker[1]) else None
 
     def before(self, messages: list[Message], last: int, closers: frozenset[int]) -> str:
-        """Render the text between a reply that ends in `last` and the next, with `messages`.
-
-        The real history isn't rendered, since templates rewrite it: some drop earlier reasoning.
-        """
+        """Render the text between a reply that ends in `last` and the next, with `messages`."""
+        # The real history isn't rendered, since templates rewrite it: some drop earlier reasoning.
         text = self._after_mark([REPLY, *messages])
         if last not in closers:
             return text
@@ -95,12 +93,10 @@ class TurnSeparators:
         return text.partition(first[0])[2] if is_closer else text
 
     def before_results(self, results: list[Message], last: int, closers: frozenset[int]) -> str:
-        """Render the text between a call and the next reply, with the tools' `results`.
-
-        Some templates show results only after a call, so the dummy reply has one.
-        """
+        """Render the text between a call and the next reply, with the tools' `results`."""
         named = {"name": "unknown", "tool_call_id": calling([("", {})])["tool_calls"][0]["id"]}
         results = [named | result for result in results]
+        # Some templates show results only after a call, so the dummy reply has one.
         text = self._after_mark([calling([(results[0]["name"], {"a": MARK})]), *results])
         marks = (self._added_tokens.get(token, "") for token in closers)
         own = min((m for m in marks if m.strip() and m in text[:NEAR]), key=text.find, default=None)

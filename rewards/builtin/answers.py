@@ -154,10 +154,7 @@ def _items(formula: str) -> list[str]:
 
 
 def picked_choices(text: str, is_marked: bool) -> frozenset[str] | None:
-    """Return the multiple-choice letters that a reply picks.
-
-    Unless they are marked or announced, the reply must begin with them.
-    """
+    """Return the multiple-choice letters that a reply marks, announces or begins with."""
     text = re.sub(r"\\(?:text\w*|math\w+)|\\[()]|\\(?= )|[{}*$]", "", text).strip()
     *before, text = re.split(r"(?i:answers?|options?|choices?)(?: is| are|:)[\s:]*", text)
     text = re.sub(r"^(?i:option |choice )", "", text.upper() if len(text) == 1 else text)

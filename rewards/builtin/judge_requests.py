@@ -21,11 +21,9 @@ class Verdict(NamedTuple):
 
 
 def connect(base_url: str, api_key: str) -> openai.AsyncOpenAI:
-    """Make a client that retries failed requests, but leaves a busy server to `ask`.
+    """Make a client that retries failed requests, but leaves a busy server to `ask`."""
 
-    The client's own waits count against the time limit, and last at most two minutes.
-    """
-
+    # The client's own waits count against the time limit, and last at most two minutes.
     async def no_retry_if_busy(response: Any) -> None:
         if response.status_code in BUSY:
             response.headers["x-should-retry"] = "false"

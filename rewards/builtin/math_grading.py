@@ -56,7 +56,7 @@ _SPELLINGS: list[tuple[str, Any]] = [
 
 
 def math_answer(completions: list[Any], answer: list[Any], **kwargs: Any) -> list[float | None]:
-    """1 if the marked answer, or else the last one stated, equals the gold; None without gold."""
+    """Score 1 if the marked or last stated answer equals the gold; None without gold."""
     scores: list[float | None] = []
     texts = [text_of(completion) for completion in completions]
     for text, cut, gold in zip(texts, cut_off(texts), answer, strict=True):

@@ -14,7 +14,7 @@ from rewards.workers.probe import text_of
 def exact_match(
     completions: list[Any], answer: list[Any], *, ignore_case: bool = False, **kwargs: Any
 ) -> list[float | None]:
-    """1 if the marked answer, or else the whole reply, is the gold; None without gold."""
+    """Score 1 if the marked answer, or else the whole reply, is the gold; None without gold."""
 
     def final(text: str) -> str:
         text = (marked(text) or text).strip()
@@ -30,13 +30,13 @@ def exact_match(
 def regex_match(
     completions: list[Any], *, pattern: re.Pattern[str], full: bool = False, **kwargs: Any
 ) -> list[float]:
-    """1 if the pattern is found in the completion or, with `full`, matches all of it."""
+    """Score 1 if the pattern is found in the completion or, with `full`, matches all of it."""
     match = re.fullmatch if full else re.search
     return [float(bool(match(pattern, text_of(completion)))) for completion in completions]
 
 
 def think_format(completions: list[Any], **kwargs: Any) -> list[float]:
-    """1 for one closed thought and then a reply. The chat template may have opened the thought."""
+    """Score 1 for one closed thought and then a reply. The template may have opened it."""
     return [float(is_one_thought_and_a_reply(text_of(one))) for one in completions]
 
 
@@ -48,12 +48,10 @@ def soft_length_penalty(
     buffer: PositiveInt | None = None,
     **kwargs: Any,
 ) -> list[float]:
-    """DAPO's penalty: 0, then falling to -1 over the last `buffer` tokens before `max_length`.
-
-    The run's own limit is for one reply, so by default an episode's longest reply is what counts.
-    """
+    """DAPO's penalty: 0, then falling to -1 over the last `buffer` tokens before `max_length`."""
     lengths = [len(ids) for ids in completion_ids]
     if max_length is None:
+        # The run's own limit is for one reply, so an episode's longest reply is what counts.
         lengths = getattr(trainer_state, "_longest_replies", lengths)
     limit = max_length or getattr(trainer_state, "max_completion_length", 0)
     if not limit:

@@ -4,7 +4,7 @@ Replies are recognised by their text and their calls, and then stand for the ids
 So nothing is tokenised twice, and a thought that the agent doesn't send back stays in the context.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,6 @@ class Exchange:
 
 
 class History:
-    """The tree of one episode's messages and replies."""
-
     def __init__(self) -> None:
         self._nodes: dict[tuple[int, Hashable], int] = {}  # by the node before, and the message
         self._by_reply: dict[tuple[str, int], list[Exchange]] = {}
@@ -128,16 +126,13 @@ def _similarity(exchange: Exchange, message: Message) -> int:
 
 
 def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
-    def joined(parts: Iterator[Iterable[float]], dtype: type) -> np.ndarray:
-        return np.array([value for part in parts for value in part], dtype)
-
-    last = chain[-1]
-    spans = ((len(one.prompt.ids), len(one.completion.ids)) for one in chain)
+    last, replies = chain[-1], [one.completion for one in chain]
+    sampled = [len(one.prompt.ids) + np.arange(len(one.completion.ids)) for one in chain]
     return TokenPath(
         ids=np.array(last.prompt.ids + last.completion.ids),
-        sampled=joined((range(start, start + length) for start, length in spans), int),
-        logprobs=joined((one.completion.logprobs for one in chain), np.float32),
-        versions=joined((one.completion.versions for one in chain), int),
+        sampled=np.concatenate(sampled),
+        logprobs=np.concatenate([reply.logprobs for reply in replies], dtype=np.float32),
+        versions=np.concatenate([reply.versions for reply in replies]),
         visual=last.prompt.visual,
         routes=last.completion.routes,
         turns=turns,

@@ -58,13 +58,11 @@ class AgentEpisodes:
     async def _wait_for_agent(
         self, processes: AgentProcesses, running: Running, session: Session
     ) -> Returned:
-        """Wait for the agent to return, and stop it if it makes no call for `env_timeout_s`.
-
-        Time spent waiting for the model, for a core or for this loop doesn't count.
-        """
+        """Wait for the agent to return, and stop it if it makes no call for `env_timeout_s`."""
         limit = self._rules.timeout_s
         assert limit is not None
         tick, calls = poll_interval(limit), 0
+        # Time spent waiting for the model, for a core or for this loop doesn't count.
         idle: UncontendedClock | None = None  # since its last call
         while idle is None or idle.seconds <= limit:
             deadline = time.monotonic() + limit - idle.seconds + tick if idle else 0.0

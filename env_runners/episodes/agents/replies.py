@@ -13,8 +13,6 @@ from rewards.thoughts import after_thinking, split_thought, without_markers
 
 
 class Streaming(NamedTuple):
-    """A request's streaming options."""
-
     enabled: bool
     with_usage: bool
 

@@ -62,8 +62,6 @@ class Attempt:
 
 
 class Session:
-    """The state of one agent episode: its requests, its history and its limits."""
-
     def __init__(
         self,
         rules: Rules,
