@@ -54,18 +54,18 @@ class Endpoint:
             self._sessions.pop(key).close()
 
     @web.middleware
-    async def _authenticate(self, http: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check the key and the path, and send any error in OpenAI's form."""
-        session = self._sessions.get(key := _api_key(http))
+        session = self._sessions.get(key := _api_key(request))
         try:
             if session is None:
                 wanted = "Use the api_key of a running episode, as a bearer token."
                 raise Refusal(wanted, "invalid_api_key", status=401, topic="api_key")
-            if http.match_info.http_exception is not None:
+            if request.match_info.http_exception is not None:
                 wanted = "Set the client to use POST /v1/chat/completions."
-                missing = f"There is no {http.method} {http.path}. {wanted}"
+                missing = f"There is no {request.method} {request.path}. {wanted}"
                 raise Refusal(missing, status=404, topic="path")
-            return await handler(http)
+            return await handler(request)
         except Refusal as refusal:
             if session:
                 session.note_refusal(refusal)
@@ -74,15 +74,15 @@ class Endpoint:
                     running.note_refusal(refusal)
             return web.json_response(refusal.body, status=refusal.status)
 
-    async def _chat_completion(self, http: web.Request) -> web.Response:
-        session = self._sessions[_api_key(http)]
+    async def _chat_completion(self, request: web.Request) -> web.Response:
+        session = self._sessions[_api_key(request)]
         try:
-            body = await http.read()
+            body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             session.limit = "context"
             too_large = f"The request is over {MAX_ROW_BYTES >> 20} MiB."
             raise Refusal(too_large, "context_length_exceeded", topic="length") from None
-        is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
+        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
         try:
             streaming, answer = await session.ask(body, is_retry)
         except Refusal:
@@ -106,13 +106,13 @@ class Endpoint:
             connection.force_close()
 
 
-def _api_key(http: web.Request) -> str:
-    return http.headers.get("Authorization", "").removeprefix("Bearer ")
+def _api_key(request: web.Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
 
 
-async def _list_models(http: web.Request) -> web.Response:
+async def _list_models(request: web.Request) -> web.Response:
     return web.json_response({"object": "list", "data": [MODEL_CARD]})
 
 
-async def _get_model(http: web.Request) -> web.Response:
+async def _get_model(request: web.Request) -> web.Response:
     return web.json_response(MODEL_CARD)
