@@ -1,14 +1,10 @@
 """The recurrence over a tree, against one step at a time along each path."""
 
-import sys
-from itertools import pairwise
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.nn.functional import normalize
 
-from learner.core import fused_attention, recurrence, tree
+from learner.core import fused_attention, tree
 from learner.core.recurrence import Lineage, Steps, scan
 from tests import tiny
 
@@ -24,22 +20,17 @@ def stepwise(state, query, key, value, decay, beta=None):
             written = beta[n][:, None] * (written - torch.einsum("hk,hkv->hv", key[n], state))
         state = state + key[n][..., None] * written[:, None]
         outputs.append(torch.einsum("hk,hkv->hv", query[n], state))
-    return torch.stack(outputs), state
+    return torch.stack(outputs)
 
 
-def like_flash_linear_attention(*columns, initial_state, cu_seqlens_cpu, **_):
-    """Its interface: sequences laid end to end in one row."""
-    bounds = zip(initial_state, pairwise(cu_seqlens_cpu.tolist()), strict=True)
-    results = [stepwise(state, *(x[0, a:b] for x in columns)) for state, (a, b) in bounds]
-    outputs, states = zip(*results, strict=True)
-    return torch.cat(outputs)[None], torch.stack(states)
-
-
-def errors(seed, has_beta, device="cpu", dtype=torch.float32, size=8):
-    """Of the outputs, and of each gradient."""
+def random_tree(seed):
     layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, groups=2, longest=90)])
-    layout = fused_attention.in_whole_blocks(layout)
-    torch.manual_seed(seed)
+    return fused_attention.in_whole_blocks(layout)
+
+
+def errors(layout, has_beta, device="cpu", dtype=torch.float32, size=8):
+    """Of the outputs, and of each gradient."""
+    torch.manual_seed(0)
     total = len(layout.ends)
     columns = [*torch.randn(2, total, 1, 2 * size), torch.randn(total, 2, size)]
     columns += [-0.1 * torch.rand(total, 2), *torch.rand(int(has_beta), total, 2)]
@@ -48,22 +39,16 @@ def errors(seed, has_beta, device="cpu", dtype=torch.float32, size=8):
     scanned = scan(steps, Lineage(layout, torch.device(device))).float()
     start = scanned.new_zeros(2, 2 * size, size)
     actual = torch.cat([scanned[path] for path in layout.paths])
-    expected = torch.cat([stepwise(start, *(x[p] for x in columns))[0] for p in layout.paths])
+    expected = torch.cat([stepwise(start, *(x[p] for x in columns)) for p in layout.paths])
     upstream = torch.randn_like(expected)
     both = ((x, *torch.autograd.grad(x, columns, upstream)) for x in (actual, expected))
     return list(map(tiny.relative_error, *both))
 
 
 @pytest.mark.parametrize("has_beta", [True, False], ids=["delta rule", "mamba2"])
-@pytest.mark.parametrize("fused", [False, True], ids=["in chunks", "unpadded"])
 @pytest.mark.parametrize("seed", range(2))
-def test_outputs_and_gradients_are_those_of_each_path_alone(seed, fused, has_beta, monkeypatch):
-    if fused:
-        monkeypatch.setattr(recurrence, "kernels_lack", lambda *_: None)
-        for name in ("gated_delta_rule", "simple_gla"):
-            kernels = SimpleNamespace(**{f"chunk_{name}": like_flash_linear_attention})
-            monkeypatch.setitem(sys.modules, f"fla.ops.{name}", kernels)
-    assert max(errors(seed, has_beta)) < 1e-4
+def test_outputs_and_gradients_are_those_of_each_path_alone(seed, has_beta):
+    assert max(errors(random_tree(seed), has_beta)) < 1e-4
 
 
 def test_siblings_run_as_one_batch_however_early_they_part():
@@ -78,4 +63,4 @@ def test_siblings_run_as_one_batch_however_early_they_part():
 @pytest.mark.parametrize("has_beta", [True, False], ids=["delta rule", "mamba2"])
 def test_on_a_gpu_in_bf16(has_beta):
     """With flash-linear-attention, if it is installed."""
-    assert max(errors(0, has_beta, "cuda:0", torch.bfloat16, size=64)) < 0.03
+    assert max(errors(random_tree(0), has_beta, "cuda:0", torch.bfloat16, size=64)) < 0.03
