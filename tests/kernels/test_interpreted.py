@@ -7,7 +7,7 @@ pytestmark = pytest.mark.fake_gpu
 
 FP32, BF16 = torch.float32, torch.bfloat16
 TOLERANCES = {FP32: 1e-5, BF16: 1e-2}
-H100, RTX_3090 = 227 << 10, 99 << 10  # shared memory. In fp32, the latter gets Cohort's own tiles.
+H100, T4 = 227 << 10, 64 << 10  # shared memory. In fp32, a T4 gets the tiles that Cohort chooses.
 
 
 def assert_within(errors, tolerance):
@@ -22,8 +22,8 @@ def ran_flex_attention(launches):
 @pytest.mark.parametrize(
     ("dtype", "shared_memory", "window", "chunk", "softcap", "has_sinks"),
     [
-        pytest.param(FP32, H100, None, None, None, True, id="sinks"),
-        pytest.param(FP32, RTX_3090, 50, None, 2.0, False, id="window and cap in small tiles"),
+        pytest.param(FP32, T4, None, None, None, True, id="sinks"),
+        pytest.param(FP32, T4, 50, None, 2.0, False, id="window and cap"),
         pytest.param(BF16, H100, None, 280, 2.0, True, id="chunks, cap and sinks in bf16"),
     ],
 )
