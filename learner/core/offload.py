@@ -1,5 +1,6 @@
 """Pinned host memory for tensors that leave the GPU between updates, and the copies to and fro."""
 
+import errno
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -45,8 +46,9 @@ def _pinned_bytes(size: int) -> np.ndarray:
     memory, runtime = np.frombuffer(mmap.mmap(-1, size), np.uint8), torch.cuda.cudart()
     if code := int(runtime.cudaHostRegister(memory.ctypes.data, size, PORTABLE)):
         raise OSError(
+            errno.ENOMEM,
             f"The host can't pin the {size / 2**30:.1f} GiB that a learner offloads to it (CUDA "
-            f"error {code}). Give the node more host memory, or the engines GPUs of their own."
+            f"error {code}). Give the node more host memory, or the engines GPUs of their own.",
         )
     weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
     return memory

@@ -14,9 +14,9 @@ from learner.core import compiling, fused_attention
 from learner.core.compiling import KernelError, naming_the_remedy
 from learner.core.device import to_device
 from learner.core.mixers import has_recurrence
+from learner.core.oom_errors import out_of_memory
 from learner.core.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.recurrence import kernels_lack
-from learner.core.room import out_of_memory
 from learner.core.samples import Sample
 
 # By their names in a config's `layer_types`.

@@ -15,8 +15,8 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
 )
 from torch.distributed.tensor import DTensor
 
+from learner.core.oom_errors import Stuck, out_of_memory
 from learner.core.ranks import FILLER, Pass, Ranks
-from learner.core.room import Stuck, out_of_memory
 from learner.core.samples import Sample
 
 
@@ -93,7 +93,7 @@ class Shards(Ranks):
                 run(FILLER)
         except (RuntimeError, MemoryError) as error:
             if out_of_memory(error):  # The others are stuck now, so this mustn't be tried again.
-                raise Stuck("Even an empty pass ran out of memory.") from error
+                raise Stuck(f"Even an empty pass ran out of memory. {error}") from error
             raise
 
     def align(self, parameters: Sequence[Tensor]) -> None:

@@ -16,9 +16,16 @@ from torch import Tensor
 from learner.core import compiling, metrics
 from learner.core.gaps import Gaps, differences
 from learner.core.losses import teacher_gap
+from learner.core.oom_errors import (
+    CollectiveHostOOM,
+    RanOut,
+    Stuck,
+    out_of_host_memory,
+    out_of_memory,
+)
 from learner.core.policy import Policy
 from learner.core.ranks import FILLER, Pass, Ranks, local
-from learner.core.room import RanOut, Room, Stuck, out_of_memory
+from learner.core.room import Room
 from learner.core.samples import Likelihoods, MicroBatch, Sample
 from learner.core.stop_tokens import StopTokens, pooled
 from learner.core.tally import Tally
@@ -225,15 +232,18 @@ class Update:
 
     def together(self, action: Callable[[], T]) -> T:
         """Goes on only if no rank ran out of memory in `action`."""
-        message = None
+        message, on_host = None, False
         try:
             result = action()
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, Stuck) or not out_of_memory(error):
                 raise
             message = str(error)  # The error itself holds on to the pass's tensors.
-        if any(self.ranks.most(message is not None)):
-            raise RanOut(message or "Another learner ran out of memory.")
+            on_host = out_of_host_memory(error)
+        anywhere, on_any_host = self.ranks.most(message is not None, on_host)
+        if anywhere:
+            kind = CollectiveHostOOM if on_any_host else RanOut
+            raise kind(message or "Another learner ran out of memory.")
         return result
 
     def _fitting(self, samples: Sequence[Sample], attempt: Callable[..., T], argument: object) -> T:
@@ -247,7 +257,8 @@ class Update:
             except RanOut as error:
                 longest, total = self.ranks.most(max(lengths, default=0), sum(lengths))
                 if not self.room.shrink(self.policy, longest, total):
-                    raise RanOut(f"A sample of {longest} tokens doesn't fit. {error}") from None
+                    message = f"A sample of {longest} tokens doesn't fit. {error}"
+                    raise type(error)(message) from None
             gc.collect()
             if self.ranks.first:
                 self.tally.note("retry_tokens", self.room.max_tokens)

@@ -11,7 +11,7 @@ from ray.exceptions import OutOfMemoryError, RayTaskError
 
 from learner.core.compiling import KernelError
 from learner.core.gaps import GapError
-from learner.core.room import out_of_gpu_memory, out_of_host_memory
+from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
 from learner.monitoring.logs import logger
 from rewards.errors import InputError
 

@@ -15,7 +15,7 @@ from env_runners.weights.chunks import Chunk
 from learner.config import GRPOConfig
 from learner.core.gaps import GapError, Gaps
 from learner.core.metrics import TEACHER_KL
-from learner.core.room import RanOut
+from learner.core.oom_errors import RanOut
 from learner.core.tally import Summary, add_up
 from learner.driver.cluster import Reservation
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap

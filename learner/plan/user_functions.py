@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from learner.core.losses import LOSSES
-from learner.core.room import out_of_memory
+from learner.core.oom_errors import out_of_memory
 from rewards.errors import InputError, suggestion
 from rewards.user_code.loading import is_reference, load, user_traceback
 from rewards.user_code.shipping import Frozen

@@ -13,7 +13,7 @@ from torch import nn
 from env_runners.weights.quantised import Nf4Linear
 from learner.core import offload
 from learner.core.adam import Adam, entries
-from learner.core.room import out_of_memory
+from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
 from learner.worker.parking import Parking
 from tests.core import streams
 
@@ -136,7 +136,7 @@ def test_a_host_that_cannot_pin_is_not_taken_for_a_full_gpu(simulated):
     simulated.runtime.cudaHostRegister = lambda *_: 2
     with pytest.raises(OSError, match="more host memory") as caught:
         trainer(torch.device("cpu"), offloads=True)
-    assert not out_of_memory(caught.value)
+    assert out_of_host_memory(caught.value) and not out_of_gpu_memory(caught.value)
 
 
 def test_a_learner_on_a_cpu_keeps_one_copy():

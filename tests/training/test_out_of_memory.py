@@ -1,13 +1,15 @@
 import mmap
 import random
+from functools import partial
 
 import pytest
 import torch
 from ray.exceptions import OutOfMemoryError, RayTaskError
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.core.room import RanOut, Room, out_of_memory
-from learner.core.update import Work
+from learner.core.oom_errors import out_of_memory
+from learner.core.room import Room
+from learner.core.update import Update, Work
 from learner.driver.faults import raise_if_final
 from learner.worker.learner import GRPOLearner
 from rewards.errors import InputError
@@ -173,9 +175,10 @@ def from_an_actor(error):
 
 @pytest.mark.parametrize("role", ["learner", "runner"])
 def test_a_lack_of_host_memory_gets_no_advice_about_the_gpu(role):
-    of_torch = raised_by(torch.empty, 1 << 50)
-    errors = [of_torch, RanOut(f"A sample of 9 tokens doesn't fit. {of_torch}")]
-    errors += [raised_by(bytearray, 1 << 60), raised_by(mmap.mmap, -1, 1 << 60)]
+    allocations = [partial(torch.empty, 1 << 50), partial(bytearray, 1 << 60)]
+    errors = [*map(raised_by, allocations), raised_by(mmap.mmap, -1, 1 << 60)]
+    in_an_update = Update(*[None] * 5).together
+    errors += [raised_by(in_an_update, allocation) for allocation in allocations]
     for error in [*errors, *map(from_an_actor, errors), OutOfMemoryError("Ray killed it.")]:
         with pytest.raises(MemoryError, match=r"host memory \(RAM\). Give the machine") as caught:
             raise_if_final(error, role)
