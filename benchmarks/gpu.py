@@ -1,59 +1,63 @@
-"""All the figures of a GPU: the update's, and then the whole loop's, with its weight sync.
+"""Checks each GPU path against a plain twin, measures speed, and prints a table for a bug report.
 
-Downloads nothing, and does without vLLM if that is missing. On a CPU the models are tiny.
+Downloads nothing, and skips what needs a package or a second GPU that is missing. Without a GPU
+it runs the checks' CPU forms, on tiny models.
 """
 
-import gc
+import argparse
+import os
+import sys
 import tempfile
-from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
 
-import torch
-from tokenizers.pre_tokenizers import ByteLevel
-from transformers import Qwen2Tokenizer
+from benchmarks.checks import catalogue
+from benchmarks.checks.isolation import run_isolated
+from benchmarks.checks.machine import survey
+from benchmarks.checks.running import run_all, why_skipped
 
-from benchmarks import update
-from benchmarks.figures import print_table, spread
-from benchmarks.workloads import varied
-from learner import GRPOConfig
-
-PHASES = {
-    "Sampling": "timing/sampling",
-    "Update": "timing/update",
-    "Weight sync": "timing/weight_sync",
-}
+SURVEY_LIMIT_S = 120
 
 
-def loop(folder: str, gpu: bool) -> Iterator[dict[str, str]]:
-    model = update.random_model(
-        "1.5B", torch.device("cuda" if gpu else "cpu"), **{} if gpu else update.TINY
+def parser() -> argparse.ArgumentParser:
+    names = " ".join(check.name for check in catalogue.CHECKS)
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"run only the checks with one of these in their names: {names}"
     )
-    model.bfloat16().save_pretrained(folder)
-    words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    Qwen2Tokenizer({word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)
-    del model
-    gc.collect()
-    torch.cuda.empty_cache()
-
-    config = GRPOConfig().training(
-        model_id=folder,
-        dataset=[{"prompt": str(n)} for n in range(2, 10)],
-        rewards=[varied],
-        max_prompt_length=64,
-        max_completion_length=16,
-        iterations=100,
-        total_gpus=int(gpu),
+    parser.add_argument("--all", action="store_true", help="without a GPU, the slow forms too")
+    parser.add_argument(
+        "--time-limit", type=float, default=600, metavar="SECONDS", help="for each check (600)"
     )
-    algorithm = config.build_algo()
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="by default a temporary one")
+    return parser
+
+
+def main() -> int:
+    arguments = parser().parse_args()
     try:
-        _, *results = (algorithm.train() for _ in range(4))
-    finally:
-        algorithm.stop()
-    times = {f"{name}, s": spread([r[key] for r in results]) for name, key in PHASES.items()}
-    gap = max(result["sampling/sampling_logp_difference/mean"] for result in results)
-    yield {"Model": "1.5B" if gpu else "tiny", **times, "Gap to the sampler": f"{gap:.2g}"}
+        checks = catalogue.select(arguments.names)
+        if not arguments.time_limit > 0:
+            raise ValueError("--time-limit must be above 0.")
+        logs = (arguments.logs or Path(tempfile.mkdtemp(prefix="cohort-gpu-logs-"))).resolve()
+        logs.mkdir(parents=True, exist_ok=True)
+    except (ValueError, OSError) as error:
+        parser().error(str(error))
+    print(f"Logs are in {logs}.", flush=True)
+    # No check may join a cluster that is running, or reach the Hub.
+    os.environ.update(RAY_ADDRESS="local", HF_HUB_OFFLINE="1")
+    import_module("torch")  # once, for all the processes that are forked from this one
+
+    found, error, _ = run_isolated(survey, log := logs / "machine.log", SURVEY_LIMIT_S)
+    if error:
+        sys.exit(f"torch couldn't list this machine's GPUs. {error} Log: {log}")
+    machine, slow_too = found[0], arguments.all or bool(arguments.names)
+    if not machine.gpus:  # With one, some library might initialise CUDA as it is imported.
+        for check in checks:
+            if not why_skipped(check, machine, slow_too):
+                import_module(check.function.partition(":")[0])
+    return run_all(checks, machine, logs, arguments.time_limit, slow_too)
 
 
 if __name__ == "__main__":
-    update.main(hybrid=torch.cuda.is_available())
-    with tempfile.TemporaryDirectory() as scratch:
-        print_table(loop(scratch, torch.cuda.is_available()))
+    sys.exit(main())

@@ -33,6 +33,8 @@ from learner.core.update import Passes, Update, Work
 GROUP_SIZE, LR = 8, 1e-6
 TINY = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
 TINY |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32}
+ROUNDS, CPU_HYBRID_SHARE = 2, 6
+# Of a whole gradient, which has passed through dozens of roundings in each layer.
 MAX_ERRORS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 WAYS = ("Padded", "Padded, whole logits", "Packed, nothing shared", "Cohort")
 # Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.
@@ -64,6 +66,12 @@ def random_model(size: str, device: torch.device, **changes: Any) -> Any:
         return AutoModelForCausalLM.from_config(
             config_of(size, **changes), dtype=torch.float32
         ).eval()
+
+
+def shallow_model(device: torch.device) -> Any:
+    """On a GPU, two layers of a real model's width."""
+    changes = {"num_hidden_layers": 2} if device.type == "cuda" else TINY
+    return random_model("1.5B", device, **changes)
 
 
 def groups_for(prompts: Sequence[Sequence[int]], length: int, vocabulary: int) -> list[Sample]:
@@ -216,20 +224,18 @@ def compare(
         }
 
 
-def rows(device: torch.device, rounds: int) -> Iterator[dict[str, str]]:
+def case_rows(case: Case, device: torch.device, rounds: int) -> Iterator[dict[str, str]]:
     # On a CPU without AVX-512, timing in bf16 would take a quarter of an hour.
     gpu = device.type == "cuda"
     changes, shrink, dtype = ({}, 1, torch.bfloat16) if gpu else (TINY, 64, torch.float32)
-    for case in CASES:
-        gc.collect()  # the model before this one
-        model = random_model(case.size, device, **changes)
-        prompt, length = -(-case.prompt // shrink), case.completion // shrink
-        samples = random_groups(4, prompt, length, model.config.vocab_size)[: case.samples]
-        name = {"Model": case.size if gpu else "tiny", "Prompt/completion": f"{prompt}/{length}"}
-        budgets = case.max_tokens, case.max_tokens
-        for row in compare(model, samples, dtype, budgets, rounds, recomputes=case.recomputes):
-            yield name | row
-        del model
+    gc.collect()  # the model before this one
+    model = random_model(case.size, device, **changes)
+    prompt, length = -(-case.prompt // shrink), case.completion // shrink
+    samples = random_groups(4, prompt, length, model.config.vocab_size)[: case.samples]
+    name = {"Model": case.size if gpu else "tiny", "Prompt/completion": f"{prompt}/{length}"}
+    budgets = case.max_tokens, case.max_tokens
+    for row in compare(model, samples, dtype, budgets, rounds, recomputes=case.recomputes):
+        yield name | row
 
 
 def hybrid_rows(device: torch.device, rounds: int, share: int) -> Iterator[dict[str, str]]:
@@ -248,24 +254,24 @@ def hybrid_rows(device: torch.device, rounds: int, share: int) -> Iterator[dict[
         yield name | row
 
 
-def main(hybrid: bool = True) -> None:
+def main() -> None:
     parser, gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--hybrid-share", type=int, choices=(1, 2, 3, 6), default=1 if gpu else 6)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    share = 1 if gpu else CPU_HYBRID_SHARE
+    parser.add_argument("--hybrid-share", type=int, choices=(1, 2, 3, 6), default=share)
     rounds = (arguments := parser.parse_args()).rounds
     device = torch.device("cuda:0" if gpu else "cpu")
     print(torch.cuda.get_device_name() if gpu else "CPU, with a tiny model and short sequences")
 
-    shallow = random_model("1.5B", device, **{"num_hidden_layers": 2} if gpu else TINY)
+    shallow = shallow_model(device)
     for dtype, limit in MAX_ERRORS.items():
         error = gradient_error(shallow, random_groups(2, 200, 70, shallow.config.vocab_size), dtype)
         print(f"Relative error of the gradient in {dtype}: {error:.2g}")
         if not error < limit:
             raise SystemExit(f"That is over {limit}.")
     del shallow
-    print_table(rows(device, rounds))
-    if hybrid:
-        print_table(hybrid_rows(device, rounds, arguments.hybrid_share))
+    print_table(row for case in CASES for row in case_rows(case, device, rounds))
+    print_table(hybrid_rows(device, rounds, arguments.hybrid_share))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from huggingface_hub import snapshot_download
 from PIL import Image
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer
 
 from learner.data.rows import load_rows
 
@@ -29,6 +31,13 @@ class Workload:
 def varied(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
     """Differs within every group, so that nobody can skip a completion."""
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def save_with_tokenizer(model: Any, folder: str) -> None:
+    """For a model with random weights. The tokenizer knows single bytes."""
+    model.save_pretrained(folder)
+    words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    Qwen2Tokenizer({word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)
 
 
 def workloads(gsm8k: str, scratch: Path, precision: str, prompts: int = 4) -> dict[str, Workload]:
