@@ -17,7 +17,9 @@ UPDATES = ("short", "long-prompt", "long-completion", "16k")  # the names of `up
 VLLM = ("vllm",)
 
 
-def layout(runners: int = 1, width: int = 1, learners: int = 1, shared: bool = True) -> Any:
+def layout(
+    runners: int = 1, width: int = 1, learners: int = 1, shared: bool = True
+) -> dict[str, Any]:
     """The scale keys of a run on GPUs. `width` is the number that each engine spans."""
     return {
         "num_env_runners": runners,
@@ -88,7 +90,8 @@ def _runs() -> Iterator[Check]:
 def _speeds() -> Iterator[Check]:
     module = "benchmarks.checks.speed"
     for index, name in enumerate(UPDATES):
-        yield Check(f"speed-update-{name}", f"{module}:update_alone", {"case": index}, bf16=True)
+        check = Check(f"speed-update-{name}", f"{module}:update_alone", {"case": index}, bf16=True)
+        yield check._replace(cpu_form="slow") if index else check
     yield Check("speed-hybrid", f"{module}:hybrid", bf16=True, cpu_form="slow")
     yield Check("speed-loop", f"{module}:loop")
 

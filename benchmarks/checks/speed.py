@@ -53,6 +53,7 @@ def loop(device: str) -> Iterator[Row]:
     _, *results = (algorithm.train() for _ in range(4))
     times = {f"{name}, s": spread([r[key] for r in results]) for name, key in PHASES.items()}
     gap = max(result["sampling/sampling_logp_difference/mean"] for result in results)
-    yield {"Model": "1.5B" if gpu else "tiny", **times, "Gap to the sampler": f"{gap:.2g}"}
+    name = {"Model": "1.5B" if gpu else "tiny", "Engine": algorithm.env_runner_group.info.name}
+    yield {**name, **times, "Gap to the sampler": f"{gap:.2g}"}
     algorithm.stop()
     ray.shutdown()

@@ -106,7 +106,7 @@ def _logprobs(model: Any, samples: Sequence[tuple[list[int], Completion]]) -> Te
     return torch.cat(parts)
 
 
-def _sync_difference(algorithm: Any) -> Difference:
+def sync_difference(algorithm: Any) -> Difference:
     """Trains, and after each update compares every engine with the model that would be saved."""
     runners, shares = algorithm.env_runner_group, []
     new = _saved_model(algorithm)
@@ -125,7 +125,7 @@ def _sync_difference(algorithm: Any) -> Difference:
 
 def weight_sync(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
     with _started(device, keys) as algorithm:
-        yield _sync_difference(algorithm)
+        yield sync_difference(algorithm)
 
 
 def _freed_by_sleep(runner: Any) -> float:
@@ -138,7 +138,7 @@ def _freed_by_sleep(runner: Any) -> float:
 def sleep(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
     """On a shared GPU the engine sleeps through each update. On a CPU it stays awake."""
     with _started(device, keys) as algorithm:
-        yield _sync_difference(algorithm)
+        yield sync_difference(algorithm)
         if device != "cpu":
             (freed,) = algorithm.env_runner_group.foreach_env_runner(_freed_by_sleep)
             yield Difference("memory kept asleep", 1 - freed / ENGINE_SHARE, KEPT_ASLEEP)
@@ -162,4 +162,4 @@ def two_learners(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
         state = {n: x for chunk in learners.fetch(learners.state()) for n, x in chunk.items()}
         error = worst_error((state[f"exp_avg/{name}"] for name in expected), expected.values())
         yield Difference("gradient", error, update.MAX_ERRORS[learners.info.dtype])
-        yield _sync_difference(algorithm)
+        yield sync_difference(algorithm)
