@@ -38,8 +38,8 @@ REPLY = Sampling(16, 1.0)
 ENGINE_SHARE = 0.5  # of the card. A tiny model's cache would take long to fill more.
 
 # An engine's distance from the new weights' log-probs, as a share of the old weights' distance.
-# With no new weights it would be 1.
-SYNC_TOLERANCE = 0.1
+# On a CPU, bf16's rounding gives about 0.015, one stale matrix 0.07, and no new weights 1.
+SYNC_TOLERANCE = 0.05
 # Of the engine's share of the card. Sleep keeps its CUDA context and graphs: a GiB or two.
 KEPT_ASLEEP = 0.5
 
