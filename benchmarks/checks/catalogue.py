@@ -74,7 +74,8 @@ def _transports() -> Iterator[Check]:
 
 
 def _runs() -> Iterator[Check]:
-    vllm, lora = {"engine": "vllm", "weight_transport": "object_store"}, {"lora_rank": 8}
+    vllm = {"engine": "vllm", "weight_transport": "object_store"}
+    lora = {"lora_rank": 8, "lora_alpha": 64}  # Its update then moves as much as a full one does.
     yield from _transports()
     yield _run("vllm-sleep-full", "sleep", vllm)
     yield _run("vllm-sleep-lora", "sleep", vllm | lora, bf16=True)
