@@ -1,1 +1,4 @@
-"""`cohort import`: other trainers' configs in Cohort's keys. Nothing in them is ever run."""
+"""`cohort import`: converts TRL's and verl's configs, and never runs anything in them.
+
+Imports `data` and `settings`.
+"""

@@ -12,33 +12,33 @@ _CONSTANTS = {"null": None, "true": True, "false": False}
 
 
 def read_value(text: str) -> Any:
-    """What is no constant, number, list or mapping is text."""
-    left = [token.strip() for token in _TOKEN.findall(text)][::-1]
+    """Parses a constant, number, list or mapping. Anything else stays text."""
+    stack = [token.strip() for token in _TOKEN.findall(text)][::-1]
     try:
-        value = _value(left)
+        value = _value(stack)
     except (IndexError, ValueError, RecursionError):
         return text
-    return text if left else value
+    return text if stack else value
 
 
-def _value(left: list[str]) -> Any:
-    if (token := left.pop()) not in ("[", "{"):
+def _value(stack: list[str]) -> Any:
+    if (token := stack.pop()) not in ("[", "{"):
         return _scalar(token)
     items: list[Any] = []
-    while left[-1] not in ("]", "}"):
-        items.append(_value(left) if token == "[" else _entry(left))
-        if left[-1] == ",":
-            left.pop()
-    left.pop()
+    while stack[-1] not in ("]", "}"):
+        items.append(_value(stack) if token == "[" else _entry(stack))
+        if stack[-1] == ",":
+            stack.pop()
+    stack.pop()
     return items if token == "[" else dict(items)
 
 
-def _entry(left: list[str]) -> tuple[str, Any]:
-    if (token := left.pop())[0] in "'\"":
-        key, (_, rest) = token[1:-1], left.pop().split(":", 1)
+def _entry(stack: list[str]) -> tuple[str, Any]:
+    if (token := stack.pop())[0] in "'\"":
+        key, (_, rest) = token[1:-1], stack.pop().split(":", 1)
     else:
         key, rest = token.split(":", 1)
-    return key.strip(), _scalar(rest.strip()) if rest.strip() else _value(left)
+    return key.strip(), _scalar(rest.strip()) if rest.strip() else _value(stack)
 
 
 def _scalar(token: str) -> Any:

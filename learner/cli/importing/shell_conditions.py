@@ -6,11 +6,11 @@ from enum import IntEnum
 from fnmatch import fnmatchcase
 from itertools import groupby
 
-from learner.cli.importing.shell_words import unknowns, without_unknowns
+from learner.cli.importing.shell_expansion import unknowns, without_unknowns
 
 
 class Truth(IntEnum):
-    """In this order, "and" is `min` and "or" is `max`."""
+    """A condition's result, known or guessed. "And" is `min`, and "or" is `max`."""
 
     FALSE = 0
     UNLIKELY = 1
@@ -30,25 +30,27 @@ class Truth(IntEnum):
         return self in (Truth.UNLIKELY, Truth.LIKELY)
 
 
-def matches(text: str, pattern: str) -> Truth:
-    """For `case`. A command's output is guessed to match, and an unset variable to be empty."""
+def match_pattern(text: str, pattern: str) -> Truth:
+    """Matches a `case` pattern. A command's output is guessed to match, a variable to be empty."""
     sources = unknowns(text + pattern)
     fits = "$(" in sources or fnmatchcase(without_unknowns(text), pattern)
     return Truth.of(fits, is_guess=bool(sources) and pattern != "*")
 
 
-def holds(words: list[str], patterns: bool) -> Truth:
-    """`patterns` is for `[[`, where the right of `==` is one. An unknown is guessed to be empty."""
+def evaluate_test(words: list[str], patterns: bool) -> Truth:
+    """Evaluates `[ ... ]`, or with `patterns` `[[ ... ]]`. An unknown is guessed to be empty."""
     if "(" in words:
         return Truth.UNLIKELY
-    for joints, combine in ((("||", "-o"), max), (("&&", "-a"), min)):
-        if any(joint in words for joint in joints):
-            parts = [[*part] for joint, part in groupby(words, joints.__contains__) if not joint]
-            return combine((holds(part, patterns) for part in parts), default=Truth.UNLIKELY)
+    for operators, combine in ((("||", "-o"), max), (("&&", "-a"), min)):
+        if any(op in words for op in operators):
+            parts = [[*part] for op, part in groupby(words, operators.__contains__) if not op]
+            return combine(
+                (evaluate_test(part, patterns) for part in parts), default=Truth.UNLIKELY
+            )
     is_guess = bool(unknowns("".join(words)))
     match [*map(without_unknowns, words)]:
         case ["!", *_]:
-            return holds(words[1:], patterns).negated
+            return evaluate_test(words[1:], patterns).negated
         case [text] | ["-n", text]:
             return Truth.of(bool(text), is_guess)
         case ["-z", text]:

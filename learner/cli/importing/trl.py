@@ -1,10 +1,10 @@
-"""TRL's `GRPOConfig`, with the model and script arguments that `trl grpo` and open-r1 add."""
+"""Converts TRL's `GRPOConfig`, and the arguments that `trl grpo` and open-r1 add."""
 
 import math
 from typing import Any
 
 import rewards
-from learner.cli.importing.porting import Porting
+from learner.cli.importing.converter import Converter
 from learner.data.rows import Rows
 from learner.settings.foreign import NEEDLESS
 from learner.settings.keys import Count, Float, Int, NonNegative, Positive, Several
@@ -60,91 +60,92 @@ REWARDS: dict[str, dict[str, Any]] = {
 }
 
 
-def convert(theirs: Porting) -> None:
-    keys = theirs.keys
-    theirs.carry(*ALIKE.split(), lr=1e-6, seed=42, save_total_limit=None)
+def convert(config: Converter) -> None:
+    keys = config.keys
+    config.copy(*ALIKE.split(), lr=1e-6, seed=42, save_total_limit=None)
     for key, names in SYNONYMS.items():
-        keys |= {} if (value := theirs.take(names)) is None else {key: value}
-    keys["chat_template_kwargs"] = theirs.take_all("chat_template_kwargs")
-    keys["grad_clip"] = theirs.take("max_grad_norm", 1.0, Float) or None
-    keys["optim"] = theirs.choose("optim", "adamw_torch_fused", OPTIMIZERS)
-    keys["loss_type"] = theirs.choose("loss_type", "dapo", LOSSES)
+        keys |= {} if (value := config.take(names)) is None else {key: value}
+    keys["chat_template_kwargs"] = config.take_all("chat_template_kwargs")
+    keys["grad_clip"] = config.take("max_grad_norm", 1.0, Float) or None
+    keys["optim"] = config.choose("optim", "adamw_torch_fused", OPTIMIZERS)
+    keys["loss_type"] = config.choose("loss_type", "dapo", LOSSES)
     if keys["loss_type"] == "cispo" and "epsilon_high" not in keys:
-        theirs.notes.append("cispo caps the ratio at 5. TRL would have capped it at epsilon.")
-    if theirs.take("fp16", False, bool):
-        theirs.leave_out("fp16 bf16", "precision is bf16 where the hardware has it, and else fp32")
-    elif not theirs.take("bf16", True, bool):
+        config.notes.append("cispo caps the ratio at 5. TRL would have capped it at epsilon.")
+    if config.take("fp16", False, bool):
+        config.leave_out("fp16 bf16", "precision is bf16 where the hardware has it, and else fp32")
+    elif not config.take("bf16", True, bool):
         keys["precision"] = "fp32"
-    theirs.report_to("report_to", [])
-    _adapter(theirs)
-    _sampler(theirs)
-    steps = _batches(theirs)
-    rows = _data(theirs)
-    _schedule(theirs, steps, rows)
-    _checkpoints_and_evaluation(theirs, steps, rows)
+    config.report_to("report_to", [])
+    _lora(config)
+    _sampler(config)
+    steps = _batches(config)
+    rows = _data(config)
+    _schedule(config, steps, rows)
+    _checkpoints_and_evaluation(config, steps, rows)
 
 
-def _adapter(theirs: Porting) -> None:
-    keys = theirs.keys
-    if not theirs.take("use_peft", False, bool):
-        theirs.leave_out(
+def _lora(config: Converter) -> None:
+    keys = config.keys
+    if not config.take("use_peft", False, bool):
+        config.leave_out(
             "lora_r lora_alpha lora_target_modules use_rslora load_in_4bit", "use_peft is off"
         )
         return
-    theirs.carry("lora_target_modules", "load_in_4bit")
-    keys["lora_rank"] = theirs.take("lora_r", 16, Count)
-    keys["lora_alpha"] = theirs.take("lora_alpha", 32, Positive)
-    if theirs.take("use_rslora", False, bool):
+    config.copy("lora_target_modules", "load_in_4bit")
+    keys["lora_rank"] = config.take("lora_r", 16, Count)
+    keys["lora_alpha"] = config.take("lora_alpha", 32, Positive)
+    if config.take("use_rslora", False, bool):
         keys["lora_alpha"] *= math.sqrt(keys["lora_rank"])
-        theirs.notes.append(
+        config.notes.append(
             "lora_alpha is yours times the rank's root, which is use_rslora's scale."
         )
     if "lora_target_modules" not in keys:
         keys["lora_target_modules"] = ["q_proj", "v_proj"]
-        theirs.notes.append(
+        config.notes.append(
             "lora_target_modules is peft's choice for most models. Remove it for all."
         )
-    if theirs.take("lora_dropout", 0.05, Float):
-        theirs.left_out["lora_dropout"] = "dropout is always off"
+    if config.take("lora_dropout", 0.05, Float):
+        config.left_out["lora_dropout"] = "dropout is always off"
 
 
-def _sampler(theirs: Porting) -> None:
-    keys = theirs.keys
-    theirs.carry(*SAMPLING, max_completion_length=512)
+def _sampler(config: Converter) -> None:
+    keys = config.keys
+    config.copy(*SAMPLING, max_completion_length=512)
     for key, kwargs in SAMPLING.items():
-        value = theirs.take(" ".join(f"generation_kwargs.{name}" for name in kwargs.split()))
+        value = config.take(" ".join(f"generation_kwargs.{name}" for name in kwargs.split()))
         if value is not None:
             keys[key] = value
-            theirs.leave_out(key, "generation_kwargs has it too")
+            config.leave_out(key, "generation_kwargs has it too")
     if keys.get("top_k") == -1:  # vLLM's way to say none
         keys["top_k"] = 0
     names = [f"vllm_importance_sampling_{name}" for name in ("mode", "cap", "clip_max")]
-    if not theirs.take("use_vllm", False, bool):
-        theirs.leave_out(
+    if not config.take("use_vllm", False, bool):
+        config.leave_out(
             " ".join([*names, "vllm_importance_sampling_correction"]), "use_vllm is off"
         )
-    elif theirs.take("vllm_importance_sampling_correction", True, bool):
-        keys["sampler_correction_mode"] = theirs.take(names[0], "sequence_mask")
-        keys["sampler_correction_cap"] = theirs.take(" ".join(names[1:]), 3.0)
+    elif config.take("vllm_importance_sampling_correction", True, bool):
+        keys["sampler_correction_mode"] = config.take(names[0], "sequence_mask")
+        keys["sampler_correction_cap"] = config.take(" ".join(names[1:]), 3.0)
     else:
         keys["sampler_correction"] = False
-        theirs.leave_out(" ".join(names), "the correction is off")
+        config.leave_out(" ".join(names), "the correction is off")
 
 
-def _batches(theirs: Porting) -> int:
-    """Returns the optimizer steps in an iteration. TRL counts completions, for each device."""
-    size = theirs.keys["num_generations"] = theirs.take("num_generations", 8, Count)
-    if (devices := theirs.take("num_processes", None, Count)) is None:
-        theirs.notes.append("The batch is that of one GPU. For more, import with num_processes=N.")
+def _batches(config: Converter) -> int:
+    """Sets the batch sizes, and returns the optimizer steps in an iteration."""
+    size = config.keys["num_generations"] = config.take("num_generations", 8, Count)
+    if (devices := config.take("num_processes", None, Count)) is None:
+        config.notes.append("The batch is that of one GPU. For more, import with num_processes=N.")
     elif devices > 1:
-        theirs.keys["total_gpus"] = devices
-    micro = theirs.take("per_device_train_batch_size", 8, Count) * (devices or 1)
-    step = micro * (accumulated := theirs.take("gradient_accumulation_steps", 1, Count))
-    sampled = micro * theirs.take("steps_per_generation", accumulated, Count)
-    if whole := theirs.take("generation_batch_size", None, Count):
+        config.keys["total_gpus"] = devices
+    # TRL's batch sizes count completions, for each device.
+    micro = config.take("per_device_train_batch_size", 8, Count) * (devices or 1)
+    step = micro * (accumulated := config.take("gradient_accumulation_steps", 1, Count))
+    sampled = micro * config.take("steps_per_generation", accumulated, Count)
+    if whole := config.take("generation_batch_size", None, Count):
         sampled = whole
-        theirs.leave_out("steps_per_generation", "generation_batch_size is set")
-    passes = theirs.take("num_iterations", 1, Count)
+        config.leave_out("steps_per_generation", "generation_batch_size is set")
+    passes = config.take("num_iterations", 1, Count)
     if sampled % size:
         raise InputError(
             f"TRL would sample {sampled} completions at a time, which num_generations ({size}) "
@@ -155,37 +156,37 @@ def _batches(theirs: Porting) -> int:
     per_step = next(n for n in range(min(groups, -(-step // size)), groups + 1) if groups % n == 0)
     passes = max(1, round(passes * per_step * size / step)) if step > per_step * size else passes
     if per_step * size != step:
-        theirs.notes.append(
+        config.notes.append(
             f"A step has {per_step * size} completions, in whole groups, where TRL's had {step}."
         )
-    theirs.keys |= {"prompts_per_iteration": groups, "num_epochs": passes}
+    config.keys |= {"prompts_per_iteration": groups, "num_epochs": passes}
     if per_step < groups:
-        theirs.keys["minibatch_size"] = per_step * size
+        config.keys["minibatch_size"] = per_step * size
     return int(passes * groups // per_step)
 
 
-def _data(theirs: Porting) -> Rows | None:
-    keys = theirs.keys
-    if name := theirs.take("dataset_name", None, str):
+def _data(config: Converter) -> Rows | None:
+    keys = config.keys
+    if name := config.take("dataset_name", None, str):
         keys["dataset"] = {"source": name}
-        keys["dataset"] |= {"subset": subset} if (subset := theirs.take("dataset_config")) else {}
-        keys["dataset"]["split"] = theirs.take("dataset_train_split", "train")
-    rows = theirs.rows()
-    keys["rewards"] = _rewards(theirs)
-    if name and (columns := _columns(theirs, rows)):
+        keys["dataset"] |= {"subset": subset} if (subset := config.take("dataset_config")) else {}
+        keys["dataset"]["split"] = config.take("dataset_train_split", "train")
+    rows = config.rows()
+    keys["rewards"] = _rewards(config)
+    if name and (columns := _columns(config, rows)):
         keys["dataset"]["columns"] = columns
     return rows
 
 
-def _columns(theirs: Porting, rows: Rows | None) -> dict[str, str]:
+def _columns(config: Converter, rows: Rows | None) -> dict[str, str]:
     """Renames the prompt's column and the gold's, and moves aside any that have those names."""
-    functions = [entry["fn"] for entry in theirs.keys["rewards"]]
+    functions = [entry["fn"] for entry in config.keys["rewards"]]
     names, columns = rows.column_names if rows else ["solution"], {}
     prompt = rows[0].prompt if rows else ""
     is_text = isinstance(prompt, str) and bool(prompt)
     # `system_prompt` is open-r1's, which makes a chat of every prompt.
-    column = theirs.take("dataset_prompt_column", None, str)
-    column = column or ("prompt" if is_text and "system_prompt" in theirs.keys else None)
+    column = config.take("dataset_prompt_column", None, str)
+    column = column or ("prompt" if is_text and "system_prompt" in config.keys else None)
     if column and (column != "prompt" or is_text or not rows):
         columns["question"] = column
         if column != "question" and "question" in names:
@@ -202,14 +203,14 @@ def _columns(theirs: Porting, rows: Rows | None) -> dict[str, str]:
     return columns
 
 
-def _rewards(theirs: Porting) -> list[dict[str, Any]]:
-    entries = [_reward(theirs, name) for name in theirs.take("reward_funcs", [], Several[str])]
-    if model := theirs.take("reward_model_name_or_path"):
+def _rewards(config: Converter) -> list[dict[str, Any]]:
+    entries = [_reward(config, name) for name in config.take("reward_funcs", [], Several[str])]
+    if model := config.take("reward_model_name_or_path"):
         entries.insert(0, {"fn": "reward_model", "args": {"model_id": model}})
-    weights = theirs.take("reward_weights", [1.0] * len(entries), list[Float])
+    weights = config.take("reward_weights", [1.0] * len(entries), list[Float])
     if not entries:
-        theirs.notes.append("Set rewards: the file names none.")
-        theirs.leave_out("reward_weights", f"give your rewards the weights {weights}")
+        config.notes.append("Set rewards: the file names none.")
+        config.leave_out("reward_weights", f"give your rewards the weights {weights}")
     elif len(weights) != len(entries):
         raise InputError(f"reward_weights has {len(weights)} weights for {len(entries)} rewards.")
     return [
@@ -218,83 +219,83 @@ def _rewards(theirs: Porting) -> list[dict[str, Any]]:
     ]
 
 
-def _reward(theirs: Porting, name: str) -> dict[str, Any]:
+def _reward(config: Converter, name: str) -> dict[str, Any]:
     module, _, function = name.rpartition(".")
     if (not module or module.startswith("trl.rewards")) and function in REWARDS:
         return REWARDS[function]
     if name == "soft_overlong_punishment":  # open-r1's
-        options = {"max_length": theirs.take("max_completion_len", 16384, Count)}
-        options["buffer"] = theirs.take("soft_punish_cache", 4096, Count)
+        options = {"max_length": config.take("max_completion_len", 16384, Count)}
+        options["buffer"] = config.take("soft_punish_cache", 4096, Count)
         return {"fn": "soft_length_penalty", "args": options}
     if name in rewards.__all__:
         return {"fn": name}
     if not module:
-        theirs.notes.append(f"Put the reward {name} in my_rewards.py, as a function of that name.")
+        config.notes.append(f"Put the reward {name} in my_rewards.py, as a function of that name.")
     return {"fn": f"{module.replace('.', '/') or 'my_rewards'}.py:{function}"}
 
 
-def _in_steps(theirs: Porting, names: str, amount: float, steps: int) -> int:
-    """An amount below 1 is a share of the run."""
+def _in_steps(config: Converter, names: str, amount: float, steps: int) -> int:
+    """An amount as optimizer steps. TRL reads one below 1 as a share of the run."""
     if not 0 < amount < 1:
         return math.ceil(amount)
-    if "iterations" not in theirs.keys:
-        theirs.leave_out(names, "it is a share of the run, whose length isn't known")
-    return math.ceil(amount * theirs.keys.get("iterations", 0) * steps)
+    if "iterations" not in config.keys:
+        config.leave_out(names, "it is a share of the run, whose length isn't known")
+    return math.ceil(amount * config.keys.get("iterations", 0) * steps)
 
 
-def _schedule(theirs: Porting, steps: int, rows: Rows | None) -> None:
-    keys, epochs = theirs.keys, theirs.take("num_train_epochs", 3, NonNegative)
-    if (length := theirs.take("max_steps", -1, Int)) > 0:
+def _schedule(config: Converter, steps: int, rows: Rows | None) -> None:
+    keys, epochs = config.keys, config.take("num_train_epochs", 3, NonNegative)
+    if (length := config.take("max_steps", -1, Int)) > 0:
         keys["iterations"] = math.ceil(length / steps)
-        theirs.leave_out("num_train_epochs", "max_steps ends the run")
+        config.leave_out("num_train_epochs", "max_steps ends the run")
     else:
-        theirs.set_length("num_train_epochs", epochs, rows)
-    keys["lr_scheduler_type"] = theirs.choose("lr_scheduler_type", "linear", SCHEDULES)
-    schedule = theirs.take("lr_scheduler_type", "linear")
+        config.set_length("num_train_epochs", epochs, rows)
+    keys["lr_scheduler_type"] = config.choose("lr_scheduler_type", "linear", SCHEDULES)
+    schedule = config.take("lr_scheduler_type", "linear")
     if schedule.endswith("min_lr"):
-        theirs.notes.append(f"lr_scheduler_type is cosine, which falls to 0, for {schedule}.")
+        config.notes.append(f"lr_scheduler_type is cosine, which falls to 0, for {schedule}.")
     if schedule == "constant":
-        theirs.leave_out("warmup_steps warmup_ratio", "TRL's constant schedule never warms up")
-    elif amount := theirs.take("warmup_steps", 0, NonNegative):
-        keys["warmup_steps"] = _in_steps(theirs, "warmup_steps", amount, steps)
-        theirs.leave_out("warmup_ratio", "warmup_steps is set")
+        config.leave_out("warmup_steps warmup_ratio", "TRL's constant schedule never warms up")
+    elif amount := config.take("warmup_steps", 0, NonNegative):
+        keys["warmup_steps"] = _in_steps(config, "warmup_steps", amount, steps)
+        config.leave_out("warmup_ratio", "warmup_steps is set")
     else:
-        ratio = theirs.take("warmup_ratio", 0, NonNegative)
-        keys["warmup_steps"] = _in_steps(theirs, "warmup_ratio", ratio, steps)
+        ratio = config.take("warmup_ratio", 0, NonNegative)
+        keys["warmup_steps"] = _in_steps(config, "warmup_ratio", ratio, steps)
 
 
-def _checkpoints_and_evaluation(theirs: Porting, steps: int, rows: Rows | None) -> None:
-    keys = theirs.keys
+def _checkpoints_and_evaluation(config: Converter, steps: int, rows: Rows | None) -> None:
+    keys = config.keys
 
     def interval(name: str, names: str, strategy: Any, default: float) -> int | None:
         if strategy == "steps":
-            amount = _in_steps(theirs, name, theirs.take(name, default, NonNegative), steps)
+            amount = _in_steps(config, name, config.take(name, default, NonNegative), steps)
             return math.ceil(amount / steps) or None
-        theirs.leave_out(name, "the strategy isn't steps")
+        config.leave_out(name, "the strategy isn't steps")
         if strategy == "epoch" and rows:
-            return theirs.epoch(rows)
+            return config.epoch_length(rows)
         if strategy == "epoch":
-            theirs.leave_out(names, "an epoch's length isn't known")
+            config.leave_out(names, "an epoch's length isn't known")
         elif strategy not in ("no", False):
-            theirs.leave_out(names, "use checkpoint_interval and metric_for_best_model")
+            config.leave_out(names, "use checkpoint_interval and metric_for_best_model")
         return None
 
-    strategy = theirs.take("save_strategy", "steps")
+    strategy = config.take("save_strategy", "steps")
     keys["checkpoint_interval"] = interval("save_steps", "save_strategy", strategy, 500)
     alike = "eval_on_start num_generations_eval metric_for_best_model greater_is_better"
-    strategy = theirs.take(names := "eval_strategy evaluation_strategy", "no")
+    strategy = config.take(names := "eval_strategy evaluation_strategy", "no")
     if strategy in ("no", False):
-        theirs.leave_out(f"{alike} eval_steps load_best_model_at_end", "eval_strategy is no")
+        config.leave_out(f"{alike} eval_steps load_best_model_at_end", "eval_strategy is no")
         return
     if "dataset" not in keys:
-        theirs.leave_out(f"{alike} {names}", "set eval_dataset first")
+        config.leave_out(f"{alike} {names}", "set eval_dataset first")
         return
-    keys["eval_dataset"] = keys["dataset"] | {"split": theirs.take("dataset_test_split", "test")}
+    keys["eval_dataset"] = keys["dataset"] | {"split": config.take("dataset_test_split", "test")}
     keys["evaluation_interval"] = interval(
-        "eval_steps", names, strategy, theirs.take("logging_steps", 10, Float)
+        "eval_steps", names, strategy, config.take("logging_steps", 10, Float)
     )
-    theirs.leave_out("logging_steps", NEEDLESS["logging_steps"])
-    theirs.carry(*alike.split(), eval_on_start=False, num_generations_eval=keys["num_generations"])
+    config.leave_out("logging_steps", NEEDLESS["logging_steps"])
+    config.copy(*alike.split(), eval_on_start=False, num_generations_eval=keys["num_generations"])
     keys["eval_temperature"] = keys.get("temperature", 1.0)
-    if theirs.take("load_best_model_at_end", False, bool):
+    if config.take("load_best_model_at_end", False, bool):
         keys.setdefault("metric_for_best_model", "reward")

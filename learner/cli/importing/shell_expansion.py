@@ -1,4 +1,4 @@
-"""Fills in a shell word's variables and sums, and splits it as a shell would.
+"""Expands a shell word's variables and arithmetic, and splits it as a shell would.
 
 What only running the script could tell, such as a command's output, stays in the text as an
 `unknown`, through any number of variables.
@@ -11,13 +11,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from learner.cli.importing.shell_syntax import DOLLAR, QUOTED, tokens
+from learner.cli.importing.shell_parser import DOLLAR, QUOTED, tokenize
 from rewards.errors import InputError
 
 MAX_VALUE = 1 << 16  # characters; a few lines can double one many times over
 MAX_WORK = 1 << 23  # characters in all, since loops and functions repeat lines
 
-_BREAK, _QUOTES = "\1", "\2"  # between words; in a word that stays even if it is empty
+_BREAK = "\1"  # separates words
+_QUOTES = "\2"  # marks a quoted word, which stays even if it is empty
 _UNKNOWN = re.compile("\0([0-9a-f]*)\0")
 _PIECE = re.compile(rf"{QUOTED}|{DOLLAR}|\\.", re.DOTALL)
 _PIECE_IN_QUOTES = re.compile(rf'{DOLLAR}|\\[$`"\\\n]')
@@ -36,12 +37,12 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 def unknown(source: str) -> str:
-    """In hex, so that no later splitting or quoting changes it."""
+    """A placeholder for an unknown value. It is hex, so splitting and quoting leave it whole."""
     return f"\0{source[:40].encode().hex()}\0"
 
 
-def shown(text: str) -> str:
-    """With each unknown as the script wrote it."""
+def display(text: str) -> str:
+    """The text for a message, with each unknown as the script wrote it."""
     return _UNKNOWN.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
@@ -50,12 +51,12 @@ def without_unknowns(text: str) -> str:
 
 
 def unknowns(text: str) -> str:
-    """The sources of those in `text`, for a message. Empty if all of it is known."""
-    return ", ".join(dict.fromkeys(shown(match[0]) for match in _UNKNOWN.finditer(text)))
+    """Lists the unknowns in `text` for a message. Empty if it has none."""
+    return ", ".join(dict.fromkeys(display(match[0]) for match in _UNKNOWN.finditer(text)))
 
 
 class Variables:
-    """Each is a list, as an array is. The script's arguments are `@`."""
+    """A script's variables, each held as an array. Its arguments are `@`."""
 
     def __init__(self, script: str, fixed: Mapping[str, str]) -> None:
         self.values = {"HOME": ["~"], "PWD": ["."], "0": [script], "BASH_SOURCE": [script]}
@@ -72,23 +73,25 @@ class Variables:
             self.values[name] = value
 
     def words(self, word: str) -> list[str]:
+        """Expands a word, and splits the result."""
         return [one.replace(_QUOTES, "") for one in self._expand(word).split(_BREAK) if one]
 
     def text(self, word: str) -> str:
-        """Unsplit, as on the right of an assignment."""
+        """Expands a word without splitting it, as on the right of an assignment."""
         return self._expand(word, split=False).replace(_BREAK, " ").replace(_QUOTES, "")
 
-    def spend(self, characters: int) -> None:
+    def count_work(self, characters: int) -> None:
+        """Counts a step towards `MAX_WORK`, and refuses a script that exceeds it."""
         self._work += characters + 40
         if self._work > MAX_WORK:
             raise InputError("it repeats too much to follow. Keep only what starts verl.")
 
     def _expand(self, text: str, split: bool = True, pieces: re.Pattern[str] = _PIECE) -> str:
         def piece(match: re.Match[str]) -> str:
-            self.spend(len(value := self._piece(match[0], split)))
+            self.count_work(len(value := self._piece(match[0], split)))
             return value
 
-        self.spend(len(text))
+        self.count_work(len(text))
         return pieces.sub(piece, text)
 
     def _piece(self, text: str, split: bool) -> str:
@@ -102,7 +105,7 @@ class Variables:
         if text[0] == "\\":
             return text[1].replace("\n", "")
         if text.startswith("$(("):
-            return self._sum(text)
+            return self._arithmetic(text)
         if text.startswith(("$(", "`")):
             return _split(self._output(text.removeprefix("$")[1:-1]), split)
         match = _VARIABLE.fullmatch(text[2:-1] if text[1] == "{" else text[1:])
@@ -137,8 +140,8 @@ class Variables:
         return _split(" ".join(items), split)
 
     def _output(self, command: str) -> str:
-        """Known only for the commands with which scripts find their own folder."""
-        found = [t.text for t in tokens(command) if t.kind == "word" and t.text != "/dev/null"]
+        """The output of `$(command)`, known only for those that find a script's own folder."""
+        found = [str(t) for t in tokenize(command) if t.type == "WORD" and t != "/dev/null"]
         match [word for word in found if not word.startswith("-")]:
             case []:
                 return ""
@@ -150,27 +153,29 @@ class Variables:
                 return self.text(path)
         return unknown(f"$({found[0]} ...)")  # Its arguments may be secret.
 
-    def _sum(self, text: str) -> str:
+    def _arithmetic(self, text: str) -> str:
         try:
-            return str(self._number(ast.parse(self.text(text[3:-2]).strip(), mode="eval").body))
+            return str(self._evaluate(ast.parse(self.text(text[3:-2]).strip(), mode="eval").body))
         except InputError:
             raise
         except (SyntaxError, ValueError, LookupError, ArithmeticError, MemoryError):
             return unknown(text)
 
-    def _number(self, node: Any) -> int:
+    def _evaluate(self, node: Any) -> int:
         if isinstance(node, ast.BinOp):
-            result = _OPERATORS[type(node.op)](self._number(node.left), self._number(node.right))
+            result = _OPERATORS[type(node.op)](
+                self._evaluate(node.left), self._evaluate(node.right)
+            )
             if abs(result) < 2**53:
                 return result
         elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            return -self._number(node.operand)
+            return -self._evaluate(node.operand)
         elif isinstance(node, ast.Name):
             self.used.add(node.id)
             return int(self.values[node.id][0])
         elif isinstance(node, ast.Constant) and isinstance(node.value, int):
             return node.value
-        raise ValueError("That is no arithmetic of a shell's.")
+        raise ValueError("This isn't shell arithmetic.")
 
 
 def _split(text: str, split: bool) -> str:

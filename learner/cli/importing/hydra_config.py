@@ -1,28 +1,31 @@
-"""Puts a config together as Hydra does: files, their `defaults`, overrides and interpolations."""
+"""Composes a config as Hydra does: files, their `defaults`, overrides and interpolations.
+
+Hydra itself would need verl's own config files, and would run the resolvers that a config names.
+"""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from learner.cli.importing.converter import Converter, flatten
 from learner.cli.importing.hydra_values import read_value
-from learner.cli.importing.porting import Porting, flat
-from learner.cli.importing.shell_words import MAX_VALUE, unknowns
+from learner.cli.importing.shell_expansion import MAX_VALUE, unknowns
 from learner.settings.config_files import read_text, read_yaml
 from rewards.errors import InputError
 
 OVERRIDE = re.compile(
     r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<text>.*))?", re.DOTALL
 )
-VERLS_DEFAULTS = "ppo_trainer"  # which `verl.convert` knows without the file
+VERL_DEFAULTS = "ppo_trainer"  # which `verl.convert` knows without the file
 MAX_FILES = 200
 
 _INTERPOLATION = re.compile(r"\$\{([^{}]*)\}")
-_STANDS_IN = "so verl's default stands in"
+_DEFAULTED = "so verl's default stands in"
 
 
-class Composition:
-    """A config's values by dotted key, with what couldn't be followed on the way."""
+class HydraConfig:
+    """A config's values by dotted key, with notes on what couldn't be read."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
@@ -32,7 +35,7 @@ class Composition:
         self._files, self._sections = 0, set[str]()
 
     def read(self, path: Path, root: Path, package: str = "") -> None:
-        """`root` holds the config groups. The file's keys go under `package`."""
+        """Merges a file and its `defaults` under `package`. `root` holds the config groups."""
         self._files += 1
         if self._files > MAX_FILES:
             raise InputError(f"defaults name over {MAX_FILES} files. Does {path.name} name itself?")
@@ -53,17 +56,17 @@ class Composition:
                 self._include(path, root, package, (group or slash) + at + target, option)
 
     def override(self, word: str) -> bool:
-        """Returns whether the word is one."""
+        """Applies an override such as `+a.b=1` or `~a.b`. Returns whether it was one."""
         match = OVERRIDE.fullmatch(word.strip())
         if not match or (match["text"] is None and match["sign"] != "~"):
             return False
         key, text = match["key"], match["text"]
         if match["sign"] == "~":
-            self._drop(key, f"it is deleted with ~, {_STANDS_IN}")
+            self._drop(key, f"it is deleted with ~, {_DEFAULTED}")
         elif sources := unknowns(text):
             self._drop(
                 key,
-                f"its value comes from running the script ({sources}), {_STANDS_IN}. Import with "
+                f"its value comes from running the script ({sources}), {_DEFAULTED}. Import with "
                 "KEY=VALUE or VARIABLE=VALUE",
             )
         elif ("." in key and "@" not in key) or key in self.values or match["sign"] or "{" in text:
@@ -72,25 +75,25 @@ class Composition:
             self.left_out[key] = "the config file that it chooses wasn't read"
         return True
 
-    def resolved(self) -> Porting:
+    def resolved(self) -> Converter:
+        """A converter for the values, with their interpolations resolved."""
         interpolations, values = _Interpolations(self.values, self.environment), {}
         for key, value in self.values.items():
             try:
-                values[key] = interpolations.filled(value, key)
+                values[key] = interpolations.resolve(value, key)
             except (LookupError, RecursionError):
-                self.left_out[key] = f"what its ${{...}} stands for isn't known, {_STANDS_IN}"
-        theirs = Porting(values)
-        theirs.left_out, theirs.notes = self.left_out, self.notes
-        return theirs
+                self.left_out[key] = f"what its ${{...}} stands for isn't known, {_DEFAULTED}"
+        return Converter(values, self.left_out, self.notes)
 
     def _include(self, parent: Path, root: Path, package: str, group: str, option: Any) -> None:
+        """Reads the file that an entry of `parent`'s `defaults` names."""
         *keywords, group = group.split() or [""]
         group, _, target = group.partition("@")
         if option is None:
             return
         folder = (root if group.startswith("/") else parent.parent) / group.strip("/")
         if "override" in keywords or not (path := config_file(folder, str(option))):
-            if option != VERLS_DEFAULTS:
+            if option != VERL_DEFAULTS:
                 name = f"{group}/{option}".lstrip("/")
                 self.notes.append(
                     f"{name}, in the defaults of {parent.name}, wasn't read, so verl's defaults "
@@ -103,7 +106,7 @@ class Composition:
         self.read(path, root, ".".join(p for p in place.split(".") if p not in ("", "_here_")))
 
     def _merge(self, values: Mapping[Any, Any]) -> None:
-        for key, value in flat(values):
+        for key, value in flatten(values):
             if value != "???":  # Hydra's mark for a value that has yet to be given
                 self._drop(key)
                 self.values[key] = value
@@ -130,10 +133,10 @@ class _Interpolations:
     def __init__(self, values: Mapping[str, Any], environment: Mapping[str, str]) -> None:
         self._values, self._environment, self._known = values, environment, dict[str, Any]()
 
-    def filled(self, value: Any, key: str) -> Any:
-        """Raises LookupError for what the config doesn't hold, or only a resolver's code knows."""
+    def resolve(self, value: Any, key: str) -> Any:
+        """Resolves each `${...}`. Raises LookupError for a missing key or a custom resolver."""
         if isinstance(value, list):
-            return [self.filled(item, key) for item in value]
+            return [self.resolve(item, key) for item in value]
         if not isinstance(value, str) or not (match := _INTERPOLATION.search(value)):
             return value
         if match[0] == value:
@@ -141,7 +144,7 @@ class _Interpolations:
         text = value[: match.start()] + str(self._lookup(match[1].strip(), key))
         if len(text := text + value[match.end() :]) > MAX_VALUE:
             raise LookupError(key)
-        return self.filled(text, key)
+        return self.resolve(text, key)
 
     def _lookup(self, reference: str, key: str) -> Any:
         resolver, _, arguments = reference.partition(":")
@@ -156,7 +159,7 @@ class _Interpolations:
         if levels := len(name) - len(name.lstrip(".")):
             name = ".".join([*key.split(".")[:-levels], name[levels:]])
         if name not in self._known:
-            value = self.filled(self._values[name], name)
+            value = self.resolve(self._values[name], name)
             if len(str(value)) > MAX_VALUE:
                 raise LookupError(name)
             self._known[name] = value

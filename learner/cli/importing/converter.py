@@ -1,4 +1,4 @@
-"""Another trainer's settings on their way to ours, with an account of each that doesn't arrive."""
+"""Converts another trainer's settings to Cohort's keys, and records each one that is left out."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,29 +18,31 @@ from rewards.user_code.loading import is_reference
 _OPTIONAL_PREFIX = "actor_rollout_ref."
 
 
-def flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested mappings by dotted key."""
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flattens nested mappings to dotted keys."""
     for key, value in values.items():
         name = f"{prefix}{key}"
-        yield from flat(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
+        yield from flatten(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
-class Porting:
-    """A setting that is neither taken nor left out with a reason is named by `finish`.
+class Converter:
+    """Reads another trainer's settings, and collects Cohort's in `keys`.
 
-    So whoever takes a value and then doesn't use it has to call `leave_out`. `names` are separated
-    by spaces.
+    `finish` reports every setting that was never taken, so code that takes a value and doesn't use
+    it must call `leave_out`. A `names` argument holds several names, separated by spaces.
     """
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], left_out: dict[str, str], notes: list[str]
+    ) -> None:
         self._given, self._taken = given, set[str]()
         self.keys: dict[str, Any] = {}
-        self.left_out: dict[str, str] = {}  # and why
-        self.notes: list[str] = []
+        self.left_out = left_out  # the reasons, by setting
+        self.notes = notes
 
     def take(self, names: str, default: Any = None, kind: Any = Any) -> Any:
-        """One setting, under any of its names. If it is null or absent, their `default` holds."""
-        keys = [key for key, rest in self._under(names) if not rest]
+        """Reads one setting under any of its names. A null or absent one gives `default`."""
+        keys = [key for key, rest in self._matching(names) if not rest]
         self._taken.update(keys)
         if not (with_values := [key for key in keys if self._given[key] is not None]):
             if default is not None:
@@ -57,9 +59,9 @@ class Porting:
             raise InputError(f"{key} is {value!r:.200}. {error.errors()[0]['msg']}.") from None
 
     def take_all(self, names: str) -> dict[str, Any]:
-        """A mapping, put together again from its dotted keys."""
+        """Reads a whole section as a nested mapping."""
         whole = dict(self.take(names, None, dict[str, Any]) or {})
-        for key, rest in self._under(names):
+        for key, rest in self._matching(names):
             *parents, last = rest.split(".")
             inner = whole
             for parent in parents:
@@ -70,8 +72,8 @@ class Porting:
             self._taken.add(key)
         return whole
 
-    def carry(self, *names: str, **defaults: Any) -> None:
-        """Settings whose values hold as they are. `defaults` are theirs, by our key."""
+    def copy(self, *names: str, **defaults: Any) -> None:
+        """Copies settings to Cohort's keys. `defaults` are the other trainer's, by our key."""
         for name in names:
             key = RENAMED.get(ending_in(RENAMED, name) or "", name.rpartition(".")[2])
             if (value := self.take(name, defaults.get(key))) is not None:
@@ -79,18 +81,18 @@ class Porting:
         self.keys |= {key: value for key, value in defaults.items() if key not in self.keys}
 
     def choose(self, names: str, default: str, ours: Mapping[str, Any]) -> Any:
-        """What a choice of theirs comes to. One that Cohort lacks counts as their default."""
+        """Maps a choice through `ours`. One that Cohort lacks is reported, and gives `default`."""
         if (choice := self.take(names, default, str)) not in ours:
             self.leave_out(names, f"Cohort has no {choice!r:.60} built in, so {default} stands in")
         return ours.get(choice, ours[default])
 
     def leave_out(self, names: str, reason: str) -> None:
-        """The settings of these names, and whatever hasn't been taken in the sections of them."""
-        for key, rest in self._under(names):
+        """Reports these settings as left out, or for a section, its keys that weren't taken."""
+        for key, rest in self._matching(names):
             if not (rest and key in self._taken):
                 self.left_out.setdefault(key, reason)
 
-    def _under(self, names: str) -> Iterator[tuple[str, str]]:
+    def _matching(self, names: str) -> Iterator[tuple[str, str]]:
         """Each key that is one of the names or in such a section, with what follows the name."""
         prefixes = [f"{name}." for name in names.split()]
         for key in self._given:
@@ -98,7 +100,7 @@ class Porting:
             yield from ((key, short[len(p) : -1]) for p in prefixes if short.startswith(p))
 
     def rows(self) -> Rows | None:
-        """The training rows, which say how long an epoch is."""
+        """Loads the training rows, to count an epoch. Notes why if it can't."""
         if (dataset := self.keys.get("dataset")) is None:
             self.notes.append("Set dataset: the file doesn't name one.")
             return None
@@ -111,18 +113,19 @@ class Porting:
             self.notes.append(f"The rows couldn't be counted. {error}")
             return None
 
-    def epoch(self, rows: Rows) -> int:
-        """In iterations. Both trainers drop an epoch's last batch if it is short."""
+    def epoch_length(self, rows: Rows) -> int:
+        """The iterations in an epoch. Both trainers drop a short last batch."""
         return int(max(1, len(rows) // self.keys["prompts_per_iteration"]))
 
     def set_length(self, name: str, epochs: float, rows: Rows | None) -> None:
+        """Sets `iterations` from the setting `name`, which counts epochs."""
         if rows is None:
             size = self.keys["prompts_per_iteration"]
             self.left_out[name] = (
                 f"set iterations to {epochs:g} * rows / {size}; it is now one pass"
             )
         else:
-            self.keys["iterations"] = max(1, round(epochs * self.epoch(rows)))
+            self.keys["iterations"] = max(1, round(epochs * self.epoch_length(rows)))
             self.notes.append(f"iterations is {epochs:g} epochs of {len(rows):,} rows.")
 
     def report_to(self, name: str, default: list[str]) -> None:
@@ -132,7 +135,7 @@ class Porting:
             self.left_out[f"{', '.join(others)} in {name}"] = f"choose from {', '.join(known)}"
 
     def finish(self) -> dict[str, Any]:
-        """Our keys, checked and in the manual's order, without those that change nothing."""
+        """Cohort's keys, validated and in the manual's order, without those at their default."""
         for key in self._given.keys() - self._taken - self.left_out.keys():
             self.left_out[key] = _advice(key)
         settings, defaults = Settings.parse(self.keys), dict(Settings())
@@ -141,7 +144,7 @@ class Porting:
 
 
 def _advice(key: str) -> str:
-    """By the key, or else by the nearest section that it is in."""
+    """The hint for a key that wasn't converted, or else for the nearest section around it."""
     parts = key.split(".")
     for end in range(len(parts), 0, -1):
         if name := ending_in(FOREIGN, ".".join(parts[max(0, end - 4) : end])):
