@@ -1,1 +1,1 @@
-"""Datasets: any source in, validated rows and numbered tasks out. Imports no other folder here."""
+"""Reads datasets as validated rows and numbered tasks. Imports `records` and `settings`."""

@@ -1,4 +1,4 @@
-"""Read lists and mappings that a cell holds as text: JSON, or Python's repr as pandas writes it."""
+"""Parses chats and mappings that a cell holds as text: JSON, or Python's repr from pandas."""
 
 import ast
 import re
@@ -11,11 +11,11 @@ from rewards.errors import InputError
 
 _OPENS_MAPPING = re.compile(r"""\s*(?:array)?(?:[\[("']\s*)*\{""")
 _QUOTE = r"""\\*["'\u201c\u201d\u2018\u2019]*"""
-_SPEAKER = re.compile(
+_ROLE_KEY = re.compile(
     rf"\b(?:role|from){_QUOTE}\s*:\s*{_QUOTE}\s*(?:system|developer|user|human|assistant|gpt)\b",
     re.IGNORECASE,
 )
-_SPEECH = re.compile(rf"\b(?:content|value|parts|text){_QUOTE}\s*:", re.IGNORECASE)
+_CONTENT_KEY = re.compile(rf"\b(?:content|value|parts|text){_QUOTE}\s*:", re.IGNORECASE)
 _CHAT_KEYS = ("messages", "conversations", "conversation", "prompt")
 
 
@@ -25,7 +25,7 @@ def opens_mapping(text: str) -> bool:
 
 
 def parsed(text: str) -> Any:
-    """The value that the text spells, or None if it spells none."""
+    """Parses JSON or a Python literal. Returns None if the text is neither."""
     try:
         value = jiter.from_json(text.encode())
     except ValueError:
@@ -47,10 +47,10 @@ def holds_chat(cell: Any) -> bool:
 
 
 def chat_in(cell: Any) -> list[Any] | None:
-    """The messages, as yet unchecked, of a text that is a chat and nothing else."""
+    """Parses a cell whose whole text is a chat into unchecked messages, or returns None."""
     if not (isinstance(cell, str) and opens_mapping(cell)):
         return None
-    if not (_SPEAKER.search(cell) and _SPEECH.search(cell)):
+    if not (_ROLE_KEY.search(cell) and _CONTENT_KEY.search(cell)):
         return None
     if (value := parsed(cell)) is None:
         if _has_prose_after(cell):

@@ -1,4 +1,4 @@
-"""Find the prompt and the other columns in TRL's, verl's, GSM8K's or the user's own layout."""
+"""Finds the prompt and the other columns in TRL's, verl's, GSM8K's or the user's own layout."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ _KNOWN = frozenset({"prompt", "question", "answer", "solution", "image", "images
 
 
 class HeaderNames(NamedTuple):
-    """What a table's header may call its columns, folded."""
+    """The column names, in lower case, by which a table's header is recognised."""
 
     prompts: frozenset[str]
     golds: frozenset[str]
@@ -39,17 +39,17 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class ColumnReader:
-    """Splits the records of one dataset, and remembers the columns that it has met."""
+    """Splits one dataset's records into prompt, columns and images, and collects column names."""
 
     def __init__(self, renames: Mapping[str, str], needs_prompt: bool = True) -> None:
         self._needs_prompt = needs_prompt
         self._renames = {_standard(ours): theirs for ours, theirs in renames.items()}
-        self._theirs: dict[str, None] = {}
-        self._ours: dict[str, None] = {}
+        self._source_names: dict[str, None] = {}
+        self._names: dict[str, None] = {}
         self._unseen: set[str] = set()  # the columns that no row has filled yet
         self.template_columns = TemplateColumns(needs_prompt)
         # Rows nearly always share their keys, so names are worked out once, not per row.
-        self._plan = lru_cache(maxsize=1024)(self._make_plan)
+        self._mapping = lru_cache(maxsize=1024)(self._make_mapping)
         renamed = frozenset(map(fold, self._renames.values()))
         self.header_names = HeaderNames(
             frozenset(fold(self._renames.get(name, name)) for name in ("prompt", "question")),
@@ -65,11 +65,11 @@ class ColumnReader:
     def split(
         self, record: Any, null_padded: bool
     ) -> tuple[str | list[Message], dict[str, Any], list[Any]]:
-        """The prompt, the other columns and the images. `record` is used up."""
+        """Returns the prompt, the other columns and the images. Modifies `record`."""
         if not isinstance(record, dict):
             raise InputError(f'the row is {show(record)}. Write it as {{"prompt": "..."}}.')
-        if plan := self._plan(tuple(record)):
-            record = {ours: record[theirs] for ours, theirs in plan.items()}
+        if mapping := self._mapping(tuple(record)):
+            record = {ours: record[theirs] for ours, theirs in mapping.items()}
 
         images = []
         for name in ("image", "images"):
@@ -82,7 +82,7 @@ class ColumnReader:
             verl = parsed(verl)
         if isinstance(verl, dict) and "ground_truth" in verl and record.get("answer") is None:
             record["answer"] = verl["ground_truth"]
-            self._ours["answer"] = None
+            self._names["answer"] = None
 
         if "prompt" in record:
             prompt = record.pop("prompt")
@@ -98,32 +98,32 @@ class ColumnReader:
         return prompt, record, images
 
     def column_names(self) -> list[str]:
-        """Call after the last record: only then is a renamed column known to be missing."""
-        self._check_found(self._renames, self._theirs)
-        return [name for name in self._ours if name != "prompt"]
+        """The columns beside the prompt. Call it after the last record, to check the renames."""
+        self._check_found(self._renames, self._source_names)
+        return [name for name in self._names if name != "prompt"]
 
-    def _make_plan(self, names: tuple[str, ...]) -> dict[str, str] | None:
-        """Our name to theirs for a record with these keys, or None where nothing changes."""
+    def _make_mapping(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        """Maps new names to the source's for a record's keys. None if nothing is renamed."""
         if not all(isinstance(name, str) for name in names):
             raise InputError(f"column names must be strings, not {show(names)}. Rename them.")
         folded = {fold(name): name for name in names}
-        plan = {
+        mapping = {
             ours: theirs if theirs in names else folded[fold(theirs)]
             for ours, theirs in self._renames.items()
             if fold(theirs) in folded
         }
-        renamed = set(plan.values())
+        renamed = set(mapping.values())
         for name in (name for name in names if name not in renamed):
             ours = _standard(name)
             # An old `prompt` column would silently win over a question that the user chose.
             rival = "question" if ours == "prompt" and "question" in self._renames else ours
-            if rival in plan:
+            if rival in mapping:
                 raise InputError(
-                    f"columns {plan[rival]!r} and {name!r} both give the {ours}. "
+                    f"columns {mapping[rival]!r} and {name!r} both give the {ours}. "
                     f"Rename one, for example with `columns: {{other_{ours}: {name}}}`."
                 )
-            plan[ours] = name
-        if self._needs_prompt and "prompt" not in plan and "question" not in plan:
+            mapping[ours] = name
+        if self._needs_prompt and "prompt" not in mapping and "question" not in mapping:
             self._check_found(self._renames.keys() & {"prompt", "question"}, names)
             chats = folded.get("messages", folded.get("conversations"))
             yours = f"prompt: {chats}" if chats else "question: NAME"
@@ -131,17 +131,17 @@ class ColumnReader:
                 f"there is no 'prompt' or 'question' column; the columns are {_listed(names)}. "
                 f"Name yours with `{{source: ..., columns: {{{yours}}}}}`."
             )
-        self.template_columns.find(plan)
+        self.template_columns.find(mapping)
         if self._needs_prompt:
-            self._unseen |= plan.keys() - {*self._ours, *self._renames, "prompt", "question"}
-        self._theirs.update(dict.fromkeys(names))
-        self._ours.update(dict.fromkeys(plan))
-        if len(self._ours) > MAX_COLUMNS:
+            self._unseen |= mapping.keys() - {*self._names, *self._renames, "prompt", "question"}
+        self._source_names.update(dict.fromkeys(names))
+        self._names.update(dict.fromkeys(mapping))
+        if len(self._names) > MAX_COLUMNS:
             raise InputError(f"there are over {MAX_COLUMNS:,} columns. Nest them in one column.")
-        return None if list(plan.items()) == [(name, name) for name in names] else plan
+        return None if list(mapping.items()) == [(name, name) for name in names] else mapping
 
     def _warn_of_chats(self, record: dict[str, Any]) -> None:
-        """By each column's first filled cell."""
+        """Warns of each extra column whose first non-empty cell holds a chat."""
         for name in [name for name in record if name in self._unseen]:
             if isinstance(cell := record[name], str | list | tuple) and cell:
                 self._unseen.remove(name)

@@ -1,4 +1,4 @@
-"""Refuse golds in a table whose commas and points may not mean what the grader takes them for.
+"""Refuses a table's gold answers where a comma or a point in a number is ambiguous.
 
 A spreadsheet that writes two and a half as `2,5` writes the list of 2 and 5 in the same way, and
 nothing in the file tells them apart. So no cell is converted.
@@ -28,12 +28,12 @@ Record = tuple[int, dict[str, str]]
 def without_decimal_commas(
     records: Iterable[Record], delimiter: str, golds: frozenset[str], place: str
 ) -> Iterator[Record]:
-    """The records as they are, unless a gold is in doubt.
+    """Yields the records unchanged, and refuses a gold answer that may have a decimal comma.
 
-    Semicolons and tabs between cells suggest decimal commas. Between commas, `2,5` is in doubt
+    Semicolons and tabs between cells suggest decimal commas. Between commas, `2,5` is ambiguous
     only as a whole gold, in a column that has no decimal point.
     """
-    doubts: dict[str, InputError] = {}  # by column, until another cell shows its decimal mark
+    pending: dict[str, InputError] = {}  # by column, until another cell shows its decimal mark
     with_points: set[str] = set()
     passed: dict[str, str] = {}
     for number, record in records:
@@ -47,19 +47,19 @@ def without_decimal_commas(
                 found = f"{place} {number}: the column {show(column)} has {show(value)}"
                 if _EITHER_WAY.fullmatch(value):
                     if is_gold and delimiter == ";":
-                        doubts.setdefault(column, _thousands_or_decimals(found, value))
+                        pending.setdefault(column, _thousands_or_decimals(found, value))
                 elif _WITH_POINT.fullmatch(value):
                     with_points.add(column)
                 elif _WITH_COMMA.fullmatch(value):
                     if is_gold and delimiter != ",":
                         raise _number_or_list(found)
                     if is_gold and _ALONE.fullmatch(cell):
-                        doubts.setdefault(column, _number_or_list(found))
+                        pending.setdefault(column, _number_or_list(found))
                     passed.setdefault(column, found)
         yield number, record
-    for column, doubt in doubts.items():
+    for column, error in pending.items():
         if column not in with_points:
-            raise doubt
+            raise error
     for found in passed.values():
         logger.warning("%s, which is passed on as typed, not as a decimal.", found)
 

@@ -1,4 +1,4 @@
-"""Find a table's header among its titles, and make records of the rows under it."""
+"""Finds a table's header below any title rows, and turns the rows under it into records."""
 
 import logging
 import re
@@ -28,6 +28,7 @@ class Line(NamedTuple):
 
 
 def filled(cells: Sequence[str]) -> list[str]:
+    """The non-empty cells, stripped and in lower case."""
     return [fold(cell) for cell in cells if cell.strip()]
 
 
@@ -51,18 +52,19 @@ def is_header(top: Sequence[list[str]], index: int, names: HeaderNames) -> bool:
 
 
 def is_title(top: Sequence[list[str]], index: int, names: HeaderNames) -> bool:
-    """Whether the next row is more of a header than this, which may be "Question,Set 3"."""
+    """Whether this row is a title, such as "Question,Set 3", above a likelier header."""
     below = next(filter(filled, top[index + 1 :]), [])
     return _is_header_under(below, top[index], names) and not _names_columns(top[index], names)
 
 
 def _names_columns(cells: list[str], names: HeaderNames) -> bool:
+    """Whether a row names the prompt column and another known one."""
     known = names.known.intersection(filled(cells))
     return len(known) > 1 and not names.prompts.isdisjoint(known)
 
 
 def _is_header_under(cells: list[str], above: list[str], names: HeaderNames) -> bool:
-    """Unlike a row that has a prompt, beside cells such as "question" and "image"."""
+    """Whether a row is a header, and not data with cells such as "question" and "image"."""
     pairs = zip(above, cells, strict=False)
     prompts = (cell for name, cell in pairs if fold(name) in names.prompts)
     return _names_columns(cells, names) and all(re.fullmatch(r"\w*", p.strip()) for p in prompts)
@@ -75,7 +77,7 @@ def table_records(
     names: HeaderNames,
     check: Callable[[Line, int], None] | None = None,
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The records of `lines`, of which the first is the header. `check` gets the header's width."""
+    """Yields a record for each line after the header. `check` gets it with the header's width."""
     if (header := next(lines, None)) is None:
         return
     if titles := [title for title in titles if filled(title)]:
@@ -118,7 +120,7 @@ def _columns(header: Line, place: str) -> list[str]:
 def _without_titles(
     lines: Iterator[Line], header: Line, titles: list[list[str]], place: str, names: HeaderNames
 ) -> Iterator[tuple[Line, bool]]:
-    """Each filled line, and whether it repeats the header, as files joined end to end do."""
+    """Yields each non-empty line, and whether it repeats the header, as in concatenated files."""
     wanted = sorted(filled(header.cells))
     held: deque[Line] = deque()  # which are titles if a header follows
     for line in lines:

@@ -1,4 +1,4 @@
-"""The one stream of a run's tasks, from all its parts in proportion."""
+"""Interleaves the tasks of a mixture's parts in proportion to their weights."""
 
 import hashlib
 import math
@@ -12,9 +12,9 @@ from learner.records import PartPlaces, Progress
 
 @dataclass(frozen=True)
 class Mixture:
-    """At each draw every part earns its weight, and the richest pays the sum of them for a task.
+    """A run's task sources, drawn from by smooth weighted round-robin.
 
-    So with weights 3 and 1, every four tasks are three of one and one of the other. A part whose
+    With weights 3 and 1, every four tasks are three of one and one of the other. A part whose
     row is too long gives its next one, and keeps its share.
     """
 
@@ -30,17 +30,14 @@ class Mixture:
 
     @property
     def one_pass(self) -> int:
-        """The tasks within which every part's rows have all come up."""
+        """How many tasks it takes to draw every row of every part."""
         total = sum(self.weights.values()) or 1
-        return max(
-            math.ceil(
-                round(
-                    (len(source.rows) - len(source.skipped)) * total / self.weights.get(name, 1), 6
-                )
-            )
+        tasks = max(
+            (len(source.rows) - len(source.skipped)) * total / self.weights.get(name, 1)
             for name, source in self.sources.items()
             if not isinstance(source.rows, NoRows)
         )
+        return math.ceil(round(tasks, 6))
 
     def cursors(self, progress: Progress) -> dict[str, int]:
         """Each part's first task that hasn't been trained on."""
@@ -50,12 +47,12 @@ class Mixture:
         return {name: places[name]["cursor"] if name in places else 0 for name in self.sources}
 
     def skips(self, before: Progress, after: Progress) -> int:
-        """How many rows were passed over between the two as held out."""
+        """How many held-out rows were skipped between two points of a run."""
         start, end = self.cursors(before), self.cursors(after)
         return sum(source.skips(start[name], end[name]) for name, source in self.sources.items())
 
     def tasks(self, start: Progress) -> Iterator[tuple[Task, PartPlaces | None]]:
-        """Each with where the parts stand after it. Numbers count the rows passed over too."""
+        """Yields each task with the parts' state after it. Task numbers count skipped rows too."""
         if not self.weights:
             (source,) = self.sources.values()
             return ((task, None) for task in source.tasks(start.cursor))

@@ -1,4 +1,4 @@
-"""A spreadsheet's value as the text that its cell shows, which is what a CSV export holds."""
+"""Applies a spreadsheet's number format to a value, giving the text that a CSV export holds."""
 
 import re
 from datetime import date, datetime, time, timedelta
@@ -24,15 +24,15 @@ def as_shown(value: Any, number_format: str) -> str:
         return str(value).upper()
     sections = [match[0] for match in _SECTION.finditer(number_format) if match[0]] or ["General"]
     if isinstance(value, date | time | timedelta):
-        return _moment(value, _TOKEN.findall(_LOCAL_DATES.get(sections[0], sections[0])))
+        return _format_date(value, _TOKEN.findall(_LOCAL_DATES.get(sections[0], sections[0])))
     if re.search(r"\[[<>=]", number_format):
         raise InputError(f"the format {number_format!r} has a condition. Format it as General.")
     # Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3.
     number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
     if number < 0 and len(sections) > 1 and "@" not in sections[1]:
-        return _number(-number, _TOKEN.findall(sections[1]))
+        return _format_number(-number, _TOKEN.findall(sections[1]))
     tokens = _TOKEN.findall(sections[2 if number == 0 and len(sections) > 2 else 0])
-    return "-" * (number < 0) + _number(abs(number), tokens)
+    return "-" * (number < 0) + _format_number(abs(number), tokens)
 
 
 def _literal(token: str) -> str:
@@ -43,7 +43,7 @@ def _literal(token: str) -> str:
     return token.strip('"') if token[0] == '"' else token[-1] if token[0] == "\\" else token
 
 
-def _number(number: Decimal, tokens: list[str]) -> str:
+def _format_number(number: Decimal, tokens: list[str]) -> str:
     number *= 100 ** tokens.count("%")
     parts = list(map(_literal, tokens))
     places = [at for at, token in enumerate(tokens) if re.match(r"(?i)\.?[#0?]|general|@", token)]
@@ -96,7 +96,7 @@ def _fraction(number: Decimal, pattern: str) -> str:
     return f"{whole or ''} {top}/{bottom}".strip() if top else str(whole)
 
 
-def _moment(value: date | time | timedelta, tokens: list[str]) -> str:
+def _format_date(value: date | time | timedelta, tokens: list[str]) -> str:
     elapsed = value if isinstance(value, timedelta) else timedelta()
     if isinstance(value, timedelta):
         value = datetime(1900, 1, 1) + value
@@ -118,7 +118,9 @@ def _moment(value: date | time | timedelta, tokens: list[str]) -> str:
         elif at in units:
             before = [unit for other, unit in units.items() if other < at][-1:]
             after = [unit for other, unit in units.items() if other > at][:1]
-            parts[at] = _field(value, code, before == ["h"] or after == ["s"], "am/pm" in codes)
+            parts[at] = _date_field(
+                value, code, before == ["h"] or after == ["s"], "am/pm" in codes
+            )
     return "".join(parts).strip()
 
 
@@ -126,16 +128,16 @@ def _is_unit(code: str) -> bool:
     return re.fullmatch(r"y+|m+|d+|h+|s+|\[(?:h+|m+|s+)\]", code) is not None
 
 
-def _field(moment: datetime, code: str, m_is_minutes: bool, twelve_hours: bool) -> str:
+def _date_field(value: datetime, code: str, m_is_minutes: bool, twelve_hours: bool) -> str:
     if code[0] == "y":
-        return f"{moment:%Y}" if len(code) > 2 else f"{moment:%y}"
+        return f"{value:%Y}" if len(code) > 2 else f"{value:%y}"
     if len(code) > 2 and code[0] in "md":
         short, long = ("%b", "%B") if code[0] == "m" else ("%a", "%A")
-        return moment.strftime(short if len(code) == 3 else long)
+        return value.strftime(short if len(code) == 3 else long)
     number = {
-        "m": moment.minute if m_is_minutes else moment.month,
-        "d": moment.day,
-        "h": (moment.hour % 12 or 12) if twelve_hours else moment.hour,
-        "s": moment.second,
+        "m": value.minute if m_is_minutes else value.month,
+        "d": value.day,
+        "h": (value.hour % 12 or 12) if twelve_hours else value.hour,
+        "s": value.second,
     }[code[0]]
     return f"{number:0{min(len(code), 2)}}"

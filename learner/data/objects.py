@@ -1,4 +1,4 @@
-"""Read rows given as Python objects."""
+"""Reads rows given as Python objects."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def read_objects(rows: Iterable[Any], name: str) -> Shard:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """A copy in built-in types, so that the user's own rows are never changed."""
+    """Copies a value into built-in types, so that the user's own rows are never changed."""
     if type(value) in _SCALARS:
         return value
     if depth > MAX_NESTING:

@@ -1,4 +1,4 @@
-"""Turn whatever the config names into shards to read.
+"""Opens a dataset's source, such as a file, a folder, a Hub id or a function, as shards.
 
 `datasets`, pyarrow and openpyxl take seconds to import, so only the sources that need them do.
 """
@@ -46,7 +46,9 @@ class SourceSpec:
 
     @classmethod
     def parse(cls, value: Any) -> "SourceSpec":
-        if not isinstance(value, Mapping) or _is(value, "DatasetDict", "IterableDatasetDict"):
+        if not isinstance(value, Mapping) or _is_instance(
+            value, "DatasetDict", "IterableDatasetDict"
+        ):
             return cls(value)
         keys = [each.name for each in fields(cls)]
         for key in value:
@@ -70,6 +72,8 @@ class SourceSpec:
 
 @dataclass(frozen=True)
 class Opener:
+    """Picks the reader, subset and split for a source."""
+
     spec: SourceSpec
     default_split: str
     header_names: HeaderNames
@@ -82,7 +86,7 @@ class Opener:
         if isinstance(source, (str, Path)) and is_reference(str(source)):
             source, name, folder = load(str(source)), Path(source).name, Path(source).parent
         elif isinstance(source, (str, Path)):
-            return self._named(source)
+            return self._path_or_hub_id(source)
         elif callable(source):
             name = f"{getattr(source, '__name__', key)}()"
         if callable(source):
@@ -92,17 +96,17 @@ class Opener:
                 raise InputError(f"{name}, called without arguments, raised {error!r}.") from error
         return [replace(self._in_memory(source, name), folder=folder)]
 
-    def _named(self, source: str | Path) -> Iterable[Shard]:
+    def _path_or_hub_id(self, source: str | Path) -> Iterable[Shard]:
         path = Path(source)
         if source and path.is_dir():
             if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
                 return self._repository(str(path.absolute()), path.absolute())
             from datasets import load_from_disk
 
-            shard = self._in_memory(_attempt(load_from_disk, str(path)), path.name)
+            shard = self._in_memory(_call_datasets(load_from_disk, str(path)), path.name)
             return [replace(shard, folder=path)]
         if path.is_file():
-            self._check_whole(path.name, has_splits=path.suffix.lower() == ".xlsx")
+            self._refuse_subset_and_split(path.name, has_splits=path.suffix.lower() == ".xlsx")
             return [self._file(path, path.name)]
         file_like = isinstance(source, Path) or path.suffix.lower() in _FILE_LIKE
         if file_like or not _HUB_ID.fullmatch(str(source)):
@@ -130,13 +134,13 @@ class Opener:
         return replace(shard, folder=path.absolute().parent)
 
     def _in_memory(self, source: Any, name: str) -> Shard:
-        has_splits = _is(source, "DatasetDict", "IterableDatasetDict")
-        self._check_whole(name, has_splits)
+        has_splits = _is_instance(source, "DatasetDict", "IterableDatasetDict")
+        self._refuse_subset_and_split(name, has_splits)
         if has_splits:
             split = self._choose_split(source, name)
             source, name = source[split], f"{name} {split}"
         # The Arrow table lacks what `with_transform` adds.
-        if _is(source, "Dataset") and source.format["type"] != "custom":
+        if _is_instance(source, "Dataset") and source.format["type"] != "custom":
             from learner.data.tables import read_dataset
 
             return read_dataset(source, name)
@@ -145,25 +149,25 @@ class Opener:
         return read_objects(source, name)
 
     def _repository(self, source: str, folder: Path | None) -> Iterator[Shard]:
-        """`datasets` knows which files make up a subset and split; we read them where we can."""
+        """Opens a folder or a Hub dataset. `datasets` lists the files; we read those we can."""
         import datasets
 
-        builder = _attempt(datasets.load_dataset_builder, source, self.spec.subset)
+        builder = _call_datasets(datasets.load_dataset_builder, source, self.spec.subset)
         files = builder.config.data_files or {}  # Offline, only prepared splits are known.
         split = self._choose_split(files or builder.info.splits, source)
         plain = not _has_reading_options(builder.config)
         if folder and plain:
-            _warn_of_strays(folder, builder)
+            _warn_of_unread_files(folder, builder)
             for path in map(Path, files[split]):
                 yield self._file(path, str(path).removeprefix(f"{folder}/"))
         elif plain and files and all(url.lower().endswith(_TEXT_SUFFIXES) for url in files[split]):
             for url in files[split]:
-                path = Path(_attempt(datasets.DownloadManager().download, url))
+                path = Path(_call_datasets(datasets.DownloadManager().download, url))
                 yield self._file(path, f"{source} {Path(url).name}")
         else:
             from learner.data.tables import read_dataset
 
-            dataset = _attempt(datasets.load_dataset, source, self.spec.subset, split=split)
+            dataset = _call_datasets(datasets.load_dataset, source, self.spec.subset, split=split)
             shard = read_dataset(dataset, f"{source} {split}")
             yield replace(shard, folder=folder) if folder else shard
 
@@ -175,7 +179,7 @@ class Opener:
         return wanted
 
     def _choose_sheet(self, name: str, sheets: list[str], likely: list[str]) -> str:
-        """A workbook's sheets are its splits."""
+        """Picks the sheet that `split` names, or else the only likely one."""
         wanted = fold(self.spec.split or self.default_split)
         named = [sheet for sheet in sheets if fold(sheet) == wanted]
         if named and (self.spec.split or named[0] in likely):
@@ -187,7 +191,7 @@ class Opener:
             f"`{{source: {name}, split: SHEET}}`, with one of {sheets}."
         )
 
-    def _check_whole(self, name: str, has_splits: bool) -> None:
+    def _refuse_subset_and_split(self, name: str, has_splits: bool) -> None:
         if self.spec.subset is not None:
             raise InputError(f"{name} has no subsets. Remove `subset: {self.spec.subset}`.")
         # `datasets` calls the only split of a file "train", and people write that by habit.
@@ -196,23 +200,24 @@ class Opener:
 
 
 def _has_reading_options(config: Any) -> bool:
-    """Whether a card has its files read in a way that our readers wouldn't find."""
+    """Whether a dataset card sets options, such as an encoding, that our readers lack."""
     if not hasattr(config, "encoding"):  # It is neither JSON nor CSV.
         return False
-    stock = type(config)()
-    set_ = (name for name in _READING_OPTIONS if hasattr(stock, name))
+    defaults = type(config)()
+    options = (name for name in _READING_OPTIONS if hasattr(defaults, name))
     encoding = codecs.lookup(config.encoding or "utf-8").name
     return not encoding.startswith("utf-8") or any(
-        getattr(config, n) != getattr(stock, n) for n in set_
+        getattr(config, n) != getattr(defaults, n) for n in options
     )
 
 
-def _is(value: Any, *classes: str) -> bool:
+def _is_instance(value: Any, *classes: str) -> bool:
+    """`isinstance` for classes of `datasets`, without importing it."""
     module = sys.modules.get("datasets")
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 
 
-def _attempt(function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
+def _call_datasets(function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(source, *args, **kwargs)
     except Exception as error:  # The Hub, HTTP, YAML and Arrow errors share no base class.
@@ -222,13 +227,13 @@ def _attempt(function: Any, source: str, *args: Any, **kwargs: Any) -> Any:
         ) from error
 
 
-def _warn_of_strays(folder: Path, builder: Any) -> None:
+def _warn_of_unread_files(folder: Path, builder: Any) -> None:
     if len(builder.builder_configs) > 1:
         return
     used = {Path(file) for files in builder.config.data_files.values() for file in files}
     unused = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path not in used)
-    strays = [str(path) for path in unused if path.suffix in _SUFFIXES and str(path)[0] != "."]
-    if strays:
+    unread = [str(path) for path in unused if path.suffix in _SUFFIXES and str(path)[0] != "."]
+    if unread:
         logger.warning(
-            "%s: not reading %s: in no split, or in another format", folder, show(strays)
+            "%s: not reading %s: in no split, or in another format", folder, show(unread)
         )

@@ -1,4 +1,4 @@
-"""Read a sheet of an .xlsx file as the strings that its CSV export holds."""
+"""Reads a sheet of an .xlsx file as the strings that its CSV export holds."""
 
 import logging
 import re
@@ -32,7 +32,7 @@ _MAX_RATIO, _SMALL = 100, 8 << 20
 def read_xlsx(
     path: Path, name: str, names: HeaderNames, choose: Callable[[list[str], list[str]], str]
 ) -> Shard:
-    """`choose` gives a sheet's name, from those of all sheets and of the likely ones."""
+    """Reads the sheet that `choose` picks, given all sheets' names and the likely ones'."""
     try:
         _check_size(path, name)
         # openpyxl warns of the styles and extensions that it would lose on saving.
@@ -43,9 +43,11 @@ def read_xlsx(
             closing(openpyxl.load_workbook(file, read_only=True)) as formulas,
         ):
             every = [sheet.title for sheet in values.worksheets]
-            tops = {s.title: _top(s) for s in values.worksheets if s.sheet_state == "visible"}
+            tops = {
+                s.title: _first_rows(s) for s in values.worksheets if s.sheet_state == "visible"
+            }
             used = [title for title, top in tops.items() if any(map(filled, top))]
-            tables = [title for title in used if _header(tops[title], names) is not None]
+            tables = [title for title in used if _header_index(tops[title], names) is not None]
             title = choose(every, tables or used or every[:1])
             place = f"{name} {title} row" if len(every) > 1 else f"{name} row"
             rows = list(_rows(values[title], formulas[title], place))
@@ -62,7 +64,9 @@ def read_xlsx(
     if width * len(rows) > MAX_CELLS:
         raise _too_large(place)
     top = rows[:HEADER_WITHIN_LINES]
-    if (start := _header(top, names)) is None:  # The likeliest, so that a refusal lists columns.
+    if (
+        start := _header_index(top, names)
+    ) is None:  # The likeliest, so that a refusal lists columns.
         sizes = [min(len(filled(row)), 2) for row in top]
         start = sizes.index(max(sizes)) if sizes else 0
     below = enumerate(rows[start:], start + 1)
@@ -72,7 +76,7 @@ def read_xlsx(
 
 
 def _check_size(path: Path, name: str) -> None:
-    """By the archive's own list, beyond whose sizes `zipfile` unpacks nothing."""
+    """Refuses a zip bomb by its listed sizes, beyond which `zipfile` unpacks nothing."""
     with zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     if size > min(MAX_BYTES, max(_SMALL, _MAX_RATIO * path.stat().st_size)):
@@ -86,18 +90,18 @@ def _too_large(place: str) -> InputError:
     )
 
 
-def _header(top: list[list[str]], names: HeaderNames) -> int | None:
+def _header_index(top: list[list[str]], names: HeaderNames) -> int | None:
     return next((index for index in range(len(top)) if is_header(top, index, names)), None)
 
 
-def _top(sheet: Any) -> list[list[str]]:
+def _first_rows(sheet: Any) -> list[list[str]]:
     sheet.reset_dimensions()  # Some writers state a wrong size, to which openpyxl would cut it.
     rows = islice(sheet.values, HEADER_WITHIN_LINES)
     return [["" if value is None else str(value)[:100] for value in row] for row in rows]
 
 
 def _rows(values: Any, formulas: Any, place: str) -> Iterator[list[str]]:
-    """Both views of the sheet are needed to tell an empty cell from a formula with no value."""
+    """Yields rows as text. `formulas` tells an empty cell from a formula with no value."""
     values.reset_dimensions()
     formulas.reset_dimensions()
     cells = characters = 0

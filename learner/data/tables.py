@@ -1,4 +1,4 @@
-"""Read Parquet files and `datasets.Dataset`s, a batch at a time."""
+"""Reads Parquet files and `datasets.Dataset`s, a batch at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -41,7 +41,7 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[dict[str, Any]]:
 
 
 def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """What restores a value of this type, if it needs it.
+    """A function that restores values of this type, or None if they need none.
 
     `datasets` stores mixed values as JSON text, and Arrow gives a map as a list of pairs.
     """

@@ -22,8 +22,8 @@ MAX_CHARACTERS_PER_TOKEN = 64
 MAX_DROPPED_IN_A_ROW = 10_000
 
 
-def _at_most(row: Row) -> int:
-    """The tokens that a row adds to its template: each holds a byte, which `ascii` spells out."""
+def _max_tokens(row: Row) -> int:
+    """An upper bound on a prompt's tokens without its template: each holds at least a byte."""
     return len(ascii(row.prompt))
 
 
@@ -34,7 +34,7 @@ def _order(seed: int, epoch: int, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class NoRows:
-    """For an env or an agent without a dataset, whose episodes differ by their seeds alone."""
+    """Empty rows for an env or an agent without a dataset, whose episodes differ by seed."""
 
     size: int
     column_names = ()
@@ -50,7 +50,7 @@ class NoRows:
 
 @dataclass(frozen=True)
 class TaskSource:
-    """Task `n` is the `n`th row of an endless series of shuffled passes over the data."""
+    """A dataset's tasks. Task `n` is the `n`th row of an endless series of shuffled epochs."""
 
     key: str
     rows: Rows | NoRows
@@ -75,7 +75,7 @@ class TaskSource:
             return len(self.chat.begin(row_turn(row)).ids)
 
     def index(self, number: int) -> int:
-        """Of a task's row."""
+        """The index of a task's row."""
         epoch, place = divmod(number, len(self.rows))
         return int(_order(self.seed, epoch, len(self.rows))[place])
 
@@ -84,11 +84,11 @@ class TaskSource:
         return list(_order(self.seed, 0, len(self.rows))[cursor:].tolist())
 
     def skips(self, start: int, end: int) -> int:
-        """How many of those tasks are passed over as held out."""
+        """How many of the tasks from `start` to `end` are skipped as held out."""
         return sum(self.index(n) in self.skipped for n in range(start, end)) if self.skipped else 0
 
     def row(self, number: int) -> Row:
-        """With its images read."""
+        """A task's row, with its images read."""
         row = self.rows[self.index(number)]
         if not row.images:
             return row
@@ -96,17 +96,19 @@ class TaskSource:
             return replace(row, images=tuple(map(read_image, row.images)))
 
     def tasks(self, start: int = 0) -> Iterator[Task]:
-        """From number `start` on. A prompt over the limit is passed over, never cut."""
+        """Yields tasks from number `start` on. A prompt over the limit is skipped, never cut."""
         dropped, shortest = 0, self.max_prompt_length
         for number in count(start):
             if self.index(number) in self.skipped:
                 continue
             row, length = self.row(number), 0
-            # The runners measure all prompts, and alone what has to be decoded or played first.
+            # The runners measure every prompt, and only they measure those with images or an env.
             # Any prompt is longer than its template, so most needn't be tokenised here.
             # A row's tools and keywords change the template, so such a row always is.
-            may_pass = row.template_kwargs or shortest + _at_most(row) > self.max_prompt_length
-            if self.shown and not row.images and may_pass:
+            may_be_long = (
+                row.template_kwargs or shortest + _max_tokens(row) > self.max_prompt_length
+            )
+            if self.shown and not row.images and may_be_long:
                 shortest = min(shortest, length := self.prompt_length(row))
             if length <= self.max_prompt_length:
                 dropped = 0
@@ -119,7 +121,7 @@ class TaskSource:
 
     @property
     def patience(self) -> int:
-        """How many prompts in a row may be too long."""
+        """How many consecutive prompts may be too long before the run stops."""
         return min(2 * len(self.rows), MAX_DROPPED_IN_A_ROW)
 
     def nothing_fits(self, example: str) -> InputError:

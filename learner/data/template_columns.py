@@ -1,4 +1,4 @@
-"""Read a row's `tools` and `chat_template_kwargs` columns, as keywords of the chat template."""
+"""Reads a row's `tools` and `chat_template_kwargs` columns, as keywords of the chat template."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _RESERVED = frozenset(
 
 
 class TemplateColumns:
-    """The two columns of one dataset.
+    """Validates and parses one dataset's `tools` and `chat_template_kwargs` columns.
 
     Their cells are stored as written and read again for each row that is served, so that they
     count in the fingerprint as any other column does.
@@ -34,11 +34,12 @@ class TemplateColumns:
     def __init__(self, needs_prompt: bool) -> None:
         self._needs_prompt = needs_prompt
         self._names: dict[str, str] = {}  # as the dataset spells them
-        self._met: set[tuple[str, str]] = set()
+        self._seen: set[tuple[str, str]] = set()
         self._warned = False
         self.first_uses: list[int] = []  # the rows that first have a keyword or a tool
 
     def find(self, columns: Iterable[str]) -> None:
+        """Records how the dataset spells the two columns."""
         for name in columns:
             ours = name.strip().lower()
             if ours in (TOOLS, KEYWORDS) and (first := self._names.setdefault(ours, name)) != name:
@@ -49,7 +50,7 @@ class TemplateColumns:
     def check(
         self, index: int, row: tuple[str | list[Message], dict[str, Any], list[Any]], padded: bool
     ) -> None:
-        """Refuse a row whose cells can't reach the template."""
+        """Refuses a row whose cells can't reach the template."""
         if not self._names:
             return
         prompt, columns, images = row
@@ -59,8 +60,8 @@ class TemplateColumns:
         elif len(self.first_uses) < MAX_TRIALS:
             used = {(KEYWORDS, name) for name in kwargs}
             used |= {(TOOLS, tool["function"]["name"]) for tool in kwargs.get(TOOLS, ())}
-            if not used <= self._met:
-                self._met |= used
+            if not used <= self._seen:
+                self._seen |= used
                 self.first_uses.append(index)
         cell = columns.get(self._names.get(TOOLS, TOOLS))
         if not (TOOLS in kwargs or self._warned or _is_blank(cell)):
@@ -71,26 +72,26 @@ class TemplateColumns:
             )
 
     def kwargs(self, columns: Mapping[str, Any], padded: bool) -> dict[str, Any]:
-        """What a row gives the chat template. As in TRL, `tools` among the keywords wins."""
+        """A row's keywords for the chat template. As in TRL, `tools` among the keywords wins."""
         cells = {ours: columns.get(name) for ours, name in self._names.items()}
         keywords = _keywords(cells.get(KEYWORDS), padded)
         tools = _tools(keywords.pop(TOOLS, cells.get(TOOLS)), padded)
         return keywords | ({TOOLS: tools} if tools else {})
 
     def unpadded(self, columns: dict[str, Any]) -> dict[str, Any]:
-        """Without Arrow's nulls in the two columns, which an agent can then send on."""
+        """Removes Arrow's null padding from the two columns, so that an agent can send them on."""
         return columns | {name: without_nulls(columns[name]) for name in self._names.values()}
 
 
 def _is_blank(cell: Any) -> bool:
-    """Whether a cell says "none", in any of the ways that its writers have."""
+    """Whether a cell is empty, null or NaN, as a value or as text."""
     if isinstance(cell, str):
         return cell.strip().lower() in ("", "[]", "{}", "null", "none", "nan")
     return not cell or cell != cell  # pandas has NaN there.
 
 
 def _check_plain_prompt(prompt: str, kwargs: Mapping[str, Any]) -> None:
-    """Refuse keywords for a string, which no template reads, unless it already shows the tools."""
+    """Refuses keywords for a string, which no template reads, unless it already shows the tools."""
     if kwargs.keys() - {TOOLS}:
         column = KEYWORDS
     elif all(_describes(prompt, tool["function"]) for tool in kwargs[TOOLS]):
@@ -125,7 +126,7 @@ def _keywords(cell: Any, null_padded: bool) -> dict[str, Any]:
 
 
 def _tools(cell: Any, null_padded: bool) -> list[dict[str, Any]]:
-    """In OpenAI's form. Words and lists of names aren't schemas, and give none."""
+    """A cell's tool schemas in OpenAI's form. Words and lists of names give none."""
     if isinstance(cell, str):
         if not opens_mapping(cell):
             return []
@@ -146,11 +147,11 @@ def _tools(cell: Any, null_padded: bool) -> list[dict[str, Any]]:
         return []
     # A JSON file that `datasets` wrote is padded too, but there a default may really be null.
     tool = without_nulls(cell, keep=() if null_padded else ("default", "const"))
-    return [_wrapped(tool)] if tool else []
+    return [_openai_schema(tool)] if tool else []
 
 
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """Otherwise as it was written, so that the prompt is the one that TRL makes."""
+def _openai_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Puts a schema in OpenAI's form, changing nothing else, so that the prompt equals TRL's."""
     if "function" not in tool:
         own = {key: item for key, item in tool.items() if (key, item) != ("type", "function")}
         tool = {"type": "function", "function": own}

@@ -1,4 +1,4 @@
-"""Read JSON, JSON Lines, CSV and TSV with every value as it was typed.
+"""Reads JSON, JSON Lines, CSV and TSV with every value as it was typed.
 
 `datasets` gives each column one type, which turns "007" into 7, 1 beside 0.5 into 1.0 and
 "2024-01-01" into a datetime. So these formats go through plain parsers.
@@ -32,7 +32,7 @@ _BOM = "\ufeff"
 
 
 def read_json(path: Path, name: str) -> Shard:
-    """Either suffix may hold either form: `Dataset.to_json` writes JSON Lines to `.json`."""
+    """Reads JSON or JSON Lines, by content: `Dataset.to_json` writes JSON Lines to `.json`."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         start = file.read(4096).lstrip()
     if not re.match(r"\[|\{ *\n", start):

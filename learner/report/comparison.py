@@ -1,4 +1,4 @@
-"""A run's first evaluation beside its last, prompt by prompt."""
+"""Compares a run's first evaluation with its last, prompt by prompt."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from learner.storage.run_files import ROLLOUTS
 MAX_CHARACTERS = 300
 
 
-class Answered(NamedTuple):
+class PromptResult(NamedTuple):
     row: str
     prompt: str
     reward: float  # the mean over its completions
@@ -26,15 +26,15 @@ class Answered(NamedTuple):
 
 
 def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
-    """For each held-out set. Lists up to `examples` prompts that were won, and as many lost."""
+    """A comparison for each held-out set, with up to `examples` prompts won and as many lost."""
     found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
     files = sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
     # The latest evaluations that were scored alike.
-    alike = [list(own) for _, own in groupby(files, key=lambda file: _measure(file[1]))]
+    alike = [list(own) for _, own in groupby(files, key=lambda file: _scoring_id(file[1]))]
     if not (files := next((own for own in reversed(alike) if len(own) > 1), [])):
         return []
-    before, after = (dict(_answers(files[index][1])) for index in (0, -1))
-    sets: dict[str, list[tuple[Answered, Answered]]] = {}
+    before, after = (dict(_results(files[index][1])) for index in (0, -1))
+    sets: dict[str, list[tuple[PromptResult, PromptResult]]] = {}
     for key in (key for key in before if key in after):
         # The rows may change when a run resumes.
         if len({before[key].identity, after[key].identity} - {None}) <= 1:
@@ -43,18 +43,19 @@ def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
     return [{"set": n, "iterations": iterations} | _compare(sets[n], each) for n in sets]
 
 
-def _measure(path: Path) -> str | None:
+def _scoring_id(path: Path) -> str | None:
+    """Identifies the reward settings with which an evaluation was scored."""
     with path.open("rb") as file:
         line = file.readline()
     return parse_group(line, path, 1).get("measure") if line else None
 
 
-def _compare(pairs: list[tuple[Answered, Answered]], examples: int) -> dict[str, Any]:
-    def change(pair: tuple[Answered, Answered]) -> float:
+def _compare(pairs: list[tuple[PromptResult, PromptResult]], examples: int) -> dict[str, Any]:
+    def change(pair: tuple[PromptResult, PromptResult]) -> float:
         return pair[1].reward - pair[0].reward
 
-    def shown(answered: Answered) -> dict[str, Any]:
-        return {key: value for key, value in answered._asdict().items() if key != "identity"}
+    def shown(result: PromptResult) -> dict[str, Any]:
+        return {key: value for key, value in result._asdict().items() if key != "identity"}
 
     def listed(sign: int) -> dict[str, Any]:
         own = sorted((p for p in pairs if sign * change(p) > 0), key=lambda p: -abs(change(p)))
@@ -71,28 +72,28 @@ def _compare(pairs: list[tuple[Answered, Answered]], examples: int) -> dict[str,
 
 
 def _interval(values: list[float]) -> dict[str, float | None]:
-    """Student's, at 95%."""
+    """The mean, and the margin of its 95% Student's t interval."""
     size = len(values)
     margin = float(stdtrit(size - 1, 0.975)) * stdev(values) / math.sqrt(size) if size > 1 else None
     return {"mean": fmean(values), "margin": margin}
 
 
-def _answers(path: Path) -> Iterator[tuple[tuple[str, str], Answered]]:
+def _results(path: Path) -> Iterator[tuple[tuple[str, str], PromptResult]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             group = parse_group(line, path, number)
             if scored := [c for c in group["completions"] if c.get("reward") is not None]:
                 mean = fmean(completion["reward"] for completion in scored)
                 typical = min(scored, key=lambda completion: abs(completion["reward"] - mean))
-                texts = _last_words(group.get("prompt")), _last_words(typical["messages"])
+                texts = _tail(group.get("prompt")), _tail(typical["messages"])
                 failed = all(completion.get("failed") for completion in scored)
                 identity = None if failed else hash(json.dumps(group.get("prompt")))
-                answered = Answered(str(group.get("row", "")), texts[0], mean, texts[1], identity)
-                yield (str(group.get("set", "")), str(group.get("task"))), answered
+                result = PromptResult(str(group.get("row", "")), texts[0], mean, texts[1], identity)
+                yield (str(group.get("set", "")), str(group.get("task"))), result
 
 
-def _last_words(value: Any) -> str:
-    """Of a text or a chat. Its end is where a question or an answer stands."""
+def _tail(value: Any) -> str:
+    """The end of a text or of a chat's last message, where the question or answer stands."""
     if isinstance(value, list):
         value = value[-1].get("content") if value else ""
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A run's metrics as curves, thinned to fit the page."""
+"""Turns a run's metrics into curves, downsampled to fit the page."""
 
 import math
 import re
@@ -13,8 +13,8 @@ Lines = Sequence[dict[str, Any]]
 class Curve(NamedTuple):
     chart: str
     key: str
-    label: str = ""
-    band: str = ""  # "range" or "stderr"
+    label: str
+    band: str  # "range", "stderr" or ""
 
 
 # In the page's order: a pattern of keys, the chart's title, the curve's label, and its band.
@@ -55,7 +55,7 @@ CHARTS = (
 
 
 def curves(lines: Lines, budget: int) -> list[dict[str, Any]]:
-    """About `budget` points in all. A point is the mean of `span` values; bands keep extremes."""
+    """A run's curves, of about `budget` points in all. A point is the mean of `span` values."""
     keys = list(dict.fromkeys(key for line in lines for key in line))
     wanted = list(_wanted(keys))
     points = max(2, min(MAX_POINTS, budget // max(1, len(wanted))))
@@ -71,10 +71,10 @@ def _wanted(keys: list[str]) -> Iterator[tuple[int, Curve]]:
 
 
 def _is_lone_reward(key: str, keys: list[str]) -> bool:
-    """Then its curve is that of the total."""
+    """Whether a key is the mean of the only reward, whose curve would repeat the total's."""
     stem, found, _ = key.partition("rewards/")
-    rivals = (k for k in keys if k.startswith(stem + found) and k.endswith("/mean") and k != key)
-    return bool(found) and key.endswith("/mean") and f"{stem}reward" in keys and not any(rivals)
+    others = (k for k in keys if k.startswith(stem + found) and k.endswith("/mean") and k != key)
+    return bool(found) and key.endswith("/mean") and f"{stem}reward" in keys and not any(others)
 
 
 def _trace(curve: Curve, lines: Lines, points: int) -> dict[str, Any]:
@@ -85,18 +85,18 @@ def _trace(curve: Curve, lines: Lines, points: int) -> dict[str, Any]:
 
     digits = 9 if curve.band == "range" else 5  # A ratio in fp32 is within 1e-5 of 1.
 
-    def thin(combine: Callable[..., float], value: Callable[..., float]) -> list[float]:
+    def downsample(combine: Callable[..., float], value: Callable[..., float]) -> list[float]:
         return [float(f"{combine([value(line) for line in part]):.{digits}g}") for part in spans]
 
     trace = {"chart": curve.chart, "label": curve.label, "band": curve.band, "span": span}
     trace["x"] = [part[-1]["training_iteration"] for part in spans]
-    trace["y"] = thin(fmean, lambda m: m[key])
+    trace["y"] = downsample(fmean, lambda m: m[key])
     if curve.band == "range":
-        trace["low"] = thin(min, lambda m: m.get(f"{stem}min", m[key]))
-        trace["high"] = thin(max, lambda m: m.get(f"{stem}max", m[key]))
+        trace["low"] = downsample(min, lambda m: m.get(f"{stem}min", m[key]))
+        trace["high"] = downsample(max, lambda m: m.get(f"{stem}max", m[key]))
     elif curve.band == "stderr":
-        trace["low"] = thin(fmean, lambda m: m[key] - m.get(f"{key}_stderr", 0))
-        trace["high"] = thin(fmean, lambda m: m[key] + m.get(f"{key}_stderr", 0))
+        trace["low"] = downsample(fmean, lambda m: m[key] - m.get(f"{key}_stderr", 0))
+        trace["high"] = downsample(fmean, lambda m: m[key] + m.get(f"{key}_stderr", 0))
     return trace
 
 

@@ -24,11 +24,11 @@ MARK = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
 MAX_ROLLOUT_BYTES = 8_000_000
 MAX_POINTS = 150_000  # over all runs
-MAX_EXAMPLES = 300  # prompts won, and as many lost, likewise
+MAX_EXAMPLES = 300  # prompts won, and as many lost, over all runs
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
-    """Each of `runs` is a run's folder, or has runs below it. Replaces only another report."""
+    """Writes a report on the runs in or below these folders. Overwrites only another report."""
     try:
         _refuse_other_file(output)
         found = find_runs(runs)
@@ -87,7 +87,7 @@ def _is_rescored(keys: list[str]) -> bool:
 
 
 def _diagnoses(lines: Lines, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each symptom that the run has shown, in its latest words."""
+    """Each health warning that the run has had, with its latest text and its iterations."""
     seen: dict[str, dict[str, Any]] = {}
     stride = 1 if len(lines) <= 500 else 5
     for end in reversed(range(len(lines), 0, -stride)):

@@ -1,4 +1,4 @@
-"""The groups that a page shows: as many as fit, from all along each run."""
+"""Samples the stored groups that a report shows, spread evenly over each run."""
 
 import base64
 import json
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from learner.storage.run_files import ROLLOUTS, parse_line
 from rewards.errors import InputError
 
-MAX_FILES = {"": 40, "-evaluation": 10}  # a run
+MAX_FILES = {"": 40, "-evaluation": 10}  # for each run
 MAX_GROUPS = 2000
-MAX_CHARACTERS = 20_000  # a text
+MAX_CHARACTERS = 20_000  # for each text
 MAX_IMAGE_BYTES = 300_000
 IMAGE_TYPES = {b"\xff\xd8\xff": "jpeg", b"\x89PN": "png"}
 
@@ -40,9 +40,9 @@ def sample_rollouts(runs: Sequence[Path], budget: int) -> dict[str, Any]:
     complete = len(queue) == stored
     groups: list[dict[str, Any]] = []
     images: dict[str, str] = {}
-    misfits = 0
+    too_large = 0
     # One huge group mustn't end the search, nor a full page keep it going.
-    while queue and len(groups) < MAX_GROUPS and misfits < 20:
+    while queue and len(groups) < MAX_GROUPS and too_large < 20:
         run, path, offset, number = queue.popleft()
         if not (line := _line_at(path, offset)).endswith(b"\n"):
             continue
@@ -51,7 +51,7 @@ def sample_rollouts(runs: Sequence[Path], budget: int) -> dict[str, Any]:
         group = _group(line, path, number, found) | {"run": run}
         new = {name: image for name, image in found.items() if name not in images}
         if (size := len(encode([group, new]))) > budget:
-            misfits += 1
+            too_large += 1
             continue
         budget -= size
         groups.append(group)
@@ -60,14 +60,14 @@ def sample_rollouts(runs: Sequence[Path], budget: int) -> dict[str, Any]:
     return {
         "groups": groups,
         "images": images,
-        "complete": complete and not queue and not misfits,
+        "complete": complete and not queue and not too_large,
         "storedFiles": stored,
         "usedFiles": len({(g["run"], g["iteration"], g["evaluation"]) for g in groups}),
     }
 
 
 def _choose_files(folder: Path) -> tuple[list[Path], int]:
-    """Evenly spaced files, and how many there are. Any start of the list spans the run too."""
+    """Evenly spaced files, and the count of all. Any prefix of the list spans the run too."""
     names = [path.name for path in folder.glob("*.jsonl")]
     kinds, count = [], 0
     for suffix, limit in MAX_FILES.items():
@@ -119,7 +119,7 @@ def parse_group(line: bytes, path: Path, number: int) -> dict[str, Any]:
 
 
 def _image(folder: Path, name: str) -> str | None:
-    """A data address. The page marks an image that has none."""
+    """An image as a data URL, or None if it is missing, too large or outside the folder."""
     try:
         path = (folder / name).resolve()
         inside = path.is_relative_to(folder.resolve()) and path.is_file()

@@ -67,7 +67,7 @@ def check_version(version: Any, where: object) -> None:
 
 
 def migrated(values: dict[str, Any], version: int) -> dict[str, Any]:
-    """Stored keys as they are meant today. Before format 3, fp32 was `save_precision`'s default."""
+    """Updates stored keys to this format. Before format 3, `save_precision` defaulted to fp32."""
     if version < 3 and values.get("save_precision") == "fp32":
         return values | {"save_precision": "auto"}
     return values
@@ -99,7 +99,7 @@ def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _absolute(text: str, folder: Path, certain: bool) -> str:
-    """Text that might also be a Hub id or a name is a path only if it looks or proves to be."""
+    """Makes a path absolute. Unless `certain`, text that may be a Hub id or a name is kept."""
     if "://" in text or "\n" in text or "{" in text or not text:
         return text
     path = folder / Path(text).expanduser()
@@ -110,12 +110,14 @@ def _absolute(text: str, folder: Path, certain: bool) -> str:
 
 
 def is_file_list(source: Any) -> bool:
-    """Rather than a list of rows."""
+    """Whether a source is a list of files, and not one of rows."""
     listed = isinstance(source, list | tuple) and len(source) > 0
     return listed and all(isinstance(one, str | Path) for one in source)
 
 
 def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) -> dict[str, Any]:
+    """Applies `change` to each value that may be a path, telling it whether it surely is one."""
+
     def path(value: Any, certain: bool = False) -> Any:
         return change(os.fspath(value), certain) if isinstance(value, str | Path) else value
 
@@ -149,27 +151,24 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
 
 
 def _map_parts(parts: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
-    """Leaves alone what is no mixture, for validation to refuse or for Tune to fill in."""
+    """Applies `change` to each part of a mixture. Other values are left to validation or Tune."""
     if type(parts) is not dict:
         return parts
     return {name: change(keys) if type(keys) is dict else keys for name, keys in parts.items()}
 
 
-def _without_folders(values: Mapping[str, Any]) -> dict[str, Any]:
-    """For comparing runs: each submission of a job unpacks its files somewhere new."""
-    return _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
-
-
 def changed(stored: Mapping[str, Any], settings: Settings) -> dict[str, str]:
-    """The differences from a stored run that make this another one, in words, by key."""
+    """Describes each key that differs from a stored run's and may not change on resuming."""
     before, now = (_fixed(dict(Settings()) | dict(stored)), _fixed(describe(settings)))
     keys = (key for key in before | now if before.get(key) != now.get(key))
     return {key: f"{key} ({before.get(key)!r}, now {now.get(key)!r})" for key in keys}
 
 
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What may not change, with each part's keys as `mixture.name.key`."""
-    values = _without_folders(without_secrets(values))  # Format 1 has them.
+    """The keys that may not change on resuming, with each part's as `mixture.name.key`."""
+    values = without_secrets(values)  # Format 1 stored them.
+    # Only file names count, since each submission of a job unpacks its files somewhere new.
+    values = _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
     keys = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
     fixed = {key: values[key] for key in keys}
     for name, own in fixed.pop("mixture").items() if type(values["mixture"]) is dict else ():
@@ -198,7 +197,7 @@ def describe(settings: Settings) -> dict[str, Any]:
 
 
 def refuse_marks(values: Mapping[str, Any]) -> None:
-    """Of what a run couldn't store."""
+    """Refuses the placeholders that a stored config has for Python objects and secrets."""
 
     def marked(value: Any, rows: bool, mark: str) -> bool:
         if type(value) is dict or (isinstance(value, list) and not rows):

@@ -1,6 +1,6 @@
-"""Other trainers' names, for the hints on unknown keys and for `cohort import`.
+"""Hints for other trainers' key names, shown for unknown keys and by `cohort import`.
 
-verl's are given by as much of their end as tells them apart.
+verl's dotted keys are listed by their shortest unambiguous suffix.
 """
 
 from collections.abc import Collection, Iterable
@@ -224,6 +224,7 @@ def ending_in(names: Collection[str], key: str) -> str | None:
 
 
 def refuse_unknown(keys: Iterable[object], known: Collection[str]) -> None:
+    """Refuses unknown keys, each with a hint or the nearest known key."""
     problems = [
         f"{key} isn't a key here: {FOREIGN[name]}."
         if (name := ending_in(FOREIGN, key))

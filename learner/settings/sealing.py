@@ -1,4 +1,4 @@
-"""Hands a config's secrets to Tune in a form that reaches its trials, and none of its files."""
+"""Wraps a config's secrets so that they reach Tune's trials but none of its files."""
 
 import copy
 import operator
@@ -17,7 +17,7 @@ from rewards.secrets import MARK, known, register, secrets_in, without_words
 
 
 class Sealed:
-    """A value that holds a secret. A call to a Ray actor carries it along, and a file doesn't.
+    """A secret value, which is pickled for a call to a Ray actor and emptied for a file.
 
     Tune treats it as it does any object: searchers and trials' names get a placeholder, and
     `Tuner.restore` puts back the one from the `param_space` that it is given.
@@ -56,7 +56,7 @@ def secrets_of(values: Mapping[str, Any]) -> set[str]:
 
 
 def sealed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With a `Sealed` in place of each value that holds a secret, in search spaces too."""
+    """Wraps each value that holds a secret in `Sealed`, in search spaces too."""
     register(secrets_of(values))
     return map_keys(values, _seal)
 
@@ -68,11 +68,13 @@ def _seal(value: Any, name: str) -> Any:
         choice = copy.copy(value)
         choice.categories = [map_value(one, name, _seal) for one in value.categories]
         return value if all(map(operator.is_, choice.categories, value.categories)) else choice
-    return Sealed(value) if secrets_in(value, name) or _has_a_copy(value, name) else value
+    return (
+        Sealed(value) if secrets_in(value, name) or _contains_known_secret(value, name) else value
+    )
 
 
-def _has_a_copy(value: Any, name: str) -> bool:
-    """Whether a known secret is in it. A function's pickle has the variables that it uses."""
+def _contains_known_secret(value: Any, name: str) -> bool:
+    """Whether a value contains a known secret. A function's pickle has the variables it uses."""
     secrets, text = without_words(known()), value if isinstance(value, str) else ""
     if secrets and not text and name not in DATA_KEYS:
         with suppress(TypeError, pickle.PicklingError):  # Then Tune can't store it either.
@@ -81,6 +83,8 @@ def _has_a_copy(value: Any, name: str) -> bool:
 
 
 def unsealed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Unwraps each `Sealed` value, and refuses one that a file has emptied."""
+
     def unseal(value: Any, name: str) -> Any:
         if isinstance(value, Sealed) and value.value is None:
             raise InputError(

@@ -1,8 +1,8 @@
-"""YAML 1.2, where 2e-5 is a number, `no` is a word and a repeated key is an error.
+"""Reads and writes YAML 1.2, where 2e-5 is a number, `no` is a word and a repeated key is an error.
 
-ruamel.yaml knows that version, but takes half a minute to parse a megabyte, and lets aliases make
-a kilobyte stand for billions of values. So libyaml parses, and sizes are added up before ruamel
-makes any value.
+No one library does it. PyYAML knows only 1.1. ruamel.yaml's Python parser takes half a minute for a
+megabyte, and its C parser rejects `[file.py:name]`. Neither limits what aliases expand to. So
+PyYAML's libyaml parses, `_Composer` enforces the limits, and ruamel makes the values.
 """
 
 import io
@@ -24,6 +24,8 @@ class _Sized(NamedTuple):
 
 
 class _Composer:
+    """Builds ruamel's nodes from libyaml's events, counting each alias as what it expands to."""
+
     def __init__(self, events: Iterator[Any], resolver: Any) -> None:
         self._events, self._resolver = events, resolver
         self._anchors: dict[str, _Sized] = {}
@@ -54,7 +56,7 @@ class _Composer:
             kind, content = nodes.ScalarNode, event.value
         else:
             self._count(1, 0)
-            if event.anchor:  # What holds itself has no end.
+            if event.anchor:  # A collection that contains itself expands without end.
                 self._anchors[event.anchor] = _Sized(None, MAX_VALUES, 0)
             kind, content = self._collection(event, depth + 1)
         tag = event.tag
@@ -75,7 +77,7 @@ class _Composer:
 
 
 def load(text: str) -> Any:
-    """Any mistake is a ValueError."""
+    """Parses one document. Raises ValueError for any mistake."""
     yaml, events = YAML(typ="safe", pure=True), libyaml.parse(text, libyaml.CSafeLoader)
     composer = _Composer(events, yaml.resolver)
     try:
@@ -84,13 +86,13 @@ def load(text: str) -> Any:
             raise ValueError(f"line {roots[1].start_mark.line + 1} starts a second document")
         return yaml.constructor.construct_document(roots[0]) if roots else None
     except (libyaml.MarkedYAMLError, YAMLError) as error:
-        raise ValueError(_worded(error)) from None
+        raise ValueError(_message(error)) from None
     except (libyaml.YAMLError, TypeError, KeyError) as error:  # a control character, an odd tag
         raise ValueError(str(error)) from None
 
 
-def _worded(error: Any) -> str:
-    """Without the values that ruamel quotes, which may be secrets."""
+def _message(error: Any) -> str:
+    """An error's message, without the values that ruamel quotes, which may be secrets."""
     parts = (error.context, error.context_mark), (error.problem, error.problem_mark)
     return ": ".join(
         text.partition(" with value ")[0] + (f" (line {mark.line + 1})" if mark else "")
