@@ -36,7 +36,8 @@ def installed(kind, folder):
     """
     run(UV, "venv", "--python", sys.executable, environment := folder / "environment")
     python = environment / "bin" / "python"
-    run(UV, "pip", "install", "--python", python, "--no-deps", _requirement(kind, folder))
+    options = "--python", python, "--no-deps", "--compile-bytecode"
+    run(UV, "pip", "install", *options, _requirement(kind, folder))
     (packages,) = environment.glob("lib/*/site-packages")
     (borrowed := folder / "borrowed").mkdir()
     for package in Path(sysconfig.get_path("purelib")).iterdir():

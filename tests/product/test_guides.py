@@ -1,11 +1,13 @@
 """The tutorial and the guides, run as they stand by a Cohort that was installed from a wheel.
 
 A block is a file if the text before it says to save it under a name. `sh` blocks are run. `shell`
-blocks are for what needs a GPU, a cluster or the reader's own files.
+blocks are for what needs a GPU, a cluster or the reader's own files. A test that needs a model to
+learn trains the real one. The others get tiny models, and the real ones as `thorough` tests.
 """
 
 import json
 import os
+import random
 import re
 import signal
 import subprocess
@@ -20,14 +22,18 @@ from learner.cli.check import findings
 from learner.plan.budget import Card
 from learner.plan.memory import GIB
 from learner.settings.config_files import read_file
+from tests.folders import save_tiny_model
 from tests.product.installing import ROOT, installed
 from tests.runs import ROWS, lines
+from tests.vision.models import save_tiny_vlm
 
 SAVED = re.compile(r"[Ss]ave\s(?:this|it)\sas\s`([\w.]+)`:\n\n```\w+\n(.*?)```", re.DOTALL)
 
 
-def save_files(page, folder):
+def save_files(page, folder, models=()):
     text = (ROOT / "docs" / f"{page}.md").read_text()
+    for name, stand_in in models:
+        text = text.replace(name, stand_in)
     for name, content in SAVED.findall(text):
         (folder / name).write_text(content)
     return re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
@@ -36,7 +42,7 @@ def save_files(page, folder):
 def shell(blocks, folder, commands):
     """Returns all that they printed. A server that they leave behind is ended."""
     variables = os.environ | {"PATH": f"{commands}:{os.environ['PATH']}"}
-    variables |= {"PYTHONPATH": "", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    variables |= {"PYTHONPATH": str(ROOT / "tests" / "startup"), "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     with (log := folder / "printed").open("w") as file:
         process = subprocess.Popen(
             ["bash", "-ec", "".join(blocks)],
@@ -59,19 +65,40 @@ def from_a_wheel(tmp_path_factory):
     return installed("wheel", tmp_path_factory.mktemp("wheel"))
 
 
+def teach_answers(folder, answers):
+    """Adds tokens that hold every answer, so that a random model is right now and then."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"{copy}: {answers}" for copy in range(40)])
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session", params=["tiny", pytest.param("real", marks=pytest.mark.thorough)])
+def stand_ins(request, tmp_path_factory):
+    """Pairs of a model that the guides name, and the folder that takes its place."""
+    if request.param == "real":
+        return []
+    new = tmp_path_factory.mktemp
+    orders = " ".join(map(str, random.Random(0).sample(range(1000, 10_000), 200)))
+    reading = teach_answers(save_tiny_model(new("text")), orders)
+    seeing = teach_answers(save_tiny_vlm(new("vision"), "idefics3"), "red green blue yellow")
+    folders = {"SmolLM2-135M": reading, "SmolVLM-256M": seeing}
+    return [(f"HuggingFaceTB/{name}-Instruct", folder) for name, folder in folders.items()]
+
+
 @pytest.fixture
-def follow(from_a_wheel, tmp_path):
+def follow(from_a_wheel, stand_ins, tmp_path):
     """Follows a guide, in a folder with the tutorial's files and data."""
-    making_data = save_files("tutorial", tmp_path)[0]
+    making_data = save_files("tutorial", tmp_path, stand_ins)[0]
     return lambda name: shell(
-        [making_data, *save_files(f"guides/{name}", tmp_path)], tmp_path, from_a_wheel
+        [making_data, *save_files(f"guides/{name}", tmp_path, stand_ins)], tmp_path, from_a_wheel
     )
 
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
-def test_the_tutorial_ends_with_a_served_model_that_has_learned(kind, tmp_path):
-    commands = installed(kind, tmp_path)
+def test_the_tutorial_ends_with_a_served_model_that_has_learned(kind, from_a_wheel, tmp_path):
+    commands = from_a_wheel if kind == "wheel" else installed(kind, tmp_path)
     (project := tmp_path / "project").mkdir()
     printed = shell(save_files("tutorial", project), project, commands)
     assert "The model says: The order number is 5208.\n" in printed
@@ -96,6 +123,7 @@ def test_the_pictures_are_trained_on(follow, tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.parametrize("stand_ins", ["real"], indirect=True)
 def test_the_student_comes_closer_to_its_teacher(follow, tmp_path):
     follow("distilling")
     assert json.loads((tmp_path / "runs/student/best/cohort.json").read_text())["iteration"] == 3
