@@ -57,6 +57,7 @@ bench-gpu: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --target .venv/fla fla-core  # apart, or transformers would call it on the CPU
 	touch $@
 
 # vLLM's own wheel has no CPU kernels. The CPU build asks for a torch that PyPI doesn't have.
