@@ -17,17 +17,17 @@ from urllib.parse import urlsplit
 import numpy as np
 import torch
 
-from benchmarks.figures import in_turns, print_table, seconds, spread
 from benchmarks.padded import padded_update
+from benchmarks.timing import in_turns, print_table, seconds, spread
 from benchmarks.update import LR, tree_update
+from env_runners.episodes.agents.call_tree import History
 from env_runners.episodes.agents.endpoint import Endpoint
-from env_runners.episodes.agents.history import History
-from env_runners.episodes.agents.session import Session, Setup
-from env_runners.episodes.rules import Rules
+from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.prompts.chat import Chat
 from env_runners.records import Sampling
-from learner.cli.rehearsal import Canned
-from learner.core import attention
+from learner.cli.dry_run import MockEngine
+from learner.core.forward import tree_attention
 from learner.core.samples import Sample
 from learner.models.source import ModelSource, inspect_model
 from learner.settings.validation import Settings
@@ -66,12 +66,14 @@ def converse(base_url: str, key: str, words: int) -> dict[str, float]:
     return {"tokens": reply["usage"]["prompt_tokens"], "goes on": continued, "rewrites": rewritten}
 
 
-async def play(chat: Chat, episodes: int, words: int) -> list[tuple[History, dict[str, float]]]:
-    rules, played = Rules(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
-    setup = cache(partial(Setup, chat))
+async def run_episode(
+    chat: Chat, episodes: int, words: int
+) -> list[tuple[History, dict[str, float]]]:
+    episode_config, played = EpisodeConfig(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
+    setup = cache(partial(ChatSetup, chat))
     with closing(Endpoint()) as endpoint:
         for seed in range(episodes):
-            session = Session(rules, setup, Canned(chat, CALL), Sampling(64), seed, {})
+            session = Session(episode_config, setup, MockEngine(chat, CALL), Sampling(64), seed, {})
             with endpoint.serving(session) as key:
                 figures = await asyncio.to_thread(converse, endpoint.base_url, key, words)
             played.append((session.history, figures))
@@ -79,7 +81,7 @@ async def play(chat: Chat, episodes: int, words: int) -> list[tuple[History, dic
 
 
 def endpoint_rows(chat: Chat) -> list[dict[str, str]]:
-    figures = [own for _, own in asyncio.run(play(chat, 31, 380))[1:]]
+    figures = [own for _, own in asyncio.run(run_episode(chat, 31, 380))[1:]]
     history = {"Tokens of history": f"{figures[0]['tokens']:,}"}
     return [
         {"The call": kind, **history, "Milliseconds": spread([own[kind] for own in figures])}
@@ -95,12 +97,12 @@ def _sample(ids: np.ndarray, trained: np.ndarray, group: int) -> Sample:
 def update_rows(
     source: ModelSource, episodes: int, words: int, rounds: int
 ) -> list[dict[str, str]]:
-    together, alone = [], []
-    for group, (history, _) in enumerate(asyncio.run(play(source.chat, episodes, words))):
+    gather_or_cancel, alone = [], []
+    for group, (history, _) in enumerate(asyncio.run(run_episode(source.chat, episodes, words))):
         history.exchanges.pop()  # the rewritten one
-        together += [_sample(path.ids, path.sampled, group) for path in history.paths()]
+        gather_or_cancel += [_sample(path.ids, path.sampled, group) for path in history.paths()]
         for one in history.exchanges:
-            ids = np.array(one.onward.ids)
+            ids = np.array(one.next_context.ids)
             alone.append(_sample(ids, np.arange(len(one.prompt.ids), len(ids)), group))
     gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if gpu else torch.float32
@@ -109,13 +111,16 @@ def update_rows(
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
     # On a CPU the padded loop is fastest with one sequence at a time.
     padded = partial(padded_update, model, optimizer, alone, 16_384 if gpu else 1, dtype)
-    ours = partial(tree_update(model, dtype, 16_384, optimizer), together)
+    ours = partial(tree_update(model, dtype, 16_384, optimizer), gather_or_cancel)
 
     def turn(implementation: str, step: partial) -> float:
         model.set_attn_implementation(implementation)
         return seconds(lambda: (step(), torch.get_device_module(model.device).synchronize()))
 
-    ways = {"Each call alone": (own, padded, alone), "Cohort": (attention.NAME, ours, together)}
+    ways = {
+        "Each call alone": (own, padded, alone),
+        "Cohort": (tree_attention.NAME, ours, gather_or_cancel),
+    }
     taken = in_turns({way: partial(turn, *how[:2]) for way, how in ways.items()}, rounds)
     return [
         {

@@ -12,9 +12,9 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.checks import catalogue
+from benchmarks.checks.hardware import survey
 from benchmarks.checks.isolation import run_isolated
-from benchmarks.checks.machine import survey
-from benchmarks.checks.running import run_all, why_skipped
+from benchmarks.checks.run_checks import run_all, why_skipped
 
 SURVEY_LIMIT_S = 120
 

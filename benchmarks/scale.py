@@ -19,12 +19,12 @@ import psutil
 import ray
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.figures import print_table
-from benchmarks.stand_ins import Handle, Host, Learner, Pace, Runner
+from benchmarks.fake_actors import Handle, Host, Learner, Pace, Runner
+from benchmarks.timing import print_table
 from learner import GRPOConfig
 from learner.driver.learner_group import GRPOLearnerGroup
-from learner.driver.machine import State
 from learner.driver.runner_group import GRPORunnerGroup
+from learner.driver.state_machine import State
 from learner.worker.learner import GRPOLearner
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.contestants import cohort, race, trl
-from benchmarks.figures import GIB, print_table, seconds, spread
+from benchmarks.timing import GIB, print_table, seconds, spread
+from benchmarks.trainers import cohort, race, trl
 from benchmarks.workloads import Workload, workloads
 
 Rows = Iterator[dict[str, Any]]
@@ -34,7 +34,7 @@ PADDED_TOKENS = 2048  # the padded loop's fastest micro-batch
 def _dtype(precision: str) -> Any:
     import torch
 
-    from env_runners.weights.models import ModelSpec
+    from env_runners.models.loading import ModelSpec
 
     return ModelSpec("", precision).dtype(torch.device("cpu"))
 
@@ -68,7 +68,7 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from benchmarks.update import compare, groups_for
-    from learner.plan.budget import DEFAULT_TOKENS
+    from learner.plan.memory_budget import DEFAULT_TOKENS
 
     for name in [name for name in loads if name != "vision"]:
         workload = loads[name]

@@ -16,19 +16,19 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.figures import GIB, in_turns, print_table, seconds, spread
 from benchmarks.padded import padded_update
 from benchmarks.shapes import config_of
-from learner.core import attention, tree
-from learner.core.adam import Adam
-from learner.core.device import to_device
-from learner.core.losses import Objective
-from learner.core.policy import FAST, Policy
-from learner.core.probe import choose_path
-from learner.core.room import Room
+from benchmarks.timing import GIB, in_turns, print_table, seconds, spread
+from learner.core.device_check import to_device
+from learner.core.forward import prefix_tree, tree_attention
+from learner.core.forward.policy import FAST, Policy
+from learner.core.forward.startup_probe import choose_path
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.losses import Objective
+from learner.core.oom_backoff import OomBackoff
+from learner.core.optim.adam import Adam
 from learner.core.samples import Likelihoods, MicroBatch, Sample
-from learner.core.tally import Tally
-from learner.core.update import Passes, Update, Work
+from learner.core.update import ForwardPasses, RankBatch, Update
 
 GROUP_SIZE, LR = 8, 1e-6
 TINY = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -96,14 +96,16 @@ def random_groups(groups: int, prompt: int, length: int, vocabulary: int) -> lis
     return groups_for(prompts.tolist(), length, vocabulary)
 
 
-def plain_passes(policy: Policy, objective: Callable[..., torch.Tensor], tally: Tally) -> Passes:
+def plain_passes(
+    policy: Policy, objective: Callable[..., torch.Tensor], accumulator: MetricAccumulator
+) -> ForwardPasses:
     """What the Learner does, without RLlib."""
 
     def train(batch: MicroBatch) -> tuple[Likelihoods, torch.Tensor]:
         likelihoods = policy(batch)
-        return likelihoods, objective(likelihoods, batch, tally)
+        return likelihoods, objective(likelihoods, batch, accumulator)
 
-    return Passes(partial(to_device, device=policy.device), train)
+    return ForwardPasses(partial(to_device, device=policy.device), train)
 
 
 def tree_update(
@@ -123,9 +125,11 @@ def tree_update(
     optimizer = optimizer or Adam(policy)
 
     def step(samples: Sequence[Sample]) -> None:
-        tally = Tally()
-        passes = plain_passes(policy, Objective(sampler_cap=None), tally)
-        Update(policy, optimizer, passes, tally, Room(max_tokens)).run(Work([samples], [LR]))
+        accumulator = MetricAccumulator()
+        passes = plain_passes(policy, Objective(sampler_cap=None), accumulator)
+        Update(policy, optimizer, passes, accumulator, OomBackoff(max_tokens)).run(
+            RankBatch([samples], [LR])
+        )
 
     return step
 
@@ -146,7 +150,7 @@ def gradient_error(model: Any, samples: Sequence[Sample], dtype: torch.dtype) ->
 
 def useful_flops(model: Any, samples: Sequence[Sample]) -> float:
     """Forward and backward, for each token of the whole batch's tree once."""
-    config, depths = model.config, tree.lay_out([s.keys for s in samples]).positions + 1
+    config, depths = model.config, prefix_tree.lay_out([s.keys for s in samples]).positions + 1
     layers = sum(p.numel() for p in model.base_model.layers.parameters() if p.ndim > 1)
     head = model.lm_head.weight.numel() * sum(len(sample.trained) for sample in samples)
     queries = config.num_attention_heads * config.head_dim
@@ -194,8 +198,8 @@ def compare(
     steps = (
         (own, partial(padded, budgets[1])),
         (own, partial(padded, budgets[1] // 2, whole_logits=True)),
-        (attention.NAME, partial(ours, unshared(samples))),
-        (attention.NAME, partial(ours, samples)),
+        (tree_attention.NAME, partial(ours, unshared(samples))),
+        (tree_attention.NAME, partial(ours, samples)),
     )
     memory: dict[str, str] = {}
 

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import MAIN, Message, Row
-from env_runners.weights.routing import NO_ROUTES, Routes
-from rewards.failures import floored
+from rewards.failure_score import with_failure_score
 from rewards.records import Scores
 
 
@@ -45,7 +45,7 @@ class Task:
     epoch: float = 0.0
 
 
-Lot = dict[int, Task]  # by ticket: tasks that go to a runner, and come back, together
+TaskBatch = dict[int, Task]  # by ticket: tasks that go to a runner, and come back, together
 
 
 # The first two are gymnasium's. See docs/environments.md.
@@ -60,7 +60,7 @@ class TokenPath:
     sampled: np.ndarray  # [N] indices into `ids`
     logprobs: np.ndarray  # [N]
     versions: np.ndarray  # [N] of the weights that sampled each token
-    visual: Visual | None = None
+    visual: ImageInputs | None = None
     routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
     turns: Sequence[int] = ()  # which of an agent's replies each unbroken run of `sampled` is
 
@@ -90,7 +90,9 @@ class Episode:
     # An agent writes its own prompt, and may go back to any message.
     prompt: Sequence[Message] = ()
     calls: Sequence[AgentCall] = ()
-    unpaid: bool = False  # A limit ended it before any reward, and `env_reward` stands in for one.
+    unrewarded: bool = (
+        False  # A limit ended it before any reward, and `env_reward` stands in for one.
+    )
 
     @property
     def turns(self) -> list[Message]:
@@ -148,20 +150,23 @@ class Group:
         totals = (self.scores.failed.get(n, total) for n, total in enumerate(self.scores.totals))
         pairs = zip(totals, self.episodes, strict=True)
         given = [[r for r in (total, e.env_reward) if r is not None] for total, e in pairs]
-        return floored([sum(parts) if parts else None for parts in given], self.failed)
+        return with_failure_score([sum(parts) if parts else None for parts in given], self.failed)
 
     @property
     def by_function(self) -> dict[str, list[float | None]]:
         failed, weights = self.failed, self.scores.weights
         each = self.scores.by_function.items()
-        return {name: floored(scores, failed, weights.get(name, 1.0)) for name, scores in each}
+        return {
+            name: with_failure_score(scores, failed, weights.get(name, 1.0))
+            for name, scores in each
+        }
 
     @property
     def env_rewards(self) -> list[float | None]:
         given = [episode.env_reward for episode in self.episodes]
         # A function's failure doesn't give a reward to an env that has none, as a dataset's.
         pays = any(e.env_reward is not None or e.ending == "failed" for e in self.episodes)
-        return floored(given, self.failed) if pays else given
+        return with_failure_score(given, self.failed) if pays else given
 
 
 @dataclass(frozen=True)

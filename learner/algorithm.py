@@ -18,23 +18,23 @@ from ray.rllib.callbacks.utils import make_callback
 from ray.rllib.core import COMPONENT_LEARNER_GROUP, DEFAULT_MODULE_ID
 from ray.rllib.utils import force_list
 
-from env_runners.weights.chunks import chunked
+from env_runners.weight_sync.chunks import chunked
 from learner.config import GRPOConfig
-from learner.driver import evaluation, placing
+from learner.driver import evaluation, gpu_allocation
 from learner.driver.faults import refusal
-from learner.driver.keeper import Keeper, Trial, as_begun
-from learner.driver.machine import Driver, State
+from learner.driver.run_outputs import RunOutputs, Trial, as_begun
+from learner.driver.state_machine import Driver, State
 from learner.driver.workers import Workers
 from learner.models.rounding import carried_over, precision_name
 from learner.monitoring import logs
-from learner.monitoring.figures import Figures
+from learner.monitoring.iteration_metrics import Metrics
 from learner.plan.plan import Plan
 from learner.records import Progress, Snapshot
-from learner.settings import config_files, sealing
+from learner.settings import config_files, tune_secrets
 from learner.storage import model_folder
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.folder import Folder
-from rewards.errors import masking_errors
+from rewards.base.errors import masking_errors
 
 T = TypeVar("T")
 Address = str | os.PathLike[str]
@@ -62,17 +62,17 @@ class GRPO(Algorithm):
         self.evaluation_config = config
         self._evaluated: dict[str, float] = {}  # the latest evaluation
         self._set_up_metrics()
-        settings, self._figures = config.settings(), Figures(self.metrics)
+        settings, self._metrics = config.settings(), Metrics(self.metrics)
         folder = self._trial_folder(settings.output_dir)
         settings, commits = as_begun(settings, folder)
         self._plan = Plan.of(settings, known=commits | config._commits)
         trial = ray.util.get_current_placement_group() if self._storage else None
         with ExitStack() as stack:
-            self._keeper = Keeper(self._plan, folder, stack)
+            self._outputs = RunOutputs(self._plan, folder, stack)
             self._workers = Workers(config, self._plan, trial, self._runners_replaced)
             stack.enter_context(closing(self._workers)).start_runners()
-            self._keeper.use_precision(precision_name(self._workers.engine.dtype))
-            self._driver = Driver(self._plan, self._workers, self._keeper, self._figures)
+            self._outputs.use_precision(precision_name(self._workers.engine.dtype))
+            self._driver = Driver(self._plan, self._workers, self._outputs, self._metrics)
             self._driver.start()
             stack.callback(self._driver.stop)
             self._callback("on_algorithm_init", metrics_logger=self.metrics)
@@ -80,8 +80,8 @@ class GRPO(Algorithm):
             self._resources = stack.pop_all()
 
     def training_step(self) -> None:
-        driver, timed = self._driver, self._figures.timed
-        self._figures.clear()
+        driver, timed = self._driver, self._metrics.timed
+        self._metrics.clear()
         with timed("step_time"):
             with timed("timing/sampling"):
                 batch = driver.sample()
@@ -99,14 +99,14 @@ class GRPO(Algorithm):
         # Tune refuses a result that lacks the metric which it goes by.
         carried = {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
         done = self.iteration >= self.iterations
-        return self._figures.result() | start | carried | {"done": done}
+        return self._metrics.result() | start | carried | {"done": done}
 
     def _evaluate_first(self) -> dict[str, Any]:
         settings = self._plan.settings
         if settings.evaluates_at_start and self.iteration == 0:
             metrics = dict(self._evaluated or self.evaluate())
             metrics.pop("training_iteration", None)
-            self._keeper.amend_iteration(0, metrics)
+            self._outputs.amend_iteration(0, metrics)
             return {"evaluation_on_start": metrics}
         every = settings.evaluation_interval or 1
         if self._storage and not self._evaluated and (self.iteration + 1) % every:
@@ -119,18 +119,18 @@ class GRPO(Algorithm):
         if self._driver.progress.iteration <= before:
             try:
                 self.training_step()
-                if self._keeper.evaluation_due:
-                    self._figures.log(self._evaluate(), "evaluation")
-                    self._keeper.evaluation_due = False
+                if self._outputs.evaluation_due:
+                    self._metrics.log(self._evaluate(), "evaluation")
+                    self._outputs.evaluation_due = False
             finally:
                 self._driver.record()
-        self._keeper.after_iteration(self.learner_group, self._driver.progress)
+        self._outputs.after_iteration(self.learner_group, self._driver.progress)
 
     def _evaluate_late(self) -> None:
         """Runs an iteration's evaluation, if a signal or an error broke it off."""
-        if self._keeper.evaluation_due:
+        if self._outputs.evaluation_due:
             logs.logger.info(f"Iteration {self.iteration} has yet to be evaluated.")
-            self._keeper.amend_iteration(self.iteration, self._evaluate())
+            self._outputs.amend_iteration(self.iteration, self._evaluate())
 
     @property
     def iterations(self) -> int:
@@ -143,11 +143,11 @@ class GRPO(Algorithm):
 
     def _evaluate(self) -> dict[str, float]:
         self._callback("on_evaluate_start", metrics_logger=self.metrics)
-        sampler, diagnoses = self._workers.sampler, self._driver.diagnoses
-        metrics, sets = evaluation.evaluate(self._plan, sampler, diagnoses, self.iteration)
+        dispatcher, diagnoses = self._workers.dispatcher, self._driver.diagnoses
+        metrics, sets = evaluation.evaluate(self._plan, dispatcher, diagnoses, self.iteration)
         metrics |= self._driver.compare_with_teacher(sets)
-        metrics |= self._plan.overlap_metrics(self._keeper.untrained_rows)
-        self._keeper.add_evaluation(self.learner_group, self.iteration, sets, metrics)
+        metrics |= self._plan.overlap_metrics(self._outputs.untrained_rows)
+        self._outputs.add_evaluation(self.learner_group, self.iteration, sets, metrics)
         self._evaluated = metrics | {"training_iteration": self.iteration}
         self._callback("on_evaluate_end", metrics_logger=self.metrics, evaluation_metrics=metrics)
         return metrics
@@ -159,7 +159,7 @@ class GRPO(Algorithm):
     def save_model(self, path: Address) -> None:
         """Writes a Hugging Face model folder, with any adapter merged in."""
         folder = model_folder.vacant(path)
-        save = self._keeper.models.save
+        save = self._outputs.models.save
         self._reading(lambda: save(folder, self.learner_group, iteration=self.iteration))
 
     def save_to_path(
@@ -171,8 +171,8 @@ class GRPO(Algorithm):
         return address if "://" in address else folder.path
 
     def _save(self, folder: Folder, stays: bool) -> None:
-        keeper, driver = self._keeper, self._driver
-        self._reading(lambda: keeper.save(folder, self.learner_group, driver.progress, stays))
+        outputs, driver = self._outputs, self._driver
+        self._reading(lambda: outputs.save(folder, self.learner_group, driver.progress, stays))
 
     def restore_from_path(self, path: Address, *, filesystem: fs.FileSystem | None = None) -> None:
         """Takes weights, optimizer and position from a checkpoint. This config's keys hold."""
@@ -227,7 +227,7 @@ class GRPO(Algorithm):
             read = self._reading(lambda: self.learner_group.get_state(own, not_components=others))
             state[COMPONENT_LEARNER_GROUP] = read
         progress = self._driver.progress.as_stored()
-        precision = self._keeper.precision
+        precision = self._outputs.precision
         return state | {
             "training_iteration": self.iteration,
             "progress": progress,
@@ -237,7 +237,7 @@ class GRPO(Algorithm):
     def set_state(self, state: dict[str, Any]) -> None:
         learner = state[COMPONENT_LEARNER_GROUP]["learner"]
         weights = learner["rl_module"][DEFAULT_MODULE_ID]
-        now = self._keeper.precision
+        now = self._outputs.precision
         if (before := state.get("precision", now)) != now:
             logs.logger.warning(f"The state is of a run in {before}, so it is rounded to bf16.")
             weights = {n: carried_over(n, torch.tensor(a), before, now) for n, a in weights.items()}
@@ -270,13 +270,13 @@ class GRPO(Algorithm):
 
     @classmethod
     def default_resource_request(cls, config: Any) -> tune.PlacementGroupFactory:
-        sealing.refuse_unsealed(values := dict(config.items()))
-        if sealing.lacks_secrets(values):
+        tune_secrets.refuse_unsealed(values := dict(config.items()))
+        if tune_secrets.lacks_secrets(values):
             # The trial will say so. After an error here, Tune would forget the restored sweep.
             return tune.PlacementGroupFactory([{"CPU": 1}])
         config = cls.get_default_config().update_from_dict(values)
         config.validate()
-        placement = placing.of_trials(config)
+        placement = gpu_allocation.of_trials(config)
         cpus = max(placement.driver["CPU"], config.num_cpus_for_main_process)
         driver = {**placement.driver, "CPU": cpus}
         return tune.PlacementGroupFactory([driver, *placement.bundles], config.placement_strategy)

@@ -14,14 +14,14 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from env_runners.episodes.envs import AnyText
 from env_runners.runner import GRPOEnvRunner
-from learner.settings import config_files, sealing
-from learner.settings.foreign import FOREIGN, refuse_unknown
+from learner.settings import config_files, tune_secrets
+from learner.settings.key_hints import KEY_HINTS, refuse_unknown
 from learner.settings.validation import KEYS, USER_OBJECTS, Settings
 from learner.worker.learner import GRPOLearner
 from learner.worker.module import GRPOModule
-from rewards.errors import InputError
-from rewards.output_masking import mask_secrets
-from rewards.secrets import register, secrets_in_environment
+from rewards.base.errors import InputError
+from rewards.base.output_masking import mask_secrets
+from rewards.base.secrets import register, secrets_in_environment
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (
@@ -35,7 +35,7 @@ RLLIB_KEYS = (
 
 def _builder(stock: Callable[..., Any]) -> Callable[..., "GRPOConfig"]:
     """One of RLlib's builder methods, made to take any of Cohort's keys too."""
-    theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *FOREIGN, "self", "kwargs"}
+    theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *KEY_HINTS, "self", "kwargs"}
 
     def build(config: "GRPOConfig", **keys: Any) -> "GRPOConfig":
         # Values aren't checked yet, since they may be Tune's search spaces.
@@ -85,23 +85,23 @@ class GRPOConfig(AlgorithmConfig):
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         """Unlike RLlib's, refuses a key that it doesn't know."""
         tunes = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
-        values = sealing.unsealed({k: v for k, v in config_dict.items() if k not in tunes})
+        values = tune_secrets.unsealed({k: v for k, v in config_dict.items() if k not in tunes})
         names = {key: self._translate_special_keys(key, warn_deprecated=False) for key in values}
         refuse_unknown([key for key in values if names[key] not in vars(self)], KEYS)
         folder = Path(values.get("_folder", self._folder))
-        for key, value in config_files.anchor(values, folder).items():
+        for key, value in config_files.resolve_paths(values, folder).items():
             setattr(self, names[key], value)
         return self
 
     def secrets(self) -> set[str]:
-        return {*self._secrets, *sealing.secrets_of(vars(self))}
+        return {*self._secrets, *tune_secrets.secrets_of(vars(self))}
 
     def settings(self) -> Settings:
         """The keys, checked. From here on, this process prints none of their secrets."""
         mask_secrets(self.secrets())
         values = {key: getattr(self, key) for key in KEYS}
-        config_files.refuse_marks(values)
-        return Settings.parse(config_files.anchor(values, Path(self._folder)))
+        config_files.refuse_placeholders(values)
+        return Settings.parse(config_files.resolve_paths(values, Path(self._folder)))
 
     def validate(self) -> None:
         self.settings()
@@ -112,7 +112,7 @@ class GRPOConfig(AlgorithmConfig):
         refuse_unknown([key for key in vars(self) if key not in defaults], KEYS)
         for key, default in defaults.items():
             if key not in exempt and getattr(self, key) != default:
-                refuse_unknown(FOREIGN.keys() & {key}, KEYS)
+                refuse_unknown(KEY_HINTS.keys() & {key}, KEYS)
                 raise InputError(f"RLlib's {key.strip('_')} has no effect on GRPO. Remove it.")
 
     def get_default_learner_class(self) -> type:
@@ -131,7 +131,7 @@ class GRPOConfig(AlgorithmConfig):
         """Tune stores this, so its secrets are sealed. `update_from_dict` takes them back."""
         register(secrets_in_environment())
         shared = {key: getattr(self, key) for key in USER_OBJECTS}
-        values = sealing.sealed(AlgorithmConfig.to_dict(self._without(shared)) | shared)
+        values = tune_secrets.sealed(AlgorithmConfig.to_dict(self._without(shared)) | shared)
         # Tune puts `env` into each trial's name, even if it is None.
         return {key: value for key, value in values.items() if key != "env" or value is not None}
 

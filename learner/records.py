@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import torch
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
+from env_runners.models.experts import on_experts
+from env_runners.models.loading import ModelSpec
 from env_runners.prompts.chat import Context
 from env_runners.records import Task
-from env_runners.weights.chunks import Chunk
-from env_runners.weights.experts import on_experts
-from env_runners.weights.models import ModelSpec
-from learner.core.losses import Objective
+from env_runners.weight_sync.chunks import Chunk
+from learner.core.objective.losses import Objective
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
 # An episode's; or each of its turns'; or each of its tokens', reply after reply.
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Parcel:
+class GroupRefs:
     """A finished lot, by ticket. From an actor these are references, which outlive its process."""
 
     groups: Any
@@ -51,20 +51,20 @@ class Parcel:
     node: str
 
 
-class Sampled(NamedTuple):
+class SampledGroup(NamedTuple):
     """A group, as the driver has it."""
 
     task: Task
-    outline: Outline
-    parcel: Parcel
-    ticket: int
+    summary: GroupSummary
+    refs: GroupRefs
+    task_id: int
 
 
-class Pick(NamedTuple):
+class AssignedEpisodes(NamedTuple):
     """Some of a group's episodes, for a learner to train on."""
 
     groups: Any  # its parcel's
-    ticket: int
+    task_id: int
     group: int  # its place in the optimizer step
     episodes: Sequence[int]
     advantages: Sequence[Advantage]  # of all the group's episodes, as are the weights
@@ -72,25 +72,25 @@ class Pick(NamedTuple):
     share: float  # of each token in a mean over the step's
 
 
-class Order(NamedTuple):
-    """What a learner makes its `Work` from."""
+class LearnerAssignment(NamedTuple):
+    """What a learner makes its `RankBatch` from."""
 
-    minibatches: Sequence[Sequence[Pick]]
+    minibatches: Sequence[Sequence[AssignedEpisodes]]
     learning_rates: Sequence[float] = ()
     version: int = 0
 
 
 class TrainBatch(NamedTuple):
-    groups: list[Sampled]
+    groups: list[SampledGroup]
     advantages: list[list[Advantage]]  # for each group's episodes
     after: Progress  # once it has been trained on
     too_long: int  # rows passed over
-    replaced: list[Outline]  # by dynamic sampling
+    replaced: list[GroupSummary]  # by dynamic sampling
 
     @property
-    def outlines(self) -> list[Outline]:
+    def summaries(self) -> list[GroupSummary]:
         """Of all that was sampled for it."""
-        return [group.outline for group in self.groups] + self.replaced
+        return [group.summary for group in self.groups] + self.replaced
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class LearnerSpec(NamedTuple):
     max_tokens: int
     recomputes: bool
     offloads: bool  # Adam's state, between updates
-    parks: bool  # the frozen weights, likewise
+    offloads_frozen: bool  # the frozen weights, likewise
     shares_gpu: bool
     threads: int
     teacher: ModelSpec | None = None

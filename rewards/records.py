@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 
-class Answer(NamedTuple):
+class ScoredCompletion(NamedTuple):
     """One completion, in each form that a function may ask for."""
 
     text: str
@@ -20,7 +20,7 @@ class RewardRequest:
     origin: str  # such as "train.jsonl line 12"
     prompt: str  # the plain prompt, or a chat prompt's last user message
     prompt_messages: list[dict]
-    completions: list[Answer]
+    completions: list[ScoredCompletion]
     columns: dict[str, Any]  # the row's other columns, one value each
     step: int = 0
     max_steps: int = 0
@@ -44,13 +44,13 @@ class Scores:
     failure: str = ""  # what went wrong in the function that failed most
 
     @classmethod
-    def blank(cls, weights: dict[str, float], size: int) -> "Scores":
+    def empty(cls, weights: dict[str, float], size: int) -> "Scores":
         """Make the scores of a group that no function has scored yet."""
         nothing: list[float | None] = [None] * size
         by_function = {name: [*nothing] for name in weights}
         return cls(nothing, by_function, dict.fromkeys(weights, 0), weights=weights)
 
-    def placed(self, indices: list[int], size: int) -> "Scores":
+    def scatter(self, indices: list[int], size: int) -> "Scores":
         """Scatter these scores to `indices` in a group of `size`, with None elsewhere."""
 
         def spread(values: list[Any]) -> list[Any]:

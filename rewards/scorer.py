@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rewards.errors import InputError
-from rewards.failures import floored
+from rewards.base.errors import InputError
+from rewards.failure_score import with_failure_score
 from rewards.records import RewardRequest, Scores
 from rewards.specs import Reward
-from rewards.workers.calling import Outcome
+from rewards.workers.function_call import Outcome
 from rewards.workers.pool import Pool, Worker
 
 MAX_ASYNC_WORKERS = 16
@@ -50,7 +50,7 @@ class Scorer:
 
     def score(self, request: RewardRequest, strict: bool = False) -> Scores:
         """Score one group. With `strict`, the first failure raises InputError."""
-        scores = Scores.blank(self.weights, len(request.completions))
+        scores = Scores.empty(self.weights, len(request.completions))
         failed: set[int] = set()
         reports = {}
         for function in self._functions:
@@ -66,15 +66,15 @@ class Scorer:
             return scores
         return replace(
             scores,
-            totals=floored(scores.totals, failed),
+            totals=with_failure_score(scores.totals, failed),
             failed={index: scores.totals[index] or 0.0 for index in failed},
             failure=reports[max(reports, key=scores.failures.__getitem__)],
         )
 
     @property
-    def due(self) -> float:
+    def deadline(self) -> float:
         """The latest deadline of a running call, by `time.monotonic`."""
-        return max((w.due for f in self._functions for w in f.pool.workers), default=0.0)
+        return max((w.deadline for f in self._functions for w in f.pool.workers), default=0.0)
 
     def close(self) -> None:
         for function in self._functions:
@@ -134,7 +134,7 @@ def _cost(reward: Reward, size: int) -> int:
 
 def _add_scores(scores: Scores, reward: Reward, outcomes: list[Outcome], failed: list[int]) -> None:
     values = [score for o in outcomes for score in ([None] if o.failure else o.scores)]
-    scores.by_function[reward.name] = floored(values, failed, reward.weight)
+    scores.by_function[reward.name] = with_failure_score(values, failed, reward.weight)
     scores.failures[reward.name] = len(failed)
     for index, value in enumerate(values):
         if value is not None:

@@ -13,10 +13,10 @@ from typing import Any
 import pydantic
 
 import rewards as built_ins
-from rewards.errors import InputError, blaming, suggestion
-from rewards.user_code.loading import is_reference, load
-from rewards.user_code.shipping import freeze, name_of
-from rewards.user_code.type_tests import tests_types
+from rewards.base.errors import InputError, error_context, suggestion
+from rewards.base.user_code.isinstance_checks import tests_types
+from rewards.base.user_code.loading import is_reference, load
+from rewards.base.user_code.pickling import name_of, serialize
 
 KEYS = ("fn", "weight", "format", "name", "args")
 FORMATS = ("auto", "text", "messages", "verl")
@@ -60,7 +60,7 @@ def prepare(entries: Sequence[Any], pin: Pin | None = None) -> list[Reward]:
     """Validate the entries. `pin` fixes a reward model's commit, so all workers load the same."""
     prepared: dict[str, Reward] = {}
     for index, entry in enumerate(entries):
-        with blaming(f"rewards[{index}]"):
+        with error_context(f"rewards[{index}]"):
             reward = _parse_entry(entry if isinstance(entry, Mapping) else {"fn": entry}, pin)
         name, count = reward.name, 1
         while name in prepared:
@@ -151,7 +151,7 @@ def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
     free = {key: p for key, p in named.items() if key not in args}
     codes: list[CodeType] = [function.__code__] if inspect.isfunction(function) else []
     takes_text = takes_any or "prompts" in free or "completions" in free
-    frozen = freeze((function, dict(args)), name, codes)
+    frozen = serialize((function, dict(args)), name, codes)
     return Reward(
         name=name,
         weight=float(weight),

@@ -9,21 +9,21 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.shapes import SIZES, config_of
-from env_runners.weights.models import ModelSpec
+from env_runners.models.loading import ModelSpec
 from learner.models import lora
 from learner.models.shape import Shape
-from learner.plan.budget import Budget, Card, WontFit, budget
-from learner.plan.layout import lay_out
-from learner.plan.memory import GIB, Workload
+from learner.plan.layout_search import lay_out
+from learner.plan.memory_budget import DoesNotFit, GpuInfo, MemoryBudget, budget
+from learner.plan.memory_estimate import GIB, Workload
 from learner.settings.validation import Settings
 
 # A little less than is on the box, as the driver reports it.
 CARDS = {
-    "T4, 16 GB": (1, Card(int(14.5 * GIB), has_bf16=False)),
-    "L4 or 4090, 24 GB": (1, Card(22 * GIB)),
-    "L40S, 48 GB": (1, Card(44 * GIB)),
-    "H100, 80 GB": (1, Card(79 * GIB)),
-    "8 H100s": (8, Card(79 * GIB)),
+    "T4, 16 GB": (1, GpuInfo(int(14.5 * GIB), has_bf16=False)),
+    "L4 or 4090, 24 GB": (1, GpuInfo(22 * GIB)),
+    "L40S, 48 GB": (1, GpuInfo(44 * GIB)),
+    "H100, 80 GB": (1, GpuInfo(79 * GIB)),
+    "8 H100s": (8, GpuInfo(79 * GIB)),
 }
 WAYS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -80,27 +80,27 @@ def workload(size: str, **keys: Any) -> Workload:
     return Workload(settings, *model, longest, PROMPT, longest)
 
 
-def planned(work: Workload, gpus: int, card: Card) -> Budget:
+def planned(work: Workload, gpus: int, gpu_info: GpuInfo) -> MemoryBudget:
     nodes = [{"CPU": 64, "GPU": min(gpus, 8)}] * math.ceil(gpus / 8)
-    return budget(work, lay_out(work, gpus, nodes, card), card, card)
+    return budget(work, lay_out(work, gpus, nodes, gpu_info), gpu_info, gpu_info)
 
 
-def first_way(size: str, gpus: int, card: Card) -> tuple[str, Budget] | None:
+def first_way(size: str, gpus: int, gpu_info: GpuInfo) -> tuple[str, MemoryBudget] | None:
     for way, keys in WAYS.items():
-        with suppress(WontFit):
-            return way, planned(workload(size, **keys), gpus, card)
+        with suppress(DoesNotFit):
+            return way, planned(workload(size, **keys), gpus, gpu_info)
     return None
 
 
-def _cell(size: str, gpus: int, card: Card) -> str:
-    if (found := first_way(size, gpus, card)) is None:
+def _cell(size: str, gpus: int, gpu_info: GpuInfo) -> str:
+    if (found := first_way(size, gpus, gpu_info)) is None:
         return "no"
     way, fitted = found
     return f"{way} ({math.ceil(fitted.host.total / GIB)})"
 
 
 def page() -> str:
-    rows = [[size, *(_cell(size, *cards) for cards in CARDS.values())] for size in SIZES]
+    rows = [[size, *(_cell(size, *gpu_infos) for gpu_infos in CARDS.values())] for size in SIZES]
     head, *body = (f"| {' | '.join(row)} |" for row in [["Model", *CARDS], *rows])
     return "\n".join([INTRODUCTION, head, "|" + "---|" * len(rows[0]), *body])
 

@@ -96,9 +96,9 @@ def assert_equal(actual, expected):
 
 
 def update(group, work):
-    """Has each rank of a learner group do its own `Work`. Returns their tallies."""
-    from learner.core.tally import add_up
-    from learner.worker.learner import TALLIES, GRPOLearner
+    """Has each rank of a learner group do its own `RankBatch`. Returns their tallies."""
+    from learner.core.metric_accumulator import merge_stats
+    from learner.worker.learner import STATS, GRPOLearner
 
     logged = group._begin(GRPOLearner.update, [(own,) for own in work], {})()
-    return add_up(own[TALLIES] for own in logged)
+    return merge_stats(own[STATS] for own in logged)

@@ -8,12 +8,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.update import plain_passes
 from learner.core import metrics
-from learner.core.device import to_device
-from learner.core.division import token_weights
-from learner.core.losses import Objective
-from learner.core.room import Room
+from learner.core.device_check import to_device
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.losses import Objective
+from learner.core.oom_backoff import OomBackoff
+from learner.core.parallel.load_balancing import token_weights
 from learner.core.samples import Sample
-from learner.core.tally import Tally
 from learner.core.update import Update
 
 VOCABULARY = 600
@@ -166,10 +166,12 @@ def run_update(
     policy, optimizer, work, objective=None, reference=None, *, max_tokens, teacher=None, **others
 ):
     """The update without RLlib, and its metrics."""
-    tally, objective = Tally(), objective or Objective()
-    passes = plain_passes(policy, objective, tally)._replace(reference=reference, teacher=teacher)
-    Update(policy, optimizer, passes, tally, Room(max_tokens), **others).run(work)
-    return metrics.report(tally.summaries(), len(work.learning_rates))
+    accumulator, objective = MetricAccumulator(), objective or Objective()
+    passes = plain_passes(policy, objective, accumulator)._replace(
+        reference=reference, teacher=teacher
+    )
+    Update(policy, optimizer, passes, accumulator, OomBackoff(max_tokens), **others).run(work)
+    return metrics.report(accumulator.summaries(), len(work.learning_rates))
 
 
 def random_samples(seed, groups=3, size=4, longest=30, vocabulary=VOCABULARY):

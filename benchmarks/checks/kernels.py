@@ -9,21 +9,21 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from benchmarks import update
-from benchmarks.checks.comparing import KERNEL_TOLERANCES, relative_error, worst_error
+from benchmarks.checks.differences import KERNEL_TOLERANCES, relative_error, worst_error
 from benchmarks.checks.records import Difference
-from env_runners.weights.models import DTYPES
-from learner.core import attention, compiling, fused_attention, recurrence, tree
-from learner.core.device import to_device
+from env_runners.models.loading import DTYPES
+from learner.core.device_check import to_device
+from learner.core.forward import compiling, flex_attention, prefix_tree, recurrence, tree_attention
 
 HEADS, KEY_HEADS = 8, 2
 
 
-def branching_tree() -> tree.Tree:
+def branching_tree() -> prefix_tree.Tree:
     """Its blocks are of every kind: hidden, partly seen, wholly seen, and padding."""
     rng = np.random.default_rng(0)
     stem, fork, *ends = (rng.integers(1 << 30, size=n) for n in (270, 20, 5, 140, 1, 9))
     paths = [(stem, fork, ends[0]), (stem, fork, ends[1]), (stem, ends[2]), (ends[3],)]
-    return fused_attention.in_whole_blocks(tree.lay_out([np.concatenate(p) for p in paths]))
+    return flex_attention.in_whole_blocks(prefix_tree.lay_out([np.concatenate(p) for p in paths]))
 
 
 def _with_twins(values: Sequence[Tensor], device: str) -> tuple[list[Tensor], list[Tensor]]:
@@ -56,17 +56,17 @@ def attend(
     """Against one dense softmax. A GPU runs FlexAttention, and a CPU its attention in blocks."""
     torch.manual_seed(0)
     layout, place, dtype = branching_tree(), torch.device(device), DTYPES[precision]
-    if compiling.compiles_on(place) and not fused_attention.fits(head_size, dtype, place):
+    if compiling.compiles_on(place) and not flex_attention.fits(head_size, dtype, place):
         head_size = 128  # On this card, a model with wider heads doesn't use the kernel.
     scale = 1.5 * head_size**-0.5  # not the default, which a kernel could fall back on unseen
     shapes = [(1, len(layout.ends), heads, head_size) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
     values = [*map(torch.randn, shapes), *[torch.randn(HEADS) + 4] * has_sinks]
     ours, theirs = _with_twins([x.to(dtype) for x in values], device)
 
-    batch = {"rewards": np.zeros(1), "tree": attention.plan(layout, place)}
+    batch = {"rewards": np.zeros(1), "tree": tree_attention.plan(layout, place)}
     planned = to_device(batch, place)["tree"]
     config = SimpleNamespace(model_type="", sliding_window=window)
-    actual, _ = attention.tree_attention(
+    actual, _ = tree_attention.tree_attention(
         SimpleNamespace(config=config),
         *(x.transpose(1, 2) for x in ours[:3]),
         None,
@@ -80,7 +80,7 @@ def attend(
     yield from _differences(actual, ours, expected, theirs)
 
 
-def _visible(layout: tree.Tree, window: int | None) -> Tensor:
+def _visible(layout: prefix_tree.Tree, window: int | None) -> Tensor:
     """[queries, keys], from the paths alone."""
     visible = torch.eye(len(layout.ends), dtype=torch.bool)
     for path in map(torch.from_numpy, layout.paths):

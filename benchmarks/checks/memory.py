@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from benchmarks.checks.comparing import KERNEL_TOLERANCES, relative_error
+from benchmarks.checks.differences import KERNEL_TOLERANCES, relative_error
 from benchmarks.checks.records import Difference
-from env_runners.weights import quantised
-from learner.core.adam import Adam
-from learner.worker.parking import Parking
+from env_runners.models import nf4
+from learner.core.optim.adam import Adam
+from learner.worker.frozen_offload import FrozenOffload
 
 STEPS, LR = 4, 1e-3
 # On a GPU the copies must take long enough for a missing wait to show.
@@ -57,9 +57,9 @@ def offload_optimizer(device: str) -> Iterator[Difference]:
     before = _allocated(device)
     offloading = Adam(ours, offloads=True)
     for seed in range(STEPS):
-        offloading.come()
+        offloading.onload()
         _step(ours, offloading, seed)
-        offloading.leave()
+        offloading.offload()
     left = _allocated(device) - before
     yield Difference("weights", relative_error(_weights(ours), _weights(theirs)), 0)
     if device != "cpu":
@@ -71,15 +71,15 @@ def offload_frozen_weights(device: str) -> Iterator[Difference]:
     model = _layers(device).requires_grad_(False)
     expected = _weights(model)
     without = _allocated(device) - expected.nbytes
-    parking = Parking(model.parameters())
+    parking = FrozenOffload(model.parameters())
     for _ in range(STEPS):
-        parking.leave()
+        parking.offload()
         # As an engine would, this overwrites the memory that they gave up.
         scribbles = [torch.full(p.shape, torch.nan, device=device) for p in model.parameters()]
         del scribbles
-        parking.come()
+        parking.onload()
     yield Difference("weights", relative_error(_weights(model), expected), 0)
-    parking.leave()
+    parking.offload()
     if device != "cpu":
         left = _allocated(device) - without
         yield Difference("weights left on the GPU", left / expected.nbytes, LEFT_BEHIND)
@@ -105,8 +105,8 @@ def nf4_layer(device: str) -> Iterator[Difference]:
     torch.manual_seed(0)
     dense = nn.Linear(WIDTHS[device], WIDTHS[device] // 2, bias=False, dtype=torch.bfloat16)
     nn.init.normal_(dense.weight, std=0.02)
-    model = nn.Sequential(quantised.Nf4Linear(deepcopy(dense), torch.device(device)))
-    numbers = dict(quantised.restored(model))["0.weight"]
+    model = nn.Sequential(nf4.Nf4Linear(deepcopy(dense), torch.device(device)))
+    numbers = dict(nf4.restored(model))["0.weight"]
     yield Difference("weights", relative_error(numbers, dense.weight), NF4_TOLERANCE)
     tolerance = KERNEL_TOLERANCES[torch.bfloat16]
     for name, rows in (("one row", 1), ("a batch", 300)):  # They take different kernels.

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import update
 from benchmarks.checks.records import Row
-from benchmarks.figures import spread
+from benchmarks.timing import spread
 from benchmarks.workloads import save_with_tokenizer, varied
 from learner import GRPOConfig
 

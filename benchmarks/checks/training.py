@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import update
 from benchmarks.checks.catalogue import layout
-from benchmarks.checks.comparing import worst_error
+from benchmarks.checks.differences import worst_error
 from benchmarks.checks.records import Difference
 from benchmarks.padded import padded_update
 from benchmarks.workloads import save_with_tokenizer, varied
 from env_runners.engines.base import Completion, Engine
 from env_runners.records import Sampling
 from learner import GRPOConfig
-from learner.core.update import Work
+from learner.core.update import RankBatch
 from learner.worker.learner import GRPOLearner
 
 # Tied embeddings, heads that two GPUs can divide, and weights large enough for each to count.
@@ -157,7 +157,7 @@ def two_learners(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
     # With no momentum, Adam's mean is the gradient. These samples come from no engine.
     with _started(device, keys | {"adam_beta1": 0.0, "sampler_correction": False}) as algorithm:
         learners = algorithm.learner_group
-        each = [(Work([[s for s in samples if s.group == rank]], [0.0]),) for rank in range(2)]
+        each = [(RankBatch([[s for s in samples if s.group == rank]], [0.0]),) for rank in range(2)]
         learners._begin(GRPOLearner.update, each, {})()
         state = {n: x for chunk in learners.fetch(learners.state()) for n, x in chunk.items()}
         error = worst_error((state[f"exp_avg/{name}"] for name in expected), expected.values())

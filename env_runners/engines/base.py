@@ -10,12 +10,12 @@ from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 
-from env_runners.engines import probe
+from env_runners.engines import weight_probe
 from env_runners.engines.spec import EngineSpec
-from env_runners.prompts.pictures import Visual
+from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.records import Sampling, TokenPath, derive_seed
-from env_runners.weights.chunks import Chunk
-from env_runners.weights.routing import NO_ROUTES, Routes
+from env_runners.weight_sync.chunks import Chunk
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Request:
     sampling: Sampling
     base_seed: int
     done: asyncio.Future[Completion]
-    visual: Visual | None = None
+    visual: ImageInputs | None = None
     completion: Completion = field(default_factory=Completion)
     owner: object = None
 
@@ -59,7 +59,7 @@ class Generating(Protocol):
         ids: list[int],
         sampling: Sampling,
         seed: int,
-        visual: Visual | None,
+        visual: ImageInputs | None,
         routes: Routes,
         owner: object,
     ) -> Completion: ...
@@ -91,7 +91,7 @@ class Engine(ABC):
         ids: list[int],
         sampling: Sampling,
         seed: int,
-        visual: Visual | None = None,
+        visual: ImageInputs | None = None,
         routes: Routes = NO_ROUTES,
         owner: object = None,
     ) -> Completion:
@@ -157,9 +157,11 @@ class Engine(ABC):
 
     def _probe(self, version: int, temperature: float) -> list[TokenPath]:
         """Samples ahead of all other requests, and with no filter, which would magnify rounding."""
-        prompt, length = probe.request(self.spec.chat, self._latest_prompt, self.spec.context)
+        prompt, length = weight_probe.request(
+            self.spec.chat, self._latest_prompt, self.spec.context
+        )
         sampling, loop = Sampling(length, temperature), asyncio.get_running_loop()
-        seeds = (derive_seed(version, number) for number in range(probe.COMPLETIONS))
+        seeds = (derive_seed(version, number) for number in range(weight_probe.COMPLETIONS))
         requests = [Request(prompt, sampling, seed, loop.create_future()) for seed in seeds]
         held, self._waiting = self._waiting, list(requests)
         try:

@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
 from env_runners.engines.base import Request
-from env_runners.engines.cache import GrowingLayer
-from env_runners.engines.histories import Histories, Past, as_cache
+from env_runners.engines.episode_kv_cache import CachedPrefix, EpisodeKvCache, as_cache
+from env_runners.engines.kv_cache import GrowingLayer
 from env_runners.engines.sampling import draw
-from env_runners.prompts.pictures import POSITIONS, model_inputs
-from env_runners.weights.routing import NO_ROUTES, Recorder, Routes
+from env_runners.models.expert_routing import NO_ROUTES, Recorder, Routes
+from env_runners.prompts.image_inputs import POSITIONS, model_inputs
 
 # A request's attention also passes over its neighbours' tokens, which costs more in a wider row.
 MAX_WIDTH = 8
@@ -68,27 +68,29 @@ def _padded(requests: list[Request], cached: list[int]) -> dict[str, Any]:
     return text | model_inputs([request.visual for request in requests], paths, ids.shape)
 
 
-def _pasts(run: Recorder, requests: list[Request], kept: Histories) -> tuple[list[Past], Any]:
+def _pasts(
+    run: Recorder, requests: list[Request], kept: EpisodeKvCache
+) -> tuple[list[CachedPrefix], Any]:
     """What is known of each request, and a cache of that: its episode's own, or else the stem."""
     pasts = [kept.find(request) for request in requests]
     # A model takes images only with the start of a sequence.
     if any(past.length for past in pasts) and not any(request.visual for request in requests):
         return pasts, as_cache(pasts)
     if not (stem := _stem(requests)):
-        return [Past()] * len(requests), None
+        return [CachedPrefix()] * len(requests), None
     ids = torch.tensor([stem], device=run.model.device)
     positions = torch.arange(len(stem), device=ids.device)[None]
     output, routes = run(input_ids=ids, position_ids=positions, logits_to_keep=1)
     output.past_key_values.batch_repeat_interleave(len(requests))
-    shared = Past(len(stem), routes=NO_ROUTES if routes is None else Routes(routes))
+    shared = CachedPrefix(len(stem), routes=NO_ROUTES if routes is None else Routes(routes))
     return [shared] * len(requests), output.past_key_values
 
 
 def _prefill(
-    run: Recorder, requests: list[Request], kept: Histories | None
+    run: Recorder, requests: list[Request], kept: EpisodeKvCache | None
 ) -> tuple[dict[str, Any], Any, list[Routes]]:
     """Returns the inputs that had to be computed, the model's output, and all the routes."""
-    pasts, cache = _pasts(run, requests, kept) if kept else ([Past()] * len(requests), None)
+    pasts, cache = _pasts(run, requests, kept) if kept else ([CachedPrefix()] * len(requests), None)
     inputs = _padded(requests, [past.length for past in pasts])
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(run.model.device), inputs)
     if cache is not None:
@@ -103,7 +105,9 @@ def _prefill(
 class DecodingBatch:
     """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
 
-    def __init__(self, run: Recorder, requests: dict[str, Request], kept: Histories | None) -> None:
+    def __init__(
+        self, run: Recorder, requests: dict[str, Request], kept: EpisodeKvCache | None
+    ) -> None:
         """`kept` comes with a plain cache. In any other, nothing is shared."""
         self._requests, self._kept, plain = requests, kept, kept is not None
         self._run, self._model, model = run, run.model, run.model

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from env_runners.models.loading import ModelSpec
 from env_runners.prompts.chat import Chat
-from env_runners.weights.models import ModelSpec
 
 
 @dataclass(frozen=True)

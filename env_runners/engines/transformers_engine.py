@@ -5,17 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from env_runners.engines import attention, products
+from env_runners.engines import cpu_linear, decode_attention
 from env_runners.engines.base import Engine, Request
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
-from env_runners.engines.histories import Histories
+from env_runners.engines.episode_kv_cache import EpisodeKvCache
 from env_runners.engines.spec import EngineSpec
-from env_runners.weights import quantised
-from env_runners.weights.anatomy import adapter_tensors, is_recurrent, stored_tensors
-from env_runners.weights.chunks import Chunk
-from env_runners.weights.models import cast_parameters
-from env_runners.weights.routing import Recorder
-from env_runners.weights.staging import sent_to
+from env_runners.models import nf4
+from env_runners.models.expert_routing import Recorder
+from env_runners.models.introspection import adapter_tensors, is_recurrent, stored_tensors
+from env_runners.models.loading import cast_parameters
+from env_runners.weight_sync.chunks import Chunk
+from env_runners.weight_sync.pinned_copies import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
@@ -31,17 +31,19 @@ class TransformersEngine(Engine):
         super().__init__(spec)
         # To be quantised, the weights must be the stored ones, not rounded first.
         self.model = spec.model.load("auto" if spec.model.four_bit else self.dtype)
-        attention.use_in(self.model)
+        decode_attention.use_in(self.model)
         if spec.model.lora:
             spec.model.with_adapter(self.model)
         if spec.model.four_bit:
-            quantised.quantise(self.model, spec.device)
+            nf4.quantise(self.model, spec.device)
             cast_parameters(self.model, self.dtype)
         if not spec.gpus:
-            products.use_in(self.model)
+            cpu_linear.use_in(self.model)
         self.model.to(spec.device)
         self._cache_tokens = spec.cache_tokens or 3 * MAX_BATCH_TOKENS
-        self._kept = Histories(self._cache_tokens // 3) if has_plain_cache(self.model) else None
+        self._kept = (
+            EpisodeKvCache(self._cache_tokens // 3) if has_plain_cache(self.model) else None
+        )
         self._least = STATE_TOKENS if is_recurrent(self.model) else 0
         self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}

@@ -5,10 +5,10 @@ from dataclasses import fields
 from typing import Any
 
 from env_runners.engines.spec import EngineSpec
-from env_runners.weights import experts
-from env_runners.weights.anatomy import is_recurrent, kv_bytes_per_token, parts_beside_text
-from env_runners.weights.families import family
-from rewards.errors import InputError, suggestion
+from env_runners.models import experts
+from env_runners.models.families import family
+from env_runners.models.introspection import is_recurrent, kv_bytes_per_token, parts_beside_text
+from rewards.base.errors import InputError, suggestion
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
 

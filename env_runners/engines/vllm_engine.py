@@ -20,12 +20,13 @@ from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU rep
 from env_runners.engines import vllm_worker
 from env_runners.engines.base import Engine, Request
 from env_runners.engines.spec import EngineSpec
-from env_runners.engines.vllm_adapters import for_vllm
 from env_runners.engines.vllm_config import engine_config, model_class
-from env_runners.weights import experts, ipc, nccl, quantised
-from env_runners.weights.anatomy import parts_beside_text
-from env_runners.weights.chunks import Chunk
-from rewards.errors import InputError
+from env_runners.engines.vllm_lora import for_vllm
+from env_runners.models import experts, nf4
+from env_runners.models.introspection import parts_beside_text
+from env_runners.weight_sync import ipc, nccl
+from env_runners.weight_sync.chunks import Chunk
+from rewards.base.errors import InputError
 
 # Engines in one process share vLLM's process groups, which shutting any one down would end.
 _open: list[Any] = []
@@ -69,7 +70,7 @@ class VllmEngine(Engine):
 
     def _check_quantised(self) -> None:
         (theirs,) = self.llm.collective_rpc(vllm_worker.count_quantised)
-        if theirs != (ours := quantised.count(self._skeleton)):
+        if theirs != (ours := nf4.count(self._skeleton)):
             raise InputError(
                 f"load_in_4bit: vLLM quantises {theirs:,} of this model's weights and the learner "
                 f"{ours:,}, so they would disagree. Set engine: transformers."

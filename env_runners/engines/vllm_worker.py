@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from env_runners.weights import ipc, nccl
-from env_runners.weights.chunks import Chunk
-from env_runners.weights.families import family
-from env_runners.weights.staging import sent_to
+from env_runners.models.families import family
+from env_runners.weight_sync import ipc, nccl
+from env_runners.weight_sync.chunks import Chunk
+from env_runners.weight_sync.pinned_copies import sent_to
 
 # Logged in every run, about vectors sent in fp32 and layers with no weights of their own.
 # `finish` finds what is really missing. The first two are about prompts given as ids.

@@ -12,11 +12,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from env_runners.episodes import generators
-from env_runners.episodes.clocks import UncontendedClock, gil_clock, poll_interval
+from env_runners.episodes import env_rng
 from env_runners.episodes.process_tree import child_pids, descendants, kill, thread_folder
+from env_runners.episodes.timeout_clocks import UncontendedClock, gil_clock, poll_interval
 from env_runners.records import Task
-from rewards.user_code.loading import user_traceback
+from rewards.base.user_code.loading import user_traceback
 
 TURN = "turn"  # the reset option under which Cohort's own envs find the row's prompt and images
 
@@ -65,15 +65,15 @@ class EnvThread:
         self._env: gym.Env | None = None
         self._calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]()
         self._earlier_pids: list[int] = []  # processes that it had started before the latest call
-        self.due = 0.0  # the running call's earliest deadline
+        self.deadline = 0.0  # the running call's earliest deadline
         if timeout_s is not None:
-            generators.route_globals()
+            env_rng.patch_global_rngs()
             self._thread = self._start(self._serve)
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def with_own_generators() -> None:
-            generators.seed_thread(self._seed)
-            with generators.EpisodeRngMode():
+            env_rng.seed_thread(self._seed)
+            with env_rng.EpisodeRngMode():
                 work()
 
         thread = threading.Thread(target=with_own_generators, name="env", daemon=True)
@@ -104,7 +104,7 @@ class EnvThread:
         self._calls.put((future, call))
         # Shielded, so that a call which hangs is stopped even if its episode has been cancelled.
         in_time = await asyncio.shield(self._wait_or_interrupt(future, self._timeout_s))
-        self.due = 0.0
+        self.deadline = 0.0
         if not in_time:
             raise EnvFailure(f"didn't answer within env_timeout_s ({self._timeout_s:g} s).")
         return future.result()
@@ -116,7 +116,7 @@ class EnvThread:
         tick, charged = poll_interval(limit), 0.0
         taken: UncontendedClock | None = None  # Most calls are over before it is needed.
         while taken is None or taken.seconds <= limit:
-            self.due = time.monotonic() + limit + tick
+            self.deadline = time.monotonic() + limit + tick
             await asyncio.wait([waiter], timeout=tick)
             if future.done():  # The waiter lags behind while a decoding step holds the loop.
                 return True

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from env_runners.prompts.chat import Turn
-from env_runners.prompts.images import open_photo, read_image
+from env_runners.prompts.image_loading import decode_image, read_image
 from env_runners.prompts.messages import clean_prompt
 
 # A smaller array of bytes is more likely a board than a picture.
@@ -27,7 +27,7 @@ def to_turn(observation: Any) -> Turn:
     if all(isinstance(message.get("content"), str) for message in observation):
         return Turn(observation)  # even if empty, as a tool's result may be
     content, images = clean_prompt(observation, null_padded=False, loose=[])
-    return Turn(content, [open_photo(read_image(image)) for image in images])
+    return Turn(content, [decode_image(read_image(image)) for image in images])
 
 
 def as_content(observation: Any) -> str | list[dict[str, Any]]:

@@ -7,8 +7,8 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from env_runners.episodes.envs import AnyText
-from rewards.errors import InputError
-from rewards.thoughts import after_thinking
+from rewards.base.errors import InputError
+from rewards.reasoning import after_thinking
 
 
 class TextActions(gym.Wrapper):

@@ -3,10 +3,16 @@
 import re
 from os.path import commonprefix
 
-from env_runners.episodes.calls import RESPONSE_TEMPLATES, Call, CallReader, DeclaredReader, Schemas
+from env_runners.episodes.tool_calls import (
+    RESPONSE_TEMPLATES,
+    Call,
+    ResponseTemplateParser,
+    Schemas,
+    ToolCallParser,
+)
 from env_runners.prompts.chat import Chat, Context, Turn
-from env_runners.prompts.turns import QUESTION, calling, shared_length
-from rewards.errors import InputError, blaming
+from env_runners.prompts.turn_delimiters import QUESTION, calling, shared_length
+from rewards.base.errors import InputError, error_context
 
 # Each kind of value, by its type in a schema. Names are in order, as some templates sort them.
 _VALUES = {
@@ -26,24 +32,27 @@ _PARAMETERS = {"properties": {kind: {"type": kind} for kind in _VALUES}}
 PROBE_SCHEMAS = {name: {"parameters": _PARAMETERS} for name, _ in PROBE_CALLS}
 
 
-def call_reader(chat: Chat, schemas: Schemas) -> CallReader:
+def find_call_parser(chat: Chat, schemas: Schemas) -> ToolCallParser:
     """Find a reader that parses the calls that the template writes, or raise InputError."""
-    with blaming("tools"):
+    with error_context("tools"):
         prompt = chat.render([QUESTION])
     # Many templates leave tools or their results out in silence.
     if not all(name in prompt for name in schemas):
         raise _unsupported("doesn't describe tools")
-    with blaming("tools"):
+    with error_context("tools"):
         calls, written = _render_probe(chat)
-        answered = chat.follow(Context([0]), Turn([{"role": "tool", "content": "0result0"}]))
+        answered = chat.append_turn(Context([0]), Turn([{"role": "tool", "content": "0result0"}]))
     ids = chat.tokenizer.encode(written, add_special_tokens=False)
     end = next((index for index, token in enumerate(ids) if token in chat.eos_ids), len(ids))
     text, closer = chat.decode(ids[:end]), chat.tokenizer.decode(ids[end : end + 1])
     own = getattr(chat.tokenizer, "response_template", None)
-    readers: list[CallReader] = (
-        [DeclaredReader(own, closer)] if own and "tool_calls" in own["fields"] else []
+    readers: list[ToolCallParser] = (
+        [ResponseTemplateParser(own, closer)] if own and "tool_calls" in own["fields"] else []
     )
-    readers += [CallReader(), *(DeclaredReader(t, closer) for t in RESPONSE_TEMPLATES.values())]
+    readers += [
+        ToolCallParser(),
+        *(ResponseTemplateParser(t, closer) for t in RESPONSE_TEMPLATES.values()),
+    ]
     reader = next((reader for reader in readers if _read_back(reader, text) == repr(calls)), None)
     if reader is None:
         raise _unsupported(
@@ -85,7 +94,7 @@ def _render_calls(chat: Chat, calls: list[Call]) -> str:
     return (opening[0] if opening else "") + written
 
 
-def _read_back(reader: CallReader, text: str) -> str | None:
+def _read_back(reader: ToolCallParser, text: str) -> str | None:
     """Parse a reply's calls and return their `repr`, in which True and 1 differ."""
     try:
         calls = [call for one in reader.split(text)[1] for call in reader.parse(one, PROBE_SCHEMAS)]

@@ -12,13 +12,13 @@ from typing import Any
 
 import gymnasium as gym
 
-from env_runners.episodes.calls import Call, CallReader, Schemas
+from env_runners.episodes.env_info import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
+from env_runners.episodes.env_rng import EpisodeRngMode
 from env_runners.episodes.envs import PromptEnv
-from env_runners.episodes.generators import EpisodeRngMode
-from env_runners.episodes.infos import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
 from env_runners.episodes.observations import as_content, is_message
+from env_runners.episodes.tool_calls import Call, Schemas, ToolCallParser
 from env_runners.prompts.row import Message
-from env_runners.prompts.turns import as_tool_call
+from env_runners.prompts.turn_delimiters import as_tool_call
 
 _loop_lock = threading.Lock()  # or the first episodes would each make a loop
 
@@ -49,7 +49,7 @@ class ToolEnv:
         self,
         tools: Mapping[str, Callable[..., Any]],
         schemas: Schemas,
-        reader: CallReader,
+        reader: ToolCallParser,
         make_env: Callable[[], gym.Env] = PromptEnv,
     ) -> None:
         self._tools, self._schemas, self._reader = tools, schemas, reader

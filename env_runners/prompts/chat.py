@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from env_runners.prompts.images import Photo
+from env_runners.prompts.image_inputs import ImageInputs
+from env_runners.prompts.image_loading import DecodedImage
 from env_runners.prompts.messages import IMAGE_MARK, marked_parts, text_of
-from env_runners.prompts.pictures import Visual
 from env_runners.prompts.row import Message
-from env_runners.prompts.turns import MARK, TurnSeparators
-from env_runners.prompts.vision import Memo, Vision
-from rewards.errors import InputError
-from rewards.thoughts import left_open
+from env_runners.prompts.turn_delimiters import MASK, TurnSeparators
+from env_runners.prompts.vision_processor import Memo, Vision
+from rewards.base.errors import InputError
+from rewards.reasoning import unclosed_opener
 
 _ROLES = ("system", "user", "assistant", "tool")
 TAIL = 16  # tokens, enough to hold any marker that opens a thought
-USUAL_CHARACTERS = 6  # for each token; few texts average more
+CHARS_PER_TOKEN = 6  # for each token; few texts average more
 
 
 class TooLong(Exception):
@@ -29,7 +29,7 @@ class Turn(NamedTuple):
     """The next input to the model. A string is used as it is, without the chat template."""
 
     content: str | list[Message]
-    photos: Sequence[Photo] = ()
+    decoded_images: Sequence[DecodedImage] = ()
     template_kwargs: Mapping[str, Any] = {}  # the row's, which override the run's
 
     @property
@@ -42,17 +42,20 @@ class Turn(NamedTuple):
     def messages(self) -> list[Message]:
         if not isinstance(self.content, str):
             return self.content
-        parts = [*({"type": "image"} for _ in self.photos), {"type": "text", "text": self.content}]
+        parts = [
+            *({"type": "image"} for _ in self.decoded_images),
+            {"type": "text", "text": self.content},
+        ]
         if IMAGE_MARK in self.content:
             parts = marked_parts(self.content)
-        return [{"role": "user", "content": parts if self.photos else self.content}]
+        return [{"role": "user", "content": parts if self.decoded_images else self.content}]
 
 
 class Context(NamedTuple):
     """The ids and images that the model has read and written so far."""
 
     ids: list[int]
-    visual: Visual | None = None
+    visual: ImageInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Chat:
         """Add the system prompt and the images' places to a first turn."""
         content = turn.content
         if isinstance(content, str):
-            if not turn.photos or (self.vision and self.vision.placeholder in content):
+            if not turn.decoded_images or (self.vision and self.vision.placeholder in content):
                 return turn
             if IMAGE_MARK in content and self._is_templated(content):
                 return turn._replace(content=content.replace(IMAGE_MARK, self._image_text))
@@ -90,7 +93,7 @@ class Chat:
 
     def begin(self, turn: Turn, memo: Memo | None = None, limit: int | None = None) -> Context:
         """Encode an episode's first turn. Raises TooLong past `limit` tokens."""
-        content, photos, own = self.complete(turn)
+        content, decoded_images, own = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
             if turn.prefill is not None and not self.prefills:
                 raise InputError(
@@ -104,16 +107,18 @@ class Chat:
                 without_tools = self._with_kwargs({**own, "tools": None})
                 bare = without_tools.render(content, continues=continues)
                 self._check_tools(own["tools"], text, bare)
-            return self.append(Context([]), text, photos, memo, limit)
+            return self.append(Context([]), text, decoded_images, memo, limit)
         if not all(tool["function"]["name"] in content for tool in own.get("tools", ())):
             raise InputError(
                 "the prompt is a string that is used as it is, so the column 'tools' would be "
                 "left out. Give the prompt as messages."
             )
         opened = content.startswith(self.tokenizer.decode(self._bos_ids))
-        return self.append(Context([] if opened else self._bos_ids), content, photos, memo, limit)
+        return self.append(
+            Context([] if opened else self._bos_ids), content, decoded_images, memo, limit
+        )
 
-    def follow(
+    def append_turn(
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
     ) -> Context:
         """Close the reply that `context` ends in, and append `turn`."""
@@ -121,7 +126,7 @@ class Chat:
         answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
         before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
-        return self.append(context, text, turn.photos, memo, limit)
+        return self.append(context, text, turn.decoded_images, memo, limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode without BOS, EOS and padding. Other special tokens mark thoughts and calls."""
@@ -140,7 +145,7 @@ class Chat:
             added = self.decode(prompt[-TAIL:] + ids)[len(before) :]
             return prefill.removesuffix(ending) + added
         text = self.decode(ids)
-        return left_open(self.decode(prompt[-TAIL:]), text) + text
+        return unclosed_opener(self.decode(prompt[-TAIL:]), text) + text
 
     def _with_kwargs(self, own: Mapping[str, Any]) -> "Chat":
         return replace(self, template_kwargs={**self.template_kwargs, **own}) if own else self
@@ -173,8 +178,8 @@ class Chat:
     @cached_property
     def _image_text(self) -> str:
         """The text that the template writes for an image: its placeholder, or more."""
-        parts = marked_parts(f"{MARK}{IMAGE_MARK}{MARK}")
-        text = self.render([{"role": "user", "content": parts}]).split(MARK)[1]
+        parts = marked_parts(f"{MASK}{IMAGE_MARK}{MASK}")
+        text = self.render([{"role": "user", "content": parts}]).split(MASK)[1]
         placeholder = self.vision.placeholder if self.vision else ""
         return text if placeholder in text else placeholder
 
@@ -182,23 +187,23 @@ class Chat:
         self,
         context: Context,
         text: str,
-        photos: Sequence[Photo],
+        decoded_images: Sequence[DecodedImage],
         memo: Memo | None,
         limit: int | None,
     ) -> Context:
         """Tokenise a text and its images onto `context`. Raises TooLong past `limit` tokens."""
         if limit is not None and self._prefix_too_long(text, limit - len(context.ids)):
             raise TooLong
-        if self.vision is None and photos:
+        if self.vision is None and decoded_images:
             raise InputError("there is an image, but model_id isn't a vision-language model.")
-        if self.vision and (places := text.count(self.vision.placeholder)) != len(photos):
+        if self.vision and (places := text.count(self.vision.placeholder)) != len(decoded_images):
             raise InputError(
                 f"the prompt has {places} of the placeholder {self.vision.placeholder} and "
-                f"{len(photos)} images. Give one image for each placeholder."
+                f"{len(decoded_images)} images. Give one image for each placeholder."
             )
         memo = {} if memo is None else memo
-        if self.vision and photos:
-            longer = Context(*self.vision.append(*context, text, photos, memo))
+        if self.vision and decoded_images:
+            longer = Context(*self.vision.append(*context, text, decoded_images, memo))
         else:
             if text not in memo:
                 memo[text] = self._ids(text)
@@ -210,7 +215,7 @@ class Chat:
     def _prefix_too_long(self, text: str, budget: int) -> bool:
         """Whether a prefix of the text is over budget. Tokenising megabytes would take seconds."""
         most = max(0, budget) + TAIL  # A word that is cut may take more tokens than when whole.
-        size = USUAL_CHARACTERS * most
+        size = CHARS_PER_TOKEN * most
         while size < len(text):
             if len(self._ids(text[:size])) > most:
                 return True

@@ -6,7 +6,7 @@ import reprlib
 from typing import Any
 
 from env_runners.prompts.row import Message
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _EXAMPLE = '{"role": "user", "content": "..."}'
 _ROLES = ("user", "system", "assistant", "tool", "developer")

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from env_runners.episodes.rules import row_turn
-from learner.cli.learnability import Doubt, check_keys, check_part
-from learner.cli.rehearsal import rehearse
-from learner.core.mixers import has_recurrence
-from learner.core.probe import obstacle
+from env_runners.episodes.episode_config import row_turn
+from learner.cli.dry_run import dry_run
+from learner.cli.learnability import CheckWarning, check_keys, check_part
+from learner.core.forward.recurrent_layers import has_recurrence
+from learner.core.forward.startup_probe import obstacle
 from learner.data.tasks import TaskSource
-from learner.driver import cluster, placing
-from learner.plan.budget import budget
-from learner.plan.parts import within
-from learner.plan.placement import ROOMY_CLUSTER, Resources, TooSmall
+from learner.driver import cluster, gpu_allocation
+from learner.import_conflicts import refuse_import_conflicts
+from learner.plan.memory_budget import budget
+from learner.plan.placement import ROOMY_CLUSTER, ClusterTooSmall, Resources
 from learner.plan.plan import Plan
+from learner.plan.task_parts import within
 from learner.settings.validation import Settings
-from learner.shadowing import refuse_shadowing
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 ROWS_MEASURED = 5000
 IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
@@ -29,7 +29,7 @@ IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
 def findings(values: dict[str, Any]) -> Iterator[str]:
     doubts = 0
     for line in _findings(Plan.of(Settings.parse(values))):
-        doubts += isinstance(line, Doubt)
+        doubts += isinstance(line, CheckWarning)
         yield line
     warnings = "the warning" if doubts == 1 else f"the {doubts} warnings"
     yield (
@@ -55,7 +55,7 @@ def _findings(plan: Plan) -> Iterator[str]:
         with within(part.name, part.mixed):
             for source in (part.training, *part.evaluation.values()):
                 yield from _lengths(source)
-            yield from rehearse(part, next(part.training.tasks()))
+            yield from dry_run(part, next(part.training.tasks()))
             yield from check_part(plan, part)
     yield from _overlap(plan)
     yield from _placement(plan)
@@ -86,7 +86,7 @@ def _lengths(source: TaskSource) -> Iterator[str]:
     lengths = [source.prompt_length(row) for row in rows]
     # Decoding is much quicker than processing, so more rows get that.
     for number in range(count, min(len(source.rows), IMAGES_DECODED)):
-        with source.blaming(row := source.row(number)):
+        with source.error_context(row := source.row(number)):
             row_turn(row)
     median, high, highest, longest = np.percentile(lengths, [50, 90, 99, 100], method="nearest")
     sample = f" (of a random {len(rows):,})" if len(rows) < len(source.rows) else ""
@@ -111,7 +111,7 @@ def _overlap(plan: Plan) -> Iterator[str]:
         where = f"mixture: {source.part}: " * plan.parts[source.part].mixed
         found = f"{where}{source.key}: {shared:,} of its prompts are training prompts too"
         if trained:
-            yield Doubt(
+            yield CheckWarning(
                 f"\nWarning: {found}. There are no others to train on, so {trained:,} would be "
                 "trained on and then scored. Give eval_dataset rows of its own."
             )
@@ -121,21 +121,21 @@ def _overlap(plan: Plan) -> Iterator[str]:
 
 def _placement(plan: Plan) -> Iterator[str]:
     nodes: list[Resources] = [cluster.this_machine()]
-    where, own, card = "this machine", True, cluster.own_card()
+    where, own, gpu_info = "this machine", True, cluster.own_gpu()
     if address := cluster.running_address():
         cluster.connect()
-        where, own, card = f"the cluster at {address}", False, cluster.some_card()
+        where, own, gpu_info = f"the cluster at {address}", False, cluster.any_gpu()
         nodes = cluster.nodes()
     work = plan.workload
     try:
-        placement = placing.on(work, nodes, own, lambda: card)
-    except TooSmall as error:
+        placement = gpu_allocation.on(work, nodes, own, lambda: gpu_info)
+    except ClusterTooSmall as error:
         # A config is often checked on a laptop and run elsewhere.
         yield f"\nWarning: it can't run on {where}. {error}"
-        where, card, nodes = "a larger cluster", None, []
-        placement = placing.on(work, ROOMY_CLUSTER, False, lambda: None)
-    refuse_shadowing(InputError, actors=bool(placement.bundles))
+        where, gpu_info, nodes = "a larger cluster", None, []
+        placement = gpu_allocation.on(work, ROOMY_CLUSTER, False, lambda: None)
+    refuse_import_conflicts(InputError, actors=bool(placement.bundles))
     yield f"\nPlacement on {where}: {placement}."
-    if note := placing.idle_note(plan.settings, placement, nodes, own):
+    if note := gpu_allocation.idle_note(plan.settings, placement, nodes, own):
         yield note
-    yield f"Memory: {budget(work, placement, card, card)}."
+    yield f"Memory: {budget(work, placement, gpu_info, gpu_info)}."

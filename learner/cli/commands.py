@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from learner.shadowing import refuse_shadowing
+from learner.import_conflicts import refuse_import_conflicts
 
 if TYPE_CHECKING:
     from learner.cli.terminal import Terminal
@@ -32,10 +32,10 @@ def _command(function: Callable[..., None]) -> click.Command:
     @click.option("-v", "--verbose", is_flag=True, help="Show libraries' output and tracebacks.")
     @wraps(function)
     def run(verbose: bool, **arguments: Any) -> None:
-        refuse_shadowing(_Refusal)
+        refuse_import_conflicts(_Refusal)
         from learner.cli.terminal import Terminal
-        from rewards.errors import InputError
-        from rewards.secrets import hidden
+        from rewards.base.errors import InputError
+        from rewards.base.secrets import hidden
 
         terminal = Terminal(verbose)
         try:
@@ -63,11 +63,11 @@ def _with_config(function: Callable[..., None]) -> click.Command:
 def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings import config_files
     from learner.settings.validation import Settings
-    from rewards.output_masking import mask_secrets
-    from rewards.secrets import known
+    from rewards.base.output_masking import mask_secrets
+    from rewards.base.secrets import known
 
     values = config_files.read_file(config) | config_files.read_arguments(overrides)
-    config_files.refuse_marks(values)
+    config_files.refuse_placeholders(values)
     Settings.parse(values)
     mask_secrets(known())
     return values
@@ -79,9 +79,9 @@ def train(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> Non
     values = _read(config, overrides)
     values["output_dir"] = values.get("output_dir") or str(Path("runs", config.stem).absolute())
     terminal.divert_chatter(Path(values["output_dir"], "logs"))
-    from learner.cli import running
+    from learner.cli import train_command
 
-    running.train(terminal, values)
+    train_command.train(terminal, values)
 
 
 @_with_config
@@ -103,12 +103,12 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
     if not config.is_dir():
         _read(config, overrides)
     terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
-    from learner.cli import evaluating
+    from learner.cli import eval_command
 
     if config.is_dir():
-        evaluating.evaluate_run(terminal, config, given)
+        eval_command.evaluate_run(terminal, config, given)
     else:
-        evaluating.evaluate(terminal, read_file(config), given)
+        eval_command.evaluate(terminal, read_file(config), given)
 
 
 @_with_config

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from env_runners.weights import quantised
-from env_runners.weights.anatomy import stored_tensors
-from env_runners.weights.chunks import chunked
-from learner.core.ranks import Ranks
+from env_runners.models import nf4
+from env_runners.models.introspection import stored_tensors
+from env_runners.weight_sync.chunks import chunked
+from learner.core.parallel.data_parallel import DataParallel
 from learner.models import lora, tensor_streams
 from learner.models.identity import Commits
 from learner.models.rounding import Precisions
@@ -19,11 +19,11 @@ from learner.settings import config_files
 from learner.settings.keys import Trait
 from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
-from learner.storage.checkpoints import MANIFEST, Checkpoint, Series
+from learner.storage.checkpoints import MANIFEST, Checkpoint, CheckpointSeries
 from learner.storage.folder import Folder
 from learner.storage.run_files import CONFIG, is_run, read_record
 from learner.storage.run_folder import checkpoint_folder
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 MODEL_KEYS = tuple(keys_with(Trait.EXPORTED))
 
@@ -64,9 +64,9 @@ def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, A
         model_folder.write_adapter(destination, source, chunked(tensors))
         return checkpoint
     if source.spec.four_bit:  # The adapter was trained on these numbers.
-        quantised.quantise(model, torch.device("cpu"))
+        nf4.quantise(model, torch.device("cpu"))
     trained = None if source.spec.lora else _overlaid(model, checkpoint)
-    chunks = chunked(tensor_streams.merged(model, Ranks(), precisions, trained))
+    chunks = chunked(tensor_streams.merged(model, DataParallel(), precisions, trained))
     iteration = checkpoint.progress.iteration
     model_folder.write_model(destination, source, chunks, precisions, iteration=iteration)
     return checkpoint
@@ -102,7 +102,7 @@ def last_checkpoint(run: str) -> Checkpoint | None:
     if is_run(path := Path(run)):
         elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
         folder = checkpoint_folder(path, elsewhere, read_record(path).get("trial"))
-    return None if path.is_file() else Series(folder, None).latest()
+    return None if path.is_file() else CheckpointSeries(folder, None).latest()
 
 
 def _weights(checkpoint: Checkpoint) -> Named:

@@ -1,6 +1,6 @@
 """For `cohort check`: whether a run can learn.
 
-What rules learning out is an `InputError`. What only leaves it unproven is a `Doubt`.
+What rules learning out is an `InputError`. What only leaves it unproven is a `CheckWarning`.
 """
 
 from collections.abc import Iterator
@@ -10,20 +10,20 @@ from itertools import islice
 
 import numpy as np
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
-from learner.cli.stand_ins import StandInPlayer, likely_replies
+from learner.cli.mock_replies import MockRolloutWorker, likely_replies
 from learner.data.tasks import TaskSource
-from learner.plan.parts import TaskPart
 from learner.plan.plan import Plan
-from rewards.errors import InputError
+from learner.plan.task_parts import TaskPart
+from rewards.base.errors import InputError
 
 LOWEST_LR = 1e-12  # In fp32, smaller steps are rounded away.
-ROWS_PLAYED, ROWS_PLAYED_BY_USERS_CODE = 8, 2  # with every stand-in
+ROWS_TRIED, ROWS_TRIED_WITH_USERS_CODE = 8, 2  # with every stand-in
 ROWS_SCORED, IMAGES_SCORED = 1000, 100  # in search of one that a function applies to
 
 
-class Doubt(str):
+class CheckWarning(str):
     """A warning, after which the check can't say that it found no mistake."""
 
 
@@ -43,13 +43,13 @@ def check_part(plan: Plan, part: TaskPart) -> Iterator[str]:
         _refuse_no_signal(plan, part)
     if not part.settings.is_rewarded:
         return
-    with closing(StandInPlayer(part.rules)) as player:
-        groups = _until_one_teaches(plan, part, player)
+    with closing(MockRolloutWorker(part.episode_config)) as worker:
+        groups = _until_one_teaches(plan, part, worker)
         yield from _unscored(part, part.training, groups)
         if not groups or not _teaches(plan, groups[-1]):
             yield from _no_difference(plan, part, groups)
-        for source in () if part.settings.plays else part.evaluation.values():
-            yield from _unscored(part, source, _one_group(player, next(_tasks(part, source, 1))))
+        for source in () if part.settings.has_episodes else part.evaluation.values():
+            yield from _unscored(part, source, _one_group(worker, next(_tasks(part, source, 1))))
 
 
 def _teacher_teaches(plan: Plan) -> bool:
@@ -82,16 +82,16 @@ def _tasks(part: TaskPart, source: TaskSource, count: int) -> Iterator[Task]:
     )
 
 
-def _one_group(player: StandInPlayer, task: Task) -> list[Group]:
+def _one_group(worker: MockRolloutWorker, task: Task) -> list[Group]:
     """It is empty if the prompt is too long."""
-    return list(player.groups(task, likely_replies(task, ())[: task.size - 1]))
+    return list(worker.groups(task, likely_replies(task, ())[: task.size - 1]))
 
 
-def _until_one_teaches(plan: Plan, part: TaskPart, player: StandInPlayer) -> list[Group]:
+def _until_one_teaches(plan: Plan, part: TaskPart, worker: MockRolloutWorker) -> list[Group]:
     groups = []
-    count = ROWS_PLAYED_BY_USERS_CODE if part.settings.plays else ROWS_PLAYED
+    count = ROWS_TRIED_WITH_USERS_CODE if part.settings.has_episodes else ROWS_TRIED
     for task in _tasks(part, part.training, count):
-        for group in player.groups(task, likely_replies(task, part.settings.env_actions or ())):
+        for group in worker.groups(task, likely_replies(task, part.settings.env_actions or ())):
             groups.append(group)
             if _teaches(plan, group):
                 return groups
@@ -100,23 +100,23 @@ def _until_one_teaches(plan: Plan, part: TaskPart, player: StandInPlayer) -> lis
 
 def _teaches(plan: Plan, group: Group) -> bool:
     """Whether an episode that is trained on has an advantage."""
-    settings, outline = plan.settings, Outline.of(group)
+    settings, summary = plan.settings, GroupSummary.of(group)
     batch = settings.prompts_per_iteration
-    advantages = plan.credit([group.task] * batch, [outline] * batch)[0]
-    masked = (settings.mask_truncated_completions and cut for cut in outline.cut)
+    advantages = plan.credit([group.task] * batch, [summary] * batch)[0]
+    masked = (settings.mask_truncated_completions and cut for cut in summary.cut)
     return any(np.any(own) and not mask for own, mask in zip(advantages, masked, strict=True))
 
 
 def _no_difference(plan: Plan, part: TaskPart, groups: list[Group]) -> Iterator[str]:
     if not groups:
-        yield Doubt("Warning: every prompt that was tried is over max_prompt_length.")
+        yield CheckWarning("Warning: every prompt that was tried is over max_prompt_length.")
     elif all(len(group.failed) == group.task.size for group in groups):
         failure = groups[0].env_failure or groups[0].scores.failure
-        yield Doubt(f"Warning: every episode with stand-in replies failed. {failure}")
+        yield CheckWarning(f"Warning: every episode with stand-in replies failed. {failure}")
     elif not _teacher_teaches(plan):
         rewards = sorted({one for group in groups for one in group.rewards if one is not None})
         masks = plan.settings.mask_truncated_completions
-        yield Doubt(
+        yield CheckWarning(
             f"Warning: none of {sum(group.task.size for group in groups)} stand-in episodes"
             f"{' that mask_truncated_completions leaves' * masks} got an advantage over its group. "
             f"Their rewards were {rewards[:5] or None}. Nothing is learned unless real replies do "
@@ -127,15 +127,17 @@ def _no_difference(plan: Plan, part: TaskPart, groups: list[Group]) -> Iterator[
 
 def _unscored(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterator[str]:
     """Looks through more rows for one that each function scores, if it scored none of `groups`."""
-    rewards = [reward for reward in part.rules.rewards if not _scores(reward.name, groups)]
+    rewards = [reward for reward in part.episode_config.rewards if not _scores(reward.name, groups)]
     if not rewards:
         return
     count = IMAGES_SCORED if source.rows.has_images else ROWS_SCORED
-    count = min(ROWS_PLAYED_BY_USERS_CODE if part.settings.plays else count, len(source.rows))
+    count = min(
+        ROWS_TRIED_WITH_USERS_CODE if part.settings.has_episodes else count, len(source.rows)
+    )
     names = [reward.name for reward in rewards]
-    with closing(StandInPlayer(replace(part.rules, rewards=rewards))) as player:
+    with closing(MockRolloutWorker(replace(part.episode_config, rewards=rewards))) as worker:
         for task in _tasks(part, source, count):
-            groups = _one_group(player, task)
+            groups = _one_group(worker, task)
             if not (names := [name for name in names if not _scores(name, groups)]):
                 return
     rows = f"any of its {count:,} rows" if count == len(source.rows) else f"{count:,} random rows"
@@ -145,7 +147,7 @@ def _unscored(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterat
     counted = {name for name, weight in part.reward_weights.items() if weight}
     if counted <= set(names):
         raise InputError(f"{found} So no reward can score any row. {remedy}")
-    yield Doubt(f"Warning: {found} {remedy}")
+    yield CheckWarning(f"Warning: {found} {remedy}")
 
 
 def _scores(name: str, groups: list[Group]) -> bool:

@@ -13,8 +13,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from learner.monitoring import logs
-from rewards.errors import InputError
-from rewards.secrets import hidden
+from rewards.base.errors import InputError
+from rewards.base.secrets import hidden
 
 # Prompts and completions may hold escape sequences, which a terminal would obey.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -1,6 +1,6 @@
 """An update's tallies under the names that users see."""
 
-from learner.core.tally import Summary
+from learner.core.metric_accumulator import Stats
 
 POLICY_RATIO = "policy_ratio"
 SAMPLER_RATIO = "sampling/importance_sampling_ratio"
@@ -25,7 +25,7 @@ MEANS = (
 )
 
 
-def report(summaries: dict[str, Summary], steps: int) -> dict[str, float]:
+def report(summaries: dict[str, Stats], steps: int) -> dict[str, float]:
     """A figure that has no finite value behind it is left out."""
     measured = {name: summary for name, summary in summaries.items() if summary.finite}
     metrics = {name: measured[name].mean for name in MEANS if name in measured}
@@ -51,7 +51,7 @@ def report(summaries: dict[str, Summary], steps: int) -> dict[str, float]:
     return metrics
 
 
-def retry_note(summaries: dict[str, Summary]) -> str | None:
+def retry_note(summaries: dict[str, Stats]) -> str | None:
     """What to tell the user, if the update ran out of memory on its way."""
     if "retry_tokens" not in summaries:
         return None

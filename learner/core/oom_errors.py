@@ -21,7 +21,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 def out_of_gpu_memory(error: BaseException) -> bool:
-    if isinstance(error, RanOut | Stuck):
+    if isinstance(error, CollectiveOOM | UnrecoverableOOM):
         return not out_of_host_memory(error)
     if isinstance(error, torch.AcceleratorError | DistBackendError):
         return "out of memory" in str(error)  # They stand for any of CUDA's or NCCL's errors.
@@ -30,9 +30,9 @@ def out_of_gpu_memory(error: BaseException) -> bool:
 
 
 def out_of_host_memory(error: BaseException) -> bool:
-    if isinstance(error, RanOut):
+    if isinstance(error, CollectiveOOM):
         return isinstance(error, CollectiveHostOOM)
-    if isinstance(error, Stuck):  # All that it keeps of its cause is the message.
+    if isinstance(error, UnrecoverableOOM):  # All that it keeps of its cause is the message.
         return bool(CPU_ALLOCATOR.search(str(error)))
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
@@ -40,13 +40,13 @@ def out_of_host_memory(error: BaseException) -> bool:
     return bool(plain) or isinstance(error, MemoryError)
 
 
-class RanOut(MemoryError):
+class CollectiveOOM(MemoryError):
     """Some rank ran out of memory. All raise it at the same point, so none is left waiting."""
 
 
-class CollectiveHostOOM(RanOut):
+class CollectiveHostOOM(CollectiveOOM):
     """The same, where it was a host's memory that ran out."""
 
 
-class Stuck(MemoryError):
+class UnrecoverableOOM(MemoryError):
     """This rank can't make the collectives that the others are waiting in."""

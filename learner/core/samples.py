@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import numpy as np
 from torch import Tensor
 
-from env_runners.prompts.pictures import Visual
-from env_runners.weights.routing import NO_ROUTES, Routes
+from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.prompts.image_inputs import ImageInputs
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Sample:
     weights: np.ndarray  # [N] what each token's loss is multiplied by: one over its divisor
     group: int = 0
     reward: float = 0.0
-    visual: Visual | None = None
+    visual: ImageInputs | None = None
     routes: Routes = NO_ROUTES  # of its inputs, where the engine gave them
     share: float = 0.0  # of each of its tokens in a mean over the optimizer step's
 
     @classmethod
-    def untrained(cls, ids: np.ndarray, first: int, visual: Visual | None = None) -> "Sample":
+    def untrained(cls, ids: np.ndarray, first: int, visual: ImageInputs | None = None) -> "Sample":
         """Scores the tokens from index `first` on, and adds no loss."""
         trained = np.arange(first, len(ids))
         zeros = np.zeros(len(trained))

@@ -13,28 +13,29 @@ from typing import NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from learner.core import compiling, metrics
-from learner.core.gaps import Gaps, differences
-from learner.core.losses import teacher_gap
+from learner.core import metrics
+from learner.core.forward import compiling
+from learner.core.forward.policy import Policy
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.logprob_gaps import Gaps, differences
+from learner.core.objective.losses import teacher_gap
+from learner.core.objective.stop_tokens import StopTokens, pooled
+from learner.core.oom_backoff import OomBackoff
 from learner.core.oom_errors import (
     CollectiveHostOOM,
-    RanOut,
-    Stuck,
+    CollectiveOOM,
+    UnrecoverableOOM,
     out_of_host_memory,
     out_of_memory,
 )
-from learner.core.policy import Policy
-from learner.core.ranks import FILLER, Pass, Ranks, local
-from learner.core.room import Room
+from learner.core.parallel.data_parallel import FILLER, DataParallel, Pass, local
 from learner.core.samples import Likelihoods, MicroBatch, Sample
-from learner.core.stop_tokens import StopTokens, pooled
-from learner.core.tally import Tally
 
 T = TypeVar("T")
 Column = dict[int, Tensor]  # log-probs by the sample's id, so that they outlast any split
 
 
-class Work(NamedTuple):
+class RankBatch(NamedTuple):
     """One rank's part of an iteration."""
 
     minibatches: Sequence[Sequence[Sample]]
@@ -46,7 +47,7 @@ class Work(NamedTuple):
     probes: Mapping[int, Sequence[Sample]] | None = None
 
 
-class Passes(NamedTuple):
+class ForwardPasses(NamedTuple):
     """How a micro-batch gets to the model. The Learner sends each of these through RLlib."""
 
     place: Callable[[MicroBatch], MicroBatch]  # the device check
@@ -61,15 +62,15 @@ class Passes(NamedTuple):
 class Update:
     policy: Policy
     optimizer: torch.optim.Optimizer
-    passes: Passes
-    tally: Tally
-    room: Room
+    passes: ForwardPasses
+    accumulator: MetricAccumulator
+    backoff: OomBackoff
     grad_clip: float | None = 1.0
-    ranks: Ranks = field(default_factory=Ranks)
+    ranks: DataParallel = field(default_factory=DataParallel)
     _packing_s: float = field(default=0.0, init=False)
 
     @compiling.naming_the_remedy()
-    def run(self, work: Work) -> None:
+    def run(self, work: RankBatch) -> None:
         """A gap, or a sample that can't fit, is found before the first step changes any weight."""
         start, self._packing_s = time.perf_counter(), 0.0
         columns: list[dict[str, Column]] = [{} for _ in work.minibatches]
@@ -98,7 +99,7 @@ class Update:
                 work.check(self._gaps(work, [probed, *(own["old_logprobs"] for own in columns)]))
             self.passes.before_step()
             self._step(rate, norm)
-        self.tally.note("seconds", time.perf_counter() - start - self._packing_s)
+        self.accumulator.note("seconds", time.perf_counter() - start - self._packing_s)
 
     @compiling.naming_the_remedy()
     def compare_with_teacher(self, samples: Sequence[Sample]) -> None:
@@ -111,11 +112,11 @@ class Update:
 
         own = self._fitting(samples, self._score, student)
         for key in map(id, samples):
-            self.tally.add(metrics.TEACHER_KL, teacher_gap(own[key], teachers[key]))
+            self.accumulator.add(metrics.TEACHER_KL, teacher_gap(own[key], teachers[key]))
 
     def _taught(self, samples: Sequence[Sample], teacher: Policy) -> Column:
         def scored(batch: MicroBatch) -> Likelihoods:
-            scores, stops = teacher.as_stranger(batch), self.passes.stop_tokens
+            scores, stops = teacher.as_teacher(batch), self.passes.stop_tokens
             return scores._replace(logprobs=stops.teachers(scores, batch)) if stops else scores
 
         return self._score(samples, scored, teacher)
@@ -125,7 +126,7 @@ class Update:
         with self.policy.unfiltered():  # as they were sampled
             return self._fitting(samples, self._score, self.policy)
 
-    def _gaps(self, work: Work, columns: list[Column]) -> Gaps:
+    def _gaps(self, work: RankBatch, columns: list[Column]) -> Gaps:
         logprobs = {key: own for column in columns for key, own in column.items()}
         batch = [sample for samples in work.minibatches for sample in samples]
         probes = work.probes or {}
@@ -133,15 +134,15 @@ class Update:
         def measure() -> Gaps:
             if probed := [sample for own in probes.values() for sample in own]:
                 gaps = differences(probed, logprobs)
-                self.tally.add(metrics.FRESH_GAP, gaps.to(self.policy.device))
+                self.accumulator.add(metrics.FRESH_GAP, gaps.to(self.policy.device))
             return Gaps.of(batch, probes, logprobs)
 
-        return Gaps.of_ranks(self.ranks.gather(self.together(measure)))
+        return Gaps.of_ranks(self.ranks.gather(self.agree_on_oom(measure)))
 
     def _try_longest(self, later: Sequence[Sequence[Sample]]) -> None:
         """Finds out now if a later step has a sample that can't fit, if none was yet as long."""
         longest = nlargest(1, chain(*later), key=lambda sample: len(sample.ids))
-        (length,) = self.ranks.most(sum(len(sample.ids) for sample in longest))
+        (length,) = self.ranks.all_max(sum(len(sample.ids) for sample in longest))
 
         def trial(part: list[Sample]) -> None:
             self.policy(self._load(part, {}, self.policy)).logprobs.sum().backward()
@@ -150,9 +151,9 @@ class Update:
             for _ in range(2):  # The second pass has the first one's gradients beside it.
                 self._each(samples, trial, policy)
 
-        if length > self.room.longest_fitted:
+        if length > self.backoff.longest_fitted:
             self._fitting(longest, attempt, self.policy)
-            self.room.longest_fitted = length
+            self.backoff.longest_fitted = length
 
     @torch.no_grad()
     def _score(
@@ -179,20 +180,22 @@ class Update:
             likelihoods, loss = self.passes.train(batch)
             (loss * self.ranks.loss_scale).backward()
             logprobs.update(_by_sample(part, likelihoods.logprobs.detach()))
-            self.tally.add("loss", loss)
-            self.tally.note("tokens", batch["obs"]["input_ids"].numel())
+            self.accumulator.add("loss", loss)
+            self.accumulator.note("tokens", batch["obs"]["input_ids"].numel())
 
         def squares() -> float:
             # The one wait for the device in a step.
-            read = self.tally.read(
+            read = self.accumulator.read(
                 torch.stack(torch._foreach_norm(self._gradients())).double() ** 2
             )
             return math.inf if read.non_finite else read.total
 
         self._each(samples, train, self.policy)
-        self.together(partial(self.ranks.align, list(self.policy.parameters())))
-        self.ranks.add_up(self._gradients())
-        return logprobs, self.ranks.norm(self.together(squares))
+        self.agree_on_oom(
+            partial(self.ranks.fill_missing_gradients, list(self.policy.parameters()))
+        )
+        self.ranks.reduce_gradients(self._gradients())
+        return logprobs, self.ranks.norm(self.agree_on_oom(squares))
 
     def _step(self, learning_rate: float, norm: float) -> None:
         """Allocates nothing, since it can't be taken back. All ranks skip it together."""
@@ -204,19 +207,19 @@ class Update:
             self.optimizer.step()
         self.optimizer.zero_grad()
         if self.ranks.first:
-            self.tally.note("grad_norm", norm)
+            self.accumulator.note("grad_norm", norm)
 
     def _gradients(self) -> list[Tensor]:
         return [local(p.grad) for p in self.policy.parameters() if p.grad is not None]
 
     def _each(self, samples: Sequence[Sample], run: Pass, policy: Policy) -> None:
-        parts = policy.packer.split(samples, self.room.max_tokens, policy.device)
+        parts = policy.packer.split(samples, self.backoff.max_tokens, policy.device)
 
         def all_parts() -> None:
             with policy.cast_once():
-                self.ranks.each(parts, run)
+                self.ranks.run_micro_batches(parts, run)
 
-        self.together(all_parts)
+        self.agree_on_oom(all_parts)
 
     def _load(self, part: list[Sample], fixed: dict[str, Column], policy: Policy) -> MicroBatch:
         began = time.perf_counter()
@@ -230,19 +233,19 @@ class Update:
         self._packing_s += time.perf_counter() - began
         return batch
 
-    def together(self, action: Callable[[], T]) -> T:
+    def agree_on_oom(self, action: Callable[[], T]) -> T:
         """Goes on only if no rank ran out of memory in `action`."""
         message, on_host = None, False
         try:
             result = action()
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, Stuck) or not out_of_memory(error):
+            if isinstance(error, UnrecoverableOOM) or not out_of_memory(error):
                 raise
             message = str(error)  # The error itself holds on to the pass's tensors.
             on_host = out_of_host_memory(error)
-        anywhere, on_any_host = self.ranks.most(message is not None, on_host)
+        anywhere, on_any_host = self.ranks.all_max(message is not None, on_host)
         if anywhere:
-            kind = CollectiveHostOOM if on_any_host else RanOut
+            kind = CollectiveHostOOM if on_any_host else CollectiveOOM
             raise kind(message or "Another learner ran out of memory.")
         return result
 
@@ -252,17 +255,17 @@ class Update:
         while True:
             self.optimizer.zero_grad()
             try:
-                with self.tally.unless_it_fails():
+                with self.accumulator.unless_it_fails():
                     return attempt(samples, argument)
-            except RanOut as error:
-                longest, total = self.ranks.most(max(lengths, default=0), sum(lengths))
-                if not self.room.shrink(self.policy, longest, total):
+            except CollectiveOOM as error:
+                longest, total = self.ranks.all_max(max(lengths, default=0), sum(lengths))
+                if not self.backoff.shrink(self.policy, longest, total):
                     message = f"A sample of {longest} tokens doesn't fit. {error}"
                     raise type(error)(message) from None
             gc.collect()
             if self.ranks.first:
-                self.tally.note("retry_tokens", self.room.max_tokens)
-                self.tally.note("retry_recomputes", self.policy.recomputes)
+                self.accumulator.note("retry_tokens", self.backoff.max_tokens)
+                self.accumulator.note("retry_recomputes", self.policy.recomputes)
 
 
 def _by_sample(part: list[Sample], values: Tensor) -> Column:

@@ -7,7 +7,7 @@ from typing import Any
 import jiter
 
 from env_runners.prompts.messages import show
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _OPENS_MAPPING = re.compile(r"""\s*(?:array)?(?:[\[("']\s*)*\{""")
 _QUOTE = r"""\\*["'\u201c\u201d\u2018\u2019]*"""

@@ -9,7 +9,7 @@ from env_runners.prompts.messages import clean_prompt, image_sources, show
 from env_runners.prompts.row import MAX_COLUMNS, Message
 from learner.data.chat_cells import chat_in, holds_chat, opens_mapping, parsed
 from learner.data.template_columns import TemplateColumns
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 logger = logging.getLogger("cohort")
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 
 from env_runners.prompts.messages import show
 from learner.data.columns import fold
-from rewards.builtin.answers import marked
-from rewards.errors import InputError
+from rewards.base.errors import InputError
+from rewards.builtin.answer_extraction import marked
 
 logger = logging.getLogger("cohort")
 

@@ -6,7 +6,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from typing import Any
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _SECTION = re.compile(r'(?:"[^"]*"|\\.|[^;])*')
 _TOKEN = re.compile(

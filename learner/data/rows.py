@@ -14,8 +14,8 @@ from typing import Any
 
 from env_runners.prompts.row import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
 from learner.data.columns import ColumnReader
-from learner.data.sources import Opener, SourceSpec
-from rewards.errors import InputError
+from learner.data.sources import SourceReader, SourceSpec
+from rewards.base.errors import InputError
 
 
 def load_rows(
@@ -25,7 +25,7 @@ def load_rows(
     try:
         spec = SourceSpec.parse(source)
         reader = ColumnReader(spec.columns, needs_prompt)
-        return Rows(Opener(spec, default_split, reader.header_names).shards(key), reader)
+        return Rows(SourceReader(spec, default_split, reader.header_names).shards(key), reader)
     except (InputError, OSError) as error:
         raise InputError(f"{key}: {error}") from error.__cause__
 
@@ -70,7 +70,7 @@ class Rows:
             columns = self._template_columns.unpadded(columns)
         return Row(prompt, columns, f"{shard.place} {self._numbers[index]}", images, kwargs)
 
-    def template_trials(self) -> list[Row]:
+    def template_check_rows(self) -> list[Row]:
         """The rows that first have each tool or template keyword, to try before training."""
         return [self[index] for index in self._template_columns.first_uses]
 

@@ -16,11 +16,11 @@ from typing import Any
 from env_runners.prompts.messages import show
 from env_runners.prompts.row import Shard
 from learner.data.columns import HeaderNames, fold
-from learner.data.objects import read_objects
+from learner.data.python_rows import read_objects
 from learner.data.text_files import read_csv, read_json
 from learner.settings.config_files import is_file_list
-from rewards.errors import InputError
-from rewards.user_code.loading import is_reference, load
+from rewards.base.errors import InputError
+from rewards.base.user_code.loading import is_reference, load
 
 logger = logging.getLogger("cohort")
 
@@ -71,7 +71,7 @@ class SourceSpec:
 
 
 @dataclass(frozen=True)
-class Opener:
+class SourceReader:
     """Picks the reader, subset and split for a source."""
 
     spec: SourceSpec
@@ -120,7 +120,7 @@ class Opener:
         if suffix not in _SUFFIXES:
             raise InputError(f"{name} is not one of {', '.join(_SUFFIXES)}. Save it as one.")
         if suffix == ".parquet":
-            from learner.data.tables import read_parquet
+            from learner.data.arrow import read_parquet
 
             shard = read_parquet(path, name)
         elif suffix == ".xlsx":
@@ -141,7 +141,7 @@ class Opener:
             source, name = source[split], f"{name} {split}"
         # The Arrow table lacks what `with_transform` adds.
         if _is_instance(source, "Dataset") and source.format["type"] != "custom":
-            from learner.data.tables import read_dataset
+            from learner.data.arrow import read_dataset
 
             return read_dataset(source, name)
         if not isinstance(source, Iterable) or isinstance(source, (str, bytes, Mapping)):
@@ -165,7 +165,7 @@ class Opener:
                 path = Path(_call_datasets(datasets.DownloadManager().download, url))
                 yield self._file(path, f"{source} {Path(url).name}")
         else:
-            from learner.data.tables import read_dataset
+            from learner.data.arrow import read_dataset
 
             dataset = _call_datasets(datasets.load_dataset, source, self.spec.subset, split=split)
             shard = read_dataset(dataset, f"{source} {split}")

@@ -16,9 +16,9 @@ from openpyxl.utils.escape import unescape
 from env_runners.prompts.row import Shard
 from learner.data.columns import HeaderNames
 from learner.data.decimal_commas import without_decimal_commas
-from learner.data.headers import HEADER_WITHIN_LINES, Line, filled, is_header, table_records
 from learner.data.number_formats import as_shown
-from rewards.errors import InputError, blaming
+from learner.data.table_headers import HEADER_WITHIN_LINES, Line, filled, is_header, table_records
+from rewards.base.errors import InputError, error_context
 
 logger = logging.getLogger("cohort")
 
@@ -106,7 +106,7 @@ def _rows(values: Any, formulas: Any, place: str) -> Iterator[list[str]]:
     formulas.reset_dimensions()
     cells = characters = 0
     for number, (row, written) in enumerate(zip(values.rows, formulas.rows, strict=True), 1):
-        with blaming(f"{place} {number}"):
+        with error_context(f"{place} {number}"):
             texts = [_text(*pair) for pair in zip(row, written, strict=True)]
         cells, characters = cells + len(texts), characters + sum(map(len, texts))
         if cells > MAX_CELLS or characters > MAX_BYTES or number > MAX_ROWS:
@@ -126,5 +126,5 @@ def _text(cell: Any, written: Any) -> str:
         return ""
     if isinstance(cell.value, str):
         return re.sub(r"\r\n?", "\n", unescape(cell.value))
-    with blaming(cell.coordinate):
+    with error_context(cell.coordinate):
         return as_shown(cell.value, cell.number_format)

@@ -8,14 +8,14 @@ from itertools import count, islice
 
 import numpy as np
 
-from env_runners.episodes.rules import row_turn
+from env_runners.episodes.episode_config import row_turn
 from env_runners.prompts.chat import Chat, Turn
-from env_runners.prompts.images import read_image
+from env_runners.prompts.image_loading import read_image
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.row import MAIN, Row
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows
-from rewards.errors import InputError, blaming
+from rewards.base.errors import InputError, error_context
 
 # A token rarely spans more characters, and tokenising megabytes only to drop them takes seconds.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -63,15 +63,15 @@ class TaskSource:
     part: str = MAIN
     skipped: frozenset[int] = frozenset()  # the indices of rows that are held out
 
-    def blaming(self, row: Row) -> AbstractContextManager[None]:
-        return blaming(f"{self.key}: {row.origin}")
+    def error_context(self, row: Row) -> AbstractContextManager[None]:
+        return error_context(f"{self.key}: {row.origin}")
 
     def prompt_length(self, row: Row) -> int:
         turn = Turn(row.prompt)
         at_least = sum(len(text_of(m)) for m in turn.messages) // MAX_CHARACTERS_PER_TOKEN
         if at_least > self.max_prompt_length:
             return at_least
-        with self.blaming(row):
+        with self.error_context(row):
             return len(self.chat.begin(row_turn(row)).ids)
 
     def index(self, number: int) -> int:
@@ -92,7 +92,7 @@ class TaskSource:
         row = self.rows[self.index(number)]
         if not row.images:
             return row
-        with self.blaming(row):
+        with self.error_context(row):
             return replace(row, images=tuple(map(read_image, row.images)))
 
     def tasks(self, start: int = 0) -> Iterator[Task]:
@@ -117,14 +117,14 @@ class TaskSource:
                     number, seed, row, self.group_size, self.sampling, self.part, epoch=epoch
                 )
             elif (dropped := dropped + 1) >= self.patience:
-                raise self.nothing_fits(f"{row.origin} has {length} tokens")
+                raise self.too_long_error(f"{row.origin} has {length} tokens")
 
     @property
     def patience(self) -> int:
         """How many consecutive prompts may be too long before the run stops."""
         return min(2 * len(self.rows), MAX_DROPPED_IN_A_ROW)
 
-    def nothing_fits(self, example: str) -> InputError:
+    def too_long_error(self, example: str) -> InputError:
         return InputError(
             f"{self.key}: no prompt fits max_prompt_length, which is {self.max_prompt_length}; "
             f"{example}. Raise it, or lower max_completion_length if the model's context is full."

@@ -8,7 +8,7 @@ from typing import Any
 from env_runners.prompts.messages import show, without_nulls
 from env_runners.prompts.row import Message
 from learner.data.chat_cells import opens_mapping, parsed
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 logger = logging.getLogger("cohort")
 

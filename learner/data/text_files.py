@@ -18,7 +18,7 @@ from env_runners.prompts.messages import show
 from env_runners.prompts.row import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
 from learner.data.columns import HeaderNames
 from learner.data.decimal_commas import without_decimal_commas
-from learner.data.headers import (
+from learner.data.table_headers import (
     HEADER_WITHIN_LINES,
     Line,
     filled,
@@ -26,7 +26,7 @@ from learner.data.headers import (
     is_title,
     table_records,
 )
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _BOM = "\ufeff"
 

@@ -16,10 +16,10 @@ from ray.util.scheduling_strategies import (
 )
 
 from learner.monitoring.logs import logger
-from learner.plan.budget import Card
 from learner.plan.host_memory import Host
+from learner.plan.memory_budget import GpuInfo
 from learner.plan.placement import Placement, Resources, Role, fits
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 # How many nodes an autoscaler's group with no limit counts as.
 UNLIMITED_NODES = 1024
@@ -91,12 +91,12 @@ def this_machine() -> Resources:
     return {"CPU": ray._private.utils.get_num_cpus(), "GPU": torch.cuda.device_count()}
 
 
-def own_card() -> Card | None:
+def own_gpu() -> GpuInfo | None:
     """The first GPU that this process sees, and its host."""
     if not torch.cuda.is_available():
         return None
     native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return Card(torch.cuda.get_device_properties(0).total_memory, native, own_host())
+    return GpuInfo(torch.cuda.get_device_properties(0).total_memory, native, own_host())
 
 
 def own_host() -> Host:
@@ -108,12 +108,12 @@ def own_host() -> Host:
     return Host(get_system_memory(), int(gpus))
 
 
-def some_card() -> Card | None:
+def any_gpu() -> GpuInfo | None:
     """Of the cluster's. A task that reserves no GPU still sees them, so it never has to wait."""
     for node in ray.nodes():
         if node["Alive"] and node["Resources"].get("GPU"):
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ask = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(own_card)
+            ask = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=there)(own_gpu)
             return ray.get(ask.remote())
     return None
 
@@ -162,20 +162,20 @@ class Reservation:
             self._visible[where] = self._ask(index, role.gpus, lambda: os.environ[VISIBLE])
         return {VISIBLE: self._visible[where]}
 
-    def cards(self) -> tuple[Card | None, Card | None]:
+    def gpu_infos(self) -> tuple[GpuInfo | None, GpuInfo | None]:
         """A runner's GPU and a learner's, asked before any actor holds them."""
 
-        def ask(role: Role, index: int, keys: str) -> Card | None:
+        def ask(role: Role, index: int, keys: str) -> GpuInfo | None:
             if not role.gpus:
                 return None
             if role.actors:
-                return self._ask(index, role.gpus, own_card)
+                return self._ask(index, role.gpus, own_gpu)
             if not torch.cuda.is_available():
                 raise InputError(
                     f"num_{keys}s is 0, which means in this process, but the cluster's GPUs are "
                     f"elsewhere. Set it to 1, or num_gpus_per_{keys} to 0."
                 )
-            return own_card()
+            return own_gpu()
 
         runner = ask(self.placement.runners, 0, "env_runner")
         if self.placement.shared:

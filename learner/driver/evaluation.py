@@ -5,26 +5,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from env_runners.records import Dropped, Episode, Group, Task
-from env_runners.rollouts import rollout
+from env_runners.rollout_format import rollout
+from learner.driver.dispatcher import Dispatcher
 from learner.driver.failure_streak import FailureStreak
-from learner.driver.sampler import Sampler
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
-from learner.monitoring.symptoms import FAILED
-from learner.plan.criterion import pass_ks
-from learner.plan.parts import TaskPart
+from learner.monitoring.health_checks import FAILED
+from learner.plan.best_metric import pass_ks
 from learner.plan.plan import Plan
-from learner.records import Parcel, Sampled
+from learner.plan.task_parts import TaskPart
+from learner.records import GroupRefs, SampledGroup
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from rewards.records import Scores
 
 
 def evaluate(
-    plan: Plan, sampler: Sampler, diagnoses: Diagnoses, step: int = 0
-) -> tuple[dict[str, float], dict[str, list[Sampled]]]:
+    plan: Plan, dispatcher: Dispatcher, diagnoses: Diagnoses, step: int = 0
+) -> tuple[dict[str, float], dict[str, list[SampledGroup]]]:
     """The metrics, and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
         raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
@@ -35,47 +35,51 @@ def evaluate(
         settings = part.settings
         # Every row is a task here, whatever its length: the runners say which are too long.
         tasks, _ = replace(source, shown=False).one_pass(settings.max_eval_prompts)
-        tickets = sampler.submit(replace(task, step=step, max_steps=max_steps) for task in tasks)
-        outcomes = sampler.collect(tickets, _watcher(part, stops=not plan.trains))
-        sampled = [outcome for outcome in outcomes if isinstance(outcome, Sampled)]
+        task_ids = dispatcher.submit(
+            replace(task, step=step, max_steps=max_steps) for task in tasks
+        )
+        outcomes = dispatcher.collect(task_ids, _watcher(part, stops=not plan.trains))
+        sampled = [outcome for outcome in outcomes if isinstance(outcome, SampledGroup)]
         too_long = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
         groups[name] = sampled + _unsampled([outcome.task for outcome in too_long], part)
-        outlines = [group.outline for group in groups[name]]
-        diagnoses.relay_notes(outlines)
-        if not plan.trains and all(group.all_failed for group in outlines):
-            first = outlines[0]
+        summaries = [group.summary for group in groups[name]]
+        diagnoses.relay_notes(summaries)
+        if not plan.trains and all(group.all_failed for group in summaries):
+            first = summaries[0]
             why = first.env_failure or first.scores.failure if sampled else too_long[0].detail
             raise InputError(f"{source.key}: no prompt could be evaluated: {why}")
-        figures = _measure(outlines, settings, len(too_long)) | source_metrics(outlines)
-        figures |= logged_metrics(outlines, figures)
-        diagnoses.check_coverage(source.key, figures, [group.outline for group in sampled], step)
-        if figures.get("pass@1") == 0 and (note := _out_of_reach(outlines, settings)):
+        figures = _measure(summaries, settings, len(too_long)) | source_metrics(summaries)
+        figures |= logged_metrics(summaries, figures)
+        diagnoses.check_coverage(source.key, figures, [group.summary for group in sampled], step)
+        if figures.get("pass@1") == 0 and (note := _out_of_reach(summaries, settings)):
             diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
         metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
     return metrics | _overall(metrics, plan), groups
 
 
-def _watcher(part: TaskPart, stops: bool) -> Callable[[Sampled | Dropped], None]:
+def _watcher(part: TaskPart, stops: bool) -> Callable[[SampledGroup | Dropped], None]:
     """One that `stops` raises InputError if the first prompts all fail, and spares the rest."""
-    streak = FailureStreak(part.rules)
+    streak = FailureStreak(part.episode_config)
 
-    def watch(outcome: Sampled | Dropped) -> None:
-        if stops and isinstance(outcome, Sampled):
-            streak.add(outcome.outline)
+    def watch(outcome: SampledGroup | Dropped) -> None:
+        if stops and isinstance(outcome, SampledGroup):
+            streak.add(outcome.summary)
 
     return watch
 
 
-def _unsampled(tasks: list[Task], part: TaskPart) -> list[Sampled]:
+def _unsampled(tasks: list[Task], part: TaskPart) -> list[SampledGroup]:
     """Groups of episodes with no reply, so that prompts that are too long count as failed."""
-    weights = {reward.name: reward.weight for reward in part.rules.rewards}
-    episode = Episode([], [], "context", env_reward=0.0 if part.settings.plays else None)
+    weights = {reward.name: reward.weight for reward in part.episode_config.rewards}
+    episode = Episode([], [], "context", env_reward=0.0 if part.settings.has_episodes else None)
     groups = {
-        t.number: Group(t, t.row.prompt, [episode] * t.size, Scores.blank(weights, t.size), 0)
+        t.number: Group(t, t.row.prompt, [episode] * t.size, Scores.empty(weights, t.size), 0)
         for t in tasks
     }
-    parcel = Parcel(groups, {number: rollout(group) for number, group in groups.items()}, node="")
-    return [Sampled(one.task, Outline.of(one), parcel, number) for number, one in groups.items()]
+    refs = GroupRefs(groups, {number: rollout(group) for number, group in groups.items()}, node="")
+    return [
+        SampledGroup(one.task, GroupSummary.of(one), refs, number) for number, one in groups.items()
+    ]
 
 
 def _overall(metrics: dict[str, float], plan: Plan) -> dict[str, float]:
@@ -91,21 +95,23 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _graded(group: Outline, settings: Settings) -> Sequence[float | None]:
+def _graded(group: GroupSummary, settings: Settings) -> Sequence[float | None]:
     return group.scores.by_function[name] if (name := settings.pass_reward) else group.rewards
 
 
-def _contenders(group: Outline, settings: Settings) -> list[float]:
+def _contenders(group: GroupSummary, settings: Settings) -> list[float]:
     """The scores that may pass. What stands in for a missing reward can't, at any threshold."""
-    unpaid = () if settings.pass_reward else group.unpaid
+    unrewarded = () if settings.pass_reward else group.unrewarded
     return [
         score
         for index, score in enumerate(_graded(group, settings))
-        if score is not None and index not in group.failed and (score > 0 or index not in unpaid)
+        if score is not None
+        and index not in group.failed
+        and (score > 0 or index not in unrewarded)
     ]
 
 
-def _out_of_reach(groups: list[Outline], settings: Settings) -> str | None:
+def _out_of_reach(groups: list[GroupSummary], settings: Settings) -> str | None:
     """If all scores are the same and none is positive, the model may simply be failing."""
     scores = {score for g in groups for score in _contenders(g, settings)}
     if len(scores) <= 1 and max(scores, default=0) <= 0:
@@ -117,7 +123,7 @@ def _out_of_reach(groups: list[Outline], settings: Settings) -> str | None:
     )
 
 
-def _measure(groups: list[Outline], settings: Settings, too_long: int) -> dict[str, float]:
+def _measure(groups: list[GroupSummary], settings: Settings, too_long: int) -> dict[str, float]:
     size = settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
     by_prompt: dict[str, list[float]] = {}

@@ -2,9 +2,9 @@
 
 import math
 
-from env_runners.episodes.rules import Rules
-from env_runners.outlines import Outline
-from rewards.errors import InputError
+from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.group_summary import GroupSummary
+from rewards.base.errors import InputError
 
 # A streak is as long as both of these: groups, since a bad row fails as a whole, and completions.
 SUSPICIOUS = 4, 32
@@ -18,13 +18,13 @@ class FailureStreak:
     that ends in a suspicious streak, until one completion works.
     """
 
-    def __init__(self, rules: Rules) -> None:
-        self._player = "agent" if rules.agent else "env"
+    def __init__(self, episode_config: EpisodeConfig) -> None:
+        self._worker = "agent" if episode_config.agent else "env"
         self._in_doubt = True
         self._groups = self._completions = 0
         self._notes: dict[str, str] = {}  # by their first line
 
-    def add(self, group: Outline) -> None:
+    def add(self, group: GroupSummary) -> None:
         """Raises InputError if nothing works."""
         if not group.all_failed:
             self._in_doubt, self._groups, self._completions, self._notes = False, 0, 0, {}
@@ -54,9 +54,9 @@ class FailureStreak:
     def _reaches(self, groups: int, completions: int) -> bool:
         return self._groups >= groups and self._completions >= completions
 
-    def _complaint(self, latest: Outline) -> str:
+    def _complaint(self, latest: GroupSummary) -> str:
         counts = latest.scores.failures
-        what = f"The {self._player}"
+        what = f"The {self._worker}"
         if not latest.env_failure:
             what = f"Reward {max(counts, key=counts.__getitem__)}"
         return (

@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from ray.exceptions import OutOfMemoryError, RayTaskError
 
-from learner.core.compiling import KernelError
-from learner.core.gaps import GapError
+from learner.core.forward.compiling import KernelError
+from learner.core.objective.logprob_gaps import GapError
 from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
 from learner.monitoring.logs import logger
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 OUT_OF_HOST_MEMORY = (
     "Give the machine or its container more, or end other programs there. `cohort check` shows "

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from env_runners.engines.base import Engine
 from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
-from env_runners.weights.ipc import Handle
+from env_runners.weight_sync.ipc import Handle
 from learner.driver.faults import Failures
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup

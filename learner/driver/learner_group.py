@@ -11,20 +11,20 @@ from ray.rllib.core import COMPONENT_LEARNER, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from env_runners.records import TokenPath
-from env_runners.weights.chunks import Chunk
+from env_runners.weight_sync.chunks import Chunk
 from learner.config import GRPOConfig
-from learner.core.gaps import GapError, Gaps
+from learner.core.metric_accumulator import Stats, merge_stats
 from learner.core.metrics import TEACHER_KL
-from learner.core.oom_errors import RanOut
-from learner.core.tally import Summary, add_up
+from learner.core.objective.logprob_gaps import GapError, Gaps
+from learner.core.oom_errors import CollectiveOOM
 from learner.driver.cluster import Reservation
+from learner.driver.dispatcher import POLL_S
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
-from learner.driver.sampler import POLL_S
 from learner.models import tensor_streams
 from learner.models.rounding import Precisions
 from learner.monitoring.logs import activity
-from learner.records import LearnerSpec, Order
-from learner.worker.learner import TALLIES, GRPOLearner, LossError
+from learner.records import LearnerAssignment, LearnerSpec
+from learner.worker.learner import STATS, GRPOLearner, LossError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class GRPOLearnerGroup(LearnerGroup):
         method: Callable[..., T],
         each: list[Any],
         kwargs: dict[str, Any],
-        meanwhile: Callable[[], None] = lambda: None,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> Callable[[], list[T]]:
         """Actors start at once. The function returned waits for their answers."""
         ranks = () if self.is_local else zip(self._workers, each, strict=True)
@@ -86,19 +86,21 @@ class GRPOLearnerGroup(LearnerGroup):
                 while pending:
                     ready, pending = ray.wait(pending, num_returns=len(pending), timeout=POLL_S)
                     ray.get(ready)
-                    meanwhile()
+                    while_waiting()
                 return ray.get(answers)
             except Exception as error:
                 # All ranks raise these together, and can still write a checkpoint.
-                if len(self) > 1 and not isinstance(unwrap(error), GapError | LossError | RanOut):
+                if len(self) > 1 and not isinstance(
+                    unwrap(error), GapError | LossError | CollectiveOOM
+                ):
                     self.shutdown()  # The other ranks are stuck in a collective.
                 self._fail(error)
 
         return finish
 
-    def receive(self, orders: Sequence[Order]) -> None:
+    def receive(self, assignments: Sequence[LearnerAssignment]) -> None:
         """Each rank fetches its groups. No weight changes, so a loss here costs only sampling."""
-        failures = self._begin(GRPOLearner.receive, [(own,) for own in orders], {})()
+        failures = self._begin(GRPOLearner.receive, [(own,) for own in assignments], {})()
         if failure := next(filter(None, failures), None):
             raise GroupsLost(f"sampled groups were lost: {failure}")
 
@@ -106,19 +108,19 @@ class GRPOLearnerGroup(LearnerGroup):
         self,
         check: Callable[[Gaps], None],
         probes: Mapping[int, Sequence[TokenPath]],
-        meanwhile: Callable[[], None],
-    ) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
+        while_waiting: Callable[[], None],
+    ) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
         """On what was received. All ranks' tallies together, and all else that each logged."""
         activity.info("updating")
         ranks, pairs = max(1, len(self)), list(probes.items())
         each = [(check, dict(pairs[rank::ranks]) if pairs else None) for rank in range(ranks)]
-        logged = self._begin(GRPOLearner.update_received, each, {}, meanwhile)()
-        return add_up(own.pop(TALLIES) for own in logged), logged
+        logged = self._begin(GRPOLearner.update_received, each, {}, while_waiting)()
+        return merge_stats(own.pop(STATS) for own in logged), logged
 
     def teacher_kl(self) -> dict[str, float]:
         """On what was received. As a metric, which is absent if no token has a finite one."""
         activity.info("comparing with the teacher")
-        summary = add_up(self.call(GRPOLearner.compare_with_teacher)).get(TEACHER_KL)
+        summary = merge_stats(self.call(GRPOLearner.compare_with_teacher)).get(TEACHER_KL)
         return {TEACHER_KL: summary.mean} if summary and summary.finite else {}
 
     def ask(self, question: Callable[[], bool]) -> list[bool]:

@@ -34,16 +34,16 @@ class ModelSaver:
         self, run: Path, learners: GRPOLearnerGroup, iteration: int, evaluated: dict[str, float]
     ) -> None:
         """The folder itself says what there is to beat, so that holds through any crash."""
-        if (criterion := self._plan.criterion) is None:
+        if (best_metric := self._plan.best_metric) is None:
             return
-        score, best = criterion.score(evaluated), read_stamp(path := run / BEST)
-        if best and not criterion.gave(best):
+        score, best = best_metric.score(evaluated), read_stamp(path := run / BEST)
+        if best and not best_metric.gave(best):
             kept = model_folder.set_aside(path)
             logger.warning(
                 f"The model in best/ was scored in another way, so it has moved to {kept.name}/."
             )
-        elif best and not criterion.beats(score, best["score"]):
+        elif best and not best_metric.beats(score, best["score"]):
             return
-        stamp = {"iteration": iteration, "score": score, "criterion": criterion._asdict()}
+        stamp = {"iteration": iteration, "score": score, "criterion": best_metric._asdict()}
         self.save(Folder.at(path), learners, **stamp)
-        logger.info(f"Iteration {iteration} is now in best/: {criterion.metric} {score:.3g}.")
+        logger.info(f"Iteration {iteration} is now in best/: {best_metric.metric} {score:.3g}.")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from learner.plan.credit import mean_advantage
+from learner.driver.advantages import mean_advantage
 from learner.plan.fingerprints import reward_digest
 from learner.plan.plan import Plan
-from learner.records import Advantage, Sampled, TrainBatch
+from learner.records import Advantage, SampledGroup, TrainBatch
 from learner.storage.rollouts import Entry
 
 
@@ -13,14 +13,14 @@ def of_batch(plan: Plan, batch: TrainBatch) -> list[Entry]:
     return [_entry(plan, *pair) for pair in zip(batch.groups, batch.advantages, strict=True)]
 
 
-def of_evaluation(plan: Plan, sets: dict[str, list[Sampled]]) -> list[Entry]:
+def of_evaluation(plan: Plan, sets: dict[str, list[SampledGroup]]) -> list[Entry]:
     measure = reward_digest(plan.measures)
     return [_entry(plan, group, set=name, measure=measure) for name in sets for group in sets[name]]
 
 
 def _entry(
-    plan: Plan, group: Sampled, advantages: Iterable[Advantage] = (), **labels: str
+    plan: Plan, group: SampledGroup, advantages: Iterable[Advantage] = (), **labels: str
 ) -> Entry:
     part = {"part": group.task.part} if plan.settings.mixture else {}
-    means = [*map(mean_advantage, advantages, group.outline.turn_lengths)]
-    return Entry(group.parcel.rollouts, group.ticket, part | labels, means)
+    means = [*map(mean_advantage, advantages, group.summary.turn_lengths)]
+    return Entry(group.refs.rollouts, group.task_id, part | labels, means)

@@ -13,16 +13,16 @@ from ray.exceptions import GetTimeoutError
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from env_runners.engines.base import Engine
-from env_runners.outlines import Report
-from env_runners.records import Lot, TokenPath
+from env_runners.group_summary import RunnerReport
+from env_runners.records import TaskBatch, TokenPath
 from env_runners.runner import EngineInfo, GRPOEnvRunner, RunnerSpec
-from env_runners.weights.chunks import Chunk
+from env_runners.weight_sync.chunks import Chunk
 from learner.config import GRPOConfig
 from learner.driver.cluster import Reservation
 from learner.driver.faults import raise_if_final, refusal, unwrap
 from learner.monitoring.logs import activity
-from learner.records import Parcel
-from rewards.errors import InputError
+from learner.records import GroupRefs
+from rewards.base.errors import InputError
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -145,10 +145,10 @@ class GRPORunnerGroup(EnvRunnerGroup):
         error.__cause__ = self._cause
         return error
 
-    def begin(self, slot: int, lots: list[Lot]) -> None:
+    def begin(self, slot: int, task_batches: list[TaskBatch]) -> None:
         """If the runner has died, that shows in its next report."""
         runner = self._runners[slot]
-        (runner.begin if self.local_env_runner is not None else runner.begin.remote)(lots)
+        (runner.begin if self.local_env_runner is not None else runner.begin.remote)(task_batches)
 
     def listen(self, slot: int) -> None:
         """For a runner's next report. It waits on a thread of its own, and so holds up no call."""
@@ -160,7 +160,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         self._open[slot] = _Question(future := answer.future(), others)
         future.add_done_callback(lambda done, put=self._answered.put: put((slot, done)))
 
-    def reports(self, wait_s: float) -> Iterator[tuple[int, Report, Parcel]]:
+    def reports(self, wait_s: float) -> Iterator[tuple[int, RunnerReport, GroupRefs]]:
         """All that have come in. Waits up to `wait_s` for the first, from whichever runner."""
         if self.local_env_runner is not None:
             yield from self._local_reports(wait_s)
@@ -176,7 +176,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
             if self.starting.pop(slot, None):
                 self.idle.add(slot)
             else:
-                yield slot, answer, Parcel(question.others[0], question.others[1], answer.node)
+                yield slot, answer, GroupRefs(question.others[0], question.others[1], answer.node)
         for slot in [slot for slot, due in self.starting.items() if due < time.monotonic()]:
             self.lose(slot, f"didn't start within {self._reservation.timeout_s:g} s")
 
@@ -188,14 +188,14 @@ class GRPORunnerGroup(EnvRunnerGroup):
                 if slot in self._open and self._open[slot].answer is future:
                     yield slot, self._open.pop(slot)
 
-    def _local_reports(self, wait_s: float) -> Iterator[tuple[int, Report, Parcel]]:
+    def _local_reports(self, wait_s: float) -> Iterator[tuple[int, RunnerReport, GroupRefs]]:
         while True:
             try:
                 report, groups, rollouts = self._runners[0].sample(wait_s)
             except Exception as error:
                 raise_if_final(error, "runner")
                 raise
-            yield 0, report, Parcel(groups, rollouts, report.node)
+            yield 0, report, GroupRefs(groups, rollouts, report.node)
             if not report.outcomes:
                 return
             wait_s = 0

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from env_runners.engines.base import Engine
 from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
-from env_runners.weights.chunks import Chunk
+from env_runners.weight_sync.chunks import Chunk
 from learner.driver.faults import Failures, LearnerLost
 from learner.driver.ipc_transport import IpcTransport, IpcUnavailable
 from learner.driver.learner_group import GRPOLearnerGroup
@@ -19,7 +19,7 @@ from learner.plan.placement import Placement
 from learner.plan.plan import Plan
 from learner.settings.validation import IPC_NEEDS
 from learner.worker.learner import GRPOLearner
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
 class WeightSync:

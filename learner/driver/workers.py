@@ -11,21 +11,21 @@ from ray.util.placement_group import PlacementGroup
 
 from env_runners.engines.base import Engine
 from learner.config import GRPOConfig
-from learner.core.tally import Summary
-from learner.driver import cluster, placing
+from learner.core.metric_accumulator import Stats
+from learner.driver import cluster, gpu_allocation
+from learner.driver.dispatcher import POLL_S, Dispatcher
 from learner.driver.faults import Failures, Interrupted
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
-from learner.driver.sampler import POLL_S, Sampler
 from learner.driver.weight_sync import WeightSync
+from learner.import_conflicts import refuse_import_conflicts
 from learner.monitoring.logprob_gap import GapCheck
 from learner.monitoring.logs import logger
-from learner.plan import specs
-from learner.plan.budget import budget, within_free_memory
+from learner.plan import actor_specs
+from learner.plan.memory_budget import budget, within_free_memory
 from learner.plan.plan import Plan
 from learner.settings.validation import USER_OBJECTS
-from learner.shadowing import refuse_shadowing
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 FEW_RUNNERS = 16
 
@@ -42,8 +42,8 @@ class Workers:
     ) -> None:
         cluster.connect()
         settings = plan.settings
-        self.placement = placing.of_run(config, plan, trial)
-        refuse_shadowing(InputError, actors=bool(self.placement.bundles))
+        self.placement = gpu_allocation.of_run(config, plan, trial)
+        refuse_import_conflicts(InputError, actors=bool(self.placement.bundles))
         self.failures = Failures(settings.max_failures)
         self.ranks = max(1, self.placement.learners.actors)
         self._on_replaced = on_replaced
@@ -66,26 +66,26 @@ class Workers:
         """Engines go first: on a shared GPU, vLLM sizes its cache while nothing else moves."""
         plan, settings = self._plan, self._plan.settings
         self._reservation.wait()
-        self._budget = budget(plan.workload, self.placement, *self._reservation.cards())
+        self._budget = budget(plan.workload, self.placement, *self._reservation.gpu_infos())
         logger.info(f"Placement: {self.placement}.")
-        if note := placing.idle_note(
+        if note := gpu_allocation.idle_note(
             settings, self.placement, [ray.cluster_resources()], cluster.is_own()
         ):
             logger.warning(note)
-        spec = specs.runner_spec(plan, self.placement, self._budget)
+        spec = actor_specs.runner_spec(plan, self.placement, self._budget)
         self.runners = GRPORunnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.runners.stop)
         self.engine = self.runners.start()
         logger.info(f"Engine: {self.engine.name}, {self.engine.reason}.")
         self._weight_sync = WeightSync(plan, self.placement, self.runners, self.failures)
-        self.sampler = Sampler(self.runners, self.attend, settings)
+        self.dispatcher = Dispatcher(self.runners, self.supervise, settings)
 
     def start_learners(self) -> None:
         """Also replaces a group that has failed. The new one holds the initial weights."""
         first = not hasattr(self, "learners")
         if not first:
             self.learners.shutdown()
-        self.sampler.clear()
+        self.dispatcher.clear()
         # Learners take any free bundle, so every runner must be in its own before they start.
         self._reservation.wait()
         while self.runners.lost or self.runners.starting:
@@ -93,10 +93,10 @@ class Workers:
             self._await_runners()
         self.yield_gpus()
         if first:
-            if self.placement.shared and all(self._budget.cards):
+            if self.placement.shared and all(self._budget.gpu_infos):
                 self._budget = within_free_memory(self._budget, self._reservation.free_memory())
             logger.info(f"Memory: {self._budget}.")
-        spec = specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
+        spec = actor_specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)
         self._weight_sync.learners = self.learners
@@ -108,17 +108,17 @@ class Workers:
     def utilisation(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Of the last iteration. A side counts as idle only if it has devices of its own."""
         runners, step_time = self.placement.runners.actors, metrics["step_time"]
-        figures = {"compute/engine_s": self.sampler.engine_s / max(1, runners)}
+        figures = {"compute/engine_s": self.dispatcher.engine_s / max(1, runners)}
         if runners and self.placement.learners.actors and not self.placement.shared:
             figures["idle/learners"] = metrics["timing/sampling"] / step_time
-            figures["idle/runners"] = max(0.0, 1 - self.sampler.busy_s / runners / step_time)
+            figures["idle/runners"] = max(0.0, 1 - self.dispatcher.busy_s / runners / step_time)
         return figures
 
-    def update(self) -> tuple[dict[str, Summary], list[dict[str, Any]]]:
+    def update(self) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
         """Trains on what the learners have received. Returns their tallies and other metrics."""
         check = GapCheck.of(self._plan.settings, self.precision)
         probes, self.runners.probes = self.runners.probes, {}
-        return self.learners.update(check, probes, self.meanwhile)
+        return self.learners.update(check, probes, self.while_waiting)
 
     def yield_gpus(self) -> None:
         """Before the learners need theirs. The next weights wake the engines."""
@@ -133,7 +133,7 @@ class Workers:
             self.runners.idle.difference_update(joined)
             self._on_replaced([slot + 1 for slot in joined])
 
-    def attend(self) -> None:
+    def supervise(self) -> None:
         """A replacement waits for the next weights, unless there are tasks for it now."""
         error, self._postponed = self._postponed, None
         if error is not None:
@@ -142,16 +142,16 @@ class Workers:
             self.interrupted = False
             raise Interrupted
         self._replace_runners()
-        if self.runners.idle and self.sampler.unsent:
+        if self.runners.idle and self.dispatcher.unsent:
             self.send_weights(self._version, sorted(self.runners.idle))
 
-    def meanwhile(self) -> None:
+    def while_waiting(self) -> None:
         """Keeps the runners at work during an update, which their errors mustn't break off."""
         actors = self.placement.runners.actors and not self.placement.shared
         if actors and self._postponed is None:
             try:
                 self._replace_runners()
-                self.sampler.poll(0)
+                self.dispatcher.poll(0)
             except Exception as error:
                 self._postponed = error
 
@@ -159,8 +159,11 @@ class Workers:
         """Their tasks go to the living."""
         if not (lost := list(self.runners.lost)):
             return
-        lots = self.sampler.take_back(lost, cluster.living_nodes())
-        suspects = [*(f"runner {slot}" for slot in lost), *(f"lot {first}" for first in lots)]
+        task_batches = self.dispatcher.take_back(lost, cluster.living_nodes())
+        suspects = [
+            *(f"runner {slot}" for slot in lost),
+            *(f"lot {first}" for first in task_batches),
+        ]
         self.failures.record(self.runners.loss(), suspects)
         if self.placement.shared or not self.runners.slots:
             self._reservation.wait()
@@ -168,7 +171,7 @@ class Workers:
 
     def _await_runners(self) -> None:
         while self.runners.starting:
-            self.sampler.poll(POLL_S)
+            self.dispatcher.poll(POLL_S)
 
     def close(self) -> None:
         self._resources.close()

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 SAMPLED = 256  # values of each tensor
 

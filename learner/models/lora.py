@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from env_runners.weights import experts
-from env_runners.weights.anatomy import adapter_tensors, linear_layers, text_layers
-from env_runners.weights.families import family
-from env_runners.weights.models import ModelSpec
+from env_runners.models import experts
+from env_runners.models.families import family
+from env_runners.models.introspection import adapter_tensors, linear_layers, text_layers
+from env_runners.models.loading import ModelSpec
 from learner.settings.validation import Settings
-from rewards.errors import InputError, suggestion
+from rewards.base.errors import InputError, suggestion
 
 REFERENCE = "reference"
 MERGE = "Merge it into its base model and start from that."

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from env_runners.weights.models import DTYPES
+from env_runners.models.loading import DTYPES
 
 
 class Precisions(NamedTuple):

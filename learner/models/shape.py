@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from env_runners.weights import quantised
-from env_runners.weights.anatomy import (
+from env_runners.models import nf4
+from env_runners.models.experts import blocks
+from env_runners.models.introspection import (
     head_size,
     kv_bytes_per_token,
     kv_heads,
@@ -14,8 +15,7 @@ from env_runners.weights.anatomy import (
     mixer_of,
     text_layers,
 )
-from env_runners.weights.experts import blocks
-from learner.core.probe import obstacle
+from learner.core.forward.startup_probe import obstacle
 
 
 class Part(NamedTuple):
@@ -93,7 +93,7 @@ class Shape(NamedTuple):
             layer=max((Part.of(layer.parameters()) for layer in layers), default=Part(0, 0)),
             root=Part.of(set(skeleton.parameters()) - inside),
             head=Part.of(skeleton.get_output_embeddings().parameters()),
-            quantisable=quantised.count(skeleton),
+            quantisable=nf4.count(skeleton),
             largest_trained=max(trained, default=0),
             pinned_padding=sum(1 << (size - 1).bit_length() for size in sizes) / sum(sizes),
             layers=len(layers),

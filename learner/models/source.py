@@ -13,20 +13,20 @@ from huggingface_hub.errors import HFValidationError
 from transformers import AutoProcessor, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from env_runners.episodes.calls import described
+from env_runners.episodes.tool_calls import described
+from env_runners.models import nf4
+from env_runners.models.introspection import text_layers
+from env_runners.models.loading import ModelSpec, sees_images
 from env_runners.prompts.chat import Chat, Context, Turn
-from env_runners.prompts.images import open_photo
+from env_runners.prompts.image_loading import decode_image
 from env_runners.prompts.row import MAIN
-from env_runners.prompts.vision import Vision
-from env_runners.weights import quantised
-from env_runners.weights.anatomy import text_layers
-from env_runners.weights.models import ModelSpec, sees_images
+from env_runners.prompts.vision_processor import Vision
 from learner.models import lora
 from learner.models.identity import Commits, fingerprint
 from learner.models.shape import Shape
 from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
-from rewards.errors import InputError, blaming, suggestion
+from rewards.base.errors import InputError, error_context, suggestion
 
 GENERATION = "generation_config.json"
 DEFAULT_CONTEXT = 8192  # for models that state no limit
@@ -57,7 +57,7 @@ class ModelSource:
         assert self.chat.vision is not None
         noise = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
         text = f"Look: {self.chat.vision.placeholder}"
-        return [self.chat.begin(Turn(text, [open_photo(pixels)])) for pixels in noise]
+        return [self.chat.begin(Turn(text, [decode_image(pixels)])) for pixels in noise]
 
 
 def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSource:
@@ -131,7 +131,7 @@ def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSo
     except ValueError as error:  # peft's, for an adapter of layers that this model lacks
         raise InputError(f"model_id: the adapter doesn't fit {base_id}: {error}") from error
     if adapter:
-        with blaming("model_id"):
+        with error_context("model_id"):
             lora.check_fit(skeleton, spec)
     return ModelSource(spec, chat, config, generation_config, Shape.of(skeleton), skeleton, chats)
 
@@ -144,7 +144,7 @@ def _chats(
         return (chat := _chat(settings, tokenizer, vision, generation)), {MAIN: chat}
     chats = {}
     for name, (_, part) in settings.parts().items():
-        with blaming(f"mixture: {name}"):
+        with error_context(f"mixture: {name}"):
             own = tokenizer
             if part.chat_template not in (None, settings.chat_template):
                 own = copy.copy(tokenizer)
@@ -163,7 +163,7 @@ def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation:
     named = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
     known = [token for token in dict.fromkeys(named) if token is not None]
     chat = Chat(tokenizer, frozenset(known), settings.system_prompt, options, vision, prefills)
-    ids = known + chat.turns.closers(chat.eos_ids)
+    ids = known + chat.turns.end_of_turn_ids(chat.eos_ids)
     generation.eos_token_id = listed if ids == [listed] else ids or None
     return replace(chat, eos_ids=frozenset(ids))
 
@@ -230,7 +230,7 @@ def _check_quantisable(spec: ModelSpec, skeleton: Any) -> None:
         raise InputError("load_in_4bit freezes the base, so it needs lora_rank. Set that too.")
     need_bitsandbytes("load_in_4bit")
     layers = text_layers(skeleton)
-    if 2 * quantised.count(skeleton) < sum(p.numel() for one in layers for p in one.parameters()):
+    if 2 * nf4.count(skeleton) < sum(p.numel() for one in layers for p in one.parameters()):
         raise InputError(
             f"load_in_4bit: most of {type(skeleton).__name__}'s weights are fused experts or "
             "convolutions, and only linear layers can be quantised. Set it to false."

@@ -5,7 +5,7 @@ from typing import Any
 from learner.models.identity import Commits
 from learner.models.source import ModelSource, inspect_model
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 SHARED_KEYS = ("precision", "trust_remote_code")
 

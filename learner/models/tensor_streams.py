@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from env_runners.weights import experts, quantised
-from env_runners.weights.anatomy import adapter_tensors, stored_tensors
-from env_runners.weights.chunks import Chunk
-from learner.core.adam import Adam, entries
-from learner.core.ranks import Ranks, local, own_part
+from env_runners.models import experts, nf4
+from env_runners.models.introspection import adapter_tensors, stored_tensors
+from env_runners.weight_sync.chunks import Chunk
+from learner.core.optim.adam import Adam, entries
+from learner.core.parallel.data_parallel import DataParallel, local, own_part
 from learner.models import lora
 from learner.models.rounding import Precisions, carried_over, unbiased
 
@@ -54,7 +54,7 @@ def as_on_disk(model: Any, tensors: Named) -> Named:
 
 
 def merged(
-    model: Any, ranks: Ranks, precisions: Precisions = FP32, stored: Named | None = None
+    model: Any, ranks: DataParallel, precisions: Precisions = FP32, stored: Named | None = None
 ) -> Named:
     """For a model folder: the policy, with any adapter merged in.
 
@@ -71,7 +71,7 @@ def merged(
             for owner, layer in lora.layers(model).items()
         }
         buffers = dict(model.named_buffers())
-        for name, tensor in stored or quantised.restored(model):
+        for name, tensor in stored or nf4.restored(model):
             if name in buffers:  # No policy rounds these.
                 yield name, tensor.cpu()
             elif ".lora_" not in name:
@@ -98,7 +98,7 @@ def trained(model: Any) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def state(model: Any, optimizer: Adam, ranks: Ranks) -> Named:
+def state(model: Any, optimizer: Adam, ranks: DataParallel) -> Named:
     """On the host, named `weights/<parameter>` and `<Adam's name for it>/<parameter>`."""
     for name, parameter in trained(model).items():
         yield f"weights/{name}", ranks.on_host(local(parameter), parameter)

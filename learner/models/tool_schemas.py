@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from env_runners.episodes.calls import tool_schema
+from env_runners.episodes.tool_calls import tool_schema
 from learner.settings.validation import Settings
-from rewards.errors import InputError, blaming
-from rewards.user_code.loading import load
+from rewards.base.errors import InputError, error_context
+from rewards.base.user_code.loading import load
 
 
 def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
@@ -17,7 +17,7 @@ def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[
     for entry in settings.tools:
         tool = load(entry) if isinstance(entry, str) else entry
         for one in tool if isinstance(tool, list) else [tool]:
-            with blaming("tools"):
+            with error_context("tools"):
                 schema = tool_schema(one) if isinstance(one, dict) else _described(one)
             if (name := schema["name"]) in schemas:
                 raise InputError(f"tools has two named {name}. Give each a name of its own.")

@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from learner.core.metrics import REROUTED
-from learner.monitoring.logs import logger
-from learner.monitoring.symptoms import (
+from learner.monitoring.health_checks import (
     FIRST,
     LATEST,
     SOLVED,
     cut_short,
     has_risen_to_pass,
-    symptoms,
+    health_warnings,
 )
+from learner.monitoring.logs import logger
 from learner.records import TrainBatch
 from learner.settings.validation import Settings
 
@@ -35,7 +35,7 @@ class Diagnoses:
             self._said.add(topic or message)
             (logger.info if topic == SOLVED else logger.warning)(message)
 
-    def relay_notes(self, groups: list[Outline]) -> None:
+    def relay_notes(self, groups: list[GroupSummary]) -> None:
         for group in groups:
             for note in group.scores.notes:
                 self.say(note, note.partition("\n")[0])
@@ -44,7 +44,7 @@ class Diagnoses:
                 self.say(f"{group.env_failure}\n{counted}", f"failed episode {group.part}")
 
     def check_coverage(
-        self, key: str, metrics: Mapping[str, float], sampled: list[Outline], step: int
+        self, key: str, metrics: Mapping[str, float], sampled: list[GroupSummary], step: int
     ) -> None:
         """Says how much of an evaluation's score isn't the work of the model and its rewards."""
         of = f"of {metrics['prompts']} prompts"
@@ -74,11 +74,11 @@ class Diagnoses:
             )
 
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
-        groups = batch.outlines
+        groups = batch.summaries
         self.relay_notes(groups)
         self._history.append(metrics)
         del self._history[FIRST:-LATEST]
-        for topic, message in symptoms(self._history, dict(settings)).items():
+        for topic, message in health_warnings(self._history, dict(settings)).items():
             self.say(message, topic)
         for group in groups:
             for name in group.scores.by_function:

@@ -9,9 +9,9 @@ from typing import Any, get_args
 import numpy as np
 from ray.tune.result import AUTO_RESULT_KEYS
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from env_runners.records import Ending
-from learner.monitoring.symptoms import FAILED
+from learner.monitoring.health_checks import FAILED
 from learner.records import TrainBatch
 
 # Built-in names that an iteration may lack, or that are only added to its result.
@@ -31,11 +31,11 @@ def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, fl
     return figures
 
 
-def function_names(groups: list[Outline]) -> list[str]:
+def function_names(groups: list[GroupSummary]) -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group.scores.by_function))
 
 
-def logged_metrics(groups: list[Outline], built_in: Collection[str]) -> dict[str, float]:
+def logged_metrics(groups: list[GroupSummary], built_in: Collection[str]) -> dict[str, float]:
     """What reward functions and envs logged. A built-in metric's name moves under `logged/`."""
     functions = (*function_names(groups), "env")
     taken = {*built_in, *(f"rewards/{name}/{end}" for name in functions for end in ("mean", "std"))}
@@ -47,7 +47,7 @@ def logged_metrics(groups: list[Outline], built_in: Collection[str]) -> dict[str
     return metrics
 
 
-def group_metrics(groups: list[Outline]) -> dict[str, float]:
+def group_metrics(groups: list[GroupSummary]) -> dict[str, float]:
     """Each reward function's scores, and how the episodes went."""
     lengths = [length for group in groups for length in group.lengths]
     endings = Counter(ending for group in groups for ending in group.endings)
@@ -63,7 +63,7 @@ def group_metrics(groups: list[Outline]) -> dict[str, float]:
     }
 
 
-def _by_function(groups: list[Outline]) -> dict[str, float]:
+def _by_function(groups: list[GroupSummary]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name in function_names(groups):
         scored = [group.scores for group in groups if name in group.scores.by_function]
@@ -74,16 +74,16 @@ def _by_function(groups: list[Outline]) -> dict[str, float]:
     return metrics | _spread(returns, "rewards/env/mean", "rewards/env/std")
 
 
-def _totals(groups: list[Outline]) -> dict[str, float]:
+def _totals(groups: list[GroupSummary]) -> dict[str, float]:
     return _spread((reward for group in groups for reward in group.rewards), "reward", "reward_std")
 
 
-def _under(prefix: str, groups: list[Outline], figures: dict[str, float]) -> dict[str, float]:
+def _under(prefix: str, groups: list[GroupSummary], figures: dict[str, float]) -> dict[str, float]:
     figures = figures | _totals(groups) | {"groups": len(groups)}
     return {f"{prefix}/{k}": v for k, v in (figures | logged_metrics(groups, figures)).items()}
 
 
-def part_metrics(groups: list[Outline], parts: Iterable[str]) -> dict[str, float]:
+def part_metrics(groups: list[GroupSummary], parts: Iterable[str]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name in parts:
         own = [group for group in groups if group.part == name]
@@ -92,9 +92,9 @@ def part_metrics(groups: list[Outline], parts: Iterable[str]) -> dict[str, float
     return metrics
 
 
-def source_metrics(groups: list[Outline]) -> dict[str, float]:
+def source_metrics(groups: list[GroupSummary]) -> dict[str, float]:
     """Rewards by verl's `data_source` column."""
-    by_source: dict[str, list[Outline]] = {}
+    by_source: dict[str, list[GroupSummary]] = {}
     for group in groups:
         if group.source:
             by_source.setdefault(group.source, []).append(group)
@@ -104,12 +104,12 @@ def source_metrics(groups: list[Outline]) -> dict[str, float]:
     return metrics
 
 
-def _flat_share(groups: list[Outline]) -> dict[str, float]:
+def _flat_share(groups: list[GroupSummary]) -> dict[str, float]:
     return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
 def _staleness(batch: TrainBatch) -> dict[str, float]:
-    trained = [group.outline for group in batch.groups if any(group.outline.lengths)]
+    trained = [group.summary for group in batch.groups if any(group.summary.lengths)]
     if not trained:
         return {}
     version, tokens = batch.after.iteration - 1, sum(sum(group.lengths) for group in trained)
@@ -121,7 +121,7 @@ def _staleness(batch: TrainBatch) -> dict[str, float]:
 
 def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
     """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
-    groups = batch.outlines
+    groups = batch.summaries
     rewards, tokens = _totals(groups), sum(sum(group.lengths) for group in groups)
     return {
         **group_metrics(groups),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from learner.core.gaps import GapError, Gaps
+from learner.core.objective.logprob_gaps import GapError, Gaps
 from learner.settings.validation import Settings
 
 # Several times the mean gap that rounding leaves, at temperature 1.

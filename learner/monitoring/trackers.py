@@ -22,8 +22,8 @@ from threading import Thread
 from typing import Any, NamedTuple
 
 from learner.monitoring.logs import logger
-from rewards.errors import InputError
-from rewards.secrets import hidden
+from rewards.base.errors import InputError
+from rewards.base.secrets import hidden
 
 CLOSE_TIMEOUT_S = 30.0
 ID_FILE = "tracker_id"

@@ -6,7 +6,7 @@ tests/cuda holds these sums against vLLM's own, on its real config and model.
 import math
 from dataclasses import dataclass
 
-from learner.plan.memory import GIB, Workload, base_bytes
+from learner.plan.memory_estimate import GIB, Workload, base_bytes
 
 CUDA_GRAPHS = GIB // 2
 BLOCK_TOKENS = 16  # vLLM hands out its cache in pages of a multiple of this.

@@ -7,9 +7,9 @@ from typing import Any
 
 from learner.models.identity import fingerprint
 from learner.models.source import ModelSource
-from learner.plan.parts import TaskPart
+from learner.plan.task_parts import TaskPart
 from learner.settings.validation import SCORING_KEYS, Settings
-from rewards.user_code.digests import code_digest
+from rewards.base.user_code.digests import code_digest
 
 SAMPLING_KEYS = ("num_generations_eval", "eval_temperature")
 
@@ -34,8 +34,8 @@ def fixed_contents(
     if teacher:
         contents["teacher_model_id"] = teacher.base
     for prefix, part in _prefixed(parts):
-        contents[f"{prefix}chat_template"] = part.rules.chat.tokenizer.chat_template
-        contents[f"{prefix}tools"] = part.rules.chat.template_kwargs.get("tools")
+        contents[f"{prefix}chat_template"] = part.episode_config.chat.tokenizer.chat_template
+        contents[f"{prefix}tools"] = part.episode_config.chat.template_kwargs.get("tools")
     return dict(json.loads(json.dumps(contents)))  # as a checkpoint gives it back
 
 

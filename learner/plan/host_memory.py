@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from env_runners.weights.chunks import CHUNK_BYTES
+from env_runners.weight_sync.chunks import CHUNK_BYTES
 from learner.plan.engine_memory import EngineFootprint
-from learner.plan.memory import GIB, Footprint, gib
+from learner.plan.memory_estimate import GIB, LearnerMemory, gib
 from learner.plan.placement import Placement
 
 USABLE = 0.95  # of a node's memory. Above that, Ray kills actors.
@@ -43,7 +43,7 @@ class HostUse(NamedTuple):
 
 
 def host_use(
-    placement: Placement, learner: Footprint, engine: EngineFootprint, host: Host | None
+    placement: Placement, learner: LearnerMemory, engine: EngineFootprint, host: Host | None
 ) -> HostUse:
     """Ray may put any of the actors together, so a node is filled with the heavier side first."""
     shape = learner.work.shape
@@ -55,7 +55,7 @@ def host_use(
     of_learner: dict[str, float] = {
         "processes": PROCESS,
         "Adam's state": learner.optimizer * learner.offloads,
-        "frozen weights": learner.frozen * learner.parks,
+        "frozen weights": learner.frozen * learner.offloads_frozen,
     }
     sides = [(of_engine, placement.runners), (of_learner, placement.learners)]
     sides.sort(key=lambda side: -sum(side[0].values()))

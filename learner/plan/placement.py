@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 Resources = Mapping[str, float]
 Extras = tuple[Resources | None, Resources | None]  # a runner's and a learner's
@@ -18,7 +18,7 @@ DRIVER_CPUS = 0.5
 ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
 
 
-class TooSmall(InputError):
+class ClusterTooSmall(InputError):
     """The cluster lacks something that the run asks for."""
 
 
@@ -171,7 +171,7 @@ def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> Non
 def fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     try:
         check_fit(bundles, nodes)
-    except TooSmall:
+    except ClusterTooSmall:
         return False
     return True
 
@@ -200,7 +200,7 @@ def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
             if amount > there.get(name, 0)
         ]
         need = "; ".join(short) or f"{bundle} on one node, and none has that left"
-        raise TooSmall(
+        raise ClusterTooSmall(
             f"This run needs {need}. Lower num_env_runners, num_learners or what each asks for, "
             "set share_gpus, or add nodes."
         )

@@ -10,6 +10,8 @@ from typing import Any
 from learner.data.held_out import Overlap
 from learner.data.mixture import Mixture
 from learner.data.tasks import TaskSource
+from learner.driver.advantages import AdvantageEstimator
+from learner.driver.minibatches import Recipe
 from learner.models import lora
 from learner.models.identity import Commits
 from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
@@ -17,14 +19,12 @@ from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
 from learner.plan import fingerprints
-from learner.plan.credit import Credit
-from learner.plan.criterion import Criterion
-from learner.plan.memory import Workload
-from learner.plan.parts import TaskPart, checked_rewards, within
-from learner.plan.recipe import Recipe
+from learner.plan.best_metric import BestMetric
+from learner.plan.memory_estimate import Workload
+from learner.plan.task_parts import TaskPart, checked_rewards, within
 from learner.records import Progress
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 FULL_LR, LORA_LR = 1e-6, 1e-4
 
@@ -76,7 +76,7 @@ class Plan:
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
-        _ = training and (plan.recipe, plan.credit, plan.criterion)
+        _ = training and (plan.recipe, plan.credit, plan.best_metric)
         plan._report_overlap()
         if teacher and plan.has_images:
             check_sight(teacher, model)
@@ -172,9 +172,9 @@ class Plan:
         return fingerprints.measures(self.parts)
 
     @cached_property
-    def criterion(self) -> Criterion | None:
+    def best_metric(self) -> BestMetric | None:
         wanted = self.settings.metric_for_best_model
-        return Criterion.of(self.settings, self.parts, self.evaluation) if wanted else None
+        return BestMetric.of(self.settings, self.parts, self.evaluation) if wanted else None
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -185,7 +185,7 @@ class Plan:
         return Recipe.of(settings, iterations)
 
     @cached_property
-    def credit(self) -> Credit:
+    def credit(self) -> AdvantageEstimator:
         weights = {name: part.reward_weights for name, part in self.parts.items()}
         first = islice(self.training.tasks(Progress()), self.settings.prompts_per_iteration)
-        return Credit.of(self.settings, weights, (task for task, _ in first))
+        return AdvantageEstimator.of(self.settings, weights, (task for task, _ in first))

@@ -3,7 +3,7 @@
 import math
 
 from learner.plan.engine_memory import EngineFootprint
-from learner.plan.memory import Footprint
+from learner.plan.memory_estimate import LearnerMemory
 from learner.plan.placement import Placement
 
 # Choices are only compared, so round figures for one large card do for all cards.
@@ -15,7 +15,7 @@ SLEEP_S = 1.0  # to unmap an engine's memory and map it again
 
 
 def step_time(
-    placement: Placement, learner: Footprint, engine: EngineFootprint, max_tokens: int
+    placement: Placement, learner: LearnerMemory, engine: EngineFootprint, max_tokens: int
 ) -> float:
     """Seconds for an iteration in which every completion runs to its limit."""
     sampling = _sampling_time(placement, engine)
@@ -42,7 +42,7 @@ def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
     return (rounds * steps * step + reading + computing / width) / batches
 
 
-def _update_time(placement: Placement, learner: Footprint, max_tokens: int) -> float:
+def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) -> float:
     work = learner.work
     settings, shape = work.settings, work.shape
     count, groups = max(1, placement.learners.actors), settings.prompts_per_step
@@ -57,12 +57,14 @@ def _update_time(placement: Placement, learner: Footprint, max_tokens: int) -> f
     return step * settings.num_epochs * settings.prompts_per_iteration / groups
 
 
-def _offload_time(learner: Footprint) -> float:
+def _offload_time(learner: LearnerMemory) -> float:
     """Adam's state goes both ways. Frozen weights are only ever copied to the GPU."""
-    return (2 * learner.optimizer * learner.offloads + learner.frozen * learner.parks) / HOST_RATE
+    return (
+        2 * learner.optimizer * learner.offloads + learner.frozen * learner.offloads_frozen
+    ) / HOST_RATE
 
 
-def _sync_time(placement: Placement, learner: Footprint, engine: EngineFootprint) -> float:
+def _sync_time(placement: Placement, learner: LearnerMemory, engine: EngineFootprint) -> float:
     """Both sides wait for the weights, or the adapter, to reach the engines."""
     work, transport = learner.work, learner.work.settings.weight_transport
     size = engine.width * work.shape.whole.trained

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learner.core.losses import LOSSES
+from learner.core.objective.losses import LOSSES
 from learner.core.oom_errors import out_of_memory
-from rewards.errors import InputError, suggestion
-from rewards.user_code.loading import is_reference, load, user_traceback
-from rewards.user_code.shipping import Frozen
+from rewards.base.errors import InputError, suggestion
+from rewards.base.user_code.loading import is_reference, load, user_traceback
+from rewards.base.user_code.pickling import SerializedCallable
 
 
 class UserFunction:
@@ -30,7 +30,7 @@ class UserFunction:
         function = load(source) if isinstance(source, str) else source
         if not callable(function):
             raise InputError(f"{key} is {source!r}, which isn't a function.")
-        self._key, self._function = key, Frozen(function, key)
+        self._key, self._function = key, SerializedCallable(function, key)
         self.keywords: set[str] = set()
         for name, parameter in inspect.signature(function).parameters.items():
             required = parameter.default is parameter.empty

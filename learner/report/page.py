@@ -10,7 +10,7 @@ from statistics import fmean
 from string import Template
 from typing import Any
 
-from learner.monitoring.symptoms import FIRST, LATEST, symptoms
+from learner.monitoring.health_checks import FIRST, LATEST, health_warnings
 from learner.report.comparison import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
@@ -18,9 +18,9 @@ from learner.report.runs import find_runs
 from learner.settings.config_files import read_file
 from learner.settings.validation import SCORING_KEYS
 from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_stamp
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
-MARK = b"<!doctype html>\n<!-- Cohort report -->"
+MASK = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
 MAX_ROLLOUT_BYTES = 8_000_000
 MAX_POINTS = 150_000  # over all runs
@@ -52,7 +52,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
 def _refuse_other_file(output: Path) -> None:
     if output.is_file():
         with output.open("rb") as file:
-            if file.read(len(MARK)) == MARK:
+            if file.read(len(MASK)) == MASK:
                 return
     if output.exists():
         raise InputError(f"{output} exists and isn't a report. Choose another file with -o.")
@@ -93,7 +93,7 @@ def _diagnoses(lines: Lines, settings: Mapping[str, Any]) -> list[dict[str, Any]
     for end in reversed(range(len(lines), 0, -stride)):
         history = [*lines[: min(FIRST, end)], *lines[max(FIRST, end - LATEST) : end]]
         iteration = history[-1]["training_iteration"]
-        for name, text in symptoms(history, settings).items():
+        for name, text in health_warnings(history, settings).items():
             latest = {"text": text, "last": iteration, "current": end == len(lines)}
             seen.setdefault(name, {"first": iteration}).update(latest)
     return list(seen.values())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from learner.storage.run_files import ROLLOUTS, parse_line
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 MAX_FILES = {"": 40, "-evaluation": 10}  # for each run
 MAX_GROUPS = 2000

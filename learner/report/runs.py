@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from learner.storage.run_files import CONFIG, is_run
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 MAX_DEPTH = 3  # a folder of experiments: <experiment>/<trial>/run
 

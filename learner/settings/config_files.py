@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from learner.settings import yaml_text
-from learner.settings.foreign import refuse_unknown
+from learner.settings.key_hints import refuse_unknown
 from learner.settings.keys import Trait
 from learner.settings.validation import DATA_KEYS, KEYS, Settings, keys_with, marks, without_secrets
-from rewards import secrets
-from rewards.errors import InputError, blaming
-from rewards.user_code.loading import is_reference
-from rewards.user_code.shipping import name_of
+from rewards.base import secrets
+from rewards.base.errors import InputError, error_context
+from rewards.base.user_code.loading import is_reference
+from rewards.base.user_code.pickling import name_of
 
 FORMAT_VERSION = 3
 MAX_FILE_BYTES = 1 << 20
@@ -53,9 +53,9 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A file's keys, with paths made absolute."""
     values = read_yaml(path := Path(path))
     check_version(version := values.pop("format_version", FORMAT_VERSION), path)
-    with blaming(path):
+    with error_context(path):
         refuse_unknown(values, KEYS)
-    return anchor(migrated(values, version), path.resolve().parent)
+    return resolve_paths(migrated(values, version), path.resolve().parent)
 
 
 def check_version(version: Any, where: object) -> None:
@@ -90,10 +90,10 @@ def read_arguments(arguments: Iterable[str]) -> dict[str, Any]:
             raise InputError(
                 f"{key}: the value isn't YAML ({error}). Put text in quotes."
             ) from None
-    return anchor(values, Path.cwd())
+    return resolve_paths(values, Path.cwd())
 
 
-def anchor(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Makes paths absolute, since trials and jobs run in other folders."""
     return _map_paths(values, lambda text, certain: _absolute(text, folder, certain))
 
@@ -157,7 +157,7 @@ def _map_parts(parts: Any, change: Callable[[dict[str, Any]], Any]) -> Any:
     return {name: change(keys) if type(keys) is dict else keys for name, keys in parts.items()}
 
 
-def changed(stored: Mapping[str, Any], settings: Settings) -> dict[str, str]:
+def resume_conflicts(stored: Mapping[str, Any], settings: Settings) -> dict[str, str]:
     """Describes each key that differs from a stored run's and may not change on resuming."""
     before, now = (_fixed(dict(Settings()) | dict(stored)), _fixed(describe(settings)))
     keys = (key for key in before | now if before.get(key) != now.get(key))
@@ -196,7 +196,7 @@ def describe(settings: Settings) -> dict[str, Any]:
     return without_secrets(values | {"mixture": _map_parts(settings.mixture, described)})
 
 
-def refuse_marks(values: Mapping[str, Any]) -> None:
+def refuse_placeholders(values: Mapping[str, Any]) -> None:
     """Refuses the placeholders that a stored config has for Python objects and secrets."""
 
     def marked(value: Any, rows: bool, mark: str) -> bool:
@@ -205,13 +205,13 @@ def refuse_marks(values: Mapping[str, Any]) -> None:
             return any(marked(item, rows, mark) for item in items)
         return isinstance(value, str) and mark in value
 
-    _map_parts(values.get("mixture"), refuse_marks)
+    _map_parts(values.get("mixture"), refuse_placeholders)
     own = {key: value for key, value in values.items() if key != "mixture"}
     if keys := [key for key in own if marked(own[key], key in DATA_KEYS, PYTHON_MARK)]:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )
-    mark = {key: secrets.PROMPT_MARK if key in TEXT_KEYS else secrets.MARK for key in own}
+    mark = {key: secrets.PROMPT_MASK if key in TEXT_KEYS else secrets.MASK for key in own}
     if keys := [key for key in own if marked(own[key], key in DATA_KEYS, mark[key])]:
         raise InputError(f"{', '.join(keys)} held a secret, which wasn't stored. Pass it again.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 SAMPLING_KEYS = "temperature, top_p, top_k and min_p"
 

@@ -69,7 +69,9 @@ Temperature = Annotated[Float, Field(ge=0.01, lt=10)]
 
 _NO_REWARDS = Ignored(lambda s: not s.rewards, "rewards is empty")
 _NO_ENV = Ignored(lambda s: s.env is None, "env isn't set")
-_ONE_TURN = Ignored(lambda s: not (s.plays or s.tools), "none of env, tools and agent is set")
+_ONE_TURN = Ignored(
+    lambda s: not (s.has_episodes or s.tools), "none of env, tools and agent is set"
+)
 _NO_EVALUATION = Ignored(lambda s: not s.can_evaluate, "eval_dataset isn't set")
 _NO_BEST = Ignored(lambda s: not s.metric_for_best_model, "metric_for_best_model isn't set")
 _OWN_ADVANTAGE = Ignored(lambda s: s.advantage_fn, "advantage_fn is set")

@@ -8,10 +8,10 @@ from pydantic import TypeAdapter, ValidationError, model_validator
 
 from env_runners.prompts.row import MAIN
 from learner.settings.engine_args import check_engine_args
-from learner.settings.foreign import refuse_unknown
+from learner.settings.key_hints import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
-from rewards.errors import InputError, blaming
-from rewards.secrets import map_leaves, masked
+from rewards.base.errors import InputError, error_context
+from rewards.base.secrets import map_leaves, masked
 
 KEYS = tuple(Keys.model_fields)
 SCORING_KEYS = ("rewards", "env", "agent", "tools")  # whose code decides what an episode scores
@@ -81,21 +81,21 @@ class Settings(Keys):
         return self.minibatch_size // self.num_generations
 
     @property
-    def plays(self) -> bool:
+    def has_episodes(self) -> bool:
         """Whether the user's code makes the prompts, so that a dataset is only its input."""
         return self.env is not None or self.agent is not None
 
     @property
     def is_rewarded(self) -> bool:
         """If not, only a teacher teaches."""
-        return bool(self.rewards) or self.plays
+        return bool(self.rewards) or self.has_episodes
 
     @property
     def can_evaluate(self) -> bool:
         """An env or an agent without a dataset is evaluated on seeds of its own."""
         if self.mixture:
             return any(part.can_evaluate for _, part in self.parts().values())
-        return self.eval_dataset is not None or (self.plays and self.dataset is None)
+        return self.eval_dataset is not None or (self.has_episodes and self.dataset is None)
 
     @property
     def evaluates_at_end(self) -> bool:
@@ -118,7 +118,7 @@ class Settings(Keys):
         if not re.fullmatch(r"[\w-]+", name):
             raise InputError(f"mixture: {name!r} goes into metrics' names. Use letters and digits.")
         own = dict(self.mixture[name])
-        with blaming(f"mixture: {name}"):
+        with error_context(f"mixture: {name}"):
             try:
                 weight = _WEIGHT.validate_python(given := own.pop("weight", 1.0))
             except ValidationError:

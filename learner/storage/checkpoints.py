@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from env_runners.weights.chunks import Chunk
-from learner.core.ranks import WHOLE, Part
+from env_runners.weight_sync.chunks import Chunk
+from learner.core.parallel.data_parallel import WHOLE, Part
 from learner.models.identity import differ
 from learner.records import Progress, Snapshot
 from learner.settings.config_files import FORMAT_VERSION, check_version, migrated
 from learner.storage import tensor_files
 from learner.storage.folder import Folder
 from learner.storage.migration import old_precision
-from learner.storage.tensor_files import Damaged, TensorFile
-from rewards.errors import InputError
+from learner.storage.tensor_files import CorruptCheckpoint, TensorFile
+from rewards.base.errors import InputError
 
 logger = logging.getLogger("cohort")
 
@@ -63,7 +63,7 @@ class Checkpoint(Snapshot):
             chunks = partial(tensor_files.read, folder, fields["files"], fields["shapes"], WHOLE)
             return cls(str(folder), chunks=chunks, folder=folder, **fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise Damaged(f"{folder / MANIFEST} is damaged: {error}.") from None
+            raise CorruptCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from None
 
     def check_base(self, ours: str) -> None:
         if differ(self.base, ours):
@@ -100,7 +100,7 @@ class Checkpoint(Snapshot):
             tensor_files.load(self.folder, file)
 
 
-class Draft(NamedTuple):
+class PendingCheckpoint(NamedTuple):
     """A checkpoint in the making. An earlier one in its folder stays whole until this one is."""
 
     folder: Folder
@@ -108,7 +108,7 @@ class Draft(NamedTuple):
     fields: dict[str, Any]
 
     @classmethod
-    def at(cls, folder: Folder, progress: Progress, **identity: Any) -> "Draft":
+    def at(cls, folder: Folder, progress: Progress, **identity: Any) -> "PendingCheckpoint":
         fields = {"format_version": FORMAT_VERSION, "progress": progress.as_stored(), **identity}
         return cls(folder, f"tensors-{uuid.uuid4().hex[:12]}", fields)
 
@@ -133,7 +133,7 @@ class Draft(NamedTuple):
         return self.folder.has(MANIFEST) and self.own.encode() in self.folder.read(MANIFEST)
 
 
-class Series:
+class CheckpointSeries:
     """A run's checkpoints, in folders named by iteration. Others' files may lie beside them."""
 
     def __init__(self, folder: Folder, output_dir: str | None) -> None:
@@ -157,13 +157,13 @@ class Series:
     def _open(self, number: int) -> Checkpoint:
         try:
             return Checkpoint.open(self.at(number))
-        except Damaged as error:
+        except CorruptCheckpoint as error:
             return self.instead_of(number, error)
 
-    def instead_of(self, number: int, damage: Damaged) -> Checkpoint:
+    def instead_of(self, number: int, damage: CorruptCheckpoint) -> Checkpoint:
         """The checkpoint before a damaged one."""
         if not (earlier := [other for other in self._finished() if other < number]):
-            raise Damaged(f"{damage} There is no earlier one to go on from.") from None
+            raise CorruptCheckpoint(f"{damage} There is no earlier one to go on from.") from None
         logger.warning(f"{damage} The one before it takes its place.")
         return self._open(earlier[-1])
 

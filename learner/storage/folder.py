@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 OBJECT_STORES = ("s3", "gcs", "abfs")
 PROBE = "probe"

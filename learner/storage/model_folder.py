@@ -15,13 +15,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from env_runners.weights.chunks import Chunk, chunked
+from env_runners.weight_sync.chunks import Chunk, chunked
 from learner.models.rounding import Precisions, precision_name
 from learner.models.source import GENERATION, ModelSource
 from learner.settings.config_files import FORMAT_VERSION
 from learner.storage.folder import Folder
 from learner.storage.run_files import STAMP, json_line, read_stamp
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 SHARD_BYTES = 2 << 30
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"

@@ -13,7 +13,7 @@ from learner.storage.run_files import json_line
 
 class Entry(NamedTuple):
     rollouts: Any  # a lot's, by ticket; or a reference to them
-    ticket: int
+    task_id: int
     labels: dict[str, str]
     advantages: Sequence[float] = ()
 
@@ -22,14 +22,16 @@ def write(folder: Folder, name: str, entries: list[Entry]) -> int:
     """Returns how many groups are missing, because their node has gone."""
     missing = 0
     with folder.writing(name) as file:
-        for lot, own in groupby(entries, key=lambda entry: entry.rollouts):
+        for task_batch, own in groupby(entries, key=lambda entry: entry.rollouts):
             try:
-                rollouts = ray.get(lot) if isinstance(lot, ray.ObjectRef) else lot
+                rollouts = (
+                    ray.get(task_batch) if isinstance(task_batch, ray.ObjectRef) else task_batch
+                )
             except RayError:
                 missing += len(list(own))
                 continue
             for entry in own:
-                line, thumbnails = rollouts[entry.ticket]
+                line, thumbnails = rollouts[entry.task_id]
                 for path, thumbnail in thumbnails.items():
                     if not folder.has(path):
                         folder.write(path, thumbnail)

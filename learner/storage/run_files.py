@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", "images"
 MODEL, ADAPTER, BEST, CHECKPOINTS = "model", "adapter", "best", "checkpoints"

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from learner.settings import config_files
 from learner.settings.validation import Settings
-from learner.storage.checkpoints import SHARED, Checkpoint, Series
+from learner.storage.checkpoints import SHARED, Checkpoint, CheckpointSeries
 from learner.storage.folder import Folder
 from learner.storage.model_folder import finish_replacing
 from learner.storage.run_files import (
@@ -30,7 +30,7 @@ from learner.storage.run_files import (
     read_record,
     read_stamp,
 )
-from rewards.errors import InputError, blaming
+from rewards.base.errors import InputError, error_context
 
 CHECKPOINTS_LOCK = ".checkpoints.lock"
 
@@ -50,7 +50,7 @@ def _lock(folder: Path, name: str, key: str) -> Any:
 def checkpoint_folder(path: Path, address: str | None, trial: str | None) -> Folder:
     if address is None:
         return Folder.at(path / CHECKPOINTS)
-    with blaming("checkpoint_dir"):
+    with error_context("checkpoint_dir"):
         return Folder.at(address) / trial if trial else Folder.at(address)
 
 
@@ -59,7 +59,7 @@ def earlier_start(
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """The Hub's commits that a run began with, and the keys of its last checkpoint, if any."""
     with _reaching(folder := checkpoint_folder(path, address, trial)):
-        latest = Series(folder, None).latest() if address or path.is_dir() else None
+        latest = CheckpointSeries(folder, None).latest() if address or path.is_dir() else None
     # On a new machine only its checkpoints know the commits.
     commits = read_record(path).get("commits", latest.commits if latest else {})
     return dict(commits), latest.settings if latest else {}
@@ -101,7 +101,7 @@ class RunFolder:
             and not read_stamp(path / BEST)
         ):
             raise InputError(f"output_dir: no run wrote {path / BEST}. Move it out of the way.")
-        self.checkpoints = Series(folder, settings.output_dir)
+        self.checkpoints = CheckpointSeries(folder, settings.output_dir)
         self._record: dict[str, Any] = {"saved": False} | read_record(path) | {"trial": trial}
         self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
 
@@ -129,7 +129,7 @@ class RunFolder:
                 "from. Choose another folder, so that nothing is overwritten."
             )
         stored = latest.settings if latest else config_files.read_file(self.path / CONFIG)
-        changes = config_files.changed(stored, self._settings)
+        changes = config_files.resume_conflicts(stored, self._settings)
         if latest:
             # A template is the same by its text, whichever file holds it.
             same = [key for key in latest.contents if key.endswith("chat_template")]

@@ -17,14 +17,14 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from env_runners.weights.chunks import Chunk
-from learner.core.ranks import WHOLE, Part, rows_of
+from env_runners.weight_sync.chunks import Chunk
+from learner.core.parallel.data_parallel import WHOLE, Part, rows_of
 from learner.records import Shapes
 from learner.storage.folder import Folder
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
-class Damaged(InputError):
+class CorruptCheckpoint(InputError):
     """A checkpoint isn't as it was written."""
 
 
@@ -82,7 +82,7 @@ def load(folder: Folder, file: TensorFile) -> dict[str, Tensor]:
         reason = "it is missing"
     except SafetensorError as error:
         reason = str(error)
-    raise Damaged(f"The checkpoint {folder} is damaged, at {file.name}: {reason}.")
+    raise CorruptCheckpoint(f"The checkpoint {folder} is damaged, at {file.name}: {reason}.")
 
 
 def _common(length: int, first: Part, second: Part) -> range:
@@ -119,4 +119,6 @@ def read(
                     done[key] = own
         yield done
     for key in begun:
-        raise Damaged(f"The checkpoint {folder} is damaged: no file has the rest of {key}.")
+        raise CorruptCheckpoint(
+            f"The checkpoint {folder} is damaged: no file has the rest of {key}."
+        )

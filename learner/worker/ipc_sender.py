@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from env_runners.weights import ipc
-from env_runners.weights.chunks import Chunk
+from env_runners.weight_sync import ipc
+from env_runners.weight_sync.chunks import Chunk
 
 
 class IpcSender:

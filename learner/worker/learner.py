@@ -17,33 +17,33 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.train._internal.utils import get_address_and_port
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
-from env_runners.chatter import hushed
+from env_runners.quiet_logging import quiet_libraries
 from env_runners.records import TokenPath
-from env_runners.weights import ipc, nccl
-from env_runners.weights.chunks import Chunk, chunked
-from env_runners.weights.staging import downloaded
-from learner.core.adam import Adam
-from learner.core.device import to_device
-from learner.core.gaps import Gaps
-from learner.core.ranks import Ranks
-from learner.core.room import Room
+from env_runners.weight_sync import ipc, nccl
+from env_runners.weight_sync.chunks import Chunk, chunked
+from env_runners.weight_sync.pinned_copies import downloaded
+from learner.core.device_check import to_device
+from learner.core.metric_accumulator import MetricAccumulator, Stats
+from learner.core.objective.logprob_gaps import Gaps
+from learner.core.oom_backoff import OomBackoff
+from learner.core.optim.adam import Adam
+from learner.core.parallel.data_parallel import DataParallel
+from learner.core.parallel.fsdp import FullySharded
 from learner.core.samples import Likelihoods, MicroBatch, Sample
-from learner.core.shards import Shards
-from learner.core.tally import Summary, Tally
-from learner.core.update import Passes, Update, Work
+from learner.core.update import ForwardPasses, RankBatch, Update
 from learner.models import tensor_streams
-from learner.records import LearnerInfo, LearnerSpec, Order
-from learner.storage.checkpoints import Checkpoint, Draft
-from learner.storage.tensor_files import Damaged
+from learner.records import LearnerAssignment, LearnerInfo, LearnerSpec
+from learner.storage.checkpoints import Checkpoint, PendingCheckpoint
+from learner.storage.tensor_files import CorruptCheckpoint
+from learner.worker.checkpoint_saver import Saver
+from learner.worker.frozen_offload import FrozenOffload
 from learner.worker.ipc_sender import IpcSender
+from learner.worker.learner_assignment import rank_batch_of
 from learner.worker.module import GRPOModule
 from learner.worker.network import bind_gloo_to_node_address
-from learner.worker.orders import work_of
-from learner.worker.parking import Parking
-from learner.worker.saving import Saver
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
-TALLIES = "tallies"  # where the update's sums and counts are among this learner's metrics
+STATS = "tallies"  # where the update's sums and counts are among this learner's metrics
 
 
 class LossError(InputError):
@@ -66,16 +66,18 @@ class GRPOLearner(TorchLearner):
     def build(self) -> None:
         self.spec: LearnerSpec = self.config.learner_config_dict["spec"]
         set_num_threads(self.spec.threads)
-        self._room = Room(self.spec.max_tokens)
+        self._backoff = OomBackoff(self.spec.max_tokens)
         self._chunks: Iterator[Chunk] = iter(())
-        self._received: list[Work] = []
+        self._received: list[RankBatch] = []
         # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
         self._version: int | None = None
-        with hushed(self.config.log_level):
+        with quiet_libraries(self.config.log_level):
             super().build()
         self.metrics.reset()  # What RLlib logs only here would read NaN ever after.
-        self._parking = Parking(self.own_module.parameters() if self.spec.parks else ())
-        self._make_room()
+        self._frozen = FrozenOffload(
+            self.own_module.parameters() if self.spec.offloads_frozen else ()
+        )
+        self._release_gpu()
 
     @property
     def own_module(self) -> GRPOModule:
@@ -89,10 +91,14 @@ class GRPOLearner(TorchLearner):
         return MultiRLModuleSpec(rl_module_specs={DEFAULT_MODULE_ID: self._module_spec}).build()
 
     def _make_modules_ddp_if_necessary(self) -> None:
-        """`Ranks` takes DDP's place, and says why."""
+        """`DataParallel` takes DDP's place, and says why."""
         # Not `dist.is_initialized()`: vLLM may have made a group of its own in this process.
         host: Any = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
-        self.ranks = Shards(host, self.own_module.policies) if self.spec.sharded else Ranks(host)
+        self.ranks = (
+            FullySharded(host, self.own_module.policies)
+            if self.spec.sharded
+            else DataParallel(host)
+        )
         self._saver = Saver(
             self._learner_index, max(1, self.config.num_learners), self.spec.sharded
         )
@@ -105,10 +111,10 @@ class GRPOLearner(TorchLearner):
         trained = [p for group in self.optimizer.param_groups for p in group["params"]]
         self.register_optimizer(module_id=module_id, optimizer=self.optimizer, params=trained)
 
-    def receive(self, order: Order) -> str | None:
+    def receive(self, assignment: LearnerAssignment) -> str | None:
         """Says why, if a group couldn't be fetched."""
         try:
-            self._received = [work_of(order)]
+            self._received = [rank_batch_of(assignment)]
         except RayError as error:
             return str(error)
         return None
@@ -123,41 +129,41 @@ class GRPOLearner(TorchLearner):
             )
         return self.update(work)
 
-    def update(self, work: Work) -> dict[str, Any]:
+    def update(self, work: RankBatch) -> dict[str, Any]:
         """RLlib's own would step once for each slice of rows, and can't accumulate gradients."""
 
         def advance(*_: object) -> None:
             self._version = work.version + 1
 
-        self._version, self._tally = work.version, Tally()
+        self._version, self._accumulator = work.version, MetricAccumulator()
         self._loss_error: InputError | None = None
         self.before_gradient_based_update(timesteps={})
-        update = self._assemble(self._tally)
-        with self._leaving_room(), self.optimizer.register_step_pre_hook(advance):
-            update.together(self.optimizer.come)
-            update.together(self._parking.come)
+        update = self._assemble(self._accumulator)
+        with self._releasing_gpu(), self.optimizer.register_step_pre_hook(advance):
+            update.agree_on_oom(self.optimizer.onload)
+            update.agree_on_oom(self._frozen.onload)
             update.run(work)
         advance()  # even if every step was skipped
         self.after_gradient_based_update(timesteps={})
         # Sums and counts, since RLlib's means weigh all ranks alike and hide NaNs.
-        return self.metrics.reduce() | {TALLIES: self._tally.summaries()}
+        return self.metrics.reduce() | {STATS: self._accumulator.summaries()}
 
-    def compare_with_teacher(self) -> dict[str, Summary]:
-        update = self._assemble(tally := Tally())
-        with self._leaving_room():
-            update.together(self._parking.come)
+    def compare_with_teacher(self) -> dict[str, Stats]:
+        update = self._assemble(accumulator := MetricAccumulator())
+        with self._releasing_gpu():
+            update.agree_on_oom(self._frozen.onload)
             update.compare_with_teacher(self._received.pop().minibatches[0])
-        return tally.summaries()
+        return accumulator.summaries()
 
-    def _assemble(self, tally: Tally) -> Update:
+    def _assemble(self, accumulator: MetricAccumulator) -> Update:
         module, keys = self.own_module, self.spec.settings
         reference = module.reference if keys.beta else None
         stops = self.spec.objective.stop_tokens
-        passes = Passes(
+        passes = ForwardPasses(
             self._place, self._train, reference, module.teacher, stops, self._raise_loss_error
         )
-        limits = self._room, keys.grad_clip
-        return Update(module.policy, self.optimizer, passes, tally, *limits, self.ranks)
+        limits = self._backoff, keys.grad_clip
+        return Update(module.policy, self.optimizer, passes, accumulator, *limits, self.ranks)
 
     def version(self) -> int | None:
         """After an update that broke off, this is still its own only if no weight has changed."""
@@ -185,29 +191,29 @@ class GRPOLearner(TorchLearner):
         self, *, module_id: str, config: Any, batch: MicroBatch, fwd_out: Likelihoods
     ) -> torch.Tensor:
         try:
-            return self.spec.objective(fwd_out, batch, self._tally)
+            return self.spec.objective(fwd_out, batch, self._accumulator)
         except InputError as error:  # The pass goes on, or other ranks would wait in it for ever.
             self._loss_error = self._loss_error or error
             return 0.0 * fwd_out.logprobs.sum()
 
     def _raise_loss_error(self) -> None:
         own, self._loss_error = self._loss_error, None
-        if any(self.ranks.most(own is not None)):
+        if any(self.ranks.all_max(own is not None)):
             raise LossError(next(filter(None, self.ranks.gather(own and str(own))))) from own
 
     @contextmanager
-    def _leaving_room(self) -> Iterator[None]:
+    def _releasing_gpu(self) -> Iterator[None]:
         """Also after an error, since a checkpoint or another try may follow."""
         try:
             yield
         finally:
             self.optimizer.zero_grad()
-            self._make_room()
+            self._release_gpu()
 
-    def _make_room(self) -> None:
+    def _release_gpu(self) -> None:
         """For an engine on the same GPU."""
-        self.optimizer.leave()
-        self._parking.leave()
+        self.optimizer.offload()
+        self._frozen.offload()
         if self.spec.shares_gpu:
             torch.cuda.empty_cache()
 
@@ -246,13 +252,16 @@ class GRPOLearner(TorchLearner):
             tensor_streams.begin_state(self.own_module.model, self.optimizer)
             for chunk in checkpoint.read(self._saver.part):
                 tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
-        except (Damaged, OSError) as error:  # The storage's fault, and not this learner's.
+        except (
+            CorruptCheckpoint,
+            OSError,
+        ) as error:  # The storage's fault, and not this learner's.
             return error
         return None
 
-    def begin_save(self, draft: Draft, then: Callable[[], None]) -> bool:
+    def begin_save(self, target: PendingCheckpoint, then: Callable[[], None]) -> bool:
         parameters = tensor_streams.trained(self.own_module.model)
-        return self._saver.begin(parameters, self.optimizer, draft, then)
+        return self._saver.begin(parameters, self.optimizer, target, then)
 
     def saved(self, wait_s: float | None) -> bool | Exception:
         return self._saver.outcome(wait_s)
@@ -276,7 +285,7 @@ class GRPOLearner(TorchLearner):
     def next_chunk(self) -> list[Any]:
         """Empty at the end. An actor answers without the bytes, so they never reach the driver."""
         if (chunk := next(self._chunks, None)) is None:
-            self._make_room()
+            self._release_gpu()
         if chunk is None or self._learner_index > 0:
             return []
         if self._broadcasts:
@@ -311,12 +320,12 @@ class GRPOLearner(TorchLearner):
 
     def close_ipc(self) -> None:
         del self._ipc
-        self._make_room()
+        self._release_gpu()
 
     def shutdown(self) -> None:
         # In the driver's process nothing else would give the memory back.
-        self._module, self._chunks, self.ranks = None, iter(()), Ranks()
-        self._parking = Parking(())
+        self._module, self._chunks, self.ranks = None, iter(()), DataParallel()
+        self._frozen = FrozenOffload(())
         self.optimizer.state.clear()
         self.optimizer.param_groups.clear()
         self._params.clear()

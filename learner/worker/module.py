@@ -6,13 +6,13 @@ import torch
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch.distributed.device_mesh import init_device_mesh
 
-from env_runners.weights import quantised
-from env_runners.weights.models import ModelSpec, cast_parameters
-from learner.core.policy import Policy
-from learner.core.probe import choose_path
-from learner.core.ranks import local, own_part
+from env_runners.models import nf4
+from env_runners.models.loading import ModelSpec, cast_parameters
+from learner.core.forward.policy import Policy
+from learner.core.forward.startup_probe import choose_path
+from learner.core.parallel.data_parallel import local, own_part
+from learner.core.parallel.fsdp import shard
 from learner.core.samples import Likelihoods, MicroBatch
-from learner.core.shards import shard
 from learner.models import lora, tensor_streams
 from learner.records import LearnerSpec
 
@@ -75,7 +75,7 @@ class GRPOModule(TorchRLModule):
         if trained and spec.lora:
             lora.attach(model, spec, with_reference=keys.beta > 0)
         if spec.four_bit:
-            quantised.quantise(model, device)
+            nf4.quantise(model, device)
         policy = Policy(model, keys.temperature, dtype)
         if not self.spec.pictured:
             for module, name in policy.vision_parameters:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
 def reward_model(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import openai
 
-from rewards.workers import deadline
+from rewards.workers import outage_wait
 
 BUSY = (429, 502, 503, 504, 529)
 LONGEST_PAUSE_S = 30
@@ -42,16 +42,16 @@ async def ask(client: openai.AsyncOpenAI, request: dict[str, Any], max_wait_s: f
         except openai.APIError as error:
             reason = str(error).replace(client.api_key, "<key>")  # Servers quote what they refuse.
             if error.code == "insufficient_quota":
-                raise deadline.GaveUp(f"{judge} has no credit left: {reason:.300}") from None
+                raise outage_wait.GaveUp(f"{judge} has no credit left: {reason:.300}") from None
             if not isinstance(error, openai.APIStatusError) or error.status_code not in BUSY:
                 return Verdict("", error=f"The request to the judge failed: {reason:.500}")
             pause = max(_retry_after(error.response.headers), min(2**attempt / 2, LONGEST_PAUSE_S))
             if time.monotonic() + pause - start > max_wait_s:
-                raise deadline.GaveUp(
+                raise outage_wait.GaveUp(
                     f"{judge} stays busy past its max_wait_s ({max_wait_s:g} s): {reason:.300}"
                 ) from None
             notice = f"{judge} answers {error.status_code}, so scoring waits for it."
-            await deadline.wait(pause, notice)
+            await outage_wait.wait(pause, notice)
     verdict = _parse_verdict(response.text)
     return verdict._replace(error=verdict.error.replace(client.api_key, "<key>"))
 

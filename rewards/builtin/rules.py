@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from rewards.builtin.answers import marked
-from rewards.builtin.gold import accepted
-from rewards.thoughts import after_thinking, is_one_thought_and_a_reply
-from rewards.workers.probe import text_of
+from rewards.builtin.answer_extraction import marked
+from rewards.builtin.gold_answers import accepted
+from rewards.reasoning import after_thinking, is_one_thought_and_a_reply
+from rewards.workers.argument_probe import text_of
 
 
 def exact_match(

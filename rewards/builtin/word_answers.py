@@ -2,7 +2,7 @@
 
 import re
 
-from rewards.builtin.answers import ANNOUNCEMENT, FUNCTIONS, PRODUCT, marked
+from rewards.builtin.answer_extraction import ANNOUNCEMENT, FUNCTIONS, PRODUCT, marked
 
 MAX_PLAIN_WORDS = 3  # Longer gold is prose with no answer in it, unless it is marked as text.
 

@@ -9,7 +9,7 @@ from itertools import chain, groupby
 from types import SimpleNamespace
 from typing import Any
 
-from rewards.records import Answer, RewardRequest
+from rewards.records import RewardRequest, ScoredCompletion
 from rewards.specs import Reward
 
 
@@ -37,7 +37,7 @@ def trl_arguments(reward: Reward, request: RewardRequest, as_messages: bool) -> 
     return {name: value for name, value in arguments.items() if reward.takes(name)}
 
 
-def verl_arguments(request: RewardRequest, answer: Answer) -> dict[str, Any]:
+def verl_arguments(request: RewardRequest, answer: ScoredCompletion) -> dict[str, Any]:
     """For one completion, in the order in which verl's `prime` manager passes them."""
     columns = _copy(request.columns)
     nested = columns.get("reward_model")
@@ -55,7 +55,7 @@ def verl_arguments(request: RewardRequest, answer: Answer) -> dict[str, Any]:
     }
 
 
-def _turns(answer: Answer) -> int:
+def _turns(answer: ScoredCompletion) -> int:
     """verl counts the prompt, each reply, and each round of messages that follows a reply."""
     runs = groupby(message["role"] == "assistant" for message in answer.messages)
     return 1 + sum(len(list(run)) if is_reply else 1 for is_reply, run in runs)

@@ -17,13 +17,13 @@ from typing import Any
 from loky.backend import get_context
 from loky.backend.utils import kill_process_tree
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
+from rewards.base.user_code.loading import user_traceback
+from rewards.base.user_code.pickling import deserialize
 from rewards.records import RewardRequest
 from rewards.specs import Reward
-from rewards.user_code.loading import user_traceback
-from rewards.user_code.shipping import thaw
-from rewards.workers import deadline
-from rewards.workers.calling import Outcome, call
+from rewards.workers import outage_wait
+from rewards.workers.function_call import Outcome, call
 
 _GRACE_S = 5  # how long past the limit a worker waits to be killed before it ends itself
 _USUAL_LOAD_S = 1800  # Loading has no limit here, but past this it stops counting as progress.
@@ -39,7 +39,7 @@ class Worker:
         self._process: Any = None
         self._loaded: dict[tuple[str, str, bytes], int] = {}  # each function's number there
         self.closed = False
-        self.due = 0.0  # when the call that is now open will time out
+        self.deadline = 0.0  # when the call that is now open will time out
 
     def load(self, reward: Reward) -> int:
         """Returns the function's number. There is no time limit, since it may download a model."""
@@ -72,13 +72,15 @@ class Worker:
             self._process = None
 
     def _ask(self, message: Any, timeout_s: float | None) -> Outcome:
-        self.due = time.monotonic() + (timeout_s or _USUAL_LOAD_S)
+        self.deadline = time.monotonic() + (timeout_s or _USUAL_LOAD_S)
         try:
             self._pipe.send(message)
-            while self._pipe.poll(timeout_s and self.due - time.monotonic()):
-                if not isinstance(answer := self._pipe.recv(), deadline.Delay):
+            while self._pipe.poll(timeout_s and self.deadline - time.monotonic()):
+                if not isinstance(answer := self._pipe.recv(), outage_wait.Delay):
                     return answer
-                self.due = max(self.due, time.monotonic() + answer.seconds + (timeout_s or 0))
+                self.deadline = max(
+                    self.deadline, time.monotonic() + answer.seconds + (timeout_s or 0)
+                )
                 _warn_once(answer.reason)
             failure = f"took longer than reward_timeout_s ({timeout_s:g} s) and was killed."
         except (EOFError, OSError):
@@ -87,7 +89,7 @@ class Worker:
             self.stop()
             raise
         finally:
-            self.due = 0.0
+            self.deadline = 0.0
         self.stop()
         if self.closed:
             raise RuntimeError("The scorer is closed.")
@@ -146,15 +148,15 @@ def _serve(pipe: Connection, owner: int) -> None:
     loaded: list[tuple[Callable[..., Any], Reward]] = []
     loop = asyncio.Runner()  # one for good, since async clients stay bound to their first loop
     nowhere = os.open(os.devnull, os.O_WRONLY)
-    due = timeout_s = 0.0
+    deadline = timeout_s = 0.0
 
     def allow(seconds: float) -> None:
-        nonlocal due
-        due = max(due, (now := time.monotonic()) + seconds + timeout_s + _GRACE_S)
+        nonlocal deadline
+        deadline = max(deadline, (now := time.monotonic()) + seconds + timeout_s + _GRACE_S)
         # Needs no GIL, so it also ends an orphan that is stuck in C, where _end_with can't.
-        faulthandler.dump_traceback_later(due - now, exit=True, file=nowhere)
+        faulthandler.dump_traceback_later(deadline - now, exit=True, file=nowhere)
 
-    deadline.listeners += [pipe.send, lambda delay: allow(delay.seconds)]
+    outage_wait.listeners += [pipe.send, lambda delay: allow(delay.seconds)]
     with contextlib.suppress(EOFError, OSError):
         while True:
             message = pipe.recv()
@@ -162,7 +164,7 @@ def _serve(pipe: Connection, owner: int) -> None:
                 pipe.send(_load(message, loaded))
                 continue
             number, request, form, timeout_s = message
-            due = 0.0
+            deadline = 0.0
             allow(0)
             function, reward = loaded[number]
             outcome = call(function, reward, request, form, loop)
@@ -173,7 +175,7 @@ def _serve(pipe: Connection, owner: int) -> None:
 
 def _load(reward: Reward, loaded: list[tuple[Callable[..., Any], Reward]]) -> Outcome:
     try:
-        function, options = thaw(reward.frozen)
+        function, options = deserialize(reward.frozen)
         if hasattr(function, "_cohort_warm_up"):  # a built-in's slow or fallible start
             function._cohort_warm_up(**options)
     except Exception as error:

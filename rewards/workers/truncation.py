@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rewards.records import Answer
+from rewards.records import ScoredCompletion
 
-_group: list[Answer] = []  # A worker scores one group at a time.
+_group: list[ScoredCompletion] = []  # A worker scores one group at a time.
 
 
 @contextmanager
-def scoring(group: Sequence[Answer]) -> Iterator[None]:
+def scoring(group: Sequence[ScoredCompletion]) -> Iterator[None]:
     _group[:] = group
     try:
         yield
@@ -29,7 +29,7 @@ def cut_off(texts: Sequence[str]) -> list[bool]:
     ]
 
 
-def _ends_cut(answer: Answer) -> bool:
+def _ends_cut(answer: ScoredCompletion) -> bool:
     """A reply that was cut is at the limit, so a shorter one after it ended by itself."""
     lengths = [len(reply) for reply in answer.replies] or [0]
     return answer.cut and lengths[-1] == max(lengths)

@@ -14,9 +14,9 @@ import pytest
 
 from env_runners.engines.base import Completion
 from env_runners.episodes.agents.endpoint import Endpoint
-from env_runners.episodes.agents.session import Session, Setup
-from env_runners.episodes.rules import Rules
-from env_runners.prompts.turns import QUESTION, calling
+from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.prompts.turn_delimiters import QUESTION, calling
 from env_runners.records import Sampling
 from tests.episodes.test_templates import chat_of
 
@@ -51,9 +51,9 @@ class Dictation:
 @asynccontextmanager
 async def served(*replies, template="qwen3", max_turns=10, **keys):
     chat = chat_of(template, **keys)
-    rules = replace(Rules(chat, [], 1, 1, 4000), max_turns=max_turns)
+    episode_config = replace(EpisodeConfig(chat, [], 1, 1, 4000), max_turns=max_turns)
     engine = Dictation(chat, replies)
-    session = Session(rules, partial(Setup, chat), engine, Sampling(200, 0.7), 0, {})
+    session = Session(episode_config, partial(ChatSetup, chat), engine, Sampling(200, 0.7), 0, {})
     with closing(Endpoint()) as endpoint, endpoint.serving(session) as key:
         async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=key) as client:
             ask = partial(client.chat.completions.create, model="gpt-4o", messages=ASK)

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from env_runners.episodes.agents.session import Session, Setup
-from env_runners.episodes.rules import Rules
-from env_runners.prefixes import tree_size
+from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.records import Sampling
-from learner.core.division import with_shared_routes
-from learner.core.policy import FAST, PLAIN
+from env_runners.shared_prefixes import tree_size
+from learner.core.forward.policy import FAST, PLAIN
+from learner.core.parallel.load_balancing import with_shared_routes
 from learner.core.samples import Sample
 from tests import tiny
 from tests.core.test_update import gradient_of
@@ -71,12 +71,14 @@ def test_the_tree_of_an_agents_calls_has_the_gradient_of_each_call_alone(rig, se
             calls.append((ids, reply := await rig.engine.generate(ids, *rest)))
             return reply
 
-    async def play():
-        rules = Rules(rig.chat, [], 1, 1, 390, max_turns=99)
-        session = Session(rules, partial(Setup, rig.chat), Watched(), Sampling(8), seed, {})
+    async def run_episode():
+        episode_config = EpisodeConfig(rig.chat, [], 1, 1, 390, max_turns=99)
+        session = Session(
+            episode_config, partial(ChatSetup, rig.chat), Watched(), Sampling(8), seed, {}
+        )
         return session.history, await wander(session, random.Random(seed))
 
-    history, continued = asyncio.run(play())
+    history, continued = asyncio.run(run_episode())
     together = [sample(p.ids, p.sampled, p.logprobs, p.routes) for p in history.paths()]
     alone = [
         sample(ids + r.ids, np.arange(len(r.ids)) + len(ids), r.logprobs, r.routes)
@@ -98,5 +100,5 @@ def test_the_tree_of_an_agents_calls_has_the_gradient_of_each_call_alone(rig, se
         while at is not None:
             told.append(messages[at]["content"].strip())
             at = follows.get(at, at - 1)
-        sent = [m["content"].strip() for m in (*exchange.asked, exchange.said.message)]
+        sent = [m["content"].strip() for m in (*exchange.asked, exchange.parsed.message)]
         assert told[::-1] == sent

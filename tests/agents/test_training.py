@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from learner.cli.check import findings
-from learner.worker.orders import work_of
-from rewards.errors import InputError
+from learner.worker.learner_assignment import rank_batch_of
+from rewards.base.errors import InputError
 from tests.episodes.test_envs import GAP
 from tests.episodes.test_tools import save_caller
 from tests.runs import KEYS, ROWS, rollouts
@@ -132,7 +132,9 @@ def test_stock_clients_and_a_framework_train_and_every_call_agrees(
         return reply
 
     engine.generate = watched
-    learners.receive = lambda own: samples.extend(work_of(*own).minibatches[0]) or receive(own)
+    learners.receive = lambda own: (
+        samples.extend(rank_batch_of(*own).minibatches[0]) or receive(own)
+    )
     for result in (algorithm.train(), algorithm.train()):
         assert result[GAP] < 1e-4 < result["grad_norm"]
         assert result["episodes/failed"] == result["prompts/failed"] == 0
@@ -243,7 +245,7 @@ def test_an_agent_that_never_gets_a_reply_stops_the_run(build, agent):
 
 
 def test_an_agent_whose_prompts_never_fit_stops_the_run_soon(build, agent, monkeypatch):
-    monkeypatch.setattr("learner.driver.batches.MAX_AGENTS_TOO_LONG", 4)
+    monkeypatch.setattr("learner.driver.batch_builder.MAX_AGENTS_TOO_LONG", 4)
     rows = [{"size": 999, "stops": 0}] * 1000
     with pytest.raises(InputError, match="no prompt fits max_prompt_length"):
         build(**agent("endless"), dataset=rows, num_generations=2).train()

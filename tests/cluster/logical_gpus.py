@@ -51,11 +51,14 @@ class CpuGRPO(GRPO):
             super().setup(config)
 
     def step(self):
-        def cards(actors):
+        def gpu_infos(actors):
             asked = [
                 a.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for a in actors
             ]
             return [answer.split(",") for answer in ray.get(asked)]
 
         runners, learners = self.env_runner_group._runners.values(), self.learner_group._workers
-        return super().step() | {"runner_cards": cards(runners), "learner_cards": cards(learners)}
+        return super().step() | {
+            "runner_cards": gpu_infos(runners),
+            "learner_cards": gpu_infos(learners),
+        }

@@ -21,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from env_runners.runner import GRPOEnvRunner
-from env_runners.weights import chunks, ipc
+from env_runners.weight_sync import chunks, ipc
 from learner import GRPO
 from learner.worker import learner
 from tests.cluster.logical_gpus import CpuLearner, gloo

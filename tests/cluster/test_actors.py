@@ -9,7 +9,7 @@ import pytest
 import ray
 import torch
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import ROWS, assert_equal, rollouts, weights
 
 ACTORS = {"num_env_runners": 1, "num_learners": 1}

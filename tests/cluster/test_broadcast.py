@@ -7,7 +7,7 @@ import pytest
 from env_runners.engines.base import Engine
 from env_runners.engines.vllm_engine import VllmEngine
 from env_runners.runner import GRPOEnvRunner
-from env_runners.weights import nccl
+from env_runners.weight_sync import nccl
 from learner.worker.learner import GRPOLearner
 from tests.runs import tiny_config
 

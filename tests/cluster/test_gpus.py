@@ -7,9 +7,9 @@ import torch
 from ray import tune
 from ray._common.utils import get_system_memory
 
-from learner.driver import cluster, placing
-from learner.plan.budget import CONTEXT, Card, budget
-from learner.plan.memory import GIB
+from learner.driver import cluster, gpu_allocation
+from learner.plan.memory_budget import CONTEXT, GpuInfo, budget
+from learner.plan.memory_estimate import GIB
 from learner.plan.placement import place
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
@@ -73,7 +73,7 @@ def test_each_card_holds_an_engine_and_a_learner_in_turn(
     no_ray, model_folder, monkeypatch, gpus, keys
 ):
     start_ray(gpus)
-    config, card = tiny_config(model_id=model_folder, **AUTO | keys), Card(22 * GIB)
+    config, card = tiny_config(model_id=model_folder, **AUTO | keys), GpuInfo(22 * GIB)
     work = Plan.of(config.settings()).workload
     planned = budget(work, place(work.settings, cluster.nodes()), card, card)
     free = planned.learner.peak(planned.max_tokens) + CONTEXT  # which leaves nothing to spare
@@ -140,7 +140,7 @@ def test_only_a_ray_that_cohort_starts_is_filled_by_default(no_ray, model_folder
         return tiny_config(model_id=model_folder, engine="auto", **AUTO | BIG | keys)
 
     def taken(**keys):
-        return placing.of_run(config(**keys), Plan.of(config(**keys).settings()), None).gpus
+        return gpu_allocation.of_run(config(**keys), Plan.of(config(**keys).settings()), None).gpus
 
     def reserved(**keys):
         return CpuGRPO.default_resource_request(config(**keys)).required_resources["GPU"]

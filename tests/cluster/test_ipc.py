@@ -7,9 +7,9 @@ import pytest
 import ray
 import torch
 
-from learner.core.gaps import GapError
+from learner.core.objective.logprob_gaps import GapError
 from learner.driver.weight_sync import WeightSync
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.cluster.shared_memory_ipc import CHUNK_BYTES, plant, running, take_counts
 from tests.folders import save_tiny_model
 from tests.runs import tiny_config

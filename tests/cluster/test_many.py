@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from learner.cli.export import export
-from learner.core.update import Work
+from learner.core.update import RankBatch
 from tests import tiny
 from tests.runs import assert_equal, rollouts, update, weights
 from tests.training.test_learner import assert_accessors_work
@@ -25,7 +25,7 @@ KEYS = {
 
 def gradient(algorithm, *hands):
     """With beta1 of 0, Adam's first moment is the last step's gradient."""
-    summaries = update(algorithm.learner_group, [Work([hand], [0.0]) for hand in hands])
+    summaries = update(algorithm.learner_group, [RankBatch([hand], [0.0]) for hand in hands])
     moments = [
         t.flatten()
         for name, t in weights(algorithm, "state").items()
@@ -70,13 +70,15 @@ def test_two_learners_give_one_learners_gradient(build, tmp_path, parallelism, k
     assert tiny.relative_error(actual, expected) < 1e-5
     # One rank has nothing to train.
     assert tiny.relative_error(gradient(two, [], samples)[0], expected) < 1e-5
-    update(two.learner_group, [Work([samples], [1e-2]), Work([[]], [1e-2])])
+    update(two.learner_group, [RankBatch([samples], [1e-2]), RankBatch([[]], [1e-2])])
     assert_equal(*each_ranks_weights(two))
 
     # A gradient that isn't finite on one rank skips the step on both.
     before = weights(two)
     broken = [replace(samples[0], advantages=samples[0].advantages + float("inf"))]
-    summaries = update(two.learner_group, [Work([samples], [1e-2]), Work([broken], [1e-2])])
+    summaries = update(
+        two.learner_group, [RankBatch([samples], [1e-2]), RankBatch([broken], [1e-2])]
+    )
     assert summaries["grad_norm"].non_finite == 1
     assert_equal(weights(two), before)
 

@@ -16,7 +16,7 @@ from env_runners.runner import GRPOEnvRunner
 from learner import GRPO
 from learner.driver.faults import Failures
 from learner.worker.learner import GRPOLearner
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.cluster.logical_gpus import CpuGRPO
 from tests.runs import lines, reward_function, rollouts, tiny_config, weights
 

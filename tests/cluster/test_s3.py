@@ -13,7 +13,7 @@ from learner.driver.workers import Workers
 from learner.settings.validation import Settings
 from learner.storage import tensor_files
 from learner.storage.run_folder import RunFolder
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import assert_equal, lines, weights
 
 pytestmark = pytest.mark.cluster

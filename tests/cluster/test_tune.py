@@ -8,7 +8,7 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from safetensors.torch import load_file
 
 from learner import GRPO, GRPOConfig
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import lines, write_project
 
 pytestmark = pytest.mark.cluster

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from learner.core import offload
+from learner.core.optim import cpu_offload
 
 aten = torch.ops.aten
 
@@ -82,8 +82,8 @@ def simulated():
     streams = Streams()
     with ExitStack() as stack:
         for owner, name, function in [
-            (offload, "can_offload", lambda tensor: True),
-            (offload, "_copy_stream", lambda device: streams.second),
+            (cpu_offload, "can_offload", lambda tensor: True),
+            (cpu_offload, "_copy_stream", lambda device: streams.second),
             (torch.cuda, "cudart", lambda: streams.runtime),
             (torch.cuda, "current_stream", lambda device: streams.current),
             (torch.cuda, "stream", streams.using),

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from learner.core.adam import Adam, entries
+from learner.core.optim.adam import Adam, entries
 from tests import tiny
 
 
@@ -25,7 +25,7 @@ def take_steps(model, optimizer, seeds):
 
 @pytest.mark.parametrize("eight_bit", [False, True])
 def test_its_steps_are_the_librarys_own(device, eight_bit, monkeypatch):
-    monkeypatch.setattr("learner.core.adam.PIECE_ON_A_CPU", 1024)
+    monkeypatch.setattr("learner.core.optim.adam.PIECE_ON_A_CPU", 1024)
     stock = pytest.importorskip("bitsandbytes").optim.AdamW8bit if eight_bit else torch.optim.AdamW
     ours, theirs = model_on(device), model_on(device)
     groups = [

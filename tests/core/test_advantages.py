@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from learner.core.advantages import SCALES, group_advantages
+from learner.core.objective.advantages import SCALES, group_advantages
 
 NAN = float("nan")
 

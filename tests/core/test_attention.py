@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from learner.core import attention, tree
+from learner.core.forward import prefix_tree, tree_attention
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_outputs_and_gradients_are_those_of_a_dense_mask(
     paths = [
         np.append(stems[i // 3], rng.integers(1000, size=rng.integers(1, 90))) for i in range(6)
     ]
-    layout = tree.lay_out(paths)
+    layout = prefix_tree.lay_out(paths)
     total = len(layout.ends)
     visible = torch.zeros(total, total, dtype=torch.bool)
     for path in layout.paths:
@@ -41,9 +41,12 @@ def test_outputs_and_gradients_are_those_of_a_dense_mask(
     expected = (weights @ v.repeat_interleave(2, 1)).transpose(1, 2)
 
     module = SimpleNamespace(config=SimpleNamespace(model_type=""), cohort_span=(None, chunk))
-    planned, inputs = attention.plan(layout, torch.device("cpu")), (q, k, v, sinks)[: 3 + has_sinks]
+    planned, inputs = (
+        tree_attention.plan(layout, torch.device("cpu")),
+        (q, k, v, sinks)[: 3 + has_sinks],
+    )
     options = {"scaling": 0.3, "sliding_window": window, "softcap": softcap, "s_aux": sinks}
-    actual, _ = attention.tree_attention(module, q, k, v, None, prefix_tree=planned, **options)
+    actual, _ = tree_attention.tree_attention(module, q, k, v, None, prefix_tree=planned, **options)
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(
         *((x, *torch.autograd.grad(x, inputs, upstream)) for x in (actual, expected)),

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from learner.core import compiling, fused_attention, head, tree
-from learner.core.device import to_device
-from learner.core.losses import Objective
-from learner.core.policy import FAST, Policy
-from learner.core.probe import choose_path
-from learner.core.tally import Tally
+from learner.core.device_check import to_device
+from learner.core.forward import compiling, flex_attention, lm_head, prefix_tree
+from learner.core.forward.policy import FAST, Policy
+from learner.core.forward.startup_probe import choose_path
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.losses import Objective
 from tests import tiny
 
 
@@ -23,7 +23,7 @@ def compilations(monkeypatch):
     monkeypatch.setattr(compiling, "compiles_on", lambda device: True)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     monkeypatch.setattr(compiling, "_compile", functools.cache(compiling._compile.__wrapped__))
-    monkeypatch.setattr(fused_attention, "_shared_memory", lambda device: 1 << 20)
+    monkeypatch.setattr(flex_attention, "_shared_memory", lambda device: 1 << 20)
     torch.compiler.reset()
     return counter
 
@@ -37,11 +37,11 @@ def pack(policy, samples):
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window, chunk):
-    layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
-    layout = fused_attention.in_whole_blocks(layout)
+    layout = prefix_tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
+    layout = flex_attention.in_whole_blocks(layout)
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
-    mask = fused_attention.block_mask(positions, ends, window, chunk)
-    size, block = mask.shape[-1], fused_attention.BLOCK
+    mask = flex_attention.block_mask(positions, ends, window, chunk)
+    size, block = mask.shape[-1], flex_attention.BLOCK
     expected = torch.eye(size, dtype=torch.bool)
     for path in map(torch.from_numpy, layout.paths):
         visible = torch.ones(len(path), len(path), dtype=torch.bool).tril()
@@ -97,24 +97,24 @@ def test_layers_that_share_keys_compile_whole_and_once_for_each_kind(compilation
 
 
 def test_heads_too_wide_for_a_card_take_the_padded_path_and_say_so(compilations, monkeypatch):
-    monkeypatch.setattr(fused_attention, "_shared_memory", lambda device: 65_536)  # a T4's
+    monkeypatch.setattr(flex_attention, "_shared_memory", lambda device: 65_536)  # a T4's
     policy = Policy(tiny.tiny_model("qwen3_5_text", head_dim=256))
     assert "heads of size 256 don't fit" in choose_path(policy)
     assert not policy.path.tree
-    assert fused_attention.fits(128, torch.float32, policy.device)
+    assert flex_attention.fits(128, torch.float32, policy.device)
 
 
 def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
-    monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1})
+    monkeypatch.setattr(lm_head, "TILE_ELEMENTS", {"cpu": 1})
     torch.manual_seed(0)
     layer, counts = torch.nn.Linear(16, 600), []
     for length in (7, 50, 1, 33):
         hidden = torch.randn(length, 16, requires_grad=True)
         targets, inputs = torch.randint(600, (length,)), (hidden, *layer.parameters())
-        tiled = head.tiled_scores(
-            hidden, layer, targets, head.LogitTransform(temperature=0.7), True
+        tiled = lm_head.tiled_scores(
+            hidden, layer, targets, lm_head.LogitTransform(temperature=0.7), True
         )
-        plain = head.plain_scores(layer(hidden), targets, 0.7)
+        plain = lm_head.plain_scores(layer(hidden), targets, 0.7)
         gradients = (torch.autograd.grad(s.logprobs.sum(), inputs) for s in (tiled, plain))
         torch.testing.assert_close(*gradients)
         counts.append(compilations.frame_count)
@@ -135,7 +135,7 @@ def test_a_micro_batch_neither_waits_for_the_gpu_nor_recompiles():
     policy.use(FAST)
 
     def train(batch):
-        Objective()(policy(batch), batch, Tally()).backward()
+        Objective()(policy(batch), batch, MetricAccumulator()).backward()
 
     train(pack(policy, tiny.random_samples(0)))
     batches = [pack(policy, tiny.random_samples(1, longest=n)) for n in (10, 120, 200)]

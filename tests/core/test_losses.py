@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from learner.core import metrics
-from learner.core.division import token_weights
-from learner.core.losses import LOSSES, Objective
-from learner.core.packing import PADDED
-from learner.core.ranks import FILLER
+from learner.core.forward.packing import PADDED
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.losses import LOSSES, Objective
+from learner.core.parallel.data_parallel import FILLER
+from learner.core.parallel.load_balancing import token_weights
 from learner.core.samples import Likelihoods
-from learner.core.tally import Tally
 from tests import tiny
 
 NAN, INF = math.nan, math.inf
@@ -26,13 +26,13 @@ def evaluate(objective, logprobs, advantage=-1.0, **columns):
     logprobs = torch.tensor(logprobs, dtype=torch.float32, requires_grad=True)
     batch["sampler_logprobs"] = batch["reference_logprobs"] = logprobs.detach()
     batch.update({name: torch.as_tensor(values).float() for name, values in columns.items()})
-    tally = Tally()
-    loss = objective(Likelihoods(logprobs, torch.zeros(count)), batch, tally)
+    accumulator = MetricAccumulator()
+    loss = objective(Likelihoods(logprobs, torch.zeros(count)), batch, accumulator)
     loss.backward()
-    return loss.item(), logprobs.grad, tally.summaries()
+    return loss.item(), logprobs.grad, accumulator.summaries()
 
 
-def tallies_for(name, ratios):
+def stats_for(name, ratios):
     column = "old_logprobs" if name == metrics.POLICY_RATIO else "sampler_logprobs"
     return evaluate(Objective(), [0.0] * len(ratios), **{column: -torch.tensor(ratios).log()})[2]
 
@@ -57,7 +57,7 @@ def test_a_non_finite_ratio_adds_no_loss_but_stays_in_the_divisor():
 
 @pytest.mark.parametrize("name", RATIOS)
 def test_ratio_metrics_cover_the_finite_ratios(name):
-    report = metrics.report(tallies_for(name, [0.5, NAN, 2, INF]), steps=1)
+    report = metrics.report(stats_for(name, [0.5, NAN, 2, INF]), steps=1)
     figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
     assert figures == pytest.approx([0.5, 2, 1.25, 2])
 
@@ -65,7 +65,7 @@ def test_ratio_metrics_cover_the_finite_ratios(name):
 @pytest.mark.parametrize("name", RATIOS)
 @pytest.mark.parametrize("ratios", [[NAN, NAN], []])
 def test_with_no_finite_ratio_the_metrics_are_absent(name, ratios):
-    report = metrics.report(tallies_for(name, ratios), steps=1)
+    report = metrics.report(stats_for(name, ratios), steps=1)
     assert {k: v for k, v in report.items() if k.startswith(name)} == {
         f"{name}/non_finite": len(ratios)
     }
@@ -83,9 +83,9 @@ def test_the_sampler_correction_is_truncated_per_token():
 def test_clipping_is_asymmetric_and_counted():
     old = -torch.tensor([0.7, 1.25, 1.3]).log()
     objective = Objective(epsilon=0.2, epsilon_high=0.28, sampler_cap=None)
-    _, grad, tallies = evaluate(objective, [0.0] * 3, advantage=1.0, old_logprobs=old)
+    _, grad, stats = evaluate(objective, [0.0] * 3, advantage=1.0, old_logprobs=old)
     assert (grad * 3).tolist() == pytest.approx([-0.7, -1.25, 0])
-    assert metrics.report(tallies, 1)["clip_ratio/high_mean"] == pytest.approx(1 / 3)
+    assert metrics.report(stats, 1)["clip_ratio/high_mean"] == pytest.approx(1 / 3)
 
 
 def test_masked_samples_leave_the_token_divisor():

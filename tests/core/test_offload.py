@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-from env_runners.weights.quantised import Nf4Linear
-from learner.core import offload
-from learner.core.adam import Adam, entries
+from env_runners.models.nf4 import Nf4Linear
 from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
-from learner.worker.parking import Parking
+from learner.core.optim import cpu_offload
+from learner.core.optim.adam import Adam, entries
+from learner.worker.frozen_offload import FrozenOffload
 from tests.core import streams
 
 
@@ -39,15 +39,15 @@ def trainer(device, offloads, small=False, width=64):
         pytest.importorskip("bitsandbytes")
         base = Nf4Linear(base, device)
     model = nn.Sequential(base, nn.Linear(width, width + 7), nn.Linear(width + 7, 3)).to(device)
-    parking = Parking(model.parameters() if offloads else ())
-    parking.leave()
+    parking = FrozenOffload(model.parameters() if offloads else ())
+    parking.offload()
     return model, Adam(model, weight_decay=0.1, eight_bit=small, offloads=offloads), parking
 
 
 def update(model, adam, parking, steps):
     """Returns what a checkpoint would hold straight afterwards."""
-    adam.come()
-    parking.come()
+    adam.onload()
+    parking.onload()
     for step in range(steps):
         weight = model[1].weight
         inputs = torch.arange(weight.shape[1], device=weight.device).add(step).sin()[None]
@@ -56,8 +56,8 @@ def update(model, adam, parking, steps):
             group["lr"] = 1e-2
         adam.step()
         adam.zero_grad()
-    adam.leave()
-    parking.leave()
+    adam.offload()
+    parking.offload()
     state = [dict(entries(adam.copy(parameter))) for parameter in model[1:].parameters()]
     return state, [parameter.to("cpu", copy=True) for parameter in model.parameters()]
 
@@ -119,15 +119,17 @@ def test_running_out_of_memory_on_the_way_to_the_gpu_changes_nothing(gpu):
     allocations = [torch.empty(3, device=gpu), torch.OutOfMemoryError()]
     failing = mock.patch("torch.empty_like", side_effect=allocations)
     with failing, pytest.raises(torch.OutOfMemoryError):
-        own[1].come()
-    own[1].leave()
+        own[1].onload()
+    own[1].offload()
     assert_equal(update(*own, steps=1), update(*twin, steps=1))
 
 
 def test_pinned_tensors_keep_their_layout_and_share_nothing(gpu):
     """An empty one is the shard of a rank that has no rows."""
     templates = [torch.ones(0, 5), torch.ones(3, 5).bfloat16().T, torch.ones(()), torch.ones(9999)]
-    offload.download([t.to(gpu) for t in templates], pinned := offload.pinned_zeros(templates))
+    cpu_offload.download(
+        [t.to(gpu) for t in templates], pinned := cpu_offload.pinned_zeros(templates)
+    )
     torch.testing.assert_close(pinned, templates, check_stride=True)
     assert len(pickle.dumps(pinned[1])) < 1000
 
@@ -142,8 +144,8 @@ def test_a_host_that_cannot_pin_is_not_taken_for_a_full_gpu(simulated):
 def test_a_learner_on_a_cpu_keeps_one_copy():
     model, adam, parking = trainer(torch.device("cpu"), offloads=True)
     before = model[0].weight.data_ptr(), adam.state[model[1].weight]["exp_avg"]
-    adam.come()
-    parking.come()
+    adam.onload()
+    parking.onload()
     adam.step()
     assert model[0].weight.data_ptr() == before[0]
     assert adam.state[model[1].weight]["exp_avg"] is before[1]

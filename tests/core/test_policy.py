@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 
-from env_runners.weights import families
-from learner.core import attention, head, recurrence
-from learner.core.device import to_device
-from learner.core.policy import FAST, PLAIN, ComputePath, Policy
-from learner.core.probe import choose_path
+from env_runners.models import families
+from learner.core.device_check import to_device
+from learner.core.forward import lm_head, recurrence, tree_attention
+from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy
+from learner.core.forward.startup_probe import choose_path
 from tests import tiny
 from tests.core.kept import kept_bytes
 
@@ -23,9 +23,9 @@ SHARING = [name for name in tiny.ARCHITECTURES if name not in NOT_SHARING]
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that tiny trees span several blocks, and the vocabulary several tiles."""
-    monkeypatch.setattr(attention, "BLOCK_SIZE", 16)
+    monkeypatch.setattr(tree_attention, "BLOCK_SIZE", 16)
     monkeypatch.setattr(recurrence, "CHUNK", 8)
-    monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(lm_head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
 
 def score(policy, samples):
@@ -145,15 +145,15 @@ def test_temperature_is_part_of_the_logprob():
     layer = torch.nn.Linear(1, 3, bias=False)
     layer.weight.data = torch.tensor([[2.0], [1.0], [0.0]])
     hidden, targets = torch.ones(1, 1), torch.tensor([0])
-    tiled = head.tiled_scores(hidden, layer, targets, head.LogitTransform(temperature=0.5))
-    plain = head.plain_scores(layer(hidden), targets, 0.5)
+    tiled = lm_head.tiled_scores(hidden, layer, targets, lm_head.LogitTransform(temperature=0.5))
+    plain = lm_head.plain_scores(layer(hidden), targets, 0.5)
     assert [tiled.logprobs.item(), plain.logprobs.item()] == pytest.approx([-0.1429] * 2, abs=1e-4)
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])
 @pytest.mark.parametrize("with_logprobs", [False, True])
 def test_the_entropys_gradient_is_that_of_whole_logits(softcap, with_logprobs, monkeypatch):
-    monkeypatch.setitem(head.TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(lm_head.TILE_ELEMENTS, "cpu", 1)
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(16, 700), torch.randn(9, 16, requires_grad=True)
     targets, upstream = torch.randint(700, (9,)), torch.randn(2, 9)
@@ -167,7 +167,7 @@ def test_the_entropys_gradient_is_that_of_whole_logits(softcap, with_logprobs, m
     logits = softcap * (logits / softcap).tanh() if softcap else logits
     odds = torch.distributions.Categorical(logits=logits / 0.7)
     expected = gradients(odds.log_prob(targets), odds.entropy())
-    transform = head.LogitTransform(3.0, softcap, 0.7)
-    tiled = head.tiled_scores(hidden, layer, targets, transform)
-    for scores in (tiled, head.plain_scores(logits, targets, 0.7)):
+    transform = lm_head.LogitTransform(3.0, softcap, 0.7)
+    tiled = lm_head.tiled_scores(hidden, layer, targets, transform)
+    for scores in (tiled, lm_head.plain_scores(logits, targets, 0.7)):
         torch.testing.assert_close(gradients(*scores), expected, rtol=1e-4, atol=1e-5)

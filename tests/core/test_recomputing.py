@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from learner.core import recomputing
-from learner.core.policy import Policy
-from learner.core.probe import choose_path
+from learner.core.forward import selective_recompute
+from learner.core.forward.policy import Policy
+from learner.core.forward.startup_probe import choose_path
 from tests import tiny
 from tests.core.kept import kept_bytes
 
@@ -29,7 +29,7 @@ def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monk
     policy, loss = forward_pass(architecture, dtype)
     loss().backward()
     actual = tiny.gradient(policy)
-    monkeypatch.setattr(recomputing, "cheap_results", nullcontext)
+    monkeypatch.setattr(selective_recompute, "cheap_results", nullcontext)
     loss().backward()
     assert actual.any() and torch.equal(actual, tiny.gradient(policy))
 
@@ -38,7 +38,7 @@ def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monk
 def test_less_is_kept(architecture, monkeypatch):
     _, loss = forward_pass(architecture, torch.bfloat16)
     lean = kept_bytes(loss)
-    monkeypatch.setattr(recomputing, "cheap_results", nullcontext)
+    monkeypatch.setattr(selective_recompute, "cheap_results", nullcontext)
     assert lean < 0.7 * kept_bytes(loss)
 
 
@@ -67,7 +67,7 @@ def changed_behind_autograds_back(a, b):
 def test_the_next_operation_gets_back_what_it_saved(result):
     torch.manual_seed(0)
     a, b = (torch.randn(4, 6, requires_grad=True) for _ in range(2))
-    with recomputing.cheap_results():
+    with selective_recompute.cheap_results():
         expected = result(a, b)
         after = expected.sin()
     torch.testing.assert_close(after.grad_fn._saved_self, expected, rtol=0, atol=0)

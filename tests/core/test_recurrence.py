@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from learner.core import fused_attention, tree
-from learner.core.recurrence import Lineage, Steps, scan
+from learner.core.forward import flex_attention, prefix_tree
+from learner.core.forward.recurrence import Lineage, Steps, scan
 from tests import tiny
 
 
@@ -24,8 +24,8 @@ def stepwise(state, query, key, value, decay, beta=None):
 
 
 def random_tree(seed):
-    layout = tree.lay_out([s.keys for s in tiny.random_samples(seed, groups=2, longest=90)])
-    return fused_attention.in_whole_blocks(layout)
+    layout = prefix_tree.lay_out([s.keys for s in tiny.random_samples(seed, groups=2, longest=90)])
+    return flex_attention.in_whole_blocks(layout)
 
 
 def errors(layout, has_beta, device="cpu", dtype=torch.float32, size=8):
@@ -53,7 +53,7 @@ def test_outputs_and_gradients_are_those_of_each_path_alone(seed, has_beta):
 
 def test_siblings_run_as_one_batch_however_early_they_part():
     stem, ends = [1] * 100, [[2, 2, 2], [2, 2, 3], [2, 3, 3], [3, 3, 3]]
-    layout = tree.lay_out([tiny.sample(stem + end * 20).keys for end in ends])
+    layout = prefix_tree.lay_out([tiny.sample(stem + end * 20).keys for end in ends])
     waves = Lineage(layout, torch.device("cpu")).unpadded.waves
     assert [len(wave.pieces) for wave in waves] == [1, 1, 1, 4]
     assert sum(wave.size for wave in waves) == len(layout.ends)

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
-from learner.core.losses import Objective
-from learner.core.packing import PADDED
-from learner.core.policy import ComputePath, Policy
+from learner.core.forward.packing import PADDED
+from learner.core.forward.policy import ComputePath, Policy
+from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.objective.losses import Objective
 from learner.core.samples import Likelihoods
-from learner.core.tally import Tally
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def test_a_ratio_for_each_sequence_gives_the_same_gradient_every_time():
 
     def compute():
         scores = Likelihoods(logprobs, torch.zeros_like(logprobs))
-        loss = Objective(sequence_ratio=True)(scores, batch, Tally())
+        loss = Objective(sequence_ratio=True)(scores, batch, MetricAccumulator())
         return torch.autograd.grad(loss, logprobs)[0]
 
     assert len(gradients(compute)) == 1

@@ -8,9 +8,10 @@ import torch
 
 from env_runners.engines import sampling
 from env_runners.records import Sampling
-from learner.core import head, token_filter
-from learner.core.policy import FAST, Policy
-from learner.core.token_filter import TokenFilter
+from learner.core.forward import lm_head
+from learner.core.forward.policy import FAST, Policy
+from learner.core.objective import token_filter
+from learner.core.objective.token_filter import TokenFilter
 from tests import tiny
 
 FILTERS = [
@@ -30,7 +31,7 @@ def as_sampled(logits, keys):
 
 def of_each_token(logits, own_filter):
     tokens = torch.arange(len(logits))
-    return head.plain_scores(logits.expand(len(logits), -1), tokens, 1.0, own_filter).logprobs
+    return lm_head.plain_scores(logits.expand(len(logits), -1), tokens, 1.0, own_filter).logprobs
 
 
 @pytest.mark.parametrize("keys", FILTERS, ids=str)
@@ -39,7 +40,7 @@ def of_each_token(logits, own_filter):
 def test_both_heads_give_the_samplers_values_and_their_gradients(
     keys, softcap, splits_ties, monkeypatch, device
 ):
-    monkeypatch.setitem(head.TILE_ELEMENTS, device.type, 1)
+    monkeypatch.setitem(lm_head.TILE_ELEMENTS, device.type, 1)
     monkeypatch.setitem(token_filter.CHUNK_ELEMENTS, device.type, 4 * 700)
     torch.manual_seed(0)
     with device:
@@ -56,15 +57,15 @@ def test_both_heads_give_the_samplers_values_and_their_gradients(
     odds = torch.distributions.Categorical(logits=as_sampled(logits / 0.7, keys))
     targets, own = odds.sample(), TokenFilter(**keys, splits_ties=splits_ties)
     expected = with_gradients(odds.log_prob(targets), odds.entropy())
-    transform = head.LogitTransform(3.0, softcap, 0.7)
-    tiled = head.tiled_scores(hidden, layer, targets, transform, token_filter=own)
-    for scores in (tiled, head.plain_scores(logits, targets, 0.7, own)):
+    transform = lm_head.LogitTransform(3.0, softcap, 0.7)
+    tiled = lm_head.tiled_scores(hidden, layer, targets, transform, token_filter=own)
+    for scores in (tiled, lm_head.plain_scores(logits, targets, 0.7, own)):
         torch.testing.assert_close(with_gradients(*scores), expected, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("keys", FILTERS[:4], ids=str)
 def test_in_bf16_the_tiled_head_has_the_plain_ones_gradient(keys, monkeypatch):
-    monkeypatch.setitem(head.TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(lm_head.TILE_ELEMENTS, "cpu", 1)
     monkeypatch.setitem(token_filter.CHUNK_ELEMENTS, "cpu", 16 * 700)
     torch.manual_seed(0)
     layer = torch.nn.Linear(16, 700).bfloat16()
@@ -72,8 +73,8 @@ def test_in_bf16_the_tiled_head_has_the_plain_ones_gradient(keys, monkeypatch):
     hidden = (3 * torch.randn(100, 16)).bfloat16().requires_grad_()
     odds = torch.distributions.Categorical(logits=as_sampled(layer(hidden).float(), keys))
     targets, own = odds.sample(), TokenFilter(**keys)
-    tiled = head.tiled_scores(hidden, layer, targets, head.LogitTransform(), token_filter=own)
-    plain = head.plain_scores(layer(hidden), targets, 1.0, own)
+    tiled = lm_head.tiled_scores(hidden, layer, targets, lm_head.LogitTransform(), token_filter=own)
+    plain = lm_head.plain_scores(layer(hidden), targets, 1.0, own)
     for scores in (tiled, plain):
         torch.testing.assert_close(scores.logprobs, odds.log_prob(targets), rtol=0, atol=1e-5)
     actual, expected = (

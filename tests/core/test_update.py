@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from learner.core.adam import Adam
-from learner.core.losses import LOSSES, Objective
-from learner.core.policy import FAST, PLAIN, Policy
-from learner.core.update import Work
+from learner.core.forward.policy import FAST, PLAIN, Policy
+from learner.core.objective.losses import LOSSES, Objective
+from learner.core.optim.adam import Adam
+from learner.core.update import RankBatch
 from tests import tiny
 
 UNCORRECTED = Objective(sampler_cap=None)
@@ -23,7 +23,7 @@ def gradient_of(model, samples, path, max_tokens, objective=UNCORRECTED, grad_cl
     report = tiny.run_update(
         policy,
         recorder,
-        Work([samples], [0.0]),
+        RankBatch([samples], [0.0]),
         objective,
         max_tokens=max_tokens,
         grad_clip=grad_clip,
@@ -79,7 +79,7 @@ def test_a_non_finite_gradient_skips_the_step_and_is_counted():
     policy = Policy(tiny.tiny_model())
     before = copy.deepcopy(policy.state_dict())
     policy.model.lm_head.weight.register_hook(lambda grad: grad * torch.nan)
-    work = Work([tiny.random_samples(0)], [0.1])
+    work = RankBatch([tiny.random_samples(0)], [0.1])
     report = tiny.run_update(policy, Adam(policy), work, max_tokens=1000)
     assert report["skipped_steps"] == 1
     assert "grad_norm" not in report
@@ -92,7 +92,7 @@ def test_a_tiny_step_survives_bf16_compute(device):
     policy.use(FAST)
     weight = policy.model.model.layers[0].mlp.up_proj.weight
     weight.data.fill_(0.02)
-    work = Work([tiny.random_samples(0)], [1e-6])
+    work = RankBatch([tiny.random_samples(0)], [1e-6])
     tiny.run_update(policy, Adam(policy), work, UNCORRECTED, max_tokens=1000)
     assert (weight - 0.02).abs().median().item() == pytest.approx(1e-6, rel=0.02)
 
@@ -101,11 +101,11 @@ def test_later_steps_compare_with_the_weights_before_the_first():
     model, samples = tiny.tiny_model(), tiny.random_samples(0, groups=2)
     policy, seen = Policy(copy.deepcopy(model)), []
 
-    def objective(scores, batch, tally):
+    def objective(scores, batch, accumulator):
         seen.append(batch.get("old_logprobs", scores.logprobs).detach())
-        return UNCORRECTED(scores, batch, tally)
+        return UNCORRECTED(scores, batch, accumulator)
 
-    work = Work([samples[:1], samples[4:5]], [1e-2] * 4)
+    work = RankBatch([samples[:1], samples[4:5]], [1e-2] * 4)
     report = tiny.run_update(policy, Adam(policy), work, objective, max_tokens=1000)
     expected = [tiny.own_logprobs(model, s.ids, s.trained) for s in (samples[0], samples[4])]
     torch.testing.assert_close(seen, expected * 2)
@@ -122,7 +122,7 @@ def test_core_imports_without_the_cluster_libraries():
     code = (
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['ray', 'vllm', 'gymnasium', 'datasets']))\n"
-        "import learner.core.update, learner.core.probe, learner.core.division\n"
+        "import learner.core.update, learner.core.forward.startup_probe, learner.core.parallel.load_balancing\n"
         "import benchmarks.update, tests.tiny\n"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

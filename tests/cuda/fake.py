@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from learner.core import compiling
+from learner.core.forward import compiling
 from tests.core.streams import Runtime
 
 CUDA = torch.device("cuda:0")

@@ -13,7 +13,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
 from triton.backends.compiler import GPUTarget
 
-from learner.core import compiling, fused_attention, tree
+from learner.core.forward import compiling, flex_attention, prefix_tree
 from tests import tiny
 from tests.cuda import fake
 
@@ -58,18 +58,18 @@ def compiling_for(capability):
 
 def attention_needs(capability, dtype, head_size, softcap=None, has_sinks=False):
     """The shared memory of the forward kernel and of the backward one."""
-    layout = tree.lay_out([s.keys for s in tiny.random_samples(0, longest=100)])
-    layout = fused_attention.in_whole_blocks(layout)
+    layout = prefix_tree.lay_out([s.keys for s in tiny.random_samples(0, longest=100)])
+    layout = flex_attention.in_whole_blocks(layout)
     with compiling_for(capability) as needs, fake.Gpu():
         columns = (torch.from_numpy(c).to(fake.CUDA) for c in (layout.positions, layout.ends))
-        masks = fused_attention.Masks(*columns, [(None, None)])
+        masks = flex_attention.Masks(*columns, [(None, None)])
         options = {"dtype": dtype, "device": fake.CUDA, "requires_grad": True}
         inputs = [
             torch.empty(1, len(layout.ends), heads, head_size, **options).transpose(1, 2)
             for heads in (4, 2, 2)
         ]
         with compiling.naming_the_remedy():
-            attend = compiling.compiled(fused_attention.attend)
+            attend = compiling.compiled(flex_attention.attend)
             sinks = torch.empty(4, **options) if has_sinks else None
             attend(*inputs, sinks, masks, 0.1, None, None, softcap).sum().backward()
     return list(needs.values())

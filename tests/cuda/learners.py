@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from env_runners.weights.models import ModelSpec
+from env_runners.models.loading import ModelSpec
 from learner import GRPOConfig
-from learner.core.losses import Objective
-from learner.core.policy import FAST
+from learner.core.forward.policy import FAST
+from learner.core.objective.losses import Objective
 from learner.records import LearnerSpec
 from learner.worker.learner import GRPOLearner
 from tests import tiny

@@ -14,12 +14,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.shapes import SIZES, config_of
 from env_runners.engines import vllm_config
 from env_runners.engines.spec import EngineSpec
-from env_runners.weights.quantised import BYTES_PER_WEIGHT
+from env_runners.models.nf4 import BYTES_PER_WEIGHT
 from learner.models.source import inspect_model
-from learner.plan.budget import CONTEXT, OVERHEAD
-from learner.plan.memory import base_bytes
+from learner.plan.actor_specs import runner_spec
+from learner.plan.memory_budget import CONTEXT, OVERHEAD
+from learner.plan.memory_estimate import base_bytes
 from learner.plan.plan import Plan
-from learner.plan.specs import runner_spec
 from learner.settings.config_files import read_file
 from learner.settings.validation import Settings
 from scripts import fit_page

@@ -8,9 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from env_runners.weights import ipc
-from env_runners.weights.chunks import chunked
-from env_runners.weights.models import ModelSpec
+from env_runners.models.loading import ModelSpec
+from env_runners.weight_sync import ipc
+from env_runners.weight_sync.chunks import chunked
 from learner.settings.validation import Settings
 from tests import tiny
 from tests.cuda.learners import learner_on_gpu

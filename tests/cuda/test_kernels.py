@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from learner.core import compiling, fused_attention
-from learner.core.compiling import KernelError
+from learner.core.forward import compiling, flex_attention
+from learner.core.forward.compiling import KernelError
 from tests.cuda import fake, kernels
 
 pytestmark = pytest.mark.fake_gpu
@@ -31,7 +31,7 @@ def test_both_kernels_fit_the_cards_shared_memory(
 
 
 def with_stock_tiles():
-    with mock.patch.object(fused_attention, "ROWS_FOR_STOCK_TILES", 0):
+    with mock.patch.object(flex_attention, "ROWS_FOR_STOCK_TILES", 0):
         return kernels.attention_needs(75, torch.float32, 128)
 
 

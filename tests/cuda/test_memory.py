@@ -5,9 +5,9 @@ import gc
 import pytest
 
 from benchmarks.shapes import config_of
-from learner.core.update import Work
+from learner.core.update import RankBatch
 from learner.models.shape import Part
-from learner.plan.memory import Footprint
+from learner.plan.memory_estimate import LearnerMemory
 from scripts.fit_page import workload
 from tests.cuda.learners import learner_on_gpu, long_samples
 
@@ -31,7 +31,7 @@ def tracked_peak(size, keys, shards, recomputes, tokens):
     work, planned = workload(size, **keys), {"max_tokens": tokens, "recomputes": recomputes}
     with learner_on_gpu(config_of(size), work.settings, work.model, shards, **planned) as both:
         gpu, learner = both
-        learner.update(Work([long_samples(2, tokens)], [1e-6]))
+        learner.update(RankBatch([long_samples(2, tokens)], [1e-6]))
     return gpu.peak
 
 
@@ -52,9 +52,9 @@ def test_the_estimate_is_never_under_and_at_most_15_percent_over(
         on_fake_gpu(tracked_peak, size, keys, shards, recomputes, tokens),
         workload(size, **keys),
     )
-    estimate = Footprint(work, 2, True, shards, recomputes).peak(tokens)
+    estimate = LearnerMemory(work, 2, True, shards, recomputes).peak(tokens)
     print(f"The estimate is {estimate / peak:.3f} of {peak / 2**30:.1f} GiB.")
     assert peak <= estimate <= 1.15 * peak
     if (size, shards) == ("32B", 8):  # Without FSDP's root unit it would be under.
         rootless = work._replace(shape=work.shape._replace(root=Part(0, 0)))
-        assert Footprint(rootless, 2, True, shards, recomputes).peak(tokens) < peak
+        assert LearnerMemory(rootless, 2, True, shards, recomputes).peak(tokens) < peak

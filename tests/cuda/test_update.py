@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from env_runners.weights.chunks import chunked
-from env_runners.weights.models import ModelSpec
-from env_runners.weights.routing import Routes
-from learner.core import fused_attention
-from learner.core.ranks import local
-from learner.core.update import Work
+from env_runners.models.expert_routing import Routes
+from env_runners.models.loading import ModelSpec
+from env_runners.weight_sync.chunks import chunked
+from learner.core.forward import flex_attention
+from learner.core.parallel.data_parallel import local
+from learner.core.update import RankBatch
 from learner.models import tensor_streams
 from learner.settings.validation import Settings
 from learner.worker.learner import GRPOLearner
@@ -39,7 +39,7 @@ def work(longest):
         replace(s, routes=Routes([np.zeros((len(s.inputs), 2, 2), np.uint8)]))
         for s in tiny.random_samples(longest, groups=2, longest=longest)
     ]
-    return Work([samples[:4], samples[4:]], [1e-3, 1e-3])
+    return RankBatch([samples[:4], samples[4:]], [1e-3, 1e-3])
 
 
 def _reading_the_loss(learner, batch, train=GRPOLearner._train):
@@ -55,7 +55,7 @@ FAULTS = {
     None: nullcontext,
     "wait": lambda: mock.patch.object(GRPOLearner, "_train", _reading_the_loss),
     "device": lambda: mock.patch.object(GRPOLearner, "_place", _leaving_a_column),
-    "one block": lambda: mock.patch.object(fused_attention, "MIN_BLOCKS", 1),
+    "one block": lambda: mock.patch.object(flex_attention, "MIN_BLOCKS", 1),
 }
 
 
@@ -105,7 +105,7 @@ def bytes_between_updates(fetching=False, **options):
         learner.load_state(next(chunked(learner.state())), first=True)
         held = gpu.peak = gpu.used
         if fetching:  # as saving would, if it read Adam's state where a step does
-            learner.optimizer.come()
+            learner.optimizer.onload()
         stored = dict(learner.state())
         stored |= tensor_streams.merged(learner.own_module.model, learner.ranks)
         assert all(tensor.is_cpu for tensor in stored.values())
@@ -122,7 +122,7 @@ def test_offloaded_state_stays_off_the_card_even_while_it_is_saved(on_fake_gpu):
 
 def costs_of_offloading(**options):
     """Of a later update: waits and pinned allocations. Then other bytes than weights on the GPU."""
-    one_step = Work(work(12).minibatches[:1], [1e-3])
+    one_step = RankBatch(work(12).minibatches[:1], [1e-3])
     with tiny_learner(max_tokens=400, offloads=True, **options) as (gpu, learner):
         learner.update(one_step)
         waits, allocations = gpu.waits, gpu.runtime.allocations

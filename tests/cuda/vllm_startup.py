@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 from env_runners.engines import vllm_config
-from env_runners.engines.choice import choose_engine
-from env_runners.weights.models import ModelSpec
+from env_runners.engines.selection import choose_engine
+from env_runners.models.loading import ModelSpec
 from tests.engines.interpreted import admit_triton
 
 

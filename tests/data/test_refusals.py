@@ -5,7 +5,7 @@ import pytest
 
 from env_runners.prompts.row import MAX_COLUMNS, MAX_ROW_BYTES
 from learner.data.rows import load_rows
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.data.files import user, write
 
 GOOD = {"prompt": "a"}

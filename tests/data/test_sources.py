@@ -9,8 +9,8 @@ import pytest
 
 from learner.data.columns import ColumnReader
 from learner.data.rows import load_rows
-from learner.data.sources import Opener, SourceSpec
-from rewards.errors import InputError
+from learner.data.sources import SourceReader, SourceSpec
+from rewards.base.errors import InputError
 from tests.data.files import SUFFIXES, read, write
 
 TRAIN = [{"prompt": "a", "answer": "007"}, {"prompt": "b", "answer": "8"}]
@@ -121,7 +121,7 @@ def test_subsets_and_splits_of_a_repository(tmp_path):
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 def test_the_download_route_of_hub_datasets(tmp_path, suffix):
     source = str(repository(tmp_path, suffix))
-    opener = Opener(SourceSpec(source, subset="main"), "train", ColumnReader({}).header_names)
+    opener = SourceReader(SourceSpec(source, subset="main"), "train", ColumnReader({}).header_names)
     shards = opener._repository(source, folder=None)
     assert [record for shard in shards for _, record in shard.records] == TRAIN
 
@@ -162,9 +162,9 @@ def test_a_cards_reading_options_hold_as_in_datasets(tmp_path, option):
     card = f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n  {option}\n---\n"
     (tmp_path / "README.md").write_text(card)
     assert read(tmp_path) == datasets.load_dataset(str(tmp_path), split="train").to_list() == rows
-    shards = Opener(SourceSpec(str(tmp_path)), "train", ColumnReader({}).header_names)._repository(
-        str(tmp_path), None
-    )
+    shards = SourceReader(
+        SourceSpec(str(tmp_path)), "train", ColumnReader({}).header_names
+    )._repository(str(tmp_path), None)
     assert [record for shard in shards for _, record in shard.records] == rows
 
 

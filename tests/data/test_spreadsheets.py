@@ -5,7 +5,7 @@ import openpyxl
 import pytest
 
 from learner.data.rows import load_rows
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.data.files import read, write
 
 SHEET = "xl/worksheets/sheet1.xml"

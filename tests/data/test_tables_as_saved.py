@@ -3,7 +3,7 @@
 import pytest
 
 from learner.data.rows import load_rows
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.data.files import read, write
 
 BOM = "\ufeff"

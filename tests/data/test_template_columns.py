@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from env_runners.episodes.rules import row_turn
+from env_runners.episodes.episode_config import row_turn
 from env_runners.prompts.chat import Chat, Context, Turn
 from learner.data.rows import load_rows
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.data.files import read, user, write
 from tests.folders import END, EOS, TEMPLATE, tiny_tokenizer
 

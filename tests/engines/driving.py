@@ -5,10 +5,10 @@ import asyncio
 import numpy as np
 import torch
 
-from env_runners.engines.choice import ENGINES, choose_engine
+from env_runners.engines.selection import ENGINES, choose_engine
 from env_runners.engines.spec import EngineSpec
 from env_runners.records import Sampling
-from env_runners.weights.chunks import chunked
+from env_runners.weight_sync.chunks import chunked
 from learner.models import lora, tensor_streams
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings

@@ -1,7 +1,7 @@
 import pytest
 
 from env_runners.prompts.chat import Chat, Context, Turn
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import BOS, END, EOS, TEMPLATE, tiny_tokenizer
 
 USER = [{"role": "user", "content": "hi"}]

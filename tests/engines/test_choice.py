@@ -5,12 +5,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from env_runners.engines import choice
+from env_runners.engines import selection
 from env_runners.engines.spec import EngineSpec
-from env_runners.weights.models import ModelSpec
+from env_runners.models.loading import ModelSpec
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import save_tiny_model
 
 
@@ -21,15 +21,15 @@ def spec_of(folder, **fields):
 
 def test_without_vllm_auto_says_why_and_vllm_is_refused(model_folder, monkeypatch):
     monkeypatch.setattr(
-        choice, "find_spec", lambda name: None if name == "vllm" else find_spec(name)
+        selection, "find_spec", lambda name: None if name == "vllm" else find_spec(name)
     )
     spec = spec_of(model_folder)
-    name, reason = choice.choose_engine(spec)
+    name, reason = selection.choose_engine(spec)
     assert (name, "isn't installed" in reason) == ("transformers", True)
     with pytest.raises(InputError, match=r"isn't installed.*engine: transformers"):
-        choice.choose_engine(replace(spec, name="vllm"))
+        selection.choose_engine(replace(spec, name="vllm"))
     with pytest.raises(InputError, match="engine_args needs vLLM"):
-        choice.choose_engine(replace(spec, args={"max_num_seqs": 4}))
+        selection.choose_engine(replace(spec, args={"max_num_seqs": 4}))
 
 
 @pytest.mark.parametrize(
@@ -49,25 +49,25 @@ def test_auto_precision_is_bf16_on_cpus_where_it_is_faster(features, expected, m
 
 @pytest.mark.vllm
 def test_auto_takes_vllm_where_it_can_run(model_folder, tmp_path):
-    assert choice.choose_engine(spec_of(model_folder))[0] == "vllm"
-    name, reason = choice.choose_engine(spec_of(save_tiny_model(tmp_path, head_dim=16)))
+    assert selection.choose_engine(spec_of(model_folder))[0] == "vllm"
+    name, reason = selection.choose_engine(spec_of(save_tiny_model(tmp_path, head_dim=16)))
     assert (name, "size 16" in reason) == ("transformers", True)
 
 
 @pytest.mark.vllm
 def test_a_vllm_that_cannot_use_the_gpu_is_an_error_and_not_a_slow_run(model_folder, monkeypatch):
-    choice.choose_engine(spec_of(model_folder))
+    selection.choose_engine(spec_of(model_folder))
     # What is left of vLLM when its CUDA libraries don't load.
     monkeypatch.setattr("vllm.platforms.current_platform.device_type", "")
     with pytest.raises(RuntimeError, match=r"can't use this runner's GPU.*engine: transformers"):
-        choice.choose_engine(spec_of(model_folder, gpus=1))
+        selection.choose_engine(spec_of(model_folder, gpus=1))
     monkeypatch.setitem(sys.modules, "vllm.platforms", None)
     with pytest.raises(ImportError):
-        choice.choose_engine(spec_of(model_folder, gpus=1))
+        selection.choose_engine(spec_of(model_folder, gpus=1))
 
 
 @pytest.mark.vllm
 def test_a_misspelled_engine_argument_is_a_mistake(model_folder):
     spec = spec_of(model_folder, args={"max_num_seq": 7})
     with pytest.raises(InputError, match="Did you mean 'max_num_seqs'"):
-        choice.ENGINES[choice.choose_engine(spec)[0]](spec)
+        selection.ENGINES[selection.choose_engine(spec)[0]](spec)

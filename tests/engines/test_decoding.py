@@ -7,15 +7,15 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from env_runners.engines import cache, products
+from env_runners.engines import cpu_linear, kv_cache
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_cache_that_grows_in_place_holds_what_a_copying_one_does(seed, monkeypatch):
-    monkeypatch.setattr(cache, "SPARE_PLACES", 5)
+    monkeypatch.setattr(kv_cache, "SPARE_PLACES", 5)
     rng, plain, rows = random.Random(seed), DynamicLayer(), 6
     plain.update(torch.randn(rows, 2, 7, 4), torch.randn(rows, 2, 7, 3))
-    growing = cache.GrowingLayer(plain)
+    growing = kv_cache.GrowingLayer(plain)
     for _ in range(20):
         width = rng.randint(1, 4)
         new = torch.randn(rows, 2, width, 4), torch.randn(rows, 2, width, 3)
@@ -29,6 +29,6 @@ def test_a_cache_that_grows_in_place_holds_what_a_copying_one_does(seed, monkeyp
 @pytest.mark.parametrize("rows", [1, 4, 12, 20])
 def test_a_product_with_the_weights_on_the_left_is_the_layers_own(rows):
     plain = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Linear(5, 3, bias=False))
-    products.use_in(turned := copy.deepcopy(plain))
+    cpu_linear.use_in(turned := copy.deepcopy(plain))
     inputs = torch.randn(rows, 4, 8)
     torch.testing.assert_close(turned(inputs), plain(inputs))

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from env_runners.engines.sampling import draw
-from env_runners.episodes.player import Player
-from env_runners.episodes.rules import Rules
+from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.episodes.rollout_worker import RolloutWorker
 from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
-from learner.plan.recipe import Recipe
+from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
-from tests import handing
+from tests import learner_assignments
 from tests.engines.driving import random_prompts
 from tests.folders import END, EOS
 
@@ -29,15 +29,15 @@ def first_tokens(rig, count=200, **sampling):
 
 def learners_samples(rig, size, max_tokens):
     """Plays a group, and returns it with what a learner would be sent."""
-    player = Player(Rules(rig.chat, [], 1, 1, 400), rig.engine)
+    worker = RolloutWorker(EpisodeConfig(rig.chat, [], 1, 1, 400), rig.engine)
     group = asyncio.run(
-        player.play_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
+        worker.rollout_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )
-    player.close()
+    worker.close()
     recipe = Recipe.of(
         Settings(prompts_per_iteration=1, num_generations=size, lr=1e-6), iterations=1
     )
-    work = handing.work(recipe, [group], [[1.0] * size], rig.version)
+    work = learner_assignments.work(recipe, [group], [[1.0] * size], rig.version)
     return group, work.minibatches[0]
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from env_runners.records import Sampling
-from env_runners.weights import ipc
-from env_runners.weights.chunks import Chunk, chunked
+from env_runners.weight_sync import ipc
+from env_runners.weight_sync.chunks import Chunk, chunked
 from tests import tiny
 from tests.engines.driving import Rig, random_prompts
 from tests.folders import save_tiny_model

@@ -8,10 +8,14 @@ from threading import Thread
 import pytest
 
 from env_runners.episodes.agents.replies import read_reply
-from env_runners.episodes.calls import RESPONSE_TEMPLATES, CallReader, DeclaredReader
+from env_runners.episodes.tool_calls import (
+    RESPONSE_TEMPLATES,
+    ResponseTemplateParser,
+    ToolCallParser,
+)
 from env_runners.episodes.tools import ToolEnv
 from rewards import think_format
-from rewards.thoughts import CLOSERS, after_thinking, left_open
+from rewards.reasoning import CLOSERS, after_thinking, unclosed_opener
 
 MARKERS = [
     *(marker for pair in CLOSERS.items() for marker in pair),
@@ -53,16 +57,18 @@ def harmony(arguments):
 def declared(opening, content, transform, **options):
     field = {"open_pattern": opening, "close_pattern": r"</tool_call>\s*", "content": content}
     field |= {"content_args": options, "transform": {"function": transform}, "repeats": True}
-    return DeclaredReader({"start_anchor": "assistant", "fields": {"tool_calls": field}}, "<|eot|>")
+    return ResponseTemplateParser(
+        {"start_anchor": "assistant", "fields": {"tool_calls": field}}, "<|eot|>"
+    )
 
 
 FORMS = {
-    "json": (tagged, CallReader()),
-    "bare json": (bare, CallReader()),
-    "xml": (xml, CallReader()),
-    "glm": (glm, DeclaredReader(RESPONSE_TEMPLATES["GLM"], "<|observation|>")),
-    "gemma": (gemma, DeclaredReader(RESPONSE_TEMPLATES["Gemma 4"], "<|tool_response>")),
-    "gpt-oss": (harmony, DeclaredReader(RESPONSE_TEMPLATES["gpt-oss"], "<|call|>")),
+    "json": (tagged, ToolCallParser()),
+    "bare json": (bare, ToolCallParser()),
+    "xml": (xml, ToolCallParser()),
+    "glm": (glm, ResponseTemplateParser(RESPONSE_TEMPLATES["GLM"], "<|observation|>")),
+    "gemma": (gemma, ResponseTemplateParser(RESPONSE_TEMPLATES["Gemma 4"], "<|tool_response>")),
+    "gpt-oss": (harmony, ResponseTemplateParser(RESPONSE_TEMPLATES["gpt-oss"], "<|call|>")),
     "declared json": (tagged, declared("<tool_call>", "json", "{content}")),
     "declared xml": (
         xml,
@@ -141,16 +147,16 @@ def test_an_argument_may_quote_whole_calls(form):
 )
 def test_an_xml_argument_may_hold_a_run_of_tags(value):
     calls = [{"cmd": value, "note": "real"}, {"cmd": "next"}]
-    assert received("\n".join(map(xml, calls)), CallReader()) == calls
+    assert received("\n".join(map(xml, calls)), ToolCallParser()) == calls
 
 
 def test_xml_on_one_line_keeps_a_closing_tag():
     arguments = {"cmd": "a </parameter> b", "note": "c"}
-    assert received(xml(arguments, gap=""), CallReader()) == [arguments]
+    assert received(xml(arguments, gap=""), ToolCallParser()) == [arguments]
 
 
 def test_a_broken_call_is_malformed_whatever_it_holds():
-    env = ToolEnv({"run": lambda cmd="": cmd}, SCHEMAS, CallReader())
+    env = ToolEnv({"run": lambda cmd="": cmd}, SCHEMAS, ToolCallParser())
     for reply in (tagged({"cmd": "grep <think> log"})[:-20], xml({"cmd": "<think> a b"})[:-40]):
         assert env.step(reply)[4]["invalid_action"]
     unfinished = xml({"cmd": "a"}).replace("</parameter>", "")
@@ -160,7 +166,7 @@ def test_a_broken_call_is_malformed_whatever_it_holds():
 
 def test_a_thought_that_the_template_opened_may_draft_a_call():
     def calls(reply):
-        return received(left_open("assistant\n<think>\n", reply) + reply, CallReader())
+        return received(unclosed_opener("assistant\n<think>\n", reply) + reply, ToolCallParser())
 
     assert calls(tagged({"cmd": "</think>"})) == []
     given_up = "<tool_call><function=run><parameter=cmd>no, wait</think>"
@@ -242,7 +248,7 @@ def test_an_unquoted_values_type_follows_the_whole_schema(form):
 def test_an_arguments_schema_may_be_anywhere_in_the_tools(parameters, value):
     schemas = {"run": {"parameters": parameters}}
     reply = xml({"cmd": "7", "note": "a"})
-    assert received(reply, CallReader(), schemas) == [{"cmd": value, "note": "a"}]
+    assert received(reply, ToolCallParser(), schemas) == [{"cmd": value, "note": "a"}]
 
 
 def test_a_remote_schema_is_never_fetched():
@@ -257,6 +263,6 @@ def test_a_remote_schema_is_never_fetched():
         Thread(target=server.serve_forever, daemon=True).start()
         remote = {"$ref": f"http://127.0.0.1:{server.server_port}/schema.json"}
         schemas = {"run": {"parameters": {"properties": {"cmd": remote}}}}
-        seen = received(xml({"cmd": "[1]"}), CallReader(), schemas)
+        seen = received(xml({"cmd": "[1]"}), ToolCallParser(), schemas)
         server.shutdown()
     assert (seen, asked) == ([{"cmd": [1]}], [])

@@ -13,8 +13,8 @@ import torch
 from env_runners import TextActions
 from env_runners.episodes.observations import to_turn
 from learner.cli.check import findings
-from learner.worker.orders import work_of
-from rewards.errors import InputError
+from learner.worker.learner_assignment import rank_batch_of
+from rewards.base.errors import InputError
 from tests.folders import END, EOS, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, rollouts
 
@@ -59,7 +59,9 @@ def test_three_turns_train_on_exactly_what_the_engine_saw(build, engine_name, tm
         return reply
 
     engine.generate = watched
-    learners.receive = lambda own: samples.extend(work_of(*own).minibatches[0]) or receive(own)
+    learners.receive = lambda own: (
+        samples.extend(rank_batch_of(*own).minibatches[0]) or receive(own)
+    )
     result = algorithm.train()
     assert (len(calls), len(samples), result["episodes/mean_turns"]) == (48, 16, 3)
     assert {reply.ids[-1] == END for _, reply in calls} == {True, False}
@@ -175,7 +177,7 @@ def test_nested_observations_become_text_and_images():
     turn = to_turn({"view": image, "state": {"hand": (14, np.int64(10), 0.5), "board": board}})
     text = "".join(part.get("text", "[image]") for part in turn.content[0]["content"])
     assert text == "view: [image]\nstate: hand: (14, 10, 0.5)\nboard: [[1, 0], [0, 1]]"
-    assert len(turn.photos) == 1
+    assert len(turn.decoded_images) == 1
 
 
 def test_stock_blackjack_trains_through_actors(build):

@@ -9,16 +9,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from env_runners.episodes.infos import MESSAGE
-from env_runners.episodes.tool_templates import call_reader
+from env_runners.episodes.env_info import MESSAGE
+from env_runners.episodes.tool_templates import find_call_parser
 from env_runners.episodes.tools import ToolEnv
 from env_runners.prompts.chat import Context, Turn
-from env_runners.prompts.images import open_photo
-from env_runners.prompts.turns import QUESTION, calling
+from env_runners.prompts.image_loading import decode_image
+from env_runners.prompts.turn_delimiters import QUESTION, calling
 from learner.models import source
 from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import END, EOS, TEMPLATE, save_tiny_model, tiny_tokenizer
 from tests.runs import rollouts
 from tests.vision.models import noise
@@ -57,7 +57,7 @@ def chat_of(name, response_template=None, **keys):
 
 def tool_env(chat):
     tools, schemas = load_tools(Settings(tools=[book]))
-    return ToolEnv(tools, schemas, call_reader(chat, schemas))
+    return ToolEnv(tools, schemas, find_call_parser(chat, schemas))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_call_is_read_back_and_answered_as_the_template_would(name):
     if name.startswith("glm"):  # Its model ends a call with what begins the result.
         ids += chat.tokenizer.encode("<|observation|>", add_special_tokens=False)
     assert ids[-1] in chat.eos_ids
-    followed = chat.tokenizer.decode(chat.follow(Context(ids), Turn(results)).ids)
+    followed = chat.tokenizer.decode(chat.append_turn(Context(ids), Turn(results)).ids)
     assert chat.render([QUESTION, reply, *results]).endswith(followed)
 
 
@@ -133,7 +133,7 @@ def test_a_turn_ends_at_the_templates_token_and_gets_no_second_closer(name, ends
     chat = chat_of(name)
     assert chat.eos_ids == {EOS, *chat.tokenizer.convert_tokens_to_ids(ends)}
     for last in chat.eos_ids:
-        assert chat.tokenizer.decode(chat.follow(Context([last]), Turn("hi")).ids[1:]) == after
+        assert chat.tokenizer.decode(chat.append_turn(Context([last]), Turn("hi")).ids[1:]) == after
 
 
 def save_reciter(folder, words, template=TEMPLATE, eos=(EOS, END)):
@@ -233,8 +233,8 @@ def test_a_closer_that_is_no_token_is_warned_of(build, said):
 )
 def test_an_image_mark_in_a_string_is_the_images_place(vlm_folder, prompt, expected):
     chat = source.inspect_model(Settings(model_id=vlm_folder("qwen3_vl"))).chat
-    photos = [open_photo(noise(seed)) for seed in range(2)]
-    shown = chat.tokenizer.decode(chat.begin(Turn(prompt, photos)).visual.compact)
+    decoded_images = [decode_image(noise(seed)) for seed in range(2)]
+    shown = chat.tokenizer.decode(chat.begin(Turn(prompt, decoded_images)).visual.compact)
     assert shown == expected.format("<|vision_start|><|image_pad|><|vision_end|>")
     with pytest.raises(InputError, match=r"has 2 of the placeholder .* and 1 images"):
-        chat.begin(Turn(prompt, photos[:1]))
+        chat.begin(Turn(prompt, decoded_images[:1]))

@@ -8,11 +8,11 @@ import gymnasium as gym
 import pytest
 import torch
 
-from env_runners.episodes.calls import CallReader
+from env_runners.episodes.tool_calls import ToolCallParser
 from env_runners.episodes.tools import ToolEnv
 from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import END, save_tiny_model, tiny_tokenizer
 from tests.runs import rollouts
 
@@ -55,7 +55,7 @@ def call(name="divide", **arguments):
 
 def step(reply):
     schema = {"parameters": {"properties": {"a": {"type": "integer"}}}}
-    return ToolEnv({"divide": divide}, {"divide": schema}, CallReader()).step(reply)
+    return ToolEnv({"divide": divide}, {"divide": schema}, ToolCallParser()).step(reply)
 
 
 @pytest.mark.parametrize(
@@ -235,7 +235,7 @@ def halve(a: int) -> str:
 )
 def test_an_env_answers_the_calls_to_its_schemas_beside_the_functions(answer, contents):
     tools, schemas = load_tools(Settings(env=Desk, tools=[SCHEMA, halve]))
-    env = ToolEnv(tools, schemas, CallReader(), lambda: Desk(answer))
+    env = ToolEnv(tools, schemas, ToolCallParser(), lambda: Desk(answer))
     results, reward, *_, info = env.step(call(a=2) + call("halve", a=1) + call(a=4) + call(b=1))
     malformed = "Error: the call is malformed: missing a required argument: 'a'"
     assert [r["content"] for r in results] == [contents[0], halve(1), *contents[1:], malformed]

@@ -10,7 +10,7 @@ import pytest
 from learner.data.rows import load_rows
 from learner.settings import yaml_text
 from rewards import regex_match
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.importing.test_import import VERL, converted
 
 ROW = {"problem": "1 + 1?", "solution": "2", "answer": "two"}

@@ -13,10 +13,10 @@ from learner.cli.check import findings
 from learner.cli.importing import trl
 from learner.cli.importing.command import imported
 from learner.settings import config_files, yaml_text
-from learner.settings.foreign import RENAMED
+from learner.settings.key_hints import RENAMED
 from learner.settings.validation import KEYS, Settings
-from rewards.errors import InputError
-from tests import handing, tiny
+from rewards.base.errors import InputError
+from tests import learner_assignments, tiny
 from tests.folders import save_tiny_model, tiny_tokenizer
 from tests.runs import REWARD_FILE, cohort, lines, reward_function, weights
 
@@ -125,7 +125,9 @@ def test_an_imported_configs_first_step_is_trls(tmp_path, local_ray, changes):
         state = weights(algorithm, "state")
     finally:
         algorithm.stop()
-    groups = {group.task.row.columns["question"]: group for group in handing.groups_of(batch)}
+    groups = {
+        group.task.row.columns["question"]: group for group in learner_assignments.groups_of(batch)
+    }
 
     def replay(prompts, trainer):
         episodes = {question: iter(group.episodes) for question, group in groups.items()}
@@ -168,7 +170,7 @@ def test_what_is_carried_over_from_trl_has_its_default(tmp_path):
     ours = GRPOConfig().update_from_dict(converted("model_name_or_path: m")[0]).settings()
     defaults = {field.name: field.default for field in fields(Theirs)}
     others = [*trl.SAMPLING, *trl.SYNONYMS, "max_grad_norm", "lr_scheduler_type", "loss_type"]
-    for name in {*trl.ALIKE.split(), *others} & {*defaults}:
+    for name in {*trl.COPIED.split(), *others} & {*defaults}:
         assert (getattr(ours, RENAMED.get(name, name)) or None) == (defaults[name] or None), name
     assert set(RENAMED.values()) <= set(KEYS)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.importing.test_import import VERL, converted
 
 RUN = f"python3 -m verl.trainer.main_ppo {VERL}"

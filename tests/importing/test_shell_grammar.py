@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from learner.cli.importing.shell_interpreter import ShellScript
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
 def commands(text):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from learner.core import attention, fused_attention, tree
-from learner.core.policy import FAST, PLAIN
+from learner.core.forward import flex_attention, prefix_tree, tree_attention
+from learner.core.forward.policy import FAST, PLAIN
 from tests import tiny
 from tests.core import test_recurrence
 from tests.core.test_update import gradient_of
@@ -19,7 +19,7 @@ def branching_tree(stem_length):
     """Forks at two depths, a branch of one token, a second root, and padding."""
     stem, turn = [1] * stem_length, [2] * 20
     paths = stem + turn + [3] * 5, stem + turn + [4] * 70, [*stem, 5], [6] * 9
-    return fused_attention.in_whole_blocks(tree.lay_out([np.array(path) for path in paths]))
+    return flex_attention.in_whole_blocks(prefix_tree.lay_out([np.array(path) for path in paths]))
 
 
 def attention_errors(dtype, shared_memory, window, chunk, softcap, has_sinks):
@@ -30,7 +30,7 @@ def attention_errors(dtype, shared_memory, window, chunk, softcap, has_sinks):
     def attend(planned, upstream, query, key, value, sinks=None):
         heads_first = (x.transpose(1, 2) for x in (query, key, value))
         options = {"prefix_tree": planned, "scaling": 0.3, "softcap": softcap, "s_aux": sinks}
-        output, _ = attention.tree_attention(module, *heads_first, None, **options)
+        output, _ = tree_attention.tree_attention(module, *heads_first, None, **options)
         inputs = [x for x in (query, key, value, sinks) if x is not None]
         return [x.float() for x in (output, *torch.autograd.grad(output, inputs, upstream))]
 
@@ -41,9 +41,9 @@ def attention_errors(dtype, shared_memory, window, chunk, softcap, has_sinks):
         inputs = [torch.randn(1, len(layout.ends), heads, 64) for heads in (4, 4, 2, 2)]
         inputs += [torch.randn(4) + 3] * has_sinks
         inputs = [x.to(dtype).requires_grad_() for x in inputs]
-        expected = attend(attention.plan(layout, CPU), *(x.float() for x in inputs))
+        expected = attend(tree_attention.plan(layout, CPU), *(x.float() for x in inputs))
         with gpu_paths(shared_memory) as launches, torch.compiler.set_stance(stance):
-            actual = attend(attention.plan(layout, CPU).with_masks(config), *inputs)
+            actual = attend(tree_attention.plan(layout, CPU).with_masks(config), *inputs)
         errors += map(tiny.relative_error, actual, expected)
     return errors, launches
 

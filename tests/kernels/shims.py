@@ -27,7 +27,7 @@ from torch.nn.attention import flex_attention
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from learner.core import compiling, fused_attention, recurrence
+from learner.core.forward import compiling, flex_attention, recurrence
 
 # The Makefile installs it here. If every test saw it, transformers would call it on CPU tensors.
 FLA_FOLDER = Path(sys.prefix, "fla")
@@ -50,7 +50,7 @@ def gpu_paths(shared_memory=227 << 10):
     launches.clear()
     with (
         mock.patch.object(compiling, "compiles_on", lambda device: True),
-        mock.patch.object(fused_attention, "_shared_memory", lambda device: shared_memory),
+        mock.patch.object(flex_attention, "_shared_memory", lambda device: shared_memory),
         mock.patch.object(recurrence, "kernels_lack", lambda device, dtype: None),
     ):
         yield launches

@@ -10,16 +10,16 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
+from env_runners.models import experts
+from env_runners.models.loading import ModelSpec
 from env_runners.prompts.chat import Turn
-from env_runners.prompts.images import open_photo
-from env_runners.weights import experts
-from env_runners.weights.models import ModelSpec
+from env_runners.prompts.image_loading import decode_image
 from learner.cli.check import findings
 from learner.cli.export import export
-from learner.core.policy import FAST, Policy
+from learner.core.forward.policy import FAST, Policy
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.engines import interpreted
 from tests.engines.driving import Rig, random_prompts
@@ -201,7 +201,7 @@ def test_an_adapters_own_processor_wins_on_both_sides(build, vlm_folder, tmp_pat
     base = vlm_folder("idefics3")
     folder = save_adapter(tmp_path, base, target_modules=r".*text_model.*q_proj")
     AutoProcessor.from_pretrained(base, do_image_splitting=False).save_pretrained(folder)
-    turn = Turn("<image>", [open_photo(noise(0, 64, 64))])
+    turn = Turn("<image>", [decode_image(noise(0, 64, 64))])
     own, bases = (inspect_model(Settings(model_id=m)).chat.begin(turn).ids for m in (folder, base))
     assert len(own) < len(bases) / 2
     rows = [{"question": "?", "image": noise(0, 64, 64)}]

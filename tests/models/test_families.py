@@ -10,14 +10,14 @@ import torch
 from peft import PeftModel
 from transformers import MambaConfig
 
-from env_runners.weights import experts
-from env_runners.weights.anatomy import parts_beside_text
-from env_runners.weights.families import FAMILIES
-from env_runners.weights.models import ModelSpec
+from env_runners.models import experts
+from env_runners.models.families import FAMILIES
+from env_runners.models.introspection import parts_beside_text
+from env_runners.models.loading import ModelSpec
 from learner.cli.check import findings
-from learner.core.policy import PLAIN, ComputePath, Policy
-from learner.core.probe import choose_path
-from rewards.errors import InputError
+from learner.core.forward.policy import PLAIN, ComputePath, Policy
+from learner.core.forward.startup_probe import choose_path
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.engines.driving import Rig
 from tests.folders import save_tiny_model

@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 import torch
 
+from env_runners.models import expert_routing
+from env_runners.models.expert_routing import Recorder, Routes
 from env_runners.records import Sampling
-from env_runners.weights import routing
-from env_runners.weights.routing import Recorder, Routes
-from learner.core.device import to_device
-from learner.core.division import with_shared_routes
-from learner.core.policy import FAST, PLAIN, Policy
-from learner.core.update import Work
+from learner.core.device_check import to_device
+from learner.core.forward.policy import FAST, PLAIN, Policy
+from learner.core.parallel.load_balancing import with_shared_routes
+from learner.core.update import RankBatch
 from tests import tiny
 from tests.engines import interpreted
 from tests.engines.driving import Rig, random_prompts
 from tests.folders import save_tiny_model
-from tests.handing import groups_of
+from tests.learner_assignments import groups_of
 
 ROUTED = ["qwen3_moe", "gpt_oss", "llama4_text", "gemma4_text", "nemotron_h", "granitemoehybrid"]
 
@@ -84,7 +84,7 @@ def test_no_split_changes_the_update_where_routes_of_a_prefix_disagree(seed, agr
     for max_tokens in (1, 80, 10_000):
         policy = Policy(tiny.tiny_model("qwen3_moe"))
         policy.use(FAST)
-        recorder, work = tiny.Recorder(policy), Work([agreed(samples)], [0.0])
+        recorder, work = tiny.Recorder(policy), RankBatch([agreed(samples)], [0.0])
         metrics = tiny.run_update(policy, recorder, work, max_tokens=max_tokens, grad_clip=None)
         gradients.append((recorder.gradients[0], metrics["sampling/routing_difference"]))
     for gradient, share in gradients[1:]:
@@ -142,7 +142,7 @@ def test_replay_narrows_the_gap_that_rounding_leaves(build, tmp_path, monkeypatc
     keys = {"model_id": save_tiny_model(tmp_path, "gpt_oss", num_local_experts=32), "lr": 1e-9}
     keys |= {"precision": "bf16", "num_generations": 16, "max_completion_length": 24}
     replayed = build(**keys).train()
-    monkeypatch.setattr(routing, "routers", lambda model: [])
+    monkeypatch.setattr(expert_routing, "routers", lambda model: [])
     free, gap = build(**keys).train(), "sampling/sampling_logp_difference/mean"
     assert 0 < replayed["sampling/routing_difference"] < 0.3
     assert "sampling/routing_difference" not in free

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from learner.settings.foreign import FOREIGN
+from learner.settings.key_hints import KEY_HINTS
 from learner.settings.validation import Settings
 from scripts import config_page, fit_page
 from tests.runs import ROWS, lines
@@ -60,7 +60,7 @@ def test_the_names_that_the_trl_page_translates_are_refused_with_advice():
     table = page("trl").partition("## Names")[2].partition("\n## ")[0]
     names = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
     assert len(names) > 15
-    assert set(names) <= FOREIGN.keys()
+    assert set(names) <= KEY_HINTS.keys()
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))

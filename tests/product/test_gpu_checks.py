@@ -13,9 +13,9 @@ from typing import get_args
 import pytest
 
 from benchmarks.checks import catalogue
-from benchmarks.checks.machine import Machine
+from benchmarks.checks.hardware import Machine
 from benchmarks.checks.records import Check, Difference
-from benchmarks.checks.running import run_all, why_skipped
+from benchmarks.checks.run_checks import run_all, why_skipped
 
 ROOT = Path(__file__).parents[2]
 CPU, ONE_GPU = Machine(0, False, {"Cards": "none"}), Machine(1, True, {})
@@ -127,15 +127,15 @@ def test_names_select_checks_and_an_unknown_one_is_refused():
 
 def test_a_wrong_window_fails_its_check(monkeypatch):
     from benchmarks.checks import kernels
-    from learner.core import fused_attention
+    from learner.core.forward import flex_attention
 
     def passed():
         found = kernels.attend("cpu", **CHECKS["attention-sinks-bf16"].arguments)
         return [difference.passed for difference in found]
 
     assert passed() == [True, True]
-    reach_of = fused_attention.reach_of
-    monkeypatch.setattr(fused_attention, "reach_of", lambda *given: reach_of(*given) + 1)
+    reach_of = flex_attention.reach_of
+    monkeypatch.setattr(flex_attention, "reach_of", lambda *given: reach_of(*given) + 1)
     assert passed() == [False, False]
 
 
@@ -162,14 +162,16 @@ def test_one_tensor_that_the_engine_never_gets_fails_the_weight_sync(build, tmp_
 def test_each_run_is_laid_out_on_real_cards_as_its_check_means(name, tmp_path):
     from benchmarks.checks import training
     from benchmarks.workloads import save_with_tokenizer
-    from learner.driver import placing
-    from learner.plan.budget import Card
+    from learner.driver import gpu_allocation
+    from learner.plan.memory_budget import GpuInfo
     from learner.plan.plan import Plan
 
     save_with_tokenizer(training.tiny_model(), str(tmp_path))
     keys = CHECKS[name].arguments["keys"]
     plan = Plan.of(training.config_for("cuda:0", str(tmp_path), keys).settings())
-    placement = placing.on(plan.workload, [{"CPU": 8, "GPU": 2}], True, lambda: Card(16 << 30))
+    placement = gpu_allocation.on(
+        plan.workload, [{"CPU": 8, "GPU": 2}], True, lambda: GpuInfo(16 << 30)
+    )
     assert placement.gpus == CHECKS[name].gpus
     assert placement.shared == (name != "transport-nccl")
     assert placement.runners.gpus == 1 + (name == "tensor-parallel")

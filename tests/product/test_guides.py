@@ -19,8 +19,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.shapes import config_of
 from learner.cli.check import findings
-from learner.plan.budget import Card
-from learner.plan.memory import GIB
+from learner.plan.memory_budget import GpuInfo
+from learner.plan.memory_estimate import GIB
 from learner.settings.config_files import read_file
 from tests.folders import save_tiny_model
 from tests.product.installing import ROOT, installed
@@ -79,8 +79,8 @@ def stand_ins(request, tmp_path_factory):
     if request.param == "real":
         return []
     new = tmp_path_factory.mktemp
-    orders = " ".join(map(str, random.Random(0).sample(range(1000, 10_000), 200)))
-    reading = teach_answers(save_tiny_model(new("text")), orders)
+    assignments = " ".join(map(str, random.Random(0).sample(range(1000, 10_000), 200)))
+    reading = teach_answers(save_tiny_model(new("text")), assignments)
     seeing = teach_answers(save_tiny_vlm(new("vision"), "idefics3"), "red green blue yellow")
     folders = {"SmolLM2-135M": reading, "SmolVLM-256M": seeing}
     return [(f"HuggingFaceTB/{name}-Instruct", folder) for name, folder in folders.items()]
@@ -155,9 +155,9 @@ def test_the_imported_config_is_as_described(follow, tmp_path):
 @pytest.mark.parametrize(
     ("guide", "nodes", "gpus", "card"),
     [
-        ("one-gpu", 1, 1, Card(int(14.5 * GIB), has_bf16=False)),
-        ("node", 1, 8, Card(79 * GIB)),
-        ("cluster", 4, 8, Card(79 * GIB)),
+        ("one-gpu", 1, 1, GpuInfo(int(14.5 * GIB), has_bf16=False)),
+        ("node", 1, 8, GpuInfo(79 * GIB)),
+        ("cluster", 4, 8, GpuInfo(79 * GIB)),
     ],
 )
 def test_a_gpu_guide_passes_the_check_on_its_own_cards(
@@ -174,7 +174,7 @@ def test_a_gpu_guide_passes_the_check_on_its_own_cards(
     machine = {"CPU": 64, "GPU": gpus}
     hardware = {"running_address": "head" if nodes > 1 else None, "connect": None}
     hardware |= {"this_machine": machine, "nodes": [machine] * nodes}
-    for name, value in (hardware | {"own_card": card, "some_card": card}).items():
+    for name, value in (hardware | {"own_gpu": card, "any_gpu": card}).items():
         monkeypatch.setattr(f"learner.driver.cluster.{name}", lambda value=value: value)
     printed = "\n".join(findings(values))
     assert printed.endswith("No mistakes found.")

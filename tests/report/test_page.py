@@ -8,7 +8,7 @@ from scipy.stats import ttest_rel
 
 from learner.report import page
 from learner.storage.run_files import read_metrics
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.report.stored import (
     completion,
     evaluation,

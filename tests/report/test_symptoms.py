@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from learner.monitoring.symptoms import symptoms
+from learner.monitoring.health_checks import health_warnings
 from learner.settings.validation import KEYS, Settings
 from tests.report.stored import healthy
 
@@ -13,13 +13,13 @@ UNCORRECTED = {"max_staleness": 4, "sampler_correction": False}
 BROKEN = {"episodes/failed": 16, "episodes/terminated": 48}
 
 
-def ending_in(changes):
+def longest_suffix(changes):
     return RUN[:10] + [line | changes for line in RUN[-20:]]
 
 
 def test_a_healthy_run_shows_none_at_any_point():
     for end in range(len(RUN) + 1):
-        assert symptoms(RUN[:end][:10] + RUN[:end][-20:], DEFAULTS) == {}
+        assert health_warnings(RUN[:end][:10] + RUN[:end][-20:], DEFAULTS) == {}
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_healthy_run_shows_none_at_any_point():
     ],
 )
 def test_each_symptom_gives_its_figure_and_real_keys(changes, settings, name, figure, key):
-    found = symptoms(ending_in(changes), DEFAULTS | settings)
+    found = health_warnings(longest_suffix(changes), DEFAULTS | settings)
     assert list(found) == [name]
     assert figure in found[name] and key in found[name]
     assert set(re.findall(r"\w+_\w+", found[name])) <= set(KEYS)
@@ -46,17 +46,19 @@ def test_each_symptom_gives_its_figure_and_real_keys(changes, settings, name, fi
 
 def test_rewards_that_are_equal_because_the_model_has_learned_are_no_fault():
     solved = {"frac_reward_zero_std": 1.0, "reward": 1.0}
-    assert list(symptoms(ending_in(solved), DEFAULTS)) == ["solved"]
-    assert list(symptoms([line | solved for line in RUN[:30]], DEFAULTS)) == ["no_reward_variance"]
+    assert list(health_warnings(longest_suffix(solved), DEFAULTS)) == ["solved"]
+    assert list(health_warnings([line | solved for line in RUN[:30]], DEFAULTS)) == [
+        "no_reward_variance"
+    ]
 
 
 def test_lines_given_twice_count_once():
     start = [line | {"completions/clipped_ratio": 1.0} for line in RUN[:3]]
-    assert symptoms(start + start, DEFAULTS) == {}
+    assert health_warnings(start + start, DEFAULTS) == {}
 
 
 def test_metrics_and_settings_may_be_absent():
-    assert symptoms([{"training_iteration": i} for i in range(30)], {}) == {}
+    assert health_warnings([{"training_iteration": i} for i in range(30)], {}) == {}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_metrics_and_settings_may_be_absent():
 def test_equal_rewards_are_put_down_to_what_cut_the_episodes_short(counts, named, part):
     prefix, settings = (f"mixture/{part}/", {"mixture": {part: {}}}) if part else ("", {})
     changes = {prefix + key: n for key, n in (counts | {"frac_reward_zero_std": 1}).items()}
-    text = "".join(symptoms(ending_in(changes), DEFAULTS | settings).values())
+    text = "".join(health_warnings(longest_suffix(changes), DEFAULTS | settings).values())
     if part and named == "temperature":
         assert text == ""
     else:
@@ -84,13 +86,13 @@ def test_equal_rewards_are_put_down_to_what_cut_the_episodes_short(counts, named
 @pytest.mark.parametrize("keys", [{}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}])
 def test_a_filter_excuses_no_gap(keys):
     steady = [line | {GAP: 0.2} for line in RUN[:30]]
-    assert list(symptoms(steady, DEFAULTS | keys)) == ["sampler_drift"]
+    assert list(health_warnings(steady, DEFAULTS | keys)) == ["sampler_drift"]
 
 
 def test_what_is_so_by_design_is_no_symptom():
-    assert symptoms([line | {"entropy": 0.05} for line in RUN[:30]], DEFAULTS) == {}
+    assert health_warnings([line | {"entropy": 0.05} for line in RUN[:30]], DEFAULTS) == {}
     taking_turns = [{"timing/sampling": 99.0, "timing/update": 1.0}] * 30
-    assert symptoms(taking_turns, DEFAULTS) == {}
+    assert health_warnings(taking_turns, DEFAULTS) == {}
 
 
 def test_a_real_run_says_a_symptom_once(build, said):

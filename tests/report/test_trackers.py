@@ -9,8 +9,8 @@ import pytest
 
 from learner.monitoring import trackers
 from learner.monitoring.trackers import Trackers, check_installed
-from rewards.errors import InputError
-from rewards.secrets import masked
+from rewards.base.errors import InputError
+from rewards.base.secrets import masked
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from rewards.records import Answer, RewardRequest
+from rewards.records import RewardRequest, ScoredCompletion
 from rewards.scorer import Scorer
 from rewards.specs import prepare
 
@@ -15,7 +15,9 @@ def group(*completions, prompt_messages=CHAT, **columns):
         prompt=prompt_messages[-1]["content"],
         prompt_messages=prompt_messages,
         completions=[
-            Answer(text, [{"role": "assistant", "content": text}], [list(range(len(text)))])
+            ScoredCompletion(
+                text, [{"role": "assistant", "content": text}], [list(range(len(text)))]
+            )
             for text in completions
         ],
         columns=columns,

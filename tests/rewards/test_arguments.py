@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from learner.plan.user_functions import UserFunction
-from rewards.errors import InputError
-from rewards.records import Answer
+from rewards.base.errors import InputError
+from rewards.records import ScoredCompletion
 from tests.rewards.groups import group, scoring
 
 CALLING = [
@@ -24,7 +24,9 @@ CALLING = [
 def episodes(**columns):
     """One that calls a tool twice and is right, and one that is wrong at once."""
     request = group("5", answer="4", **columns)
-    return replace(request, completions=[Answer("4", CALLING, [[1], [2]]), *request.completions])
+    return replace(
+        request, completions=[ScoredCompletion("4", CALLING, [[1], [2]]), *request.completions]
+    )
 
 
 def tools_in(messages):

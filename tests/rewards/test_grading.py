@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rewards import exact_match, math_answer
-from rewards.records import Answer
+from rewards.records import ScoredCompletion
 from tests.rewards.groups import group, scoring
 
 # For each gold: what must score 1, and what must score 0.
@@ -144,7 +144,7 @@ def test_a_number_that_a_cut_leaves_last_is_no_answer():
 
     working = next(iter(CUT_OFF))
     [whole] = group(working).completions
-    cut_earlier = Answer(whole.text, whole.messages, [[0] * 99, [0] * 9], cut=True)
+    cut_earlier = ScoredCompletion(whole.text, whole.messages, [[0] * 99, [0] * 9], cut=True)
     with scoring("math_answer", wrapping) as scorer:
         scores = scorer.score(cut(group(*CUT_OFF, answer="42"), *[True] * len(CUT_OFF)))
         twins = scorer.score(cut(group(working, working, answer="42"), True, False))

@@ -10,11 +10,11 @@ from transformers import (
 )
 from trl.rewards import accuracy_reward, think_format_reward
 
-from learner.plan.parts import checked_rewards
+from learner.plan.task_parts import checked_rewards
 from learner.settings.validation import Settings
 from rewards import reward_model
-from rewards.errors import InputError
-from rewards.user_code.shipping import thaw
+from rewards.base.errors import InputError
+from rewards.base.user_code.pickling import deserialize
 from tests.rewards.groups import CHAT, group, scoring
 
 WORDS = ["?", "system", "user", "assistant", "2+2?", "4", "5"]
@@ -77,6 +77,6 @@ def test_workers_load_the_commit_of_a_reward_model_that_was_planned(tmp_path, mo
     entry = {"fn": "reward_model", "args": {"model_id": "nobody/rm"}}
     [reward] = checked_rewards(Settings.parse({"dataset": [], "rewards": [entry]}), True)
     (repository / "refs/main").write_text(new)
-    function, options = thaw(reward.frozen)
+    function, options = deserialize(reward.frozen)
     reply = [{"role": "assistant", "content": "4"}]
     assert function([CHAT[1:]], [reply], **options) == [expected(4, 5)]

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rewards import judge
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from rewards.specs import prepare
 from tests.rewards.groups import group, scoring
 

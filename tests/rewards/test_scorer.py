@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.rewards.groups import CHAT, group, scoring
 
 

@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 import rewards
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from rewards.specs import check_columns, prepare
 
 

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from rewards.errors import InputError
-from rewards.user_code.loading import is_reference, load
-from rewards.user_code.shipping import freeze, name_of
+from rewards.base.errors import InputError
+from rewards.base.user_code.loading import is_reference, load
+from rewards.base.user_code.pickling import name_of, serialize
 
 
 def write(folder, **files):
@@ -25,9 +25,9 @@ def python(code, data=b"", cwd="/"):
 
 
 def elsewhere(frozen, statement="print(obj())"):
-    thaw = "import sys; from rewards.user_code.shipping import thaw\n"
-    thaw += "obj = thaw(sys.stdin.buffer.read())"
-    return python(f"{thaw}\n{statement}", frozen).decode().strip()
+    deserialize = "import sys; from rewards.base.user_code.pickling import thaw\n"
+    deserialize += "obj = thaw(sys.stdin.buffer.read())"
+    return python(f"{deserialize}\n{statement}", frozen).decode().strip()
 
 
 def test_references_are_told_from_hub_ids_and_env_ids():
@@ -37,7 +37,7 @@ def test_references_are_told_from_hub_ids_and_env_ids():
 
 def test_a_file_named_rewards_can_import_the_built_ins(tmp_path):
     write(tmp_path, rewards="from rewards import think_format\nf = lambda: think_format(['x'])")
-    assert elsewhere(freeze(load(f"{tmp_path}/rewards.py:f"))) == "[0.0]"
+    assert elsewhere(serialize(load(f"{tmp_path}/rewards.py:f"))) == "[0.0]"
 
 
 def test_a_file_runs_once_until_it_or_a_sibling_is_edited(tmp_path):
@@ -103,7 +103,7 @@ def test_code_arrives_with_current_globals_where_its_files_are_missing(tmp_path)
     folder = write(tmp_path / "gone", mine=FILE, constants=sibling)
     adder, closure, fails = (load(f"{folder}/mine.py:{n}") for n in ("adder", "closure", "fails"))
     fails.__globals__["SCALE"] = 2
-    frozen = freeze([functools.partial(adder), closure, fails])
+    frozen = serialize([functools.partial(adder), closure, fails])
     shutil.rmtree(folder)
     printed = elsewhere(
         frozen,
@@ -117,7 +117,7 @@ def test_code_arrives_with_current_globals_where_its_files_are_missing(tmp_path)
 def test_a_script_function_takes_along_the_module_that_it_imports(tmp_path):
     write(tmp_path, own="LIMIT = 1\ndef limit(): return LIMIT")
     script = (
-        "import sys, own; from rewards.user_code.shipping import freeze\n"
+        "import sys, own; from rewards.base.user_code.pickling import freeze\n"
         "own.LIMIT, offset = 5, 10\n"
         "sys.stdout.buffer.write(freeze(lambda: own.limit() + offset))"
     )
@@ -131,7 +131,7 @@ def test_an_unpicklable_closure_is_refused_with_the_remedy():
         return lock.locked()
 
     with pytest.raises(InputError, match=r"locked can't be sent.*_thread.lock.*file.py:name"):
-        freeze(locked)
+        serialize(locked)
 
 
 def test_name_of():
@@ -144,7 +144,7 @@ def test_name_of():
 
 def test_the_driver_imports_nothing_heavy():
     code = (
-        "import sys, rewards.records, rewards.specs, rewards.user_code.loading, rewards.scorer\n"
+        "import sys, rewards.records, rewards.specs, rewards.base.user_code.loading, rewards.scorer\n"
         "print({'torch', 'transformers', 'math_verify', 'openai'} & set(sys.modules))"
     )
     assert python(code).strip() == b"set()"
@@ -152,7 +152,11 @@ def test_the_driver_imports_nothing_heavy():
 
 def test_a_library_on_pythonpath_is_not_sent_with_the_users_code(tmp_path, monkeypatch):
     """As `pip install --target .` leaves it, under a name that isn't its package's."""
-    write(tmp_path / "grader", __init__="from grader.rules import rule", rules="rule = lambda: 7")
+    write(
+        tmp_path / "grader",
+        __init__="from grader.rules import rule",
+        episode_config="rule = lambda: 7",
+    )
     (tmp_path / "py_grader-1.0.dist-info").mkdir()
     record = "grader/__init__.py,,\ngrader/rules.py,,\n"
     (tmp_path / "py_grader-1.0.dist-info/RECORD").write_text(record)
@@ -160,7 +164,7 @@ def test_a_library_on_pythonpath_is_not_sent_with_the_users_code(tmp_path, monke
     write(tmp_path, mine="import grader\nscore = lambda: grader.rule() + 1")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     script = (
-        "import sys, mine; from rewards.user_code.shipping import freeze\n"
+        "import sys, mine; from rewards.base.user_code.pickling import freeze\n"
         "sys.stdout.buffer.write(freeze(mine.score))"
     )
     frozen = python(script)

@@ -12,7 +12,7 @@ from learner.cli.export import export
 from learner.report.comparison import before_and_after
 from learner.report.page import write_report
 from learner.storage.run_files import read_stamp
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import TEMPLATE, save_tiny_model
 from tests.runs import ROWS, assert_equal, reward_function, weights
 from tests.training.test_checkpoints import train

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from learner import GRPO
 from learner.cli.export import export
-from learner.driver.machine import State
+from learner.driver.state_machine import State
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, assert_equal, reward_function, weights
 

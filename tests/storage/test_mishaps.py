@@ -6,8 +6,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from learner import GRPO
-from learner.driver.machine import State
-from rewards.errors import InputError
+from learner.driver.state_machine import State
+from rewards.base.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, weights
 from tests.training.test_checkpoints import files_limited_to, snapshot, train

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file
 
-from learner.driver import keeper
+from learner.driver import run_outputs
 from learner.driver.faults import Interrupted
 from learner.storage.run_files import read_stamp
 from tests.runs import assert_equal, lines, weights
@@ -52,7 +52,7 @@ def test_a_run_that_an_error_stops_has_saved_its_last_iteration(build, tmp_path)
 def test_slow_iterations_are_saved_by_the_clock(build, tmp_path):
     """Each takes ten minutes."""
     algorithm, clock = build(output_dir=tmp_path), mock.Mock(wraps=time)
-    with mock.patch.object(keeper, "time", clock, create=True):
+    with mock.patch.object(run_outputs, "time", clock, create=True):
         for done in range(1, 6):
             clock.monotonic.return_value = time.monotonic() + 600 * done
             algorithm.train()

@@ -14,9 +14,9 @@ from ray import cloudpickle, tune
 from learner import GRPO, GRPOConfig
 from learner.report.page import write_report
 from learner.settings.config_files import describe
-from rewards import secrets
-from rewards.errors import InputError
-from rewards.secrets import hidden, masked
+from rewards.base import secrets
+from rewards.base.errors import InputError
+from rewards.base.secrets import hidden, masked
 from tests.runs import ROWS, assert_equal, cohort, lines, rollouts, weights, write_project
 
 CODE = """
@@ -219,7 +219,7 @@ def test_a_variables_secret_is_masked_in_what_an_agent_prints_and_sends(
 
 PRINTER = """
 import io, os, sys, time
-from rewards.output_masking import mask_secrets
+from rewards.base.output_masking import mask_secrets
 
 sys.stderr = notebook = io.StringIO()
 mask_secrets(["made-up-1"])

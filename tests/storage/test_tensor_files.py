@@ -3,12 +3,12 @@ import random
 import pytest
 import torch
 
-from env_runners.weights.chunks import Chunk
-from learner.core.ranks import WHOLE, rows_of
+from env_runners.weight_sync.chunks import Chunk
+from learner.core.parallel.data_parallel import WHOLE, rows_of
 from learner.records import Progress
-from learner.storage.checkpoints import Checkpoint, Draft
+from learner.storage.checkpoints import Checkpoint, PendingCheckpoint
 from learner.storage.folder import Folder
-from learner.storage.tensor_files import Damaged
+from learner.storage.tensor_files import CorruptCheckpoint
 from tests.runs import assert_equal
 
 
@@ -24,16 +24,16 @@ def written(path, shapes, ranks):
     state = {f"weights/{name}": torch.randn(shape) for name, shape in shapes.items()}
     state["step/a"] = torch.tensor(3.0)
     fields = {"shapes": shapes, "settings": {}, "dataset_fingerprint": ""}
-    draft, parts = (
-        Draft.at(Folder.at(path), Progress(), **fields),
+    target, parts = (
+        PendingCheckpoint.at(Folder.at(path), Progress(), **fields),
         [(r, ranks) for r in range(ranks)],
     )
-    draft.finish(
-        draft.write(index, part[0], Chunk([pair]), part)
+    target.finish(
+        target.write(index, part[0], Chunk([pair]), part)
         for part in parts
         for index, pair in enumerate(rows(state, part).items())
     )
-    return state, Checkpoint.open(draft.folder)
+    return state, Checkpoint.open(target.folder)
 
 
 def read(checkpoint, part):
@@ -69,5 +69,5 @@ def test_one_changed_bit_is_found(tmp_path):
     file = tmp_path / checkpoint.files[1].name
     data = file.read_bytes()
     file.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
-    with pytest.raises(Damaged, match=f"{file.name}: its checksum has changed"):
+    with pytest.raises(CorruptCheckpoint, match=f"{file.name}: its checksum has changed"):
         checkpoint.verify()

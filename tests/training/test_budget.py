@@ -4,28 +4,35 @@ import random
 
 import pytest
 
-from learner.plan.budget import CONTEXT, OVERHEAD, Card, WontFit, budget, within_free_memory
 from learner.plan.host_memory import Host
-from learner.plan.layout import lay_out
-from learner.plan.memory import GIB
-from learner.plan.placement import TooSmall, place
+from learner.plan.layout_search import lay_out
+from learner.plan.memory_budget import (
+    CONTEXT,
+    OVERHEAD,
+    DoesNotFit,
+    GpuInfo,
+    budget,
+    within_free_memory,
+)
+from learner.plan.memory_estimate import GIB
+from learner.plan.placement import ClusterTooSmall, place
 from learner.plan.plan import Plan
 from scripts.fit_page import CARDS, planned, workload
 from tests.runs import tiny_config
 
-T4, SMALL, LARGE, H100 = (card for gpus, card in CARDS.values() if gpus == 1)
+T4, SMALL, LARGE, H100 = (gpu_info for gpus, gpu_info in CARDS.values() if gpus == 1)
 LORA = {"lora_rank": 16}
 FOUR_BIT = LORA | {"load_in_4bit": True}
 
 
-def fit(size, card, gpus=1, **keys):
+def fit(size, gpu_info, gpus=1, **keys):
     """With the layout that the keys alone give."""
     work = workload(size, **keys)
-    return budget(work, place(work.settings, [{"CPU": 64, "GPU": gpus}]), card, card)
+    return budget(work, place(work.settings, [{"CPU": 64, "GPU": gpus}]), gpu_info, gpu_info)
 
 
-def laid_out(size, gpus, card=H100, **keys):
-    placement = planned(workload(size, **keys), gpus, card).placement
+def laid_out(size, gpus, gpu_info=H100, **keys):
+    placement = planned(workload(size, **keys), gpus, gpu_info).placement
     return placement.runners[:2], placement.learners.actors, placement.shared
 
 
@@ -78,22 +85,24 @@ def test_the_longest_sample_is_measured_and_counts_every_turn(model_folder):
         ),
     ],
 )
-def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(size, card, keys, message, remedy):
-    with pytest.raises(WontFit, match=message):
-        fit(size, card, **keys)
-    fitted = fit(size, card, **keys | remedy)
-    assert fitted.learner.peak(fitted.max_tokens) < card.memory
+def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(
+    size, gpu_info, keys, message, remedy
+):
+    with pytest.raises(DoesNotFit, match=message):
+        fit(size, gpu_info, **keys)
+    fitted = fit(size, gpu_info, **keys | remedy)
+    assert fitted.learner.peak(fitted.max_tokens) < gpu_info.memory
 
 
 def test_a_card_without_bf16_is_counted_in_fp32():
-    old, new = fit("1.5B", T4, **LORA), fit("1.5B", Card(T4.memory), **LORA)
+    old, new = fit("1.5B", T4, **LORA), fit("1.5B", GpuInfo(T4.memory), **LORA)
     assert old.engine.weights == 2 * new.engine.weights
     assert old.learner.frozen == 2 * new.learner.frozen
 
 
 def test_a_4_bit_base_puts_4b_on_a_t4_and_14b_on_24_gb():
     assert fit("4B", T4, **FOUR_BIT).engine.concurrency >= 8
-    assert fit("14B", SMALL, **FOUR_BIT).learner.parks
+    assert fit("14B", SMALL, **FOUR_BIT).learner.offloads_frozen
 
 
 def test_a_sharing_engine_leaves_room_for_adams_state():
@@ -108,20 +117,24 @@ def test_a_sharing_engine_leaves_room_for_adams_state():
 
 def test_a_given_share_makes_the_learner_offload_or_is_refused():
     assert fit("1.5B", LARGE, engine_args={"gpu_memory_utilization": 0.8}).learner.offloads
-    with pytest.raises(WontFit, match=r"gpu_memory_utilization is 0.9, but the learner keeps 6.8"):
+    with pytest.raises(
+        DoesNotFit, match=r"gpu_memory_utilization is 0.9, but the learner keeps 6.8"
+    ):
         fit("1.5B", LARGE, engine_args={"gpu_memory_utilization": 0.9})
 
 
-def on_host(card, memory, gpus=1):
-    return card._replace(host=Host(memory * GIB, gpus))
+def on_host(gpu_info, memory, gpus=1):
+    return gpu_info._replace(host=Host(memory * GIB, gpus))
 
 
 def test_the_base_is_offloaded_only_where_a_larger_cache_shortens_the_step():
     chosen, cramped = fit("4B", SMALL, **LORA), fit("4B", on_host(SMALL, 21), **LORA)
-    assert (chosen.learner.parks, cramped.learner.parks) == (True, False)
+    assert (chosen.learner.offloads_frozen, cramped.learner.offloads_frozen) == (True, False)
     assert chosen.engine.concurrency > 3 * cramped.engine.concurrency
     assert chosen.step_s < cramped.step_s
-    assert not fit("4B", SMALL, **LORA, prompts_per_iteration=1, num_generations=4).learner.parks
+    assert not fit(
+        "4B", SMALL, **LORA, prompts_per_iteration=1, num_generations=4
+    ).learner.offloads_frozen
 
 
 def test_the_step_counts_the_way_of_the_weights_and_each_move_to_the_host():
@@ -144,7 +157,9 @@ def test_each_sequence_of_a_recurrent_model_has_room_for_its_state():
 
 
 def test_a_host_too_small_for_the_base_and_the_sleeping_engine_is_refused_with_a_way_out():
-    with pytest.raises(WontFit, match=r"host memory \(RAM\).* of 32.0 GiB.*load_in_4bit") as error:
+    with pytest.raises(
+        DoesNotFit, match=r"host memory \(RAM\).* of 32.0 GiB.*load_in_4bit"
+    ) as error:
         fit("8B", on_host(SMALL, 32), **LORA)
     assert "15.3 GiB for frozen weights" in str(error.value)
     assert "GiB for sleeping engines" in str(error.value)
@@ -165,7 +180,7 @@ def test_engines_on_a_small_host_are_not_charged_for_the_learners_on_a_large_one
     placement = place(work.settings, [{"CPU": 8, "GPU": 1}] * 2)
     small, large = on_host(H100, 12), on_host(H100, 64)
     assert budget(work, placement, small, large).host.fits
-    with pytest.raises(WontFit, match="set offload_optimizer to false"):
+    with pytest.raises(DoesNotFit, match="set offload_optimizer to false"):
         budget(work, placement, large, small)
 
 
@@ -187,7 +202,9 @@ def test_micro_batches_shrink_to_what_a_sleeping_engine_leaves_free():
         budget = measured(held)
         assert budget.learner.peak(budget.max_tokens) < SMALL.memory - OVERHEAD - held * GIB
         assert budget.engine == planned.engine
-    with pytest.raises(WontFit, match=r"only 5.0 GiB.*asleep.* hold 16.0 GiB.*end those processes"):
+    with pytest.raises(
+        DoesNotFit, match=r"only 5.0 GiB.*asleep.* hold 16.0 GiB.*end those processes"
+    ):
         measured(16)
 
 
@@ -204,7 +221,7 @@ def test_32b_trains_in_full_on_one_node_by_sharing_it_with_wide_engines():
 
 def test_a_run_is_not_refused_for_cards_that_are_not_known_yet():
     work, nodes = workload("32B"), [{"CPU": 64, "GPU": 4}]
-    with pytest.raises(WontFit):
+    with pytest.raises(DoesNotFit):
         lay_out(work, 4, nodes, H100)
     assert lay_out(work, 4, nodes, None).learners.actors == 4
 
@@ -237,7 +254,7 @@ def test_scale_keys_that_are_set_win():
     work = workload("1.5B", num_learners=4, num_env_runners=2)
     assert lay_out(work, 2, [{"CPU": 8, "GPU": 8}], H100).gpus == 6
     assert lay_out(workload("1.5B"), 0, [{"CPU": 8, "GPU": 8}], H100).bundles == []
-    with pytest.raises(TooSmall, match="total_gpus is 9, but the cluster has 8"):
+    with pytest.raises(ClusterTooSmall, match="total_gpus is 9, but the cluster has 8"):
         lay_out(work, 9, [{"CPU": 8, "GPU": 8}], H100)
 
 
@@ -246,11 +263,17 @@ def test_a_layout_fits_beats_the_default_and_is_found_again_from_its_bundles(see
     pick = random.Random(seed).choice
     keys = {"prompts_per_iteration": pick([1, 8, 512]), "max_staleness": pick([0, 0, 2])}
     work = workload(pick(["0.6B", "8B", "14B"]), **keys, **pick([LORA, FOUR_BIT]))
-    nodes, card = [{"CPU": 32, "GPU": pick([2, 4, 8])}] * pick([1, 3]), Card(pick([44, 79]) * GIB)
+    nodes, gpu_info = (
+        [{"CPU": 32, "GPU": pick([2, 4, 8])}] * pick([1, 3]),
+        GpuInfo(pick([44, 79]) * GIB),
+    )
     total = pick([2, nodes[0]["GPU"] * len(nodes)])
-    chosen, default = lay_out(work, total, nodes, card), place(work.settings, nodes)
+    chosen, default = lay_out(work, total, nodes, gpu_info), place(work.settings, nodes)
     assert chosen.fitting(nodes).gpus <= total
-    ours, theirs = (budget(work, p, card, card).step_s for p in (chosen, default))
+    ours, theirs = (budget(work, p, gpu_info, gpu_info).step_s for p in (chosen, default))
     assert ours <= 1.05 * theirs
     trial = [chosen.driver, *chosen.bundles]
-    assert lay_out(work, chosen.gpus, trial, card, bundles=chosen.bundles).bundles == chosen.bundles
+    assert (
+        lay_out(work, chosen.gpus, trial, gpu_info, bundles=chosen.bundles).bundles
+        == chosen.bundles
+    )

@@ -7,10 +7,10 @@ import pytest
 
 from learner.cli.check import findings
 from learner.driver import cluster
-from learner.plan.budget import Card
 from learner.plan.host_memory import Host
-from learner.plan.memory import GIB
-from rewards.errors import InputError
+from learner.plan.memory_budget import GpuInfo
+from learner.plan.memory_estimate import GIB
+from rewards.base.errors import InputError
 from tests.runs import KEYS, ROWS
 
 FINE = "No mistakes found."
@@ -98,7 +98,9 @@ def test_check_counts_the_held_out_prompts_that_are_training_prompts(check):
 
 def test_check_gives_host_memory_beside_the_gpus_and_refuses_too_little(check, monkeypatch):
     def on_a_host(memory):
-        monkeypatch.setattr(cluster, "own_card", lambda: Card(22 * GIB, host=Host(memory * GIB, 1)))
+        monkeypatch.setattr(
+            cluster, "own_gpu", lambda: GpuInfo(22 * GIB, host=Host(memory * GIB, 1))
+        )
         return check(num_gpus_per_learner="auto", num_gpus_per_env_runner="auto")
 
     monkeypatch.setattr(cluster, "running_address", lambda: None)

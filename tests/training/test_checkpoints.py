@@ -7,8 +7,8 @@ import pytest
 from pyarrow import fs
 
 from learner import GRPO
-from learner.driver.machine import State
-from rewards.errors import InputError
+from learner.driver.state_machine import State
+from rewards.base.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, rollouts, weights
 

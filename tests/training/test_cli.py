@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from learner.cli.running import progress_line
 from learner.cli.terminal import printable
+from learner.cli.train_command import progress_line
 from tests.runs import cohort, command, lines, python, write_project
 
 

@@ -11,10 +11,10 @@ from ruamel.yaml import YAML
 
 from learner import GRPO, GRPOConfig
 from learner.settings import config_files, yaml_text
-from learner.settings.foreign import FOREIGN
+from learner.settings.key_hints import KEY_HINTS
 from learner.settings.keys import Trait
 from learner.settings.validation import KEYS, Settings, keys_with
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
 def from_text(tmp_path, text, encoding="utf-8"):
@@ -96,7 +96,7 @@ def test_another_trainers_name_is_answered_with_ours(key, advice, tmp_path):
         GRPOConfig().training(**{key: 1})
     with pytest.raises(InputError, match=advice):
         from_text(tmp_path, f"{key}: 1")
-    assert not FOREIGN.keys() & set(KEYS)
+    assert not KEY_HINTS.keys() & set(KEYS)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_key_that_the_others_leave_with_no_effect_is_named(keys, ignored):
 
 def test_resuming_holds_a_run_to_exactly_the_keys_that_are_not_free():
     stored = dict.fromkeys(KEYS, "other")
-    changed = {change.split()[0] for change in config_files.changed(stored, Settings())}
+    changed = {change.split()[0] for change in config_files.resume_conflicts(stored, Settings())}
     assert changed == set(KEYS) - set(keys_with(Trait.MAY_CHANGE))
     assert {"model_id", "seed", "beta"} <= changed
     assert not {"lr", "iterations", "num_learners"} & changed

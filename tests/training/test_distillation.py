@@ -10,12 +10,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from learner.cli.check import findings
-from learner.core.losses import Objective
-from learner.core.policy import FAST, PLAIN, Policy
-from learner.core.update import Work
-from learner.plan.memory import Footprint
+from learner.core.forward.policy import FAST, PLAIN, Policy
+from learner.core.objective.losses import Objective
+from learner.core.update import RankBatch
+from learner.plan.memory_estimate import LearnerMemory
 from learner.plan.plan import Plan
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.folders import END, EOS, save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, ROWS, tiny_config, weights
@@ -63,7 +63,7 @@ def test_the_mean_gradient_is_that_of_each_tokens_exact_reverse_kl(path, max_tok
     frozen.use(path)
     objective = Objective(sampler_cap=None, teacher_weight=weight, sequence_ratio=level != "token")
     recorder, options = tiny.Recorder(policy), {"max_tokens": max_tokens, "grad_clip": None}
-    work = Work([samples], [0.0])
+    work = RankBatch([samples], [0.0])
     report = tiny.run_update(policy, recorder, work, objective, teacher=frozen, **options)
     assert tiny.relative_error(recorder.gradients[0], expected) < 1e-4
     assert report["loss"] == pytest.approx(weight * exact.item(), rel=1e-4)
@@ -197,7 +197,9 @@ def test_the_memory_estimate_counts_the_teacher(model_folder, teacher):
     )
     size = sum(p.numel() for p in AutoModelForCausalLM.from_pretrained(teacher).parameters())
     for shards in (1, 4):
-        without, counted = (Footprint(plan.workload, 2, True, shards) for plan in (plain, taught))
+        without, counted = (
+            LearnerMemory(plan.workload, 2, True, shards) for plan in (plain, taught)
+        )
         assert counted.state - without.state == 2 * size / shards
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from learner.driver.evaluation import pass_at
 from learner.storage.run_files import read_stamp
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import ROWS, assert_equal, lines, reward_function, weights
 from tests.storage.test_mishaps import kill
 from tests.training.test_checkpoints import train

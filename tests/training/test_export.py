@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 from env_runners.records import Sampling
 from learner.cli.export import export
-from learner.core.policy import PLAIN
-from rewards.errors import InputError
+from learner.core.forward.policy import PLAIN
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.engines.driving import Rig
 from tests.folders import save_tiny_model

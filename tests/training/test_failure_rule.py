@@ -13,7 +13,7 @@ from learner.monitoring.diagnoses import Diagnoses
 from learner.plan.plan import Plan
 from learner.report.comparison import before_and_after
 from learner.storage.run_files import read_stamp
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import ROWS, lines, rollouts, tiny_config
 
 WAYS = ("function", "env", "agent")
@@ -280,7 +280,7 @@ def test_an_evaluation_alone_in_which_nothing_works_stops_with_the_error(
         workers.start_runners()
         workers.send_weights(0)
         with pytest.raises(InputError, match=rf"(?s){message}.*Reward grader.*A bug"):
-            evaluate(plan, workers.sampler, Diagnoses())
+            evaluate(plan, workers.dispatcher, Diagnoses())
 
 
 def test_an_episode_without_a_reply_fails_alone_and_reaches_no_function(build, code, tmp_path):

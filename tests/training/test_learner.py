@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from learner import GRPO, InputError
 from learner.core import metrics
-from learner.driver.learner_group import add_up
+from learner.driver.learner_group import merge_stats
 from learner.worker.learner import GRPOLearner
-from tests.core.test_losses import INF, NAN, RATIOS, tallies_for
+from tests.core.test_losses import INF, NAN, RATIOS, stats_for
 from tests.episodes.test_envs import NO_DATA, Gallery
 from tests.runs import ROWS, assert_equal, lines, weights
 
@@ -117,7 +117,7 @@ def test_the_device_check_keeps_dtypes_and_leaves_text_alone(build):
 @pytest.mark.parametrize("name", RATIOS)
 @pytest.mark.parametrize("ranks", [[[NAN, INF], [0.5, 2]], [[], [2, INF, NAN, 0.5]]])
 def test_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
-    report = metrics.report(add_up(tallies_for(name, ratios) for ratios in ranks), steps=1)
+    report = metrics.report(merge_stats(stats_for(name, ratios) for ratios in ranks), steps=1)
     figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
     assert figures == pytest.approx([0.5, 2, 1.25, 2])
 

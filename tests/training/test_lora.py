@@ -6,8 +6,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from learner.core.policy import PLAIN
-from rewards.errors import InputError
+from learner.core.forward.policy import PLAIN
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.folders import save_tiny_model
 from tests.runs import assert_equal, weights

@@ -13,7 +13,7 @@ from learner.cli.check import findings
 from learner.plan.plan import Plan
 from learner.records import Progress
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.episodes.test_envs import GAP, Counting
 from tests.folders import TEMPLATE
 from tests.runs import (

@@ -7,12 +7,12 @@ import torch
 from ray.exceptions import OutOfMemoryError, RayTaskError
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from learner.core.oom_backoff import OomBackoff
 from learner.core.oom_errors import out_of_memory
-from learner.core.room import Room
-from learner.core.update import Update, Work
+from learner.core.update import RankBatch, Update
 from learner.driver.faults import raise_if_final
 from learner.worker.learner import GRPOLearner
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import runs, tiny
 from tests.runs import assert_equal, weights
 
@@ -42,7 +42,7 @@ class Starved(GRPOLearner):
     points = ()
 
     def update(self, work):
-        self._room, self.own_module.policy.recomputes = Room(self.spec.max_tokens), False
+        self._backoff, self.own_module.policy.recomputes = OomBackoff(self.spec.max_tokens), False
         with RunsOut(self.points) as self.seen:
             return super().update(work)
 
@@ -65,7 +65,7 @@ def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, key
     group, ranks = group.learner_group, keys.get("num_learners", 1)
     samples = tiny.random_samples(0, groups=4)
     hands = [[samples[:8], samples[8:12]], [samples[12:14], samples[14:]]]
-    work = [Work(hand, [1e-3, 1e-3]) for hand in hands[:ranks]]
+    work = [RankBatch(hand, [1e-3, 1e-3]) for hand in hands[:ranks]]
     start = [{n: t.clone() for n, t in chunk.items()} for chunk in group.fetch(group.state())]
 
     def each(function):
@@ -97,7 +97,7 @@ def test_micro_batches_shrink_then_layers_are_recomputed_and_the_run_says_so(bui
 
     class Cramped(GRPOLearner):
         def _train(self, batch):
-            tried.append((self._room.max_tokens, self.own_module.policy.recomputes))
+            tried.append((self._backoff.max_tokens, self.own_module.policy.recomputes))
             if not self.own_module.policy.recomputes:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return super()._train(batch)
@@ -123,7 +123,7 @@ def test_a_sample_that_cannot_fit_in_a_later_step_is_found_before_the_first(buil
     before = weights(algorithm, "state")
     steps = [[tiny.sample(range(length), advantage=1.0, weight=1.0)] for length in (20, 30, 60)]
     with pytest.raises(MemoryError, match="Lower max_prompt_length"):
-        runs.update(algorithm.learner_group, [Work(steps, [1e-3] * 3)])
+        runs.update(algorithm.learner_group, [RankBatch(steps, [1e-3] * 3)])
     assert_equal(weights(algorithm, "state"), before)
 
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from learner.core.policy import FAST, Policy
-from learner.core.update import Work
-from learner.plan.recipe import Recipe
+from learner.core.forward.policy import FAST, Policy
+from learner.core.update import RankBatch
+from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.agents.test_training import AGENTS
 from tests.episodes.test_envs import NO_DATA, Counting
-from tests.handing import groups_of
+from tests.learner_assignments import groups_of
 from tests.runs import ROWS, rollouts
 
 MANUAL = Path(__file__).parents[2] / "docs" / "losses.md"
@@ -83,7 +83,7 @@ def test_the_manuals_loss_trains_the_fifth_of_each_completion_with_most_entropy(
     (policy := Policy(model)).use(FAST)
     recorder, objective = tiny.Recorder(policy), Recipe.of(settings, 1).objective
     options = {"max_tokens": max_tokens, "grad_clip": None}
-    tiny.run_update(policy, recorder, Work([samples], [0.0]), objective, **options)
+    tiny.run_update(policy, recorder, RankBatch([samples], [0.0]), objective, **options)
     assert tiny.relative_error(recorder.gradients[0], expected) < 1e-4
 
 

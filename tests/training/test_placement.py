@@ -1,8 +1,8 @@
 import pytest
 
-from learner.plan.placement import TooSmall, place
+from learner.plan.placement import ClusterTooSmall, place
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 
 def on(gpus, nodes=1, cpus=16, **keys):
@@ -72,7 +72,7 @@ def test_a_trial_that_computes_in_its_own_process_reserves_the_gpu():
     ],
 )
 def test_too_small_a_cluster_is_refused_with_what_is_missing(cluster, keys, message):
-    with pytest.raises(TooSmall, match=message):
+    with pytest.raises(ClusterTooSmall, match=message):
         on(**cluster, **keys)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from env_runners.prompts.chat import Turn
 from learner.plan.plan import Plan
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.folders import save_tiny_model
 from tests.runs import ROWS, tiny_config
 

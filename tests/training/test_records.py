@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from env_runners.prompts.row import Row
 from env_runners.records import Episode, Group, Sampling, Task, TokenPath
-from learner.core.losses import LOSSES
-from learner.core.policy import FAST, Policy
-from learner.core.update import Work
-from learner.plan.recipe import Recipe
+from learner.core.forward.policy import FAST, Policy
+from learner.core.objective.losses import LOSSES
+from learner.core.update import RankBatch
+from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
-from tests import handing, tiny
+from tests import learner_assignments, tiny
 from tests.core.test_update import UNCORRECTED, gradient_of
 
 
@@ -47,7 +47,7 @@ def test_an_episode_of_several_paths_trains_each_token_once_as_one_completion(
     recipe = Recipe.of(
         Settings(prompts_per_iteration=1, num_generations=2, lr=1e-6, **keys), iterations=1
     )
-    work = handing.work(recipe, [group], [[2.0, -1.0]])
+    work = learner_assignments.work(recipe, [group], [[2.0, -1.0]])
     model = tiny.tiny_model()
     actual, report = gradient_of(model, work.minibatches[0], FAST, max_tokens, recipe.objective)
 
@@ -65,7 +65,7 @@ def test_each_token_has_an_advantage_of_its_own():
     model, advantages = tiny.tiny_model(), np.array([1.0, 0.0, -3.0])
     sample = replace(tiny.sample([5, 6, 7, 8], weight=0.5), advantages=advantages)
     policy = Policy(copy.deepcopy(model))
-    recorder, work = tiny.Recorder(policy), Work([[sample]], [0.0])
+    recorder, work = tiny.Recorder(policy), RankBatch([[sample]], [0.0])
     tiny.run_update(policy, recorder, work, UNCORRECTED, max_tokens=9, grad_clip=None)
     logprobs = tiny.own_logprobs(model, sample.ids, sample.trained)
     (-0.5 * (logprobs[0] - 3 * logprobs[2])).backward()
@@ -78,6 +78,6 @@ def test_what_the_driver_hears_of_a_group_does_not_grow_with_its_tokens():
         episodes = [Episode([path(range(tokens), range(9, tokens))], said, "terminated")] * 2
         scores = Scores([1.0, 0.0], {}, {}, extras={"reasoning": [said, said]})
         group = Group(Task(0, 0, Row("", {}, ""), 2, Sampling(4)), "", episodes, scores, tokens)
-        return len(pickle.dumps(Outline.of(group)))
+        return len(pickle.dumps(GroupSummary.of(group)))
 
     assert size(300) == size(30_000) < 1000

@@ -6,7 +6,7 @@ import pytest
 from learner.cli.check import findings
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.data.test_template_columns import PRICE, WEATHER, WITH_TOOLS
 from tests.folders import save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, reward_function
@@ -45,7 +45,7 @@ def test_a_rows_tools_count_towards_the_length_of_its_prompt(keys):
 def test_a_rare_row_whose_tools_the_template_ignores_is_refused_at_the_start(
     keys, model_folder, monkeypatch
 ):
-    monkeypatch.setattr("learner.plan.parts.ROWS_TRIED_AT_START", 1)
+    monkeypatch.setattr("learner.plan.task_parts.ROWS_TRIED_AT_START", 1)
     given = {"model_id": model_folder, "dataset": [*[PLAIN] * 50, TOOLED]}
     with pytest.raises(InputError, match=r"row 51: .*doesn't describe tools"):
         Plan.of(Settings.parse(keys | given)).training  # noqa: B018

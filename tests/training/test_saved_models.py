@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from env_runners.records import Sampling
 from learner.cli.export import export
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.runs import ROWS, assert_equal, weights
 

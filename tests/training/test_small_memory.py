@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from learner.cli.export import export
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests import tiny
 from tests.folders import save_tiny_model
 from tests.runs import assert_equal, weights

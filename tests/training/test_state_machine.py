@@ -22,7 +22,7 @@ from learner.driver.faults import Interrupted, LearnerLost
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.folder import Folder
 from learner.worker.learner import GRPOLearner
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import ROWS, assert_equal, lines, weights
 
 KEYS = {

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from env_runners import runner
 from learner import GRPOConfig
-from learner.core.advantages import group_advantages
-from rewards.errors import InputError
+from learner.core.objective.advantages import group_advantages
+from rewards.base.errors import InputError
 from tests.folders import TEMPLATE, save_tiny_model
 from tests.runs import ROWS, assert_equal, lines, reward_function, rollouts, weights
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 from datasets import Dataset
 
-from env_runners.outlines import Outline
+from env_runners.group_summary import GroupSummary
 from env_runners.prompts.row import MAIN, Row
 from env_runners.records import Episode, Group, Sampling, Task, TokenPath
-from learner.core.losses import CORRECTIONS, LOSSES
-from learner.core.policy import FAST, Policy
-from learner.plan.credit import Credit
-from learner.plan.recipe import Recipe
+from learner.core.forward.policy import FAST, Policy
+from learner.core.objective.losses import CORRECTIONS, LOSSES
+from learner.driver.advantages import AdvantageEstimator
+from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
-from tests import handing, tiny
+from tests import learner_assignments, tiny
 from tests.folders import tiny_tokenizer
 from tests.grids import pairwise
 
@@ -142,7 +142,9 @@ def trls_run(folder, tmp_path, keys):
         gradients.append(tiny.gradient(trainer.model))
 
     groups, settings = as_groups(batch, sampler), Settings(num_epochs=2, **SHAPE, **keys)
-    advantages = Credit(settings, {MAIN: WEIGHTS}, None)([], [*map(Outline.of, groups)])
+    advantages = AdvantageEstimator(settings, {MAIN: WEIGHTS}, None)(
+        [], [*map(GroupSummary.of, groups)]
+    )
     ours = (
         Recipe.of(settings.model_copy(update={"lr": 1e-6}), iterations=1),
         groups,
@@ -157,7 +159,7 @@ def trls_run(folder, tmp_path, keys):
 def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
     losses, gradients, clipped, ours = trls_run(folder, tmp_path, keys)
     recipe, groups, advantages, models = ours
-    work = handing.work(recipe, groups, advantages)
+    work = learner_assignments.work(recipe, groups, advantages)
     for max_tokens in splits:
         start, later, reference = copy.deepcopy(models)
         policy, frozen = Policy(start, TEMPERATURE), Policy(reference, TEMPERATURE)
@@ -226,8 +228,8 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     losses, gradients, _, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
     own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
-    orders = handing.orders(recipe, groups, advantages, ranks=2)
-    two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in orders])
+    assignments = learner_assignments.assignments(recipe, groups, advantages, ranks=2)
+    two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in assignments])
     # The samples are another model's, so that the sampler correction has work to do.
     summaries, _ = two.learner_group.update(lambda gaps: None, {}, lambda: None)
     # With beta1 of 0, Adam's first moment is the gradient.

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from env_runners.prompts.images import open_photo
+from env_runners.prompts.image_loading import decode_image
 from learner.cli.check import findings
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.runs import KEYS
 from tests.vision.models import noise
 
@@ -23,14 +23,14 @@ def saved(image, kind="PNG", **options):
 
 
 def seen(data):
-    return np.asarray(open_photo(data).image).astype(int)
+    return np.asarray(decode_image(data).image).astype(int)
 
 
 def test_exif_rotation_is_applied():
     exif = Image.Exif()
     exif[0x0112] = 6  # "Turn it clockwise to view it."
     sideways = saved(noise(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert open_photo(sideways).key == open_photo(noise(0)).key != open_photo(noise(1)).key
+    assert decode_image(sideways).key == decode_image(noise(0)).key != decode_image(noise(1)).key
 
 
 def test_transparency_shows_white_and_not_what_lies_under_it():

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from env_runners.prompts.chat import Turn
-from env_runners.prompts.images import open_photo
-from env_runners.prompts.pictures import Picture, Visual
-from learner.core.device import to_device
-from learner.core.packing import TREE
-from learner.core.policy import Policy
-from learner.core.probe import choose_path
+from env_runners.prompts.image_inputs import ImageInputs, ProcessedImage
+from env_runners.prompts.image_loading import decode_image
+from learner.core.device_check import to_device
+from learner.core.forward.packing import TREE
+from learner.core.forward.policy import Policy
+from learner.core.forward.startup_probe import choose_path
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
 from tests import tiny
@@ -24,8 +24,8 @@ def asking(*parts):
     content = [
         {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
     ]
-    photos = [open_photo(part) for part in parts if not isinstance(part, str)]
-    return Turn([{"role": "user", "content": content}], photos)
+    decoded_images = [decode_image(part) for part in parts if not isinstance(part, str)]
+    return Turn([{"role": "user", "content": content}], decoded_images)
 
 
 def prepared(folder, device="cpu"):
@@ -62,7 +62,10 @@ def test_logprobs_and_gradients_are_the_models_own(vlm_folder, family, device):
     ]
     samples, expected = [], []
     for seed, turn in enumerate(turns):
-        text, images = chat.render(turn.content), [photo.image for photo in turn.photos]
+        text, images = (
+            chat.render(turn.content),
+            [decoded_image.image for decoded_image in turn.decoded_images],
+        )
         for sample in replies_to(chat, turn, seed):
             reply = sample.ids[sample.trained].tolist()
             expected.append(own_logprobs(model, chat.vision.processor, text, images, reply))
@@ -99,7 +102,9 @@ def test_whatever_a_processor_returns_reaches_the_model_by_name():
     def pictured(key):
         inputs = {"odd_name": torch.full((1, key), key).as_subclass(Tagged), "notes": [f"n{key}"]}
         columns = {"per_token": np.array([0, 1, 1])}
-        visual = Visual(3, (Picture(key, inputs | {"flag": None}, 2),), (1,), columns, [5, 9])
+        visual = ImageInputs(
+            3, (ProcessedImage(key, inputs | {"flag": None}, 2),), (1,), columns, [5, 9]
+        )
         return tiny.sample([5, 9, 9, 7, 8], 3, visual=visual)
 
     cpu = torch.device("cpu")

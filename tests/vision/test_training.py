@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from env_runners.prompts.chat import Turn
-from env_runners.prompts.images import open_photo
+from env_runners.prompts.image_loading import decode_image
 from env_runners.records import Sampling
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 from tests.engines.driving import Rig
 from tests.runs import assert_equal, reward_function, rollouts, weights
 from tests.vision.models import FAMILIES, noise, own_logprobs
@@ -109,7 +109,7 @@ def test_the_same_text_with_another_image_scores_as_it_does_alone(rig):
     images = [noise(0), noise(1), noise(0)]
 
     async def generate():
-        contexts = (rig.chat.begin(Turn(text, [open_photo(image)])) for image in images)
+        contexts = (rig.chat.begin(Turn(text, [decode_image(image)])) for image in images)
         calls = (rig.engine.generate(ids, Sampling(6), 0, visual) for ids, visual in contexts)
         return await asyncio.gather(*calls)
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from env_runners.episodes.agents.replies import as_event_stream
-from env_runners.episodes.agents.requests import Refusal
+from env_runners.episodes.agents.requests import RequestError
 from env_runners.episodes.agents.session import Session
 from env_runners.prompts.row import MAX_ROW_BYTES
 
@@ -60,13 +60,13 @@ class Endpoint:
         try:
             if session is None:
                 wanted = "Use the api_key of a running episode, as a bearer token."
-                raise Refusal(wanted, "invalid_api_key", status=401, topic="api_key")
+                raise RequestError(wanted, "invalid_api_key", status=401, topic="api_key")
             if request.match_info.http_exception is not None:
                 wanted = "Set the client to use POST /v1/chat/completions."
                 missing = f"There is no {request.method} {request.path}. {wanted}"
-                raise Refusal(missing, status=404, topic="path")
+                raise RequestError(missing, status=404, topic="path")
             return await handler(request)
-        except Refusal as refusal:
+        except RequestError as refusal:
             if session:
                 session.note_refusal(refusal)
             elif not key.startswith(self._prefix):  # Any episode may have sent it.
@@ -81,16 +81,16 @@ class Endpoint:
         except web.HTTPRequestEntityTooLarge:
             session.limit = "context"
             too_large = f"The request is over {MAX_ROW_BYTES >> 20} MiB."
-            raise Refusal(too_large, "context_length_exceeded", topic="length") from None
+            raise RequestError(too_large, "context_length_exceeded", topic="length") from None
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"  # OpenAI's clients
         try:
             streaming, answer = await session.ask(body, is_retry)
-        except Refusal:
+        except RequestError:
             raise
         except Exception as error:  # It ends the episode's task, and isn't held against the agent.
             if not session.fault.done():
                 session.fault.set_exception(error)
-            raise Refusal(f"The runner failed: {error}", status=500, topic="runner") from None
+            raise RequestError(f"The runner failed: {error}", status=500, topic="runner") from None
         if not streaming.enabled:
             return web.json_response(answer)
         events = as_event_stream(answer, streaming.with_usage)

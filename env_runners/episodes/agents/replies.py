@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from env_runners.episodes.calls import CallReader, Schemas
+from env_runners.episodes.tool_calls import Schemas, ToolCallParser
 from env_runners.prompts.row import Message
-from env_runners.prompts.turns import as_tool_call
+from env_runners.prompts.turn_delimiters import as_tool_call
 from env_runners.records import derive_seed
-from rewards.thoughts import after_thinking, split_thought, without_markers
+from rewards.reasoning import after_thinking, split_thought, without_markers
 
 
 class Streaming(NamedTuple):
@@ -17,7 +17,7 @@ class Streaming(NamedTuple):
     with_usage: bool
 
 
-class Said(NamedTuple):
+class ParsedReply(NamedTuple):
     """A reply, parsed into its thought, content and tool calls."""
 
     thought: str  # with its markers
@@ -34,8 +34,8 @@ class Said(NamedTuple):
 
 
 def read_reply(
-    text: str, stops: tuple[str, ...], reader: CallReader | None, schemas: Schemas, seed: int
-) -> Said:
+    text: str, stops: tuple[str, ...], reader: ToolCallParser | None, schemas: Schemas, seed: int
+) -> ParsedReply:
     end = min((text.index(stop) for stop in stops if stop in text), default=None)
     text, stopped = text[:end], end is not None
     own, attempts = reader.split(text) if reader else (text, [])
@@ -48,21 +48,23 @@ def read_reply(
     ids = (f"{derive_seed(seed, index):016x}"[-9:] for index in range(len(calls)))
     written = [{"id": key} | as_tool_call(*call) for key, call in zip(ids, calls, strict=True)]
     content = content.strip() if thought or calls else content
-    return Said(thought, content, written, bool(attempts) and not calls, stopped)
+    return ParsedReply(thought, content, written, bool(attempts) and not calls, stopped)
 
 
-def choice(index: int, said: Said, cut: bool) -> dict[str, Any]:
-    message: Message = {"role": "assistant", "content": said.content, "refusal": None}
-    if said.tool_calls:
-        message["content"] = said.content or None
+def choice(index: int, parsed: ParsedReply, cut: bool) -> dict[str, Any]:
+    message: Message = {"role": "assistant", "content": parsed.content, "refusal": None}
+    if parsed.tool_calls:
+        message["content"] = parsed.content or None
         message["tool_calls"] = [
             call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
-            for call in said.tool_calls
+            for call in parsed.tool_calls
             for function in [call["function"]]
         ]
-    if thought := without_markers(said.thought):
+    if thought := without_markers(parsed.thought):
         message |= dict.fromkeys(("reasoning_content", "reasoning"), thought)  # Clients differ.
-    reason = "length" if cut and not said.stopped else "tool_calls" if said.tool_calls else "stop"
+    reason = (
+        "length" if cut and not parsed.stopped else "tool_calls" if parsed.tool_calls else "stop"
+    )
     return {"index": index, "message": message, "finish_reason": reason, "logprobs": None}
 
 

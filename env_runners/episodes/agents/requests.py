@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import jiter
 from pydantic import BaseModel, Field, ValidationError
 
-from env_runners.episodes.calls import tool_schema
+from env_runners.episodes.tool_calls import tool_schema
 from env_runners.prompts.row import Message
-from env_runners.prompts.turns import as_tool_call
-from rewards.errors import InputError
+from env_runners.prompts.turn_delimiters import as_tool_call
+from rewards.base.errors import InputError
 
 # The run's own settings decide these, or the learner's log-probs would be of another policy.
 OVERRIDDEN = frozenset(
@@ -36,7 +36,7 @@ Count = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     """An HTTP error for the agent, in OpenAI's form. It doesn't stop the run."""
 
     def __init__(
@@ -127,7 +127,7 @@ class ChatRequest(BaseModel, extra="forbid"):
         try:
             schemas = {schema["name"]: schema for schema in map(tool_schema, self.tools)}
         except InputError as error:
-            raise Refusal(str(error), param="tools") from None
+            raise RequestError(str(error), param="tools") from None
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return json.dumps([schemas, effort | self.chat_template_kwargs])
 
@@ -138,7 +138,9 @@ class ChatRequest(BaseModel, extra="forbid"):
             return []
         names = [choice.function.name] if isinstance(choice, _NamedChoice) else known
         if not names or names[0] not in known:
-            raise Refusal("tool_choice asks for a tool that isn't in tools.", param="tool_choice")
+            raise RequestError(
+                "tool_choice asks for a tool that isn't in tools.", param="tool_choice"
+            )
         return names
 
     def history(self) -> list[Message]:
@@ -165,9 +167,9 @@ def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
     try:
         given = jiter.from_json(body, allow_inf_nan=False)
     except ValueError as error:
-        raise Refusal(f"The request isn't JSON: {error}.") from None
+        raise RequestError(f"The request isn't JSON: {error}.") from None
     if not isinstance(given, dict):
-        raise Refusal("The request must be a JSON object.")
+        raise RequestError("The request must be a JSON object.")
     given = {key: value for key, value in given.items() if value is not None}
     own = {k: v for k, v in given.items() if k not in OVERRIDDEN and k not in UNUSED}
     for key, neutral in UNSUPPORTED.items():
@@ -182,11 +184,11 @@ def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
         where = ".".join(step for step in steps if "[" not in step and not step.startswith("_"))
         if problem["type"] == "extra_forbidden":
             raise _unsupported(where) from None
-        raise Refusal(f"{where}: {problem['msg']}.", "invalid_value", where) from None
+        raise RequestError(f"{where}: {problem['msg']}.", "invalid_value", where) from None
 
 
-def _unsupported(key: str) -> Refusal:
-    return Refusal(
+def _unsupported(key: str) -> RequestError:
+    return RequestError(
         f"{key} isn't supported in training. Leave it out.", "unsupported_parameter", key
     )
 
@@ -214,5 +216,7 @@ def _arguments(text: str) -> Any:
     try:
         json.dumps(arguments := jiter.from_json(text.encode()), allow_nan=False)
     except ValueError as error:
-        raise Refusal(f"A tool call's arguments aren't JSON: {error}.", param="messages") from None
+        raise RequestError(
+            f"A tool call's arguments aren't JSON: {error}.", param="messages"
+        ) from None
     return arguments

@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 
 from env_runners.engines.base import Completion, Generating
 from env_runners.episodes.agents import replies
-from env_runners.episodes.agents.history import ROOT, Exchange, History
-from env_runners.episodes.agents.requests import ChatRequest, Refusal, read_request
-from env_runners.episodes.calls import CallReader, described
-from env_runners.episodes.rules import Rules
-from env_runners.episodes.tool_templates import call_opening, call_reader
+from env_runners.episodes.agents.call_tree import ROOT, Exchange, History
+from env_runners.episodes.agents.requests import ChatRequest, RequestError, read_request
+from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.episodes.tool_calls import ToolCallParser, described
+from env_runners.episodes.tool_templates import call_opening, find_call_parser
+from env_runners.models.expert_routing import NO_ROUTES
 from env_runners.prompts.chat import Chat, Context, TooLong, Turn
-from env_runners.prompts.images import Photo, open_photo, read_image
+from env_runners.prompts.image_loading import DecodedImage, decode_image, read_image
 from env_runners.prompts.row import Message
-from env_runners.prompts.vision import Memo
+from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Ending, Sampling, derive_seed
-from env_runners.weights.routing import NO_ROUTES
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 MAX_NOTE = 2000  # characters
 
 
-class Setup:
+class ChatSetup:
     """The run's chat, with a request's tools and template keywords."""
 
     def __init__(self, chat: Chat, text: str) -> None:
@@ -36,17 +36,17 @@ class Setup:
         self.chat = replace(chat, template_kwargs=options)
 
     @cached_property
-    def reader(self) -> CallReader | None:
-        return call_reader(self.chat, self.schemas) if self.schemas else None
+    def reader(self) -> ToolCallParser | None:
+        return find_call_parser(self.chat, self.schemas) if self.schemas else None
 
 
 class _Prompt(NamedTuple):
-    setup: Setup
+    setup: ChatSetup
     asked: list[Message]
     nodes: list[int]
     parent: Exchange | None
     context: Context
-    reader: CallReader | None
+    reader: ToolCallParser | None
     opening: str  # the start of a call that `tool_choice` requires
     prefill: str  # the start of the reply, if the agent wrote one
 
@@ -64,17 +64,17 @@ class Attempt:
 class Session:
     def __init__(
         self,
-        rules: Rules,
-        setups: Callable[[str], Setup],
+        episode_config: EpisodeConfig,
+        setups: Callable[[str], ChatSetup],
         engine: Generating,
         sampling: Sampling,
         seed: int,
         memo: Memo,
     ) -> None:
-        self._rules, self._setups, self._engine = rules, setups, engine
+        self._config, self._setups, self._engine = episode_config, setups, engine
         self._sampling, self._seed, self._memo = sampling, seed, memo
         self._attempts: dict[bytes, list[Attempt]] = {}  # by the hash of their body
-        self._photos: dict[str, Photo] = {}
+        self._images: dict[str, DecodedImage] = {}
         self.history = History()
         self.calls = 0
         self.limit: Ending | None = None  # that the latest request ran into
@@ -103,7 +103,7 @@ class Session:
             exchange.delivered = True
         return attempt.streaming, answer
 
-    def note_refusal(self, refusal: Refusal) -> None:
+    def note_refusal(self, refusal: RequestError) -> None:
         """Record an error for the user, since the agent may catch it."""
         heading = f"An agent's call was refused for its {refusal.topic}:"
         note, reason = self.notes.get(refusal.topic, heading), f"\n{refusal}"[:MAX_NOTE]
@@ -114,18 +114,18 @@ class Session:
         request, overridden = read_request(body)
         for name in overridden:
             self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
-        if self.calls >= (most := self._rules.max_turns):
+        if self.calls >= (most := self._config.max_turns):
             self.limit = "turn_limit"
             made = f"This episode has made max_turns ({most}) calls."
-            raise Refusal(made, "max_turns_exceeded", topic="max_turns")
+            raise RequestError(made, "max_turns_exceeded", topic="max_turns")
         try:
             prompt = self._prompt(request)
         except InputError as error:
-            raise Refusal(str(error), param="messages") from None
+            raise RequestError(str(error), param="messages") from None
         except TooLong:
             self.limit = "context"
-            raise Refusal(
-                f"This model's maximum context length is {self._rules.max_prompt_length} tokens "
+            raise RequestError(
+                f"This model's maximum context length is {self._config.max_prompt_length} tokens "
                 "(max_prompt_length), and the messages have more. Reduce their length.",
                 "context_length_exceeded",
                 "messages",
@@ -141,7 +141,7 @@ class Session:
         return same[-1]
 
     def _prompt(self, request: ChatRequest) -> _Prompt:
-        setup, limit = self._setups(request.setup), self._rules.max_prompt_length
+        setup, limit = self._setups(request.setup), self._config.max_prompt_length
         chat, history, reader = setup.chat, self.history, setup.reader
         asked = chat.complete(Turn(request.history())).messages
         nodes = history.nodes(asked)
@@ -150,13 +150,16 @@ class Session:
             asked, nodes = asked[:-1], nodes[:-1]
         parent = history.find_parent(setup.text, asked, nodes)
         known = len(parent.nodes) if parent else 0
-        photos = [self._take_photos(message) for message in asked]
-        turn = Turn(asked[known:], [photo for own in photos[known:] for photo in own])
+        decoded_images = [self._decode_images(message) for message in asked]
+        turn = Turn(
+            asked[known:],
+            [decoded_image for own in decoded_images[known:] for decoded_image in own],
+        )
         if parent:
-            context = chat.follow(parent.onward, turn, self._memo, limit)
+            context = chat.append_turn(parent.next_context, turn, self._memo, limit)
         else:  # A new reply follows, even if the last message is the assistant's.
             text = chat.render(turn.messages)
-            context = chat.append(Context([]), text, turn.photos, self._memo, limit)
+            context = chat.append(Context([]), text, turn.decoded_images, self._memo, limit)
         required = request.required_tools(list(setup.schemas))
         opening = call_opening(chat, required) if required and not prefill else ""
         if begun := opening or prefill:
@@ -164,19 +167,19 @@ class Session:
         reader = None if request.tool_choice == "none" else reader
         return _Prompt(setup, asked, nodes, parent, context, reader, opening, prefill or "")
 
-    def _take_photos(self, message: Message) -> list[Photo]:
+    def _decode_images(self, message: Message) -> list[DecodedImage]:
         """Decode a message's images, and replace each one's URL with its key."""
-        photos = []
+        decoded_images = []
         for part in () if isinstance(message["content"], str) else message["content"]:
             if (url := part.pop("url", None)) is None:
                 continue
             if not url.startswith("data:"):
                 raise InputError(f"images aren't fetched. Send {url[:80]} as a data: URL.")
-            if url not in self._photos:
-                self._photos[url] = open_photo(read_image(url))
-            photos.append(self._photos[url])
-            part["key"] = photos[-1].key
-        return photos
+            if url not in self._images:
+                self._images[url] = decode_image(read_image(url))
+            decoded_images.append(self._images[url])
+            part["key"] = decoded_images[-1].key
+        return decoded_images
 
     async def _answer(
         self, request: ChatRequest, prompt: _Prompt, seed: int
@@ -195,9 +198,9 @@ class Session:
         choices = []
         for index, exchange in enumerate(exchanges):
             self.history.add(exchange)
-            content = exchange.said.content.removeprefix(prompt.prefill)
-            said = exchange.said._replace(content=content)
-            choices.append(replies.choice(index, said, exchange.completion.cut))
+            content = exchange.parsed.content.removeprefix(prompt.prefill)
+            parsed = exchange.parsed._replace(content=content)
+            choices.append(replies.choice(index, parsed, exchange.completion.cut))
         sampled = sum(len(completion.ids) for completion in completions)
         return replies.completion(f"{seed:x}", request.model, choices, len(ids), sampled), exchanges
 
@@ -207,12 +210,12 @@ class Session:
         setup, asked, nodes, parent, context, reader, opening, prefill = prompt
         chat = setup.chat
         text = chat.reply(context.ids, completion.ids, opening or prefill)
-        said = replies.read_reply(text, request.stops, reader, setup.schemas, seed)
+        parsed = replies.read_reply(text, request.stops, reader, setup.schemas, seed)
         if not request.parallel_tool_calls:
-            said = said._replace(tool_calls=said.tool_calls[:1])
-        nodes = nodes + self.history.nodes([said.message], nodes[-1] if nodes else ROOT)
+            parsed = parsed._replace(tool_calls=parsed.tool_calls[:1])
+        nodes = nodes + self.history.nodes([parsed.message], nodes[-1] if nodes else ROOT)
         can_continue = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
-        return Exchange(setup.text, asked, nodes, parent, context, completion, said, can_continue)
+        return Exchange(setup.text, asked, nodes, parent, context, completion, parsed, can_continue)
 
     def close(self) -> None:
         for attempt in (one for same in self._attempts.values() for one in same):

@@ -12,7 +12,7 @@ from learner.cli.importing.shell_interpreter import ShellScript
 from learner.cli.importing.verl_launch import read_launch
 from learner.settings import yaml_text
 from learner.settings.config_files import read_text, read_yaml, split_arguments
-from rewards.errors import InputError, blaming
+from rewards.base.errors import InputError, error_context
 
 VERL_SECTIONS = {"actor_rollout_ref", "algorithm", "trainer", "defaults"}
 
@@ -56,7 +56,7 @@ def _from_hydra(path: Path, given: dict[str, str]) -> Converter:
 def _from_script(path: Path, given: dict[str, str]) -> Converter:
     text, hydra = read_text(path), HydraConfig()
     fixed = {name: value for name, value in given.items() if name.isidentifier() or name.isdigit()}
-    with blaming(path):
+    with error_context(path):
         script = ShellScript(path, text, fixed)
         if not read_launch(script, path.parent, hydra):
             notes = ["nothing in it starts verl. Give a verl script, or TRL's .yaml file."]

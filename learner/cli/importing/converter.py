@@ -8,11 +8,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from learner.data.rows import Rows, load_rows
 from learner.settings.config_files import anchor
-from learner.settings.foreign import FOREIGN, NEEDLESS, RENAMED, ending_in
+from learner.settings.key_hints import KEY_HINTS, NEEDLESS, RENAMED, longest_suffix
 from learner.settings.keys import Several
 from learner.settings.validation import KEYS, Settings
-from rewards.errors import InputError
-from rewards.user_code.loading import is_reference
+from rewards.base.errors import InputError
+from rewards.base.user_code.loading import is_reference
 
 # Most of verl's keys begin so. Names here are written without it.
 _OPTIONAL_PREFIX = "actor_rollout_ref."
@@ -75,7 +75,7 @@ class Converter:
     def copy(self, *names: str, **defaults: Any) -> None:
         """Copies settings to Cohort's keys. `defaults` are the other trainer's, by our key."""
         for name in names:
-            key = RENAMED.get(ending_in(RENAMED, name) or "", name.rpartition(".")[2])
+            key = RENAMED.get(longest_suffix(RENAMED, name) or "", name.rpartition(".")[2])
             if (value := self.take(name, defaults.get(key))) is not None:
                 self.keys[key] = value
         self.keys |= {key: value for key, value in defaults.items() if key not in self.keys}
@@ -147,8 +147,8 @@ def _advice(key: str) -> str:
     """The hint for a key that wasn't converted, or else for the nearest section around it."""
     parts = key.split(".")
     for end in range(len(parts), 0, -1):
-        if name := ending_in(FOREIGN, ".".join(parts[max(0, end - 4) : end])):
-            return NEEDLESS.get(name) or FOREIGN[name]
+        if name := longest_suffix(KEY_HINTS, ".".join(parts[max(0, end - 4) : end])):
+            return NEEDLESS.get(name) or KEY_HINTS[name]
     if ours := next((part for part in (parts[0], parts[-1]) if part in KEYS), None):
         return f"it isn't converted; see whether Cohort's {ours} does the same"
     return "it isn't converted; docs/config.md lists Cohort's keys"

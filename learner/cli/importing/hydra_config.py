@@ -12,7 +12,7 @@ from learner.cli.importing.converter import Converter, flatten
 from learner.cli.importing.hydra_values import read_value
 from learner.cli.importing.shell_expansion import MAX_VALUE, unknowns
 from learner.settings.config_files import read_text, read_yaml
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 OVERRIDE = re.compile(
     r"(?P<sign>\+{0,2}|~)(?P<key>[A-Za-z_][\w./@-]*)(?:=(?P<text>.*))?", re.DOTALL

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from learner.cli.importing.shell_parser import DOLLAR, QUOTED, tokenize
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 MAX_VALUE = 1 << 16  # characters; a few lines can double one many times over
 MAX_WORK = 1 << 23  # characters in all, since loops and functions repeat lines

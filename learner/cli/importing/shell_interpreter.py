@@ -18,7 +18,7 @@ from learner.cli.importing.shell_conditions import Truth, evaluate_test, match_p
 from learner.cli.importing.shell_expansion import Variables, display, unknown, unknowns
 from learner.cli.importing.shell_parser import parse, tokenize
 from learner.settings.config_files import read_text
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^\]]*\])?(\+?)=(.*)", re.DOTALL)
 _OVERRIDE_KEY = re.compile(r"(?<![\w./$-])[A-Za-z_]\w*+(?:\.\w++)+(?==)")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from lark import Lark, Token, Tree, UnexpectedToken
 from lark.parsers.lalr_interactive_parser import InteractiveParser
 
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
 _GRAMMAR = r"""
     block: (chain | _separator)*

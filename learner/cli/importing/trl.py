@@ -6,12 +6,12 @@ from typing import Any
 import rewards
 from learner.cli.importing.converter import Converter
 from learner.data.rows import Rows
-from learner.settings.foreign import NEEDLESS
+from learner.settings.key_hints import NEEDLESS
 from learner.settings.keys import Count, Float, Int, NonNegative, Positive, Several
-from rewards.errors import InputError
-from rewards.user_code.loading import is_reference
+from rewards.base.errors import InputError
+from rewards.base.user_code.loading import is_reference
 
-ALIKE = """
+COPIED = """
     model_name_or_path system_prompt max_prompt_length learning_rate weight_decay adam_beta1
     adam_beta2 beta epsilon epsilon_high scale_rewards importance_sampling_level
     multi_objective_aggregation mask_truncated_completions entropy_coef off_policy_mask_threshold
@@ -62,7 +62,7 @@ REWARDS: dict[str, dict[str, Any]] = {
 
 def convert(config: Converter) -> None:
     keys = config.keys
-    config.copy(*ALIKE.split(), lr=1e-6, seed=42, save_total_limit=None)
+    config.copy(*COPIED.split(), lr=1e-6, seed=42, save_total_limit=None)
     for key, names in SYNONYMS.items():
         keys |= {} if (value := config.take(names)) is None else {key: value}
     keys["chat_template_kwargs"] = config.take_all("chat_template_kwargs")

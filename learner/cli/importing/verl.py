@@ -4,9 +4,9 @@ from typing import Any
 
 from learner.cli.importing.converter import Converter
 from learner.settings.keys import Count, Float, Int, Natural, NonNegative, Several
-from rewards.errors import InputError
+from rewards.base.errors import InputError
 
-ALIKE = """
+COPIED = """
     model.path model.trust_remote_code model.custom_chat_template data.max_prompt_length
     data.max_response_length data.seed rollout.temperature rollout.top_p actor.optim.lr
     actor.optim.weight_decay actor.entropy_coeff actor.freeze_vision_tower
@@ -66,7 +66,7 @@ def convert(config: Converter) -> None:
             f"algorithm.adv_estimator is {estimator!r:.60}, and Cohort's is GRPO. To convert the "
             "rest, add algorithm.adv_estimator=grpo. advantage_fn then takes another estimator."
         )
-    config.copy(*ALIKE.split(), **DEFAULTS)
+    config.copy(*COPIED.split(), **DEFAULTS)
     keys["top_k"] = max(0, config.take("rollout.top_k", -1, Int))
     keys["chat_template_kwargs"] = config.take_all("data.apply_chat_template_kwargs")
     keys["processor_kwargs"] = config.take_all("data.mm_processor_kwargs")

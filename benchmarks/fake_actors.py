@@ -1,0 +1,222 @@
+"""Runners and learners that only take time, many to a process, behind handles that act as Ray's.
+
+Their calls, reports and groups go through Ray as real ones do.
+"""
+
+import asyncio
+import time
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+
+from env_runners.group_summary import GroupSummary, RunnerReport
+from env_runners.records import Task, TaskBatch
+from env_runners.runner import EngineInfo
+from learner.core.metric_accumulator import Stats
+from learner.records import LearnerAssignment, LearnerInfo
+from learner.worker.learner import STATS
+from rewards.records import Scores
+
+PROMPT = 200  # tokens
+TICK_S = 0.05
+
+
+class Pace(NamedTuple):
+    """Tokens are per second of the simulation."""
+
+    mean_length: int
+    sigma: float  # of the lengths' logarithm
+    sequence_tokens: float  # the most that one completion grows by
+    engine_tokens: float  # and all of a runner's together
+    learner_tokens: float
+    restart_s: float
+    chunks: int  # of weights
+
+
+def _summary(task: Task, pace: Pace, version: int) -> GroupSummary:
+    rng, size, limit = np.random.default_rng(task.seed), task.size, task.sampling.max_tokens
+    drawn = rng.lognormal(np.log(pace.mean_length) - pace.sigma**2 / 2, pace.sigma, size)
+    lengths, rewards = tuple(drawn.clip(1, limit).astype(int).tolist()), rng.random(size).tolist()
+    return GroupSummary(
+        task.part,
+        "",
+        Scores(rewards, {"score": rewards}, {"score": 0}),
+        rewards=tuple(rewards),
+        env_rewards=(None,) * size,
+        endings=("terminated",) * size,
+        cut=tuple(length == limit for length in lengths),
+        lengths=lengths,
+        turn_lengths=tuple((length,) for length in lengths),
+        turn_rewards=((),) * size,
+        turns=size,
+        invalid_actions=0,
+        tool_errors=0,
+        env_failure="",
+        token_limit=limit,
+        tokens=sum(lengths) + size * PROMPT,
+        shared_tokens=PROMPT,
+        own_tokens=lengths,
+        version_sum=version * sum(lengths),
+        oldest_version=version,
+    )
+
+
+class Runner:
+    """All its completions grow at one rate, which falls once there are too many."""
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace, self._node = pace, ray.get_runtime_context().get_node_id()
+        self._grown, self._clock, self._busy_s = 0.0, time.monotonic(), 0.0
+        self._ends: list[float] = []  # of the completions in hand, as values of `_grown`
+        self._task_batches: list[tuple[float, dict[int, GroupSummary]]] = []
+        self._finished: asyncio.Queue[Any] = asyncio.Queue()
+        self._version, self._paused = 0, True
+
+    def tick(self) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        if self._ends and not self._paused:
+            rate = min(self._pace.sequence_tokens, self._pace.engine_tokens / len(self._ends))
+            self._grown += rate * (self._clock - before)
+            self._busy_s += self._clock - before
+            del self._ends[: bisect_right(self._ends, self._grown)]
+            while self._task_batches and self._task_batches[0][0] <= self._grown:
+                self._finished.put_nowait(self._task_batches.pop(0)[1])
+
+    async def start(self, spec: Any) -> EngineInfo:
+        await asyncio.sleep(self._pace.restart_s)
+        return EngineInfo("stand-in", "which only takes time", torch.float32, True)
+
+    async def begin(self, task_batches: list[TaskBatch]) -> None:
+        self.tick()
+        for task_batch in task_batches:
+            summaries = {
+                t: _summary(task, self._pace, self._version) for t, task in task_batch.items()
+            }
+            ends = [self._grown + n for summary in summaries.values() for n in summary.lengths]
+            self._ends = sorted(self._ends + ends)
+            self._task_batches = sorted(
+                [*self._task_batches, (max(ends), summaries)], key=lambda pair: pair[0]
+            )
+
+    async def sample(self, wait_s: float) -> tuple[RunnerReport, Any, Any]:
+        """A group takes a byte for each token in the object store, and its rollout a quarter."""
+        if isinstance(summaries := await self._finished.get(), Exception):
+            raise summaries
+        busy_s, self._busy_s = self._busy_s, 0.0
+        groups = {t: np.zeros(sum(summary.lengths), np.uint8) for t, summary in summaries.items()}
+        rollouts = {
+            task_id: ({"completions": [{"text": "x" * (n // 4)} for n in summary.lengths]}, {})
+            for task_id, summary in summaries.items()
+        }
+        return RunnerReport(True, busy_s, busy_s, self._node, summaries), groups, rollouts
+
+    async def on_engine(self, method: Any, *args: Any) -> None:
+        self.tick()
+        if self._paused and method.__name__ == "finish_weights":
+            self._version = args[0]
+        self._paused = method.__name__ != "finish_weights"
+
+    async def cancel(self) -> None:
+        self._ends, self._task_batches = [], []
+        self._finished.put_nowait({})
+
+    stop = cancel
+
+    def die(self) -> None:
+        self._finished.put_nowait(RuntimeError("it was killed"))
+
+
+class Learner:
+    def __init__(self, pace: Pace, first: bool) -> None:
+        self._pace, self._first = pace, first
+
+    async def describe(self) -> LearnerInfo:
+        return LearnerInfo(None, torch.float32, {})
+
+    async def receive(self, assignment: LearnerAssignment) -> None:
+        minibatch = [assigned for minibatch in assignment.minibatches for assigned in minibatch]
+        task_batches = {
+            reference: await reference for reference in {assigned.groups for assigned in minibatch}
+        }
+        self._tokens = sum(
+            len(task_batches[assigned.groups][assigned.task_id])
+            * len(assigned.episodes)
+            / len(assigned.weights)
+            for assigned in minibatch
+        )
+
+    async def update_received(self, check: Any, probes: Any) -> dict[str, Any]:
+        await asyncio.sleep(seconds := self._tokens / self._pace.learner_tokens)
+        return {STATS: {"seconds": Stats(seconds, 1, 0, seconds, seconds)}}
+
+    async def open_stream(self, select: Any, broadcast: bool) -> None:
+        self._left = self._pace.chunks if self._first else 0
+
+    async def next_chunk(self) -> list[Any]:
+        self._left -= 1
+        return [ray.put(b"")] if self._left >= 0 else []
+
+
+@ray.remote(num_cpus=0, max_concurrency=10_000)
+class Host:
+    def __init__(self) -> None:
+        self._living: dict[int, Any] = {}
+        self._born: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._ticker = asyncio.ensure_future(self._tick())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for one in self._living.values():
+                if isinstance(one, Runner):
+                    one.tick()
+
+    async def add(self, number: int, kind: type, *args: Any) -> None:
+        self._living[number] = kind(*args)
+        self._born[number].set()
+
+    async def call(self, number: int, name: str, *args: Any) -> Any:
+        await self._born[number].wait()
+        if number not in self._living:
+            raise RuntimeError("it was killed")
+        return await getattr(self._living[number], name)(*args)
+
+    async def kill(self, number: int) -> None:
+        if isinstance(one := self._living.pop(number, None), Runner):
+            one.die()
+
+
+@dataclass(frozen=True)
+class _Method:
+    call: Any
+    number: int
+    name: str
+
+    def options(self, num_returns: int, **_: Any) -> "_Method":
+        return replace(self, call=self.call.options(num_returns=num_returns))
+
+    def remote(self, *args: Any) -> Any:
+        if self.name == "start":  # Or a host would unpickle the tokenizer for each of its runners.
+            args = ([*args],)
+        return self.call.remote(self.number, self.name, *args)
+
+
+class Handle:
+    _numbers = count()
+
+    def __init__(self, hosts: list[Any], kind: type, *args: Any) -> None:
+        self._number = next(self._numbers)
+        self._host = hosts[self._number % len(hosts)]
+        self._host.add.remote(self._number, kind, *args)
+
+    def __getattr__(self, name: str) -> _Method:
+        return _Method(self._host.call, self._number, name)
+
+    def kill(self) -> None:
+        self._host.kill.remote(self._number)

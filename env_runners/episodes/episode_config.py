@@ -1,0 +1,50 @@
+"""The config and the result of an episode, and a dataset row as an episode gets it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from env_runners.episodes.envs import PromptEnv
+from env_runners.prompts.chat import Chat, Turn
+from env_runners.prompts.image_loading import decode_image
+from env_runners.prompts.row import Row
+from env_runners.records import Episode
+from rewards.specs import Reward
+
+
+@dataclass(frozen=True)
+class EpisodeConfig:
+    """The settings of a task's episodes. The defaults are for a dataset with no env."""
+
+    chat: Chat
+    rewards: list[Reward]
+    reward_timeout_s: float
+    reward_workers: int
+    max_prompt_length: int  # which a history must fit for another turn
+    make_env: Callable[[], Any] = PromptEnv
+    timeout_s: float | None = None  # for each call to the env, or between an agent's calls
+    max_turns: int = 1
+    agent: bytes | None = None  # frozen, in place of the env
+
+
+class EpisodeResult(NamedTuple):
+    episode: Episode
+    first: Turn  # as the model got it
+    metrics: Mapping[str, float]
+    failure: str = ""
+    notes: Sequence[str] = ()  # to tell the user
+
+
+def row_turn(row: Row) -> Turn:
+    return Turn(row.prompt, [decode_image(image) for image in row.images], row.template_kwargs)
+
+
+def row_columns(row: Row, shown: Turn) -> dict[str, Any]:
+    """Return the row's columns for users' code, with images decoded as the model sees them."""
+    images = [decoded_image.image for decoded_image in shown.decoded_images]
+    decoded = {"image": images[0], "images": images} if images else {}
+    return row.columns | {name: decoded[name] for name in decoded if name in row.columns}
+
+
+def row_with_prompt(row: Row, shown: Turn) -> dict[str, Any]:
+    return row_columns(row, shown) | ({"prompt": shown.content} if shown.content else {})

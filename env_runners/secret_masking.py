@@ -1,0 +1,46 @@
+"""Masks secrets in what a runner reports, since the process that stores it may not know them."""
+
+from dataclasses import replace
+from typing import Any
+
+from env_runners.group_summary import GroupSummary
+from env_runners.records import Dropped
+from env_runners.rollout_format import Rollout
+from rewards.base.secrets import MASK, hidden, known
+
+# A password such as `user` or `image` mustn't change the fields that readers of rollouts go by.
+FIXED_FIELDS = ("role", "type", "file", "ending")
+USERS_FIELDS = ("extras", "arguments")
+
+
+def masked_outcome(outcome: GroupSummary | Dropped) -> GroupSummary | Dropped:
+    """Without secrets in its messages, or in the names of its metrics."""
+    if isinstance(outcome, Dropped):
+        return replace(outcome, detail=hidden(outcome.detail))
+    metrics: dict[str, list[float]] = {}
+    for name, values in outcome.scores.metrics.items():
+        metrics.setdefault(hidden(name), []).extend(values)
+    notes, failure = [*map(hidden, outcome.scores.notes)], hidden(outcome.scores.failure)
+    scores = replace(outcome.scores, metrics=metrics, notes=notes, failure=failure)
+    return outcome._replace(scores=scores, env_failure=hidden(outcome.env_failure))
+
+
+def masked_rollout(rollout: Rollout) -> Rollout:
+    """Masks each string by itself, before it is encoded, so that the line stays valid JSON."""
+    return _masked(rollout[0], from_user=False), rollout[1]
+
+
+def _masked(value: Any, from_user: bool) -> Any:
+    """In what is `from_user`, names and numbers may be secrets too."""
+    if isinstance(value, str):
+        return hidden(value)
+    if isinstance(value, list | tuple):
+        return [_masked(item, from_user) for item in value]
+    if not isinstance(value, dict):
+        return MASK if from_user and type(value) is int and str(value) in known() else value
+    if from_user:
+        return {_masked(key, True): _masked(item, True) for key, item in value.items()}
+    return {
+        key: item if key in FIXED_FIELDS else _masked(item, key in USERS_FIELDS)
+        for key, item in value.items()
+    }

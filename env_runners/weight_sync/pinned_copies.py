@@ -1,0 +1,40 @@
+"""Copies between a GPU and the host that neither waits for, through pinned memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from env_runners.weight_sync.chunks import Chunk
+
+
+def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pageable memory, the host would wait until the GPU had done all that it was given."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def downloaded(chunks: Iterable[Chunk], device: torch.device, keep: bool) -> Iterator[Chunk]:
+    """The GPU casts and copies the next chunk while the caller is busy with this one.
+
+    Without `keep` the chunks come out empty, but are made at the same pace.
+    """
+    if device.type == "cpu":
+        yield from chunks
+        return
+    under_way: list[tuple[Chunk, Any]] = []
+
+    def oldest() -> Chunk:
+        chunk, copied = under_way.pop(0)
+        copied.synchronize()
+        return chunk
+
+    for chunk in chunks:
+        # Without blocking, torch copies into pinned memory.
+        chunk = Chunk((name, t.to("cpu", non_blocking=True)) for name, t in chunk.items() if keep)
+        under_way.append((chunk, torch.cuda.current_stream(device).record_event()))
+        if len(under_way) > 1:
+            yield oldest()
+    if under_way:
+        yield oldest()

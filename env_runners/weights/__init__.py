@@ -1,1 +1,0 @@
-"""Loading a model, and moving its tensors between processes. Imports only `rewards.errors`."""

@@ -1,0 +1,82 @@
+"""`cohort train`."""
+
+import signal
+import sys
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+from tqdm import tqdm
+
+from learner.algorithm import GRPO
+from learner.cli.terminal import Terminal
+from learner.config import GRPOConfig
+from learner.driver.faults import Interrupted
+from learner.monitoring.health_checks import FAILED
+from rewards.base.errors import InputError
+
+CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
+HEADLINES = ("reward", "teacher_kl")
+CAVEATS = (FAILED, "prompts/unscored", "prompts/overlap", "prompts/trained_on")
+
+
+def train(terminal: Terminal, values: dict[str, Any]) -> None:
+    try:
+        with terminal.bar():
+            algorithm: GRPO = GRPOConfig().update_from_dict(values | CHATTY).build_algo()
+    except InputError:
+        terminal.discard_log()  # A run that was refused leaves nothing behind.
+        raise
+    received: list[int] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        received.append(number)
+        signal.signal(number, signal.SIG_DFL)  # A second one ends the process at once.
+        algorithm.interrupt()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    try:
+        _iterate(terminal, algorithm)
+    except Interrupted:
+        terminal.say(f"Saving iteration {algorithm.iteration}. The same command goes on from it.")
+        sys.exit(128 + received[0])
+    finally:
+        algorithm.stop()
+    folder = values["output_dir"]
+    terminal.say(f"Finished {algorithm.iteration} iterations. The model is in {folder}/model")
+
+
+def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
+    total, times = algorithm.iterations, deque[float](maxlen=20)
+    with terminal.bar(total, algorithm.iteration) as bar:
+        while algorithm.iteration < total:
+            result = algorithm.train()
+            times.append(result["step_time"])
+            if start := result.get("evaluation_on_start"):
+                terminal.say("  ".join([f"iteration 0/{total}", *_headlines(start)]))
+            terminal.say(progress_line(result, total, fmean(times) * (total - algorithm.iteration)))
+            bar.update(algorithm.iteration - bar.n)
+
+
+def _headlines(evaluated: dict[str, float]) -> list[str]:
+    """The scores, and beside them whatever makes them less than they seem."""
+    figures = {key: value for key, value in evaluated.items() if "data_source/" not in key}
+    scores = [key for key in figures if key.rpartition("/")[2] in HEADLINES]
+    doubts = [key for key in figures if key.endswith(CAVEATS) and figures[key]]
+    return [
+        f"eval {key} {figures[key]:{'.3f' if key in scores else '.3g'}}" for key in scores + doubts
+    ]
+
+
+def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
+    parts = [
+        f"iteration {result['training_iteration']}/{total}",
+        *([f"{key} {result[key]:.3f}" for key in HEADLINES if key in result] or ["no reward"]),
+        *([f"failed {result[FAILED]:.0%}"] if result[FAILED] else []),
+        f"length {result['completions/mean_length']:.1f}",
+        f"{result['tokens_per_second']:.0f} tokens/s",
+        f"{tqdm.format_interval(seconds_left)} left",
+        *_headlines(result.get("evaluation", {})),
+    ]
+    return "  ".join(parts)

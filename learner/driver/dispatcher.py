@@ -1,0 +1,146 @@
+"""Hands lots of tasks to whichever runner is freest, and hears of them as they finish."""
+
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from itertools import count
+
+from env_runners.group_summary import GroupSummary
+from env_runners.records import Dropped, Task, TaskBatch
+from learner.driver.runner_group import GRPORunnerGroup
+from learner.monitoring.logs import activity
+from learner.records import GroupRefs, SampledGroup
+from learner.settings.validation import Settings
+
+POLL_S = 0.1
+# A lot costs the driver a few milliseconds, however many groups it has.
+MAX_TASK_BATCHES = 256
+HEIRS = 4  # of a lost lot, so that no one runner holds up its iteration
+
+
+class Dispatcher:
+    """`attend` is called while it waits. It must replace lost runners, and may raise to stop."""
+
+    def __init__(
+        self, runners: GRPORunnerGroup, supervise: Callable[[], object], settings: Settings
+    ) -> None:
+        self._runners, self._supervise = runners, supervise
+        self._capacity = settings.max_groups_per_env_runner
+        self._stall_timeout_s = settings.stall_timeout_s
+        task_batches = max(MAX_TASK_BATCHES, len(runners.slots))
+        self._batch_size = max(
+            1, min(settings.prompts_per_iteration // task_batches, self._capacity // 4)
+        )
+        self._task_ids = count()
+        self.busy_s = self.engine_s = 0.0  # summed over the runners
+        self.unsent: dict[int, TaskBatch] = {}  # by first ticket
+        self._sent: dict[int, dict[int, TaskBatch]] = defaultdict(dict)  # likewise, by slot
+        self._loads: Counter[int] = Counter()  # groups, by slot
+        self._heard: dict[int, float] = {}  # when each busy runner last advanced, latest last
+        self._finished: dict[int, SampledGroup | Dropped] = {}
+
+    def submit(self, tasks: Iterable[Task]) -> list[int]:
+        """Returns a ticket for each. Nothing is sent before the next `poll`."""
+        new = [(next(self._task_ids), task) for task in tasks]
+        self._queue(new, self._batch_size)
+        return [task_id for task_id, _ in new]
+
+    def _queue(self, tasks: list[tuple[int, Task]], size: int) -> None:
+        for start in range(0, len(tasks), size):
+            self.unsent[tasks[start][0]] = dict(tasks[start : start + size])
+
+    def collect(
+        self,
+        task_ids: list[int],
+        watch: Callable[[SampledGroup | Dropped], None] = lambda outcome: None,
+    ) -> list[SampledGroup | Dropped]:
+        """`watch` gets each outcome once, in order and as early as it can. It may raise to stop."""
+        unwatched = deque(task_ids)
+
+        def show() -> None:
+            while unwatched and unwatched[0] in self._finished:
+                watch(self._finished[unwatched.popleft()])
+
+        self._heard = dict.fromkeys(self._heard, time.monotonic())  # Nobody has been listening.
+        self._supervise()
+        self.poll(0)  # even if there is nothing to wait for, to send the runners their next tasks
+        # Twice over, since a finished group can be lost with its node.
+        while waiting := {task_id for task_id in task_ids if task_id not in self._finished}:
+            while waiting:
+                activity.info(f"sampling: {len(task_ids) - len(waiting)} of {len(task_ids)} groups")
+                self._supervise()
+                waiting.difference_update(self.poll(POLL_S))
+                show()
+                self._lose_stalled()
+        show()
+        return [self._finished.pop(task_id) for task_id in task_ids]
+
+    def poll(self, wait_s: float) -> list[int]:
+        """Sends what the runners have room for. Returns the tickets that finish within `wait_s`."""
+        self._dispatch()
+        finished: list[int] = []
+        for slot, report, refs in self._runners.reports(wait_s):
+            self.busy_s += report.busy_s
+            self.engine_s += report.engine_s
+            task_batch = self._sent[slot].pop(min(report.outcomes)) if report.outcomes else {}
+            self._loads[slot] -= len(task_batch)
+            for task_id, one in report.outcomes.items():
+                self._finished[task_id] = (
+                    SampledGroup(task_batch[task_id], one, refs, task_id)
+                    if isinstance(one, GroupSummary)
+                    else one
+                )
+            finished += task_batch
+            if report.advanced:
+                self._heard.pop(slot, None)
+            self._await(slot)
+        return finished
+
+    def _dispatch(self) -> None:
+        if not self.unsent or not (slots := self._runners.working):
+            return
+        new: dict[int, list[TaskBatch]] = defaultdict(list)
+        for first in sorted(self.unsent):
+            freest = min(slots, key=self._loads.__getitem__)
+            if self._loads[freest] + len(self.unsent[first]) > self._capacity:
+                break
+            new[freest].append(task_batch := self.unsent.pop(first))
+            self._sent[freest][first] = task_batch
+            self._loads[freest] += len(task_batch)
+        for slot, task_batches in new.items():
+            self._runners.begin(slot, task_batches)
+            self._await(slot)
+
+    def _await(self, slot: int) -> None:
+        if self._sent[slot]:
+            self._heard.setdefault(slot, time.monotonic())
+            self._runners.listen(slot)
+
+    def _lose_stalled(self) -> None:
+        slot = next(iter(self._heard), None)
+        if slot is not None and time.monotonic() - self._heard[slot] > self._stall_timeout_s:
+            del self._heard[slot]
+            self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
+
+    def take_back(self, slots: Iterable[int], nodes: Collection[str]) -> list[int]:
+        """What lost runners were sampling is sampled again. Returns its lots' first tickets.
+
+        So are finished groups, unless they lie on one of `nodes`.
+        """
+        suspects: dict[int, TaskBatch] = {}
+        for slot in slots:
+            suspects |= self._sent.pop(slot, {})
+            del self._loads[slot]
+            self._heard.pop(slot, None)
+        gone: dict[GroupRefs, TaskBatch] = defaultdict(dict)
+        for task_id, one in list(self._finished.items()):
+            if isinstance(one, SampledGroup) and one.refs.node not in nodes:
+                gone[one.refs][task_id] = self._finished.pop(task_id).task
+        for task_batch in (*suspects.values(), *gone.values()):
+            self._queue(sorted(task_batch.items()), max(1, self._batch_size // HEIRS))
+        return list(suspects)
+
+    def clear(self) -> None:
+        self._runners.cancel()
+        for store in (self.unsent, self._sent, self._loads, self._heard, self._finished):
+            store.clear()

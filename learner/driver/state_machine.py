@@ -1,0 +1,197 @@
+"""The driver's state machine: what learners and engines hold, and the one place that recovers.
+
+    LOST ─ start ─▶ UNLOADED ─ load ─▶ UNSYNCED ─ send weights ─▶ READY ─ update ─▶ UPDATING
+
+An update that finishes leads to UNSYNCED, and so does any error in READY. One that breaks off
+leads there too if it changed no weight, and else to LOST, as a learner's death does from anywhere.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import TypeVar
+
+from learner.core import metrics as update_metrics
+from learner.driver.batch_builder import BatchBuilder
+from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
+from learner.driver.minibatches import scoring_assignments
+from learner.driver.run_outputs import RunOutputs
+from learner.driver.workers import Workers
+from learner.monitoring.diagnoses import Diagnoses
+from learner.monitoring.group_metrics import batch_metrics, logged_metrics
+from learner.monitoring.iteration_metrics import Metrics
+from learner.monitoring.logs import logger
+from learner.plan.plan import Plan
+from learner.records import Progress, SampledGroup, Snapshot, TrainBatch
+
+T = TypeVar("T")
+
+
+class State(Enum):
+    LOST = auto()  # There are no learners, or none whose weights can be trusted.
+    UNLOADED = auto()  # The learners are up, and have yet to load the last stored state.
+    UNSYNCED = auto()  # They hold `progress`. The engines and the issued tasks may not agree.
+    READY = auto()  # All agree.
+    UPDATING = auto()  # Only the learners know whether their weights have changed.
+    STOPPED = auto()
+
+
+class Driver:
+    """`iteration` is what the user has been told, and moves only by an update or a restore.
+
+    `progress` is what the learners hold. It falls behind when they go back to a checkpoint, and
+    until the next update nothing but training may use their weights.
+    """
+
+    def __init__(self, plan: Plan, workers: Workers, outputs: RunOutputs, figures: Metrics) -> None:
+        self._plan, self.workers, self._outputs, self._metrics = plan, workers, outputs, figures
+        self.state = State.LOST
+        self.progress, self.iteration = Progress(), 0
+        self.diagnoses = Diagnoses()
+        self._unrecorded: TrainBatch | None = None
+
+    def start(self) -> None:
+        """Where a run resumes is known only once its checkpoint has proved undamaged."""
+        self.run(self._load, State.UNLOADED)
+        self.iteration = self.progress.iteration
+        self.run(self._outputs.begin)
+
+    def _load(self) -> None:
+        self.progress = self._outputs.load(self.workers.learners)
+        self.state = State.UNSYNCED
+
+    def run(self, action: Callable[[], T], needs: State = State.READY, trains: bool = False) -> T:
+        """Recovers, then acts. If a learner or a batch is lost on the way, both start again."""
+        while True:
+            try:
+                self._recover(needs, trains)
+                return action()
+            except LearnerLost as error:
+                self.state = State.LOST
+                self.workers.failures.record(error)
+            except BaseException as error:
+                if self.state is needs is State.READY:
+                    self.state = State.UNSYNCED
+                if not isinstance(error, GroupsLost):
+                    raise
+                self.workers.failures.record(error)
+
+    def _recover(self, needs: State, trains: bool) -> None:
+        if self.state is State.STOPPED:
+            raise RuntimeError("This algorithm has been stopped. Build another to go on.")
+        self._settle()
+        if self.state is State.LOST:
+            self.workers.start_learners()
+            self.state = State.UNLOADED
+        if needs is State.UNLOADED:
+            return
+        if self.state is State.UNLOADED:
+            self._load()
+        if self.progress.iteration != self.iteration:
+            lost = (
+                f"The weights of iteration {self.iteration} were lost with the learners. train() "
+                f"goes on from iteration {self.progress.iteration}, the last that was stored."
+            )
+            if not trains:
+                raise RuntimeError(lost)
+            logger.warning(lost)
+        if self.state is State.UNSYNCED and needs is State.READY:
+            self.workers.dispatcher.clear()
+            self._batches = BatchBuilder(self._plan, self.workers.dispatcher, self.progress)
+            self.send_weights()
+
+    def _settle(self) -> None:
+        if self.state is State.UPDATING:
+            untouched = self.workers.learners.holds(self.progress.iteration)
+            self.state = State.UNSYNCED if untouched else State.LOST
+
+    def sample(self) -> TrainBatch:
+        self._outputs.refuse_overwriting(self.progress.iteration)
+        self.workers.dispatcher.busy_s = self.workers.dispatcher.engine_s = 0.0
+        return self._batches.take(self.progress)
+
+    def update(self, batch: TrainBatch) -> None:
+        recipe, workers, version = self._plan.recipe, self.workers, self.progress.iteration
+        assignments = recipe.assignments(batch.groups, batch.advantages, version, workers.ranks)
+        self._outputs.begin_iteration(batch)
+        workers.learners.receive(assignments)
+        workers.yield_gpus()
+        with holding_ctrl_c():
+            self.state = State.UPDATING
+            stats, logged = workers.update()
+            metrics = update_metrics.report(stats, recipe.steps_per_iteration)
+            if note := update_metrics.retry_note(stats):
+                logger.warning(note)
+            if self._plan.model.shape.has_experts:
+                self.diagnoses.check_routing(metrics)
+            self.progress, self.iteration = batch.after, batch.after.iteration
+            self.state, self._unrecorded = State.UNSYNCED, batch
+            self._metrics.log(metrics | {"learning_rate": assignments[0].learning_rates[-1]})
+            self._metrics.logger.aggregate(logged, key="learners")
+            self._outputs.updated(self.iteration)
+
+    def send_weights(self) -> None:
+        self.workers.send_weights(self.progress.iteration)
+        self.state = State.READY
+
+    def compare_with_teacher(self, sets: dict[str, list[SampledGroup]]) -> dict[str, float]:
+        """An evaluation's figures that only the learners can give."""
+        if self._plan.teacher is None:
+            return {}
+        self.workers.yield_gpus()
+        metrics: dict[str, float] = {}
+        for name, groups in sets.items():
+            self.workers.learners.receive(scoring_assignments(groups, self.workers.ranks))
+            figures = self.workers.learners.teacher_kl()
+            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
+        if self.workers.placement.shared:
+            self.send_weights()
+        return metrics
+
+    def record(self) -> None:
+        """Stores the latest update's rollouts and metrics, whatever went wrong after it."""
+        batch, self._unrecorded = self._unrecorded, None
+        if batch is None:
+            return
+        figures = self._metrics.latest()
+        added = batch_metrics(batch, figures["step_time"], self._plan.settings.mixture)
+        added |= self.workers.utilisation(figures)
+        added["recoveries"] = self.workers.failures.total
+        self._metrics.log(added | logged_metrics(batch.summaries, figures | added))
+        figures = self._metrics.latest()
+        self._outputs.add_iteration(batch.after.iteration, figures)
+        self.diagnoses.observe(batch, figures, self._plan.settings)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.run(lambda: self._outputs.go_on_from(snapshot, self.workers.learners), State.UNLOADED)
+        self.iteration, self.state = snapshot.progress.iteration, State.UNLOADED
+        self.run(lambda: None)
+
+    def _has_weights(self) -> bool:
+        """Whether the learners hold the iteration that the user was told of."""
+        self._settle()
+        whole = self.state in (State.UNSYNCED, State.READY)
+        return whole and self.progress.iteration == self.iteration
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """Writes a checkpoint before an error goes on, since a script may never call `stop`."""
+        try:
+            yield
+        except Exception:
+            try:
+                if self._has_weights():
+                    self._outputs.save_now(self.workers.learners, self.progress)
+            except Exception as error:  # The first error is the one to raise.
+                self.state = State.LOST if isinstance(error, LearnerLost) else self.state
+                logger.warning(f"Iteration {self.iteration} couldn't be saved: {error}")
+            raise
+
+    def stop(self) -> None:
+        """Saves a checkpoint and the model, unless the weights are lost."""
+        try:
+            if self._has_weights():
+                self._outputs.finish(self.workers.learners, self.progress)
+        finally:
+            self.state = State.STOPPED
+            self._outputs.checkpointer.close()

@@ -1,0 +1,277 @@
+"""Fits a run to its GPUs and their hosts: turns on what it takes, or says what would."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from env_runners.models.loading import DTYPES
+from learner.plan.engine_memory import EngineFootprint
+from learner.plan.host_memory import USABLE, Host, HostUse, host_use
+from learner.plan.memory_estimate import GIB, LearnerMemory, Workload, gib
+from learner.plan.placement import Placement, Role
+from learner.plan.step_time import step_time
+from rewards.base.errors import InputError
+
+OVERHEAD = GIB  # a process's CUDA context and kernels
+CONTEXT = OVERHEAD // 2  # the part of it that is taken before any kernel has run
+MAX_ENGINE_SHARE = 0.9
+# Of the room for activations. The rest is for the gaps that torch's allocator leaves.
+MICROBATCH_SHARE = 0.8
+
+# On a CPU, twice as many are no faster and take more memory.
+DEFAULT_TOKENS = {"cpu": 4096, "cuda": 16_384}
+MIN_TOKENS = 512
+
+
+class GpuInfo(NamedTuple):
+    memory: int
+    has_bf16: bool = True
+    host: Host | None = None
+
+
+class DoesNotFit(InputError):
+    """The run needs more memory than its GPUs or their hosts have."""
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    placement: Placement
+    learner: LearnerMemory
+    max_tokens: int
+    engine: EngineFootprint
+    gpu_infos: tuple[GpuInfo | None, GpuInfo | None]  # a runner's and a learner's
+
+    @property
+    def sharded(self) -> bool:
+        return self.learner.shards > 1
+
+    @property
+    def step_s(self) -> float:
+        return step_time(self.placement, self.learner, self.engine, self.max_tokens)
+
+    @property
+    def host(self) -> HostUse:
+        """On the runners' node or the learners', whichever has less to spare."""
+        first, second = (gpu_info.host if gpu_info else None for gpu_info in self.gpu_infos)
+        both, nodes = self.placement, [(self.placement, first or second)]
+        if first and second and first != second:  # Each side has nodes of its own kind.
+            runners, learners = (role._replace(gpus=0) for role in (both.runners, both.learners))
+            nodes = [
+                (replace(both, learners=learners), first),
+                (replace(both, runners=runners), second),
+            ]
+        uses = (host_use(placed, self.learner, self.engine, host) for placed, host in nodes)
+        return max(uses, key=lambda use: use.total / (use.host.memory if use.host else 1))
+
+    def __str__(self) -> str:
+        learner, engine = self.learner, self.engine
+        measures = {
+            "sharded": self.sharded,
+            "recomputing layers": learner.recomputes,
+            "Adam's state on the host between updates": learner.offloads,
+            "frozen weights on the host between updates": learner.offloads_frozen,
+        }
+        peak = learner.peak(max(self.max_tokens, learner.work.longest))
+        text = (
+            f"learner up to {gib(peak)} with micro-batches of {self.max_tokens} tokens"
+            f"{''.join(f', {name}' for name, on in measures.items() if on)}; "
+            f"engine {gib(engine.weights)}"
+        )
+        if engine.gpu_memory:
+            text += f" and a cache of {gib(engine.cache)}, for {engine.concurrency:,} of the "
+            text += "longest samples at once"
+        if self.placement.gpus:
+            text += f"; in a node's host memory {self.host}"
+            if (more := self.host.checkpoint) >= GIB:
+                text += f", and {gib(more)} more if there is room, to save in the background"
+        return text
+
+
+def budget(
+    work: Workload, placement: Placement, runner_gpu: GpuInfo | None, learner_gpu: GpuInfo | None
+) -> MemoryBudget:
+    """Among the ways to offload that fit, the one with the shortest estimated step.
+
+    A card is None where it is unknown, and is ignored for a side that runs on CPUs.
+    """
+    runner_gpu = runner_gpu if placement.runners.gpus else None
+    learner_gpu = learner_gpu if placement.learners.gpus else None
+    learner, tokens = _learner(work, placement, learner_gpu)
+    options = [
+        MemoryBudget(
+            placement,
+            one,
+            tokens,
+            _engine(one, placement, runner_gpu),
+            (runner_gpu, learner_gpu),
+        )
+        for one in _offloadings(learner, placement.shared and runner_gpu is not None)
+    ]
+    on_gpu = [option for option in options if not _engine_problem(option)]
+    if not on_gpu:
+        raise DoesNotFit(_engine_problem(options[-1]))
+    if not (fitting := [option for option in on_gpu if option.host.fits]):
+        raise DoesNotFit(_host_problem(min(on_gpu, key=lambda option: option.host.total)))
+    return min(fitting, key=lambda option: option.step_s)
+
+
+def within_free_memory(planned: MemoryBudget, free: int) -> MemoryBudget:
+    """Fits the learner again, to what a new process finds `free` beside the sleeping engine."""
+    gpu_info, room = planned.gpu_infos[1], free + CONTEXT - OVERHEAD
+    if gpu_info is None or room >= _learner_room(planned.placement, gpu_info):
+        return planned
+    where = (
+        f"where it can have only {gib(max(0, room))} of a {gib(gpu_info.memory)} GPU. The engine, "
+        f"which is asleep, and any other processes hold {gib(gpu_info.memory - free - CONTEXT)} of it"
+    )
+    remedies = ["end those processes"]
+    remedies += ["set enforce_eager under engine_args"] * planned.engine.is_vllm
+    learner, tokens = _fit_micro_batch(planned.learner, room, where, remedies)
+    return replace(planned, learner=learner, max_tokens=tokens)
+
+
+def _width(work: Workload, role: Role, gpu_info: GpuInfo | None) -> int:
+    if role.gpus and work.model.precision == "auto":
+        return DTYPES["fp32" if gpu_info and not gpu_info.has_bf16 else "bf16"].itemsize
+    return work.model.dtype(torch.device("cpu")).itemsize
+
+
+def _learner(
+    work: Workload, placement: Placement, gpu_info: GpuInfo | None
+) -> tuple[LearnerMemory, int]:
+    """A learner that fits its GPU during an update, and the tokens of its micro-batches."""
+    settings, role = work.settings, placement.learners
+    if settings.gradient_checkpointing and not work.shape.layers:
+        raise InputError(f"gradient_checkpointing: {work.model.model_id} doesn't support it.")
+    learner = LearnerMemory(
+        work,
+        _width(work, role, gpu_info),
+        on_gpu=bool(role.gpus),
+        shards=role.actors if settings.parallelism == "fsdp" else 1,
+        recomputes=settings.gradient_checkpointing,
+        offloads=settings.offload_optimizer,
+    )
+    if gpu_info is None:
+        return learner, _wanted_tokens(learner)
+    room, least = _learner_room(placement, gpu_info), _least_tokens(work)
+    crowded = learner.state > gpu_info.memory / 2 or learner.peak(least) > room
+    if crowded and settings.parallelism == "auto" and role.actors > 1 and not work.model.four_bit:
+        sharded = replace(learner, shards=role.actors)
+        learner = min(learner, sharded, key=lambda one: one.peak(least))
+    where = f"where it can have {gib(room)} of a {gib(gpu_info.memory)} GPU"
+    return _fit_micro_batch(learner, room, where)
+
+
+def _learner_room(placement: Placement, gpu_info: GpuInfo) -> int:
+    return gpu_info.memory - OVERHEAD * (2 if placement.shared else 1)
+
+
+def _wanted_tokens(learner: LearnerMemory) -> int:
+    given = learner.work.settings.max_tokens_per_microbatch
+    return given or DEFAULT_TOKENS["cuda" if learner.on_gpu else "cpu"]
+
+
+def _least_tokens(work: Workload) -> int:
+    return max(work.longest, work.settings.max_tokens_per_microbatch or MIN_TOKENS)
+
+
+def _fit_micro_batch(
+    learner: LearnerMemory, room: float, where: str, remedies: Sequence[str] = ()
+) -> tuple[LearnerMemory, int]:
+    least, tokens = _least_tokens(learner.work), _wanted_tokens(learner)
+    if learner.peak(least) > room and learner.work.shape.layers:
+        learner = replace(learner, recomputes=True)
+    if (peak := learner.peak(least)) > room:
+        raise DoesNotFit(
+            f"The learner won't fit: it takes {gib(learner.state)} for weights, gradients and "
+            f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens, {where}. "
+            f"To make room, {', or '.join([*remedies, *_remedies(learner, room, least)])}."
+        )
+    allowed = learner.state + MICROBATCH_SHARE * (room - learner.state)
+    fitting = bisect_right(range(1, tokens + 1), allowed, key=learner.peak)
+    return learner, min(tokens, max(least, fitting))
+
+
+def _remedies(learner: LearnerMemory, room: float, least: int) -> list[str]:
+    work, settings, full = learner.work, learner.work.settings, not learner.work.model.lora
+    key = "max_completion_length" if least == work.longest else "max_tokens_per_microbatch"
+    helps = {
+        f"lower {key}": learner.peak(MIN_TOKENS) <= room,
+        "set lora_rank": full,
+        "set optim: adamw_8bit": full and settings.optim == "adamw",
+        "set beta to 0": full and settings.beta,
+        "set load_in_4bit": not full and not work.model.four_bit,
+        "shard it over more GPUs, with total_gpus or num_learners": not work.model.four_bit,
+        "use a smaller teacher_model_id": work.teacher,
+        "use a smaller model_id": True,
+    }
+    return [remedy for remedy, helpful in helps.items() if helpful]
+
+
+def _offloadings(learner: LearnerMemory, shared: bool) -> list[LearnerMemory]:
+    """What the learner may move to the host while the engine samples. The last moves the most."""
+    # FSDP keeps views of its shards, so those can't be swapped for copies.
+    can_offload_frozen = shared and bool(learner.frozen) and learner.shards == 1
+    return [
+        replace(learner, offloads=offloads, offloads_frozen=offloads_frozen)
+        for offloads_frozen in sorted({False, can_offload_frozen})
+        for offloads in sorted({learner.offloads, learner.offloads or shared})
+    ]
+
+
+def _engine(
+    learner: LearnerMemory, placement: Placement, gpu_info: GpuInfo | None
+) -> EngineFootprint:
+    work, role, share = learner.work, placement.runners, MAX_ENGINE_SHARE
+    if gpu_info and placement.shared:
+        share -= (learner.idle + OVERHEAD) / gpu_info.memory
+    share = work.settings.engine_args.get("gpu_memory_utilization") or share
+    memory = gpu_info.memory if gpu_info else None
+    return EngineFootprint(work, _width(work, role, gpu_info), max(1, role.gpus), memory, share)
+
+
+def _engine_problem(option: MemoryBudget) -> str | None:
+    engine, work = option.engine, option.engine.work
+    if (memory := engine.gpu_memory) is None:
+        return None
+    if engine.cache < engine.least_cache:
+        shortest = engine.least_cache - engine.sequence_bytes(work.context)
+        shortest += engine.sequence_bytes(work.settings.max_completion_length)
+        remedies = ["lower max_prompt_length"] * (engine.cache > shortest)
+        if not work.model.four_bit:
+            remedies += ["raise num_gpus_per_env_runner", "set load_in_4bit with lora_rank"]
+        return (
+            f"The engine won't fit: its weights and the cache for one sequence of {work.context} "
+            f"tokens take {gib(engine.weights + engine.workspace + engine.least_cache)}, and it "
+            f"can have {gib(max(0, engine.weights + engine.workspace + engine.cache))} of a "
+            f"{gib(memory)} GPU. To make room, "
+            f"{', or '.join([*remedies, 'use a smaller model_id'])}."
+        )
+    kept = option.learner.idle + OVERHEAD
+    if option.placement.shared and engine.share * memory + kept > memory:
+        return (
+            f"engine_args: gpu_memory_utilization is {engine.share:g}, but the learner keeps "
+            f"{gib(kept)} of the same {gib(memory)} GPU while the engine samples. Remove it."
+        )
+    return None
+
+
+def _host_problem(option: MemoryBudget) -> str:
+    use, learner, work = option.host, option.learner, option.learner.work
+    helps = {
+        "give the machine or its container more memory": True,
+        "set offload_optimizer to false": work.settings.offload_optimizer,
+        "set optim: adamw_8bit": learner.offloads and work.settings.optim == "adamw",
+        "set lora_rank": not work.model.lora,
+        "set load_in_4bit": work.model.lora and not work.model.four_bit,
+        "give engines and learners GPUs of their own": option.placement.shared,
+        "use a smaller model_id": True,
+    }
+    return (
+        f"The run won't fit in host memory (RAM): a node would hold {use}, and Ray kills "
+        f"processes above {USABLE:.0%}. To make room, "
+        f"{', or '.join(remedy for remedy, helpful in helps.items() if helpful)}."
+    )

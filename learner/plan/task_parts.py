@@ -1,0 +1,211 @@
+"""One task of a run, checked: its data, how it is played and how it is scored."""
+
+import asyncio
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from env_runners.episodes.env_episodes import reset
+from env_runners.episodes.envs import EnvFailure, EnvThread
+from env_runners.episodes.episode_config import EpisodeConfig, row_turn
+from env_runners.group_summary import ENV, GroupSummary
+from env_runners.prompts.chat import CHARS_PER_TOKEN, Chat, Turn
+from env_runners.prompts.messages import text_of
+from env_runners.prompts.turn_delimiters import QUESTION
+from env_runners.records import Sampling, Task, derive_seed
+from learner.data.rows import Rows, load_rows
+from learner.data.tasks import NoRows, TaskSource
+from learner.models.identity import Commits
+from learner.monitoring.logs import logger
+from learner.plan import episode_configs
+from learner.settings.validation import Settings
+from rewards.base.errors import InputError, error_context, suggestion
+from rewards.specs import Reward, check_columns, prepare
+
+ROWS_TRIED_AT_START = 1000
+IMAGES_TRIED_AT_START = 8
+EPISODES_EVALUATED = 100  # of an env or an agent without a dataset
+
+
+def within(name: str, mixed: bool) -> AbstractContextManager[None]:
+    """Names the part that a mistake is in, if there are several."""
+    return error_context(f"mixture: {name}") if mixed else nullcontext()
+
+
+def checked_rewards(
+    settings: Settings, training: bool, commits: Commits | None = None
+) -> list[Reward]:
+    """All that can be checked of a part without the model. `commits` are the run's."""
+    if training and not settings.has_episodes and settings.dataset is None:
+        raise InputError(
+            "dataset isn't set. Give a file, a folder or a Hub id, or set env or agent."
+        )
+    if not settings.is_rewarded and not (training and settings.teacher_model_id):
+        raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
+    rewards = prepare(settings.rewards, (Commits() if commits is None else commits).of)
+    names = [reward.name for reward in rewards]
+    known = {"pass_reward": names, "dynamic_sampling_reward": names + [ENV] * settings.has_episodes}
+    for key, names in known.items():
+        if (name := getattr(settings, key)) not in (None, *names):
+            raise InputError(
+                f"{key} is {name!r}, but the rewards are {', '.join(names) or 'none'}."
+                + suggestion(name, names)
+            )
+    return rewards
+
+
+@dataclass(frozen=True)
+class TaskPart:
+    """A run without a mixture has one."""
+
+    name: str
+    mixed: bool
+    weight: float
+    settings: Settings
+    episode_config: EpisodeConfig
+    longest_prompts: dict[str, int] = field(default_factory=dict)  # of those tried, by key
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        mixed: bool,
+        weight: float,
+        settings: Settings,
+        rewards: list[Reward],
+        chat: Chat,
+        context: int,
+    ) -> "TaskPart":
+        episode_config = episode_configs.episode_config(
+            settings, rewards, chat, _prompt_limit(settings, context)
+        )
+        closer = settings.chat_template and episode_config.chat.turns.unknown_closer()
+        if closer and closer not in (settings.stop or ()):
+            logger.warning(
+                f"chat_template ends a reply with {closer}, which isn't one of the model's tokens, "
+                "so replies won't end there. Use the model's own end token, or list it under stop."
+            )
+        return cls(name, mixed, weight, settings, episode_config)
+
+    @property
+    def context(self) -> int:
+        return self.episode_config.max_prompt_length + self.settings.max_completion_length
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        own = {ENV: 1.0} if self.settings.has_episodes else {}
+        return own | {reward.name: reward.weight for reward in self.episode_config.rewards}
+
+    def has_signal(self, group: GroupSummary) -> bool:
+        """Whether dynamic sampling keeps it. One that only a teacher can score is always kept."""
+        compared = self.settings.is_rewarded and self.settings.num_generations > 1
+        return not compared or group.varies(self.settings.dynamic_sampling_reward)
+
+    def lengths(self, trains: bool) -> tuple[int, int]:
+        """The longest prompt and sample to expect. What comes between the replies is unknown."""
+        measured = self.longest_prompts
+        prompt = measured["dataset"] if trains else max(measured.values(), default=0)
+        prompt = min(prompt, self.episode_config.max_prompt_length)
+        replies = self.episode_config.max_turns * self.settings.max_completion_length
+        return prompt, min(self.context, prompt + replies)
+
+    @property
+    def sampling(self) -> Sampling:
+        s = self.settings
+        filters = s.top_p, s.top_k or 0, s.min_p or 0.0
+        return Sampling(s.max_completion_length, s.temperature, *filters, tuple(s.stop or ()))
+
+    @property
+    def _seed(self) -> int:
+        """By name, so that adding a part to a mixture leaves the others' prompts as they were."""
+        seed = self.settings.seed
+        return derive_seed(seed, zlib.crc32(self.name.encode()), 0, 0) if self.mixed else seed
+
+    @cached_property
+    def training(self) -> TaskSource:
+        s = self.settings
+        return self._source(
+            "dataset", s.dataset, "train", s.num_generations, self.sampling, self._seed
+        )
+
+    @cached_property
+    def evaluation(self) -> dict[str, TaskSource]:
+        """By name. A single set has the empty name."""
+        s = self.settings
+        if not s.can_evaluate:
+            return {}
+        named = type(s.eval_dataset) is dict and "source" not in s.eval_dataset
+        default = s.temperature if s.num_generations_eval > 1 or not s.is_rewarded else 0
+        temperature = default if s.eval_temperature is None else s.eval_temperature
+        rest = s.num_generations_eval, replace(self.sampling, temperature=temperature)
+        seed = derive_seed(self._seed, 0, 0)  # unrelated to any training task's
+        return {
+            str(name): self._source(f"eval_dataset {name}".strip(), source, "test", *rest, seed)
+            for name, source in (s.eval_dataset if named else {"": s.eval_dataset}).items()
+        }
+
+    def first_turn(self, task: Task) -> Turn:
+        """What the model is shown first, from an env made in this process."""
+
+        async def start() -> Turn:
+            env = EnvThread(self.episode_config.make_env, self.episode_config.timeout_s, task.seed)
+            try:
+                return (await env.run(lambda own: reset(own, task, row_turn(task.row))))[0]
+            finally:
+                env.close()
+
+        try:
+            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop running.
+                turn = thread.submit(asyncio.run, start()).result()
+            self.episode_config.chat.begin(turn)
+        except (EnvFailure, InputError) as error:
+            raise InputError(f"env: starting it, on {task.row.origin}, {error}") from None
+        return turn
+
+    def _source(
+        self, key: str, source: Any, split: str, size: int, sampling: Sampling, seed: int
+    ) -> TaskSource:
+        settings, shown = self.settings, not self.settings.has_episodes
+        rows: Rows | NoRows = NoRows(settings.max_eval_prompts or EPISODES_EVALUATED)
+        if source is not None:
+            rows = load_rows(source, key, split, needs_prompt=shown)
+        with error_context(key):
+            check_columns(self.episode_config.rewards, rows.column_names)
+        chat, limit = self.episode_config.chat, self.episode_config.max_prompt_length
+        tasks = TaskSource(key, rows, chat, limit, size, sampling, seed, shown, self.name)
+        first, _ = tasks.one_pass(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
+        if self.episode_config.agent:  # Its prompts are likely to hold the row's.
+            texts = ("".join(map(text_of, Turn(task.row.prompt).messages)) for task in first)
+            longest = max(texts, key=len)[: limit * CHARS_PER_TOKEN]
+            self.longest_prompts[key] = len(chat.tokenizer.tokenize(longest))
+            return tasks
+        for row in rows.template_check_rows() if isinstance(rows, Rows) else ():
+            with tasks.error_context(row):
+                chat.begin(Turn([QUESTION], (), row.template_kwargs))
+        if not shown:
+            self.longest_prompts[key] = len(chat.begin(self.first_turn(first[0])).ids)
+            return tasks
+        self.longest_prompts[key] = max(tasks.prompt_length(task.row) for task in first)
+        strings = (t.row for t in first if isinstance(t.row.prompt, str) and not t.row.images)
+        plain = next(strings, None)
+        if plain and self.settings.system_prompt is not None:
+            logger.warning(
+                f"system_prompt isn't added to prompts that are plain strings, as in "
+                f"{plain.origin}. To make them user messages, name the column question."
+            )
+        return tasks
+
+
+def _prompt_limit(settings: Settings, context: int) -> int:
+    room = context - settings.max_completion_length
+    if room < (settings.max_prompt_length or 1):
+        prompt = settings.max_prompt_length
+        raise InputError(
+            f"max_completion_length ({settings.max_completion_length}) and "
+            f"{f'max_prompt_length ({prompt})' if prompt else 'a prompt'} don't fit the model's "
+            f"context of {context} tokens. Lower them."
+        )
+    return settings.max_prompt_length or room

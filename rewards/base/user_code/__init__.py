@@ -1,0 +1,1 @@
+"""Loads users' files, and pickles their code by value. Imports only `rewards.base.errors`."""

@@ -1,1 +1,0 @@
-"""Loads users' files, and pickles their code by value. Imports only `rewards.errors`."""
