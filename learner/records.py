@@ -22,12 +22,12 @@ Shapes = dict[str, list[int]]  # of the trained parameters, by name
 Advantage = float | tuple[float, ...] | np.ndarray
 
 
-class PartPlace(TypedDict):
+class PartCursor(TypedDict):
     cursor: int  # among its own tasks
     credit: float  # towards its next one
 
 
-PartPlaces = dict[str, PartPlace]
+PartCursors = dict[str, PartCursor]
 
 
 class Progress(NamedTuple):
@@ -36,7 +36,7 @@ class Progress(NamedTuple):
     iteration: int = 0  # how many are finished, which is also the weights' version
     cursor: int = 0  # the first task that hasn't been trained on
     num_tokens: int = 0
-    parts: PartPlaces | None = None  # of a mixture
+    parts: PartCursors | None = None  # of a mixture
 
     def as_stored(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value is not None}
@@ -44,7 +44,7 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class GroupRefs:
-    """A finished lot, by ticket. From an actor these are references, which outlive its process."""
+    """A finished task batch, by task id. From an actor, these are object store references."""
 
     groups: Any
     rollouts: Any
@@ -52,7 +52,7 @@ class GroupRefs:
 
 
 class SampledGroup(NamedTuple):
-    """A group, as the driver has it."""
+    """A group's summary, with a reference to its tokens."""
 
     task: Task
     summary: GroupSummary
@@ -63,7 +63,7 @@ class SampledGroup(NamedTuple):
 class AssignedEpisodes(NamedTuple):
     """Some of a group's episodes, for a learner to train on."""
 
-    groups: Any  # its parcel's
+    groups: Any  # from its GroupRefs
     task_id: int
     group: int  # its place in the optimizer step
     episodes: Sequence[int]
@@ -73,7 +73,7 @@ class AssignedEpisodes(NamedTuple):
 
 
 class LearnerAssignment(NamedTuple):
-    """What a learner makes its `RankBatch` from."""
+    """The episodes that one learner is to fetch and train on, by optimizer step."""
 
     minibatches: Sequence[Sequence[AssignedEpisodes]]
     learning_rates: Sequence[float] = ()
@@ -89,7 +89,7 @@ class TrainBatch(NamedTuple):
 
     @property
     def summaries(self) -> list[GroupSummary]:
-        """Of all that was sampled for it."""
+        """Lists every group that was sampled for it, trained or replaced."""
         return [group.summary for group in self.groups] + self.replaced
 
 

@@ -12,7 +12,6 @@ from learner.core.device_check import to_device
 from learner.core.metric_accumulator import MetricAccumulator
 from learner.core.objective.losses import Objective
 from learner.core.oom_backoff import OomBackoff
-from learner.core.parallel.load_balancing import token_weights
 from learner.core.samples import Sample
 from learner.core.update import Update
 
@@ -155,7 +154,7 @@ def sample(ids, first=1, advantage=0.0, weight=0.0, **fields):
 
 def weighed(samples, loss, limit):
     """As episodes of one path each."""
-    weights = token_weights([len(s.trained) for s in samples], [limit] * len(samples), loss)
+    weights = loss.token_weights([len(s.trained) for s in samples], [limit] * len(samples))
     return [
         replace(s, weights=np.full(len(s.trained), w))
         for s, w in zip(samples, weights, strict=True)

@@ -1,1 +1,1 @@
-"""Loading a model, and moving its tensors between processes. Imports only `rewards.base.errors`."""
+"""Moving weights between processes and devices. Imports nothing else of Cohort's."""

@@ -14,6 +14,7 @@ from learner.core.forward.recurrent_layers import has_recurrence
 from learner.core.forward.startup_probe import obstacle
 from learner.data.tasks import TaskSource
 from learner.driver import cluster, gpu_allocation
+from learner.driver.advantages import AdvantageEstimator
 from learner.import_conflicts import refuse_import_conflicts
 from learner.plan.memory_budget import budget
 from learner.plan.placement import ROOMY_CLUSTER, ClusterTooSmall, Resources
@@ -40,6 +41,7 @@ def findings(values: dict[str, Any]) -> Iterator[str]:
 
 
 def _findings(plan: Plan) -> Iterator[str]:
+    estimator = AdvantageEstimator.of(plan)
     check_keys(plan)
     model, (total, trained) = plan.model, plan.model.shape.whole
     base = total - trained if model.spec.lora else total
@@ -47,7 +49,7 @@ def _findings(plan: Plan) -> Iterator[str]:
     yield _path(plan)
     if teacher := plan.teacher:
         yield f"Teacher: {teacher.spec.model_id}, {teacher.shape.whole.total:,} parameters."
-    yield f"Run: {plan.recipe.iterations} iterations."
+    yield f"Run: {plan.iterations} iterations."
     for part in plan.parts.values():
         if part.mixed:
             share = part.weight / sum(plan.training.weights.values())
@@ -56,7 +58,7 @@ def _findings(plan: Plan) -> Iterator[str]:
             for source in (part.training, *part.evaluation.values()):
                 yield from _lengths(source)
             yield from dry_run(part, next(part.training.tasks()))
-            yield from check_part(plan, part)
+            yield from check_part(plan, estimator, part)
     yield from _overlap(plan)
     yield from _placement(plan)
 

@@ -80,8 +80,8 @@ def _agent(part: TaskPart, task: Task) -> Generator[str, None, tuple[Turn, list[
     shown = part.episode_config.chat.tokenizer.decode(ids := canned.prompts[0])
     yield f"\nThe agent's first call, on {task.row.origin}, as the model sees it:\n{shown}"
     yield (
-        f"\nWith {MOCK_REPLIES[1]!r} for every reply, it returned {episode.env_reward} and ended as "
-        f"{episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
+        f"\nWith {MOCK_REPLIES[1]!r} for every reply, it returned {episode.env_reward} and "
+        f"ended as {episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
     )
     if failure:  # A real reply might not have caused it.
         yield CheckWarning(f"Warning: {failure}")

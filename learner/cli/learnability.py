@@ -14,6 +14,7 @@ from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
 from learner.cli.mock_replies import MockRolloutWorker, likely_replies
 from learner.data.tasks import TaskSource
+from learner.driver.advantages import AdvantageEstimator
 from learner.plan.plan import Plan
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
@@ -38,15 +39,15 @@ def check_keys(plan: Plan) -> None:
         )
 
 
-def check_part(plan: Plan, part: TaskPart) -> Iterator[str]:
+def check_part(plan: Plan, estimator: AdvantageEstimator, part: TaskPart) -> Iterator[str]:
     if not _teacher_teaches(plan):
         _refuse_no_signal(plan, part)
     if not part.settings.is_rewarded:
         return
     with closing(MockRolloutWorker(part.episode_config)) as worker:
-        groups = _until_one_teaches(plan, part, worker)
+        groups = _until_one_teaches(estimator, part, worker)
         yield from _unscored(part, part.training, groups)
-        if not groups or not _teaches(plan, groups[-1]):
+        if not groups or not _teaches(estimator, groups[-1]):
             yield from _no_difference(plan, part, groups)
         for source in () if part.settings.has_episodes else part.evaluation.values():
             yield from _unscored(part, source, _one_group(worker, next(_tasks(part, source, 1))))
@@ -87,22 +88,24 @@ def _one_group(worker: MockRolloutWorker, task: Task) -> list[Group]:
     return list(worker.groups(task, likely_replies(task, ())[: task.size - 1]))
 
 
-def _until_one_teaches(plan: Plan, part: TaskPart, worker: MockRolloutWorker) -> list[Group]:
+def _until_one_teaches(
+    estimator: AdvantageEstimator, part: TaskPart, worker: MockRolloutWorker
+) -> list[Group]:
     groups = []
     count = ROWS_TRIED_WITH_USERS_CODE if part.settings.has_episodes else ROWS_TRIED
     for task in _tasks(part, part.training, count):
         for group in worker.groups(task, likely_replies(task, part.settings.env_actions or ())):
             groups.append(group)
-            if _teaches(plan, group):
+            if _teaches(estimator, group):
                 return groups
     return groups
 
 
-def _teaches(plan: Plan, group: Group) -> bool:
+def _teaches(estimator: AdvantageEstimator, group: Group) -> bool:
     """Whether an episode that is trained on has an advantage."""
-    settings, summary = plan.settings, GroupSummary.of(group)
+    settings, summary = estimator.settings, GroupSummary.of(group)
     batch = settings.prompts_per_iteration
-    advantages = plan.credit([group.task] * batch, [summary] * batch)[0]
+    advantages = estimator([group.task] * batch, [summary] * batch)[0]
     masked = (settings.mask_truncated_completions and cut for cut in summary.cut)
     return any(np.any(own) and not mask for own, mask in zip(advantages, masked, strict=True))
 

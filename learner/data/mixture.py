@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from env_runners.records import Task
 from learner.data.tasks import NoRows, TaskSource
-from learner.records import PartPlaces, Progress
+from learner.records import PartCursors, Progress
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Mixture:
         start, end = self.cursors(before), self.cursors(after)
         return sum(source.skips(start[name], end[name]) for name, source in self.sources.items())
 
-    def tasks(self, start: Progress) -> Iterator[tuple[Task, PartPlaces | None]]:
+    def tasks(self, start: Progress) -> Iterator[tuple[Task, PartCursors | None]]:
         """Yields each task with the parts' state after it. Task numbers count skipped rows too."""
         if not self.weights:
             (source,) = self.sources.values()
             return ((task, None) for task in source.tasks(start.cursor))
         return self._mixed(start.cursor, start.parts or {})
 
-    def _mixed(self, cursor: int, known: PartPlaces) -> Iterator[tuple[Task, PartPlaces]]:
+    def _mixed(self, cursor: int, known: PartCursors) -> Iterator[tuple[Task, PartCursors]]:
         places = {name: known.get(name, {"cursor": 0, "credit": 0.0}) for name in self.sources}
         streams = {name: self.sources[name].tasks(places[name]["cursor"]) for name in places}
         while True:

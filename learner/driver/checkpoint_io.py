@@ -1,4 +1,4 @@
-"""Gets the learners' state into checkpoints, and out of them."""
+"""Moves the learners' state into a checkpoint's files, and out of them."""
 
 import atexit
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class _Pending(NamedTuple):
 
 
 class CheckpointWriter:
-    """Learner actors that can reach the storage write it themselves, in the background.
+    """Has learner actors write a checkpoint in the background, if they can reach the storage.
 
     Otherwise whole tensors pass through the driver, a chunk at a time, while training waits. That
     also spares a learner in this process a second copy of its state.
@@ -36,12 +36,12 @@ class CheckpointWriter:
         learners: GRPOLearnerGroup,
         target: PendingCheckpoint,
         done: Callable[[Checkpoint], None],
-        tidy: Callable[[], None] = lambda: None,
+        prune: Callable[[], None] = lambda: None,
     ) -> None:
-        """Once it is whole, its writer calls `tidy`, and this or `settle` calls `done`."""
+        """Starts a save. When it is whole, its writer calls `prune` and the driver calls `done`."""
         activity.info("writing a checkpoint")
         if not learners.is_local and (target.folder / target.own).is_shared(learners.ask):
-            if any(learners.call(GRPOLearner.begin_save, target, tidy)):
+            if any(learners.call(GRPOLearner.begin_save, target, prune)):
                 self._warn("A learner's host has no room for a copy of its state")
             self._pending = _Pending(learners, target, done)
             atexit.register(self.close)  # for a script that ends without `stop`
@@ -51,7 +51,7 @@ class CheckpointWriter:
         chunks = enumerate(learners.fetch(learners.state()))
         target.finish(target.write(index, 0, chunk, WHOLE) for index, chunk in chunks)
         done(Checkpoint.open(target.folder))
-        tidy()
+        prune()
 
     def _warn(self, reason: str) -> None:
         if reason not in self._warned:
@@ -59,7 +59,7 @@ class CheckpointWriter:
             logger.warning(f"{reason}, so training waits while a checkpoint is written.")
 
     def wait_for_save(self, wait: bool = True) -> None:
-        """Raises the storage's error, if the last save has failed."""
+        """Completes the last save, and raises the storage's error if it has failed."""
         if self._pending is None:
             return
         outcomes = self._pending.learners.call(GRPOLearner.saved, None if wait else 0)
@@ -68,7 +68,7 @@ class CheckpointWriter:
             _raise_any(outcomes)
 
     def collect_result(self) -> None:
-        """Lets the storage say how the last save ended, once nobody is writing any more."""
+        """Reads from storage whether the last save finished. Nobody may still be writing."""
         pending, self._pending = self._pending, None
         atexit.unregister(self.close)
         if pending and pending.target.is_finished():

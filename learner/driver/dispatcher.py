@@ -1,4 +1,4 @@
-"""Hands lots of tasks to whichever runner is freest, and hears of them as they finish."""
+"""Sends batches of tasks to the least loaded runner, and collects their groups."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -13,13 +13,13 @@ from learner.records import GroupRefs, SampledGroup
 from learner.settings.validation import Settings
 
 POLL_S = 0.1
-# A lot costs the driver a few milliseconds, however many groups it has.
+# A task batch costs the driver a few milliseconds, however many groups it has.
 MAX_TASK_BATCHES = 256
-HEIRS = 4  # of a lost lot, so that no one runner holds up its iteration
+RETRY_SPLITS = 4  # of a lost task batch, so that no one runner holds up its iteration
 
 
 class Dispatcher:
-    """`attend` is called while it waits. It must replace lost runners, and may raise to stop."""
+    """Calls `supervise` while it waits, which must replace lost runners and may raise to stop."""
 
     def __init__(
         self, runners: GRPORunnerGroup, supervise: Callable[[], object], settings: Settings
@@ -27,20 +27,18 @@ class Dispatcher:
         self._runners, self._supervise = runners, supervise
         self._capacity = settings.max_groups_per_env_runner
         self._stall_timeout_s = settings.stall_timeout_s
-        task_batches = max(MAX_TASK_BATCHES, len(runners.slots))
-        self._batch_size = max(
-            1, min(settings.prompts_per_iteration // task_batches, self._capacity // 4)
-        )
+        even_share = settings.prompts_per_iteration // max(MAX_TASK_BATCHES, len(runners.slots))
+        self._batch_size = max(1, min(even_share, self._capacity // 4))
         self._task_ids = count()
         self.busy_s = self.engine_s = 0.0  # summed over the runners
-        self.unsent: dict[int, TaskBatch] = {}  # by first ticket
-        self._sent: dict[int, dict[int, TaskBatch]] = defaultdict(dict)  # likewise, by slot
+        self.unsent: dict[int, TaskBatch] = {}  # by their first task's id
+        self._sent: dict[int, dict[int, TaskBatch]] = defaultdict(dict)  # by slot and first id
         self._loads: Counter[int] = Counter()  # groups, by slot
-        self._heard: dict[int, float] = {}  # when each busy runner last advanced, latest last
+        self._last_progress: dict[int, float] = {}  # the time, by busy slot, latest last
         self._finished: dict[int, SampledGroup | Dropped] = {}
 
     def submit(self, tasks: Iterable[Task]) -> list[int]:
-        """Returns a ticket for each. Nothing is sent before the next `poll`."""
+        """Queues tasks for the next `poll`, and returns an id for each."""
         new = [(next(self._task_ids), task) for task in tasks]
         self._queue(new, self._batch_size)
         return [task_id for task_id, _ in new]
@@ -54,14 +52,15 @@ class Dispatcher:
         task_ids: list[int],
         watch: Callable[[SampledGroup | Dropped], None] = lambda outcome: None,
     ) -> list[SampledGroup | Dropped]:
-        """`watch` gets each outcome once, in order and as early as it can. It may raise to stop."""
+        """Waits for the tasks. `watch` gets each outcome early and in order, and may raise."""
         unwatched = deque(task_ids)
 
-        def show() -> None:
+        def notify() -> None:
             while unwatched and unwatched[0] in self._finished:
                 watch(self._finished[unwatched.popleft()])
 
-        self._heard = dict.fromkeys(self._heard, time.monotonic())  # Nobody has been listening.
+        # The stall clocks start again, since no report was read in the meantime.
+        self._last_progress = dict.fromkeys(self._last_progress, time.monotonic())
         self._supervise()
         self.poll(0)  # even if there is nothing to wait for, to send the runners their next tasks
         # Twice over, since a finished group can be lost with its node.
@@ -70,13 +69,13 @@ class Dispatcher:
                 activity.info(f"sampling: {len(task_ids) - len(waiting)} of {len(task_ids)} groups")
                 self._supervise()
                 waiting.difference_update(self.poll(POLL_S))
-                show()
+                notify()
                 self._lose_stalled()
-        show()
+        notify()
         return [self._finished.pop(task_id) for task_id in task_ids]
 
     def poll(self, wait_s: float) -> list[int]:
-        """Sends what the runners have room for. Returns the tickets that finish within `wait_s`."""
+        """Sends what the runners can take. Returns the ids of tasks that finish within `wait_s`."""
         self._dispatch()
         finished: list[int] = []
         for slot, report, refs in self._runners.reports(wait_s):
@@ -84,16 +83,16 @@ class Dispatcher:
             self.engine_s += report.engine_s
             task_batch = self._sent[slot].pop(min(report.outcomes)) if report.outcomes else {}
             self._loads[slot] -= len(task_batch)
-            for task_id, one in report.outcomes.items():
+            for task_id, outcome in report.outcomes.items():
                 self._finished[task_id] = (
-                    SampledGroup(task_batch[task_id], one, refs, task_id)
-                    if isinstance(one, GroupSummary)
-                    else one
+                    SampledGroup(task_batch[task_id], outcome, refs, task_id)
+                    if isinstance(outcome, GroupSummary)
+                    else outcome
                 )
             finished += task_batch
             if report.advanced:
-                self._heard.pop(slot, None)
-            self._await(slot)
+                self._last_progress.pop(slot, None)
+            self._listen(slot)
         return finished
 
     def _dispatch(self) -> None:
@@ -101,46 +100,49 @@ class Dispatcher:
             return
         new: dict[int, list[TaskBatch]] = defaultdict(list)
         for first in sorted(self.unsent):
-            freest = min(slots, key=self._loads.__getitem__)
-            if self._loads[freest] + len(self.unsent[first]) > self._capacity:
+            least_loaded = min(slots, key=self._loads.__getitem__)
+            if self._loads[least_loaded] + len(self.unsent[first]) > self._capacity:
                 break
-            new[freest].append(task_batch := self.unsent.pop(first))
-            self._sent[freest][first] = task_batch
-            self._loads[freest] += len(task_batch)
+            new[least_loaded].append(task_batch := self.unsent.pop(first))
+            self._sent[least_loaded][first] = task_batch
+            self._loads[least_loaded] += len(task_batch)
         for slot, task_batches in new.items():
             self._runners.begin(slot, task_batches)
-            self._await(slot)
+            self._listen(slot)
 
-    def _await(self, slot: int) -> None:
+    def _listen(self, slot: int) -> None:
         if self._sent[slot]:
-            self._heard.setdefault(slot, time.monotonic())
+            self._last_progress.setdefault(slot, time.monotonic())
             self._runners.listen(slot)
 
     def _lose_stalled(self) -> None:
-        slot = next(iter(self._heard), None)
-        if slot is not None and time.monotonic() - self._heard[slot] > self._stall_timeout_s:
-            del self._heard[slot]
+        slot = next(iter(self._last_progress), None)
+        if (
+            slot is not None
+            and time.monotonic() - self._last_progress[slot] > self._stall_timeout_s
+        ):
+            del self._last_progress[slot]
             self._runners.lose(slot, f"made no progress for {self._stall_timeout_s:g} s")
 
-    def take_back(self, slots: Iterable[int], nodes: Collection[str]) -> list[int]:
-        """What lost runners were sampling is sampled again. Returns its lots' first tickets.
+    def requeue(self, slots: Iterable[int], nodes: Collection[str]) -> list[int]:
+        """Queues the tasks of lost runners again, and returns each batch's first id.
 
-        So are finished groups, unless they lie on one of `nodes`.
+        Finished groups are sampled again too, unless they lie on one of the living `nodes`.
         """
         suspects: dict[int, TaskBatch] = {}
         for slot in slots:
             suspects |= self._sent.pop(slot, {})
             del self._loads[slot]
-            self._heard.pop(slot, None)
+            self._last_progress.pop(slot, None)
         gone: dict[GroupRefs, TaskBatch] = defaultdict(dict)
         for task_id, one in list(self._finished.items()):
             if isinstance(one, SampledGroup) and one.refs.node not in nodes:
                 gone[one.refs][task_id] = self._finished.pop(task_id).task
         for task_batch in (*suspects.values(), *gone.values()):
-            self._queue(sorted(task_batch.items()), max(1, self._batch_size // HEIRS))
+            self._queue(sorted(task_batch.items()), max(1, self._batch_size // RETRY_SPLITS))
         return list(suspects)
 
     def clear(self) -> None:
         self._runners.cancel()
-        for store in (self.unsent, self._sent, self._loads, self._heard, self._finished):
+        for store in (self.unsent, self._sent, self._loads, self._last_progress, self._finished):
             store.clear()

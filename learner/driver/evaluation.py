@@ -25,11 +25,11 @@ from rewards.records import Scores
 def evaluate(
     plan: Plan, dispatcher: Dispatcher, diagnoses: Diagnoses, step: int = 0
 ) -> tuple[dict[str, float], dict[str, list[SampledGroup]]]:
-    """The metrics, and each set's groups. Prompts and seeds are the same every time."""
+    """Returns the metrics and each set's groups. Prompts and seeds are the same every time."""
     if not plan.evaluation:
         raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
     metrics: dict[str, float] = {}
-    groups, max_steps = {}, plan.recipe.iterations if plan.trains else 0
+    groups, max_steps = {}, plan.iterations if plan.trains else 0
     for name, source in plan.evaluation.items():
         part = plan.parts[source.part]
         settings = part.settings
@@ -48,17 +48,17 @@ def evaluate(
             first = summaries[0]
             why = first.env_failure or first.scores.failure if sampled else too_long[0].detail
             raise InputError(f"{source.key}: no prompt could be evaluated: {why}")
-        figures = _measure(summaries, settings, len(too_long)) | source_metrics(summaries)
-        figures |= logged_metrics(summaries, figures)
-        diagnoses.check_coverage(source.key, figures, [group.summary for group in sampled], step)
-        if figures.get("pass@1") == 0 and (note := _out_of_reach(summaries, settings)):
+        measured = _measure(summaries, settings, len(too_long)) | source_metrics(summaries)
+        measured |= logged_metrics(summaries, measured)
+        diagnoses.check_coverage(source.key, measured, [group.summary for group in sampled], step)
+        if measured.get("pass@1") == 0 and (note := _threshold_hint(summaries, settings)):
             diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
-        metrics |= {f"{name}/{key}" if name else key: value for key, value in figures.items()}
+        metrics |= {f"{name}/{key}" if name else key: value for key, value in measured.items()}
     return metrics | _overall(metrics, plan), groups
 
 
 def _watcher(part: TaskPart, stops: bool) -> Callable[[SampledGroup | Dropped], None]:
-    """One that `stops` raises InputError if the first prompts all fail, and spares the rest."""
+    """Returns a callback that, if it `stops`, raises once the first prompts have all failed."""
     streak = FailureStreak(part.episode_config)
 
     def watch(outcome: SampledGroup | Dropped) -> None:
@@ -69,7 +69,7 @@ def _watcher(part: TaskPart, stops: bool) -> Callable[[SampledGroup | Dropped], 
 
 
 def _unsampled(tasks: list[Task], part: TaskPart) -> list[SampledGroup]:
-    """Groups of episodes with no reply, so that prompts that are too long count as failed."""
+    """Makes groups with no replies, so that prompts that are too long count as failed."""
     weights = {reward.name: reward.weight for reward in part.episode_config.rewards}
     episode = Episode([], [], "context", env_reward=0.0 if part.settings.has_episodes else None)
     groups = {
@@ -83,7 +83,7 @@ def _unsampled(tasks: list[Task], part: TaskPart) -> list[SampledGroup]:
 
 
 def _overall(metrics: dict[str, float], plan: Plan) -> dict[str, float]:
-    """One figure to compare mixtures' runs by: the parts' rewards, weighted as in training."""
+    """Averages a mixture's rewards over its parts, weighted as in training."""
     parts = {f"mixture/{p.name}/reward": p.weight for p in plan.parts.values() if p.evaluation}
     if not parts.keys() <= metrics.keys():
         return {}
@@ -99,8 +99,8 @@ def _graded(group: GroupSummary, settings: Settings) -> Sequence[float | None]:
     return group.scores.by_function[name] if (name := settings.pass_reward) else group.rewards
 
 
-def _contenders(group: GroupSummary, settings: Settings) -> list[float]:
-    """The scores that may pass. What stands in for a missing reward can't, at any threshold."""
+def _passable(group: GroupSummary, settings: Settings) -> list[float]:
+    """Lists the scores that may pass. A failure's or a missing reward's never does."""
     unrewarded = () if settings.pass_reward else group.unrewarded
     return [
         score
@@ -111,9 +111,9 @@ def _contenders(group: GroupSummary, settings: Settings) -> list[float]:
     ]
 
 
-def _out_of_reach(groups: list[GroupSummary], settings: Settings) -> str | None:
-    """If all scores are the same and none is positive, the model may simply be failing."""
-    scores = {score for g in groups for score in _contenders(g, settings)}
+def _threshold_hint(groups: list[GroupSummary], settings: Settings) -> str | None:
+    """Explains a pass@k of 0, unless the scores show that the model is simply failing."""
+    scores = {score for g in groups for score in _passable(g, settings)}
     if len(scores) <= 1 and max(scores, default=0) <= 0:
         return None
     return (
@@ -131,7 +131,7 @@ def _measure(groups: list[GroupSummary], settings: Settings, too_long: int) -> d
         if rewards := [reward for reward in group.rewards if reward is not None]:
             by_prompt.setdefault("reward", []).append(fmean(rewards))
         if any(score is not None for score in _graded(group, settings)):
-            passed = sum(score >= settings.pass_threshold for score in _contenders(group, settings))
+            passed = sum(score >= settings.pass_threshold for score in _passable(group, settings))
             for k in pass_ks(size):
                 by_prompt.setdefault(f"pass@{k}", []).append(pass_at(k, passed, size))
     metrics: dict[str, float] = {"prompts": len(groups)}
@@ -139,11 +139,11 @@ def _measure(groups: list[GroupSummary], settings: Settings, too_long: int) -> d
         metrics[key] = fmean(values)
         if len(values) > 1:
             metrics[f"{key}_stderr"] = stdev(values) / math.sqrt(len(values))
-    figures, scored = group_metrics(groups), len(by_prompt.get("pass@1", ()))
+    others, scored = group_metrics(groups), len(by_prompt.get("pass@1", ()))
     coverage = {
-        FAILED: figures[FAILED],
+        FAILED: others[FAILED],
         "prompts/failed": sum(group.all_failed for group in groups) - too_long,
         "prompts/too_long": too_long,
         "prompts/unscored": len(groups) - scored if settings.is_rewarded else 0,
     }
-    return metrics | coverage | figures
+    return metrics | coverage | others

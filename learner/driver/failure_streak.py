@@ -19,7 +19,7 @@ class FailureStreak:
     """
 
     def __init__(self, episode_config: EpisodeConfig) -> None:
-        self._worker = "agent" if episode_config.agent else "env"
+        self._kind = "agent" if episode_config.agent else "env"
         self._in_doubt = True
         self._groups = self._completions = 0
         self._notes: dict[str, str] = {}  # by their first line
@@ -34,7 +34,7 @@ class FailureStreak:
         if group.env_failure:  # An agent may have swallowed the error that explains it.
             self._notes |= {note.partition("\n")[0]: note for note in group.scores.notes}
         if self._in_doubt and self._reaches(*HOPELESS):
-            raise InputError("\n".join([self._complaint(group), *self._notes.values()]))
+            raise InputError("\n".join([self._message(group), *self._notes.values()]))
 
     def end_iteration(self) -> bool:
         """Returns whether more groups must be tried, to find out if anything works."""
@@ -44,7 +44,7 @@ class FailureStreak:
         return self._in_doubt and self._groups > 0
 
     def to_try(self, group_size: int) -> int:
-        """How many groups to try next. It doubles, since the first usually settles the doubt."""
+        """Returns how many groups to try next. It doubles, since the first usually decides."""
         if not self._in_doubt:
             return 0
         groups, completions = HOPELESS
@@ -54,9 +54,9 @@ class FailureStreak:
     def _reaches(self, groups: int, completions: int) -> bool:
         return self._groups >= groups and self._completions >= completions
 
-    def _complaint(self, latest: GroupSummary) -> str:
+    def _message(self, latest: GroupSummary) -> str:
         counts = latest.scores.failures
-        what = f"The {self._worker}"
+        what = f"The {self._kind}"
         if not latest.env_failure:
             what = f"Reward {max(counts, key=counts.__getitem__)}"
         return (

@@ -13,7 +13,7 @@ from learner.storage.run_files import ADAPTER, BEST, MODEL, read_stamp
 
 
 class ModelSaver:
-    """`precision` is what the engines compute in, and so what the saved policy is rounded to."""
+    """Saves the policy rounded to `precision`, which is what the engines compute in."""
 
     def __init__(self, plan: Plan, precision: str) -> None:
         self._plan = plan
@@ -33,7 +33,7 @@ class ModelSaver:
     def save_if_best(
         self, run: Path, learners: GRPOLearnerGroup, iteration: int, evaluated: dict[str, float]
     ) -> None:
-        """The folder itself says what there is to beat, so that holds through any crash."""
+        """Saves to best/ if the score beats the one stored there, which outlasts any crash."""
         if (best_metric := self._plan.best_metric) is None:
             return
         score, best = best_metric.score(evaluated), read_stamp(path := run / BEST)

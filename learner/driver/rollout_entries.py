@@ -1,8 +1,9 @@
-"""Says what goes into a file of rollouts."""
+"""Lists what a file of rollouts gets for each group: its reference, labels and advantages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from learner.driver.advantages import mean_advantage
+import numpy as np
+
 from learner.plan.fingerprints import reward_digest
 from learner.plan.plan import Plan
 from learner.records import Advantage, SampledGroup, TrainBatch
@@ -22,5 +23,13 @@ def _entry(
     plan: Plan, group: SampledGroup, advantages: Iterable[Advantage] = (), **labels: str
 ) -> Entry:
     part = {"part": group.task.part} if plan.settings.mixture else {}
-    means = [*map(mean_advantage, advantages, group.summary.turn_lengths)]
+    means = [*map(_mean_advantage, advantages, group.summary.turn_lengths)]
     return Entry(group.refs.rollouts, group.task_id, part | labels, means)
+
+
+def _mean_advantage(advantage: Advantage, turn_lengths: Sequence[int]) -> float:
+    """Averages an episode's advantage over its tokens."""
+    if isinstance(advantage, float):
+        return advantage
+    total = np.dot(advantage, turn_lengths) if isinstance(advantage, tuple) else np.sum(advantage)
+    return float(total / max(1, sum(turn_lengths)))

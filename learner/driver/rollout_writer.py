@@ -1,4 +1,4 @@
-"""Has rollouts written while the loop goes on."""
+"""Writes a run's rollouts in the background."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
@@ -14,11 +14,11 @@ from learner.monitoring.logs import logger
 from learner.storage import rollouts
 from learner.storage.folder import Folder
 
-DRAFT = ".draft"
+PENDING = ".draft"
 
 
 class RolloutWriter:
-    """A task on the driver's node writes them, so that their text stays out of the driver.
+    """Writes through a Ray task on the driver's node, which keeps the text out of the driver.
 
     A thread does if the text is in this process already, or if such a task can't reach the folder.
     """
@@ -45,7 +45,7 @@ class RolloutWriter:
             return self._task.remote(rollouts.write, *job).future()
         return self._threads.submit(rollouts.write, *job)
 
-    def _hear(self, name: str, writing: Future[int]) -> None:
+    def _wait(self, name: str, writing: Future[int]) -> None:
         try:
             missing = writing.result()
         except RayError as error:
@@ -54,23 +54,24 @@ class RolloutWriter:
             logger.warning(f"rollouts/{name} lacks {missing} groups, which were lost with a node.")
 
     def write(self, name: str, entries: list[rollouts.Entry]) -> None:
-        self._hear(name, self._start(name, entries))
+        self._wait(name, self._start(name, entries))
 
     def begin(self, entries: list[rollouts.Entry]) -> None:
-        """Under a hidden name, since their update may yet fail."""
+        """Starts to write under a hidden name, since the update may yet fail."""
         self._abandon()
-        self._pending = self._start(DRAFT, entries)
+        self._pending = self._start(PENDING, entries)
 
     def finish(self, name: str) -> None:
+        """Waits for the file that `begin` started, and gives it its name."""
         assert self._pending is not None
-        self._hear(name, self._pending)
-        Path(self._folder.path, DRAFT).replace(Path(self._folder.path, name))
+        self._wait(name, self._pending)
+        Path(self._folder.path, PENDING).replace(Path(self._folder.path, name))
         self._pending = None
 
     def _abandon(self) -> None:
         if self._pending is not None:
             wait([self._pending])
-            self._folder.delete(DRAFT)
+            self._folder.delete(PENDING)
             self._pending = None
 
     def close(self) -> None:

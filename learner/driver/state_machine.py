@@ -12,9 +12,10 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from learner.core import metrics as update_metrics
+from learner.driver.advantages import AdvantageEstimator
 from learner.driver.batch_builder import BatchBuilder
 from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
-from learner.driver.minibatches import scoring_assignments
+from learner.driver.minibatches import Minibatcher, scoring_assignments
 from learner.driver.run_outputs import RunOutputs
 from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
@@ -37,21 +38,31 @@ class State(Enum):
 
 
 class Driver:
-    """`iteration` is what the user has been told, and moves only by an update or a restore.
+    """Runs each action in the state that it needs, and holds the three steps of an iteration.
 
+    `iteration` is what the user has been told, and moves only by an update or a restore.
     `progress` is what the learners hold. It falls behind when they go back to a checkpoint, and
     until the next update nothing but training may use their weights.
     """
 
-    def __init__(self, plan: Plan, workers: Workers, outputs: RunOutputs, figures: Metrics) -> None:
-        self._plan, self.workers, self._outputs, self._metrics = plan, workers, outputs, figures
+    def __init__(
+        self,
+        plan: Plan,
+        estimator: AdvantageEstimator,
+        workers: Workers,
+        outputs: RunOutputs,
+        metrics: Metrics,
+    ) -> None:
+        self._plan, self.workers, self._outputs, self._metrics = plan, workers, outputs, metrics
+        self._estimator = estimator
+        self._minibatcher = Minibatcher(plan.settings, plan.iterations, plan.objective)
         self.state = State.LOST
         self.progress, self.iteration = Progress(), 0
         self.diagnoses = Diagnoses()
         self._unrecorded: TrainBatch | None = None
 
     def start(self) -> None:
-        """Where a run resumes is known only once its checkpoint has proved undamaged."""
+        """Starts the learners, and loads the latest checkpoint that proves undamaged."""
         self.run(self._load, State.UNLOADED)
         self.iteration = self.progress.iteration
         self.run(self._outputs.begin)
@@ -79,7 +90,7 @@ class Driver:
     def _recover(self, needs: State, trains: bool) -> None:
         if self.state is State.STOPPED:
             raise RuntimeError("This algorithm has been stopped. Build another to go on.")
-        self._settle()
+        self._resolve_update()
         if self.state is State.LOST:
             self.workers.start_learners()
             self.state = State.UNLOADED
@@ -96,11 +107,12 @@ class Driver:
                 raise RuntimeError(lost)
             logger.warning(lost)
         if self.state is State.UNSYNCED and needs is State.READY:
-            self.workers.dispatcher.clear()
-            self._batches = BatchBuilder(self._plan, self.workers.dispatcher, self.progress)
+            (dispatcher := self.workers.dispatcher).clear()
+            self._batches = BatchBuilder(self._plan, self._estimator, dispatcher, self.progress)
             self.send_weights()
 
-    def _settle(self) -> None:
+    def _resolve_update(self) -> None:
+        """Asks the learners whether an update that broke off has changed their weights."""
         if self.state is State.UPDATING:
             untouched = self.workers.learners.holds(self.progress.iteration)
             self.state = State.UNSYNCED if untouched else State.LOST
@@ -111,39 +123,42 @@ class Driver:
         return self._batches.take(self.progress)
 
     def update(self, batch: TrainBatch) -> None:
-        recipe, workers, version = self._plan.recipe, self.workers, self.progress.iteration
-        assignments = recipe.assignments(batch.groups, batch.advantages, version, workers.ranks)
-        self._outputs.begin_iteration(batch)
+        workers, version = self.workers, self.progress.iteration
+        assignments = self._minibatcher.assignments(
+            batch.groups, batch.advantages, version, workers.ranks
+        )
+        rates = assignments[0].learning_rates
+        self._outputs.before_update(batch)
         workers.learners.receive(assignments)
         workers.yield_gpus()
         with holding_ctrl_c():
             self.state = State.UPDATING
             stats, logged = workers.update()
-            metrics = update_metrics.report(stats, recipe.steps_per_iteration)
+            metrics = update_metrics.report(stats, len(rates))
             if note := update_metrics.retry_note(stats):
                 logger.warning(note)
             if self._plan.model.shape.has_experts:
                 self.diagnoses.check_routing(metrics)
             self.progress, self.iteration = batch.after, batch.after.iteration
             self.state, self._unrecorded = State.UNSYNCED, batch
-            self._metrics.log(metrics | {"learning_rate": assignments[0].learning_rates[-1]})
+            self._metrics.log(metrics | {"learning_rate": rates[-1]})
             self._metrics.logger.aggregate(logged, key="learners")
-            self._outputs.updated(self.iteration)
+            self._outputs.after_update(self.iteration)
 
     def send_weights(self) -> None:
         self.workers.send_weights(self.progress.iteration)
         self.state = State.READY
 
     def compare_with_teacher(self, sets: dict[str, list[SampledGroup]]) -> dict[str, float]:
-        """An evaluation's figures that only the learners can give."""
+        """Has the learners measure the KL to the teacher on an evaluation's groups."""
         if self._plan.teacher is None:
             return {}
         self.workers.yield_gpus()
         metrics: dict[str, float] = {}
         for name, groups in sets.items():
             self.workers.learners.receive(scoring_assignments(groups, self.workers.ranks))
-            figures = self.workers.learners.teacher_kl()
-            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
+            kl = self.workers.learners.teacher_kl()
+            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in kl.items()}
         if self.workers.placement.shared:
             self.send_weights()
         return metrics
@@ -153,23 +168,23 @@ class Driver:
         batch, self._unrecorded = self._unrecorded, None
         if batch is None:
             return
-        figures = self._metrics.latest()
-        added = batch_metrics(batch, figures["step_time"], self._plan.settings.mixture)
-        added |= self.workers.utilisation(figures)
+        metrics = self._metrics.latest()
+        added = batch_metrics(batch, metrics["step_time"], self._plan.settings.mixture)
+        added |= self.workers.utilisation(metrics)
         added["recoveries"] = self.workers.failures.total
-        self._metrics.log(added | logged_metrics(batch.summaries, figures | added))
-        figures = self._metrics.latest()
-        self._outputs.add_iteration(batch.after.iteration, figures)
-        self.diagnoses.observe(batch, figures, self._plan.settings)
+        self._metrics.log(added | logged_metrics(batch.summaries, metrics | added))
+        metrics = self._metrics.latest()
+        self._outputs.add_iteration(batch.after.iteration, metrics)
+        self.diagnoses.observe(batch, metrics, self._plan.settings)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.run(lambda: self._outputs.go_on_from(snapshot, self.workers.learners), State.UNLOADED)
+        self.run(lambda: self._outputs.restore(snapshot, self.workers.learners), State.UNLOADED)
         self.iteration, self.state = snapshot.progress.iteration, State.UNLOADED
         self.run(lambda: None)
 
     def _has_weights(self) -> bool:
         """Whether the learners hold the iteration that the user was told of."""
-        self._settle()
+        self._resolve_update()
         whole = self.state in (State.UNSYNCED, State.READY)
         return whole and self.progress.iteration == self.iteration
 
@@ -188,10 +203,12 @@ class Driver:
             raise
 
     def stop(self) -> None:
-        """Saves a checkpoint and the model, unless the weights are lost."""
+        """Saves a checkpoint and the model, or says that the weights are lost."""
         try:
             if self._has_weights():
                 self._outputs.finish(self.workers.learners, self.progress)
+            elif self.state is not State.STOPPED:
+                self._outputs.warn_unsaved(self.iteration)
         finally:
             self.state = State.STOPPED
-            self._outputs.checkpointer.close()
+            self._outputs.checkpoints.writer.close()

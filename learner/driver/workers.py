@@ -159,7 +159,7 @@ class Workers:
         """Their tasks go to the living."""
         if not (lost := list(self.runners.lost)):
             return
-        task_batches = self.dispatcher.take_back(lost, cluster.living_nodes())
+        task_batches = self.dispatcher.requeue(lost, cluster.living_nodes())
         suspects = [
             *(f"runner {slot}" for slot in lost),
             *(f"lot {first}" for first in task_batches),

@@ -54,7 +54,7 @@ def learner_spec(
     return LearnerSpec(
         plan.settings.model_copy(update=dict.fromkeys(USER_OBJECTS)),
         plan.model.spec,
-        replace(plan.recipe.objective, token_filter=token_filter, stop_tokens=_stop_tokens(plan)),
+        replace(plan.objective, token_filter=token_filter, stop_tokens=_stop_tokens(plan)),
         pictured=plan.model.pictured_prompts() if plan.has_images else (),
         sharded=budget.sharded,
         max_tokens=budget.max_tokens,

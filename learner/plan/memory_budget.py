@@ -125,7 +125,8 @@ def within_free_memory(planned: MemoryBudget, free: int) -> MemoryBudget:
         return planned
     where = (
         f"where it can have only {gib(max(0, room))} of a {gib(gpu_info.memory)} GPU. The engine, "
-        f"which is asleep, and any other processes hold {gib(gpu_info.memory - free - CONTEXT)} of it"
+        f"which is asleep, and any other processes hold {gib(gpu_info.memory - free - CONTEXT)} "
+        "of it"
     )
     remedies = ["end those processes"]
     remedies += ["set enforce_eager under engine_args"] * planned.engine.is_vllm

@@ -4,14 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from itertools import islice
 from typing import Any
 
+from learner.core.objective.losses import Objective
 from learner.data.held_out import Overlap
 from learner.data.mixture import Mixture
 from learner.data.tasks import TaskSource
-from learner.driver.advantages import AdvantageEstimator
-from learner.driver.minibatches import Recipe
 from learner.models import lora
 from learner.models.identity import Commits
 from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
@@ -21,8 +19,8 @@ from learner.monitoring.logs import activity, logger
 from learner.plan import fingerprints
 from learner.plan.best_metric import BestMetric
 from learner.plan.memory_estimate import Workload
+from learner.plan.objective import objective_of
 from learner.plan.task_parts import TaskPart, checked_rewards, within
-from learner.records import Progress
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 
@@ -76,7 +74,7 @@ class Plan:
                 )
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
-        _ = training and (plan.recipe, plan.credit, plan.best_metric)
+        _ = training and (plan.iterations, plan.objective, plan.best_metric)
         plan._report_overlap()
         if teacher and plan.has_images:
             check_sight(teacher, model)
@@ -160,7 +158,7 @@ class Plan:
         }
 
     def evaluates_after(self, iteration: int) -> bool:
-        every, last = self.settings.evaluation_interval, iteration == self.recipe.iterations
+        every, last = self.settings.evaluation_interval, iteration == self.iterations
         return bool(every and iteration % every == 0) or (last and self.settings.evaluates_at_end)
 
     @cached_property
@@ -177,15 +175,11 @@ class Plan:
         return BestMetric.of(self.settings, self.parts, self.evaluation) if wanted else None
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def iterations(self) -> int:
+        """The run's length: the key of that name, or else one pass over the data."""
         settings = self.settings
-        iterations = settings.iterations or -(
-            -self.training.one_pass // settings.prompts_per_iteration
-        )
-        return Recipe.of(settings, iterations)
+        return settings.iterations or -(-self.training.one_pass // settings.prompts_per_iteration)
 
     @cached_property
-    def credit(self) -> AdvantageEstimator:
-        weights = {name: part.reward_weights for name, part in self.parts.items()}
-        first = islice(self.training.tasks(Progress()), self.settings.prompts_per_iteration)
-        return AdvantageEstimator.of(self.settings, weights, (task for task, _ in first))
+    def objective(self) -> Objective:
+        return objective_of(self.settings)

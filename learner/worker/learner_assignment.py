@@ -8,8 +8,8 @@ import numpy as np
 import ray
 
 from env_runners.records import Episode, Group
-from learner.core.parallel.load_balancing import with_shared_routes
 from learner.core.samples import Sample
+from learner.core.shared_routes import with_shared_routes
 from learner.core.update import RankBatch
 from learner.records import Advantage, AssignedEpisodes, LearnerAssignment
 

@@ -13,8 +13,8 @@ from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.records import Sampling
 from env_runners.shared_prefixes import tree_size
 from learner.core.forward.policy import FAST, PLAIN
-from learner.core.parallel.load_balancing import with_shared_routes
 from learner.core.samples import Sample
+from learner.core.shared_routes import with_shared_routes
 from tests import tiny
 from tests.core.test_update import gradient_of
 from tests.engines.driving import Rig

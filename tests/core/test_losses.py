@@ -8,7 +8,6 @@ from learner.core.forward.packing import PADDED
 from learner.core.metric_accumulator import MetricAccumulator
 from learner.core.objective.losses import LOSSES, Objective
 from learner.core.parallel.data_parallel import FILLER
-from learner.core.parallel.load_balancing import token_weights
 from learner.core.samples import Likelihoods
 from tests import tiny
 
@@ -89,5 +88,5 @@ def test_clipping_is_asymmetric_and_counted():
 
 
 def test_masked_samples_leave_the_token_divisor():
-    assert token_weights([2, 3, 0, 0], [6] * 4, LOSSES["dapo"]) == [1 / 5, 1 / 5, 0, 0]
-    assert token_weights([0, 0], [6] * 2, LOSSES["dapo"]) == [0, 0]
+    assert LOSSES["dapo"].token_weights([2, 3, 0, 0], [6] * 4) == [1 / 5, 1 / 5, 0, 0]
+    assert LOSSES["dapo"].token_weights([0, 0], [6] * 2) == [0, 0]

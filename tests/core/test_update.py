@@ -122,7 +122,8 @@ def test_core_imports_without_the_cluster_libraries():
     code = (
         "import sys\n"
         "sys.modules.update(dict.fromkeys(['ray', 'vllm', 'gymnasium', 'datasets']))\n"
-        "import learner.core.update, learner.core.forward.startup_probe, learner.core.parallel.load_balancing\n"
+        "import learner.core.update, learner.core.forward.startup_probe\n"
+        "import learner.core.parallel.load_balancing\n"
         "import benchmarks.update, tests.tiny\n"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

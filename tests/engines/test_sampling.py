@@ -11,7 +11,6 @@ from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.episodes.rollout_worker import RolloutWorker
 from env_runners.prompts.row import Row
 from env_runners.records import Sampling, Task
-from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
 from tests import learner_assignments
 from tests.engines.driving import random_prompts
@@ -34,10 +33,10 @@ def learners_samples(rig, size, max_tokens):
         worker.rollout_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))
     )
     worker.close()
-    recipe = Recipe.of(
-        Settings(prompts_per_iteration=1, num_generations=size, lr=1e-6), iterations=1
+    batcher = learner_assignments.minibatcher(
+        Settings(prompts_per_iteration=1, num_generations=size, lr=1e-6)
     )
-    work = learner_assignments.work(recipe, [group], [[1.0] * size], rig.version)
+    work = learner_assignments.work(batcher, [group], [[1.0] * size], rig.version)
     return group, work.minibatches[0]
 
 

@@ -23,7 +23,7 @@ import triton.language as tl
 from torch._inductor import async_compile, choices
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
-from torch.nn.attention import flex_attention
+from torch.nn.attention import flex_attention as torch_flex
 from triton.runtime import autotuner, interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -126,7 +126,7 @@ def _teach_interpreter_bf16():
 
 def _lower_attention_as_on_an_h100():
     lowering = import_module("torch._inductor.kernel.flex.flex_attention")
-    stock_options = flex_attention._apply_kernel_options
+    stock_options = torch_flex._apply_kernel_options
 
     def lower(query, *rest):
         """The lowering's first question about the device is what chooses C++ over Triton."""
@@ -138,8 +138,8 @@ def _lower_attention_as_on_an_h100():
         return stock_options(*args) | {"OUTPUT_LOGSUMEXP": True}
 
     lowering.lower_cpu = lower
-    flex_attention._apply_kernel_options = options
-    flex_attention._validate_device = lambda *tensors: None
+    torch_flex._apply_kernel_options = options
+    torch_flex._validate_device = lambda *tensors: None
     choices.CPUConfigHeuristic = choices.CUDAConfigHeuristic
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
 

@@ -14,7 +14,7 @@ from env_runners.models.expert_routing import Recorder, Routes
 from env_runners.records import Sampling
 from learner.core.device_check import to_device
 from learner.core.forward.policy import FAST, PLAIN, Policy
-from learner.core.parallel.load_balancing import with_shared_routes
+from learner.core.shared_routes import with_shared_routes
 from learner.core.update import RankBatch
 from tests import tiny
 from tests.engines import interpreted

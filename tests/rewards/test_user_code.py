@@ -144,7 +144,8 @@ def test_name_of():
 
 def test_the_driver_imports_nothing_heavy():
     code = (
-        "import sys, rewards.records, rewards.specs, rewards.base.user_code.loading, rewards.scorer\n"
+        "import sys, rewards.records, rewards.specs, rewards.base.user_code.loading\n"
+        "import rewards.scorer\n"
         "print({'torch', 'transformers', 'math_verify', 'openai'} & set(sys.modules))"
     )
     assert python(code).strip() == b"set()"

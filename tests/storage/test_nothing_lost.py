@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file
 
-from learner.driver import run_outputs
+from learner.driver import checkpoint_manager
 from learner.driver.faults import Interrupted
 from learner.storage.run_files import read_stamp
 from tests.runs import assert_equal, lines, weights
@@ -49,10 +49,18 @@ def test_a_run_that_an_error_stops_has_saved_its_last_iteration(build, tmp_path)
     assert build(output_dir=tmp_path).iteration == 2
 
 
+def test_a_stop_that_cannot_save_says_where_the_run_resumes(build, tmp_path, said):
+    algorithm = build(output_dir=tmp_path, checkpoint_interval=2)
+    train(algorithm, 3)
+    kill(algorithm)
+    (warning,) = (line for line in said() if "were lost" in line)
+    assert "iteration 3" in warning and "resumes from iteration 2" in warning
+
+
 def test_slow_iterations_are_saved_by_the_clock(build, tmp_path):
     """Each takes ten minutes."""
     algorithm, clock = build(output_dir=tmp_path), mock.Mock(wraps=time)
-    with mock.patch.object(run_outputs, "time", clock, create=True):
+    with mock.patch.object(checkpoint_manager, "time", clock, create=True):
         for done in range(1, 6):
             clock.monotonic.return_value = time.monotonic() + 600 * done
             algorithm.train()

@@ -57,7 +57,7 @@ def test_the_longest_sample_is_measured_and_counts_every_turn(model_folder):
 
 
 @pytest.mark.parametrize(
-    ("size", "card", "keys", "message", "remedy"),
+    ("size", "gpu_info", "keys", "message", "remedy"),
     [
         ("1.5B", SMALL, {}, "learner won't fit.*of a 22.0 GiB.*lora_rank", LORA),
         ("1.5B", SMALL, {}, "adamw_8bit", {"optim": "adamw_8bit"}),

@@ -177,7 +177,7 @@ def from_an_actor(error):
 def test_a_lack_of_host_memory_gets_no_advice_about_the_gpu(role):
     allocations = [partial(torch.empty, 1 << 50), partial(bytearray, 1 << 60)]
     errors = [*map(raised_by, allocations), raised_by(mmap.mmap, -1, 1 << 60)]
-    in_an_update = Update(*[None] * 5).together
+    in_an_update = Update(*[None] * 5).agree_on_oom
     errors += [raised_by(in_an_update, allocation) for allocation in allocations]
     for error in [*errors, *map(from_an_actor, errors), OutOfMemoryError("Ray killed it.")]:
         with pytest.raises(MemoryError, match=r"host memory \(RAM\). Give the machine") as caught:

@@ -9,7 +9,7 @@ import torch
 
 from learner.core.forward.policy import FAST, Policy
 from learner.core.update import RankBatch
-from learner.driver.minibatches import Recipe
+from learner.plan.objective import objective_of
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 from tests import tiny
@@ -81,7 +81,7 @@ def test_the_manuals_loss_trains_the_fifth_of_each_completion_with_most_entropy(
 
     settings = Settings(loss_type=manual("at_the_forks"), sampler_correction=False)
     (policy := Policy(model)).use(FAST)
-    recorder, objective = tiny.Recorder(policy), Recipe.of(settings, 1).objective
+    recorder, objective = tiny.Recorder(policy), objective_of(settings)
     options = {"max_tokens": max_tokens, "grad_clip": None}
     tiny.run_update(policy, recorder, RankBatch([samples], [0.0]), objective, **options)
     assert tiny.relative_error(recorder.gradients[0], expected) < 1e-4

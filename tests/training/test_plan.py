@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from env_runners.prompts.chat import Turn
+from learner.driver.advantages import AdvantageEstimator
+from learner.driver.lr_schedule import learning_rates
 from learner.plan.plan import Plan
 from rewards.base.errors import InputError
 from tests.folders import save_tiny_model
@@ -49,7 +51,7 @@ def plan(model_folder):
 )
 def test_mistakes_are_named(plan, keys, message):
     with pytest.raises(InputError, match=message):
-        plan(**keys)
+        AdvantageEstimator.of(plan(**keys))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_by_default_a_run_is_one_shuffled_pass(plan):
     answers = [
         int(task.row.columns["answer"]) for task in islice(made.parts["main"].training.tasks(), 20)
     ]
-    assert made.recipe.iterations == 3
+    assert made.iterations == 3
     assert sorted(answers[:10]) == sorted(answers[10:]) == list(range(1, 11))
     assert answers[:10] != answers[10:]
     assert list(islice(made.parts["main"].training.tasks(7), 5)) == list(
@@ -125,6 +127,6 @@ def test_three_layouts_give_the_same_ids(plan, tmp_path):
     ],
 )
 def test_schedules_count_optimizer_steps(plan, keys, expected):
-    recipe = plan(lr=1, iterations=3, num_epochs=2, **keys).recipe
-    rates = [rate for iteration in range(3) for rate in recipe.learning_rates(iteration)]
+    settings = plan(lr=1, iterations=3, num_epochs=2, **keys).settings
+    rates = [rate for iteration in range(3) for rate in learning_rates(settings, iteration, 3)]
     assert rates == pytest.approx(expected, abs=1e-3)

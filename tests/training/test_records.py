@@ -13,7 +13,6 @@ from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.forward.policy import FAST, Policy
 from learner.core.objective.losses import LOSSES
 from learner.core.update import RankBatch
-from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
 from tests import learner_assignments, tiny
@@ -44,12 +43,12 @@ def test_an_episode_of_several_paths_trains_each_token_once_as_one_completion(
     task = Task(0, 0, Row("", {}, ""), 2, Sampling(4))
     group = Group(task, "", episodes, Scores([1.0, 0.0], {}, {}), token_limit=12)
     keys = {"loss_type": loss_type, "sampler_correction": False}
-    recipe = Recipe.of(
-        Settings(prompts_per_iteration=1, num_generations=2, lr=1e-6, **keys), iterations=1
+    batcher = learner_assignments.minibatcher(
+        Settings(prompts_per_iteration=1, num_generations=2, lr=1e-6, **keys)
     )
-    work = learner_assignments.work(recipe, [group], [[2.0, -1.0]])
+    work = learner_assignments.work(batcher, [group], [[2.0, -1.0]])
     model = tiny.tiny_model()
-    actual, report = gradient_of(model, work.minibatches[0], FAST, max_tokens, recipe.objective)
+    actual, report = gradient_of(model, work.minibatches[0], FAST, max_tokens, batcher.objective)
 
     each = [
         sum(tiny.own_logprobs(model, p.ids, p.sampled).sum() for p in e.paths) for e in episodes

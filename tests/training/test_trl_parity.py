@@ -13,7 +13,6 @@ from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.forward.policy import FAST, Policy
 from learner.core.objective.losses import CORRECTIONS, LOSSES
 from learner.driver.advantages import AdvantageEstimator
-from learner.driver.minibatches import Recipe
 from learner.settings.validation import Settings
 from rewards.records import Scores
 from tests import learner_assignments, tiny
@@ -146,7 +145,7 @@ def trls_run(folder, tmp_path, keys):
         [], [*map(GroupSummary.of, groups)]
     )
     ours = (
-        Recipe.of(settings.model_copy(update={"lr": 1e-6}), iterations=1),
+        learner_assignments.minibatcher(settings.model_copy(update={"lr": 1e-6})),
         groups,
         advantages,
         (start, later, reference),
@@ -158,8 +157,8 @@ def trls_run(folder, tmp_path, keys):
 
 def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
     losses, gradients, clipped, ours = trls_run(folder, tmp_path, keys)
-    recipe, groups, advantages, models = ours
-    work = learner_assignments.work(recipe, groups, advantages)
+    batcher, groups, advantages, models = ours
+    work = learner_assignments.work(batcher, groups, advantages)
     for max_tokens in splits:
         start, later, reference = copy.deepcopy(models)
         policy, frozen = Policy(start, TEMPERATURE), Policy(reference, TEMPERATURE)
@@ -168,7 +167,7 @@ def assert_as_trl(folder, tmp_path, keys, splits=(30,)):
         optimizer = Drift(policy, later)
         options = {"max_tokens": max_tokens, "grad_clip": None}
         options["reference"] = frozen if keys.get("beta") else None
-        report = tiny.run_update(policy, optimizer, work, recipe.objective, **options)
+        report = tiny.run_update(policy, optimizer, work, batcher.objective, **options)
 
         assert report["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
         for actual, expected in zip(optimizer.gradients, gradients, strict=True):
@@ -225,10 +224,10 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     from tests.runs import weights
 
     keys = ALL_AT_ONCE | {"loss_type": "grpo"}
-    losses, gradients, _, (recipe, groups, advantages, _) = trls_run(folder, tmp_path, keys)
+    losses, gradients, _, (batcher, groups, advantages, _) = trls_run(folder, tmp_path, keys)
     own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
-    assignments = learner_assignments.assignments(recipe, groups, advantages, ranks=2)
+    assignments = learner_assignments.assignments(batcher, groups, advantages, ranks=2)
     two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in assignments])
     # The samples are another model's, so that the sampler correction has work to do.
     summaries, _ = two.learner_group.update(lambda gaps: None, {}, lambda: None)

@@ -16,7 +16,8 @@ from env_runners.episodes.agents import fork_server
 from env_runners.episodes.agents.fork_server import GRACE_S, STOPPED, Job, Returned
 
 # Not through PYTHONPATH, which any other Python that the agent starts would inherit.
-START = f"import sys; sys.path[:] = sys.argv[2:]; import {fork_server.__name__} as h; h.serve(sys.argv[1])"
+SERVER = fork_server.__name__
+START = f"import sys; sys.path[:] = sys.argv[2:]; import {SERVER} as s; s.serve(sys.argv[1])"
 
 
 @dataclass

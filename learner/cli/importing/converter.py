@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from learner.data.rows import Rows, load_rows
-from learner.settings.config_files import anchor
+from learner.settings.config_files import resolve_paths
 from learner.settings.key_hints import KEY_HINTS, NEEDLESS, RENAMED, longest_suffix
 from learner.settings.keys import Several
 from learner.settings.validation import KEYS, Settings
@@ -107,7 +107,7 @@ class Converter:
         try:
             _refuse_code(dataset)
             return load_rows(
-                anchor({"dataset": dataset}, Path.cwd())["dataset"], needs_prompt=False
+                resolve_paths({"dataset": dataset}, Path.cwd())["dataset"], needs_prompt=False
             )
         except InputError as error:
             self.notes.append(f"The rows couldn't be counted. {error}")

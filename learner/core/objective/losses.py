@@ -1,6 +1,6 @@
 """The GRPO family of losses. Each is a term for one token, and what the sum is divided by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -71,6 +71,12 @@ class Loss(NamedTuple):
     divisor: Callable[[Counts], int] = lambda counts: counts.tokens
     clipping: Callable[[Tokens], tuple[Tensor, Tensor]] | None = None  # tokens clipped low, high
     epsilon_high: float | None = None  # its default, where that isn't `epsilon`
+
+    def token_weights(self, lengths: Sequence[int], limits: Sequence[int]) -> list[float]:
+        """Returns one over each episode's divisor, from its trained tokens and their limit."""
+        totals = sum(lengths), len(lengths)
+        pairs = zip(lengths, limits, strict=True)
+        return [own and 1 / self.divisor(Counts(own, *totals, limit)) for own, limit in pairs]
 
 
 LOSSES = {

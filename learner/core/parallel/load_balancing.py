@@ -1,41 +1,13 @@
-"""Divides an optimizer step's samples: first the loss by its divisors, then the work by rank."""
+"""Balances an optimizer step's tokens over the ranks."""
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
-
-from env_runners.shared_prefixes import depth_first, shared_length
-from learner.core.objective.losses import Counts, Loss
-from learner.core.samples import Sample
 
 # Groups are split, which computes a prompt twice, only while a rank has this much over the mean.
 TOLERATED_LOAD = 1.1
 BATCHES_TO_BALANCE = 4  # for each rank
-
-
-def token_weights(lengths: Sequence[int], limits: Sequence[int], loss: Loss) -> list[float]:
-    """For each of a step's episodes, from its trained tokens and the most that it could have."""
-    totals = sum(lengths), len(lengths)
-    pairs = zip(lengths, limits, strict=True)
-    return [own and 1 / loss.divisor(Counts(own, *totals, limit)) for own, limit in pairs]
-
-
-def with_shared_routes(samples: Sequence[Sample]) -> list[Sample]:
-    """Gives each token of a shared prefix one route, so that it is computed once.
-
-    An engine that computed a prefix twice may have rounded it differently.
-    """
-    shared = list(samples)
-    routed = [index for index, sample in enumerate(samples) if sample.routes]
-    order = [routed[n] for n in depth_first([samples[index].contents for index in routed])]
-    for before, index in pairwise(order):
-        length = shared_length(samples[before].contents, samples[index].contents)
-        routes = shared[before].routes.split(length)[0].then(samples[index].routes.split(length)[1])
-        shared[index] = replace(samples[index], routes=routes)
-    return shared
 
 
 class GroupSlice(NamedTuple):

@@ -38,7 +38,7 @@ def load(reference: str) -> Any:
 
 def user_traceback(error: BaseException) -> str:
     """Format a traceback without the frames that led from Cohort to the user's code."""
-    ours = ("rewards.user_code", "rewards.workers", "env_runners.", "learner.", "asyncio.")
+    ours = ("rewards.base.user_code", "rewards.workers", "env_runners.", "learner.", "asyncio.")
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(ours):
         frames = frames.tb_next

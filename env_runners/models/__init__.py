@@ -1,0 +1,1 @@
+"""Loading and inspecting a model, for engine and learner alike. Imports only `rewards.base`."""

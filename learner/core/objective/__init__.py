@@ -1,0 +1,1 @@
+"""Advantages, losses and what narrows their log-probs. Imports `samples` and the metrics."""

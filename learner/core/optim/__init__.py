@@ -1,0 +1,1 @@
+"""The optimizer, and offloading to host memory. Imports `parallel`."""
