@@ -19,13 +19,13 @@ INTRODUCTION = """\
 
 Keys are flat, and the same in YAML, as `key=value` arguments, on `GRPOConfig` and in a Tune search
 space. Paths in a file are relative to that file, and others to the current folder. An unknown key
-is an error; for TRL's names, see [Coming from TRL](trl.md#names). A key that the others leave with
+is an error; for TRL's names, see [Moving over](moving.md#names). A key that the others leave with
 no effect, such as `epsilon` under `loss_type: sapo`, draws a warning.
 
 Files are UTF-8 YAML 1.2 of up to 1 MiB, so `2e-5` is a number, `no` is a word and a repeated key is
 an error. With its aliases written out, a file may hold 100,000 values, nested 100 deep.
-[Secrets](secrets.md) in it aren't stored. The column "Resuming" says whether a key may
-change when a run [resumes](storage.md#resuming). A part of a [mixture](mixtures.md) may have its
+[Secrets](storage.md#secrets) in it aren't stored. The column "Resuming" says whether a key may
+change when a run [resumes](storage.md#resuming). A part of a [mixture](data.md#mixtures) may have its
 own value of a key that is marked with †.
 """
 HEADER = "| Key | Default | Values | Resuming | Meaning |\n|---|---|---|---|---|"

@@ -53,10 +53,10 @@ experts. Those marked 3.5 have Qwen3.5's. Prompts have up to {PROMPT} tokens,
 as `max_prompt_length` says, and completions {COMPLETION:,}. The same cards hold the engine. A T4
 has no bf16, so it computes in fp32.
 
-In brackets is the [host memory](clusters.md#host-memory) that the fastest layout takes, in GiB.
+In brackets is the [host memory](gpus.md#host-memory) that the fastest layout takes, in GiB.
 On a smaller host the plan offloads less where it can, and otherwise refuses the run.
 
-These are [estimates](clusters.md#memory), and none has been tried on a real card. Where the engine
+These are [estimates](gpus.md#memory), and none has been tried on a real card. Where the engine
 is vLLM, a test runs vLLM's own start-up checks on each cell. For your own model and lengths, run
 `cohort check`.
 """

@@ -146,7 +146,7 @@ class Keys(BaseModel):
     reward_workers: Own[Free[Annotated[Count, _NO_REWARDS]]] = 2
     """Processes on each runner."""
     mixture: Annotated[dict[str, dict[str, Any]], Trait.PARTS] = {}
-    """[Several tasks](mixtures.md) by name, each with a `weight` and keys of its own."""
+    """[Several tasks](data.md#mixtures) by name, each with a `weight` and keys of its own."""
 
     # Episodes of several turns
     env: Own[Annotated[Code | None, Trait.CODE]] = None
@@ -293,7 +293,7 @@ class Keys(BaseModel):
 
     # Scale
     total_gpus: Free[Natural | Literal["all"] | None] = None
-    """The GPUs that the plan may [lay out](clusters.md#sizing). The keys below win where they are
+    """The GPUs that the plan may [lay out](gpus.md#sizing). The keys below win where they are
     set. By default `all` on a Ray that Cohort starts, and else two at most."""
     num_env_runners: Free[Natural | Auto] = "auto"
     """[Actors](clusters.md) that sample. 0 is in this process; `auto` is 0 without GPUs."""

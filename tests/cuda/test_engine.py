@@ -143,8 +143,8 @@ def cells(folders):
 
 def examples(folders, tmp_path):
     """Those of the examples and the guides, which use Qwen's models where they mean a GPU."""
-    for guide in (ROOT / "docs" / "guides").glob("*.md"):
-        save_files(f"guides/{guide.stem}", tmp_path)
+    for page in ("gpus", "clusters"):
+        save_files(page, tmp_path)
     for path in sorted([*(ROOT / "examples").glob("*.yaml"), *tmp_path.glob("*.yaml")]):
         if "model_id: Qwen/" not in path.read_text():
             continue

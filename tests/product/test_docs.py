@@ -57,7 +57,7 @@ def test_every_public_name_is_listed(package):
 
 
 def test_the_names_that_the_trl_page_translates_are_refused_with_advice():
-    table = page("trl").partition("## Names")[2].partition("\n## ")[0]
+    table = page("moving").partition("## Names")[2].partition("\n## ")[0]
     names = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
     assert len(names) > 15
     assert set(names) <= KEY_HINTS.keys()

@@ -79,8 +79,8 @@ def stand_ins(request, tmp_path_factory):
     if request.param == "real":
         return []
     new = tmp_path_factory.mktemp
-    assignments = " ".join(map(str, random.Random(0).sample(range(1000, 10_000), 200)))
-    reading = teach_answers(save_tiny_model(new("text")), assignments)
+    orders = " ".join(map(str, random.Random(0).sample(range(1000, 10_000), 200)))
+    reading = teach_answers(save_tiny_model(new("text")), orders)
     seeing = teach_answers(save_tiny_vlm(new("vision"), "idefics3"), "red green blue yellow")
     folders = {"SmolLM2-135M": reading, "SmolVLM-256M": seeing}
     return [(f"HuggingFaceTB/{name}-Instruct", folder) for name, folder in folders.items()]
@@ -91,7 +91,7 @@ def follow(from_a_wheel, stand_ins, tmp_path):
     """Follows a guide, in a folder with the tutorial's files and data."""
     making_data = save_files("tutorial", tmp_path, stand_ins)[0]
     return lambda name: shell(
-        [making_data, *save_files(f"guides/{name}", tmp_path, stand_ins)], tmp_path, from_a_wheel
+        [making_data, *save_files(name, tmp_path, stand_ins)], tmp_path, from_a_wheel
     )
 
 
@@ -125,20 +125,20 @@ def test_the_pictures_are_trained_on(follow, tmp_path):
 @pytest.mark.cluster
 @pytest.mark.parametrize("stand_ins", ["real"], indirect=True)
 def test_the_student_comes_closer_to_its_teacher(follow, tmp_path):
-    follow("distilling")
+    follow("distillation")
     assert json.loads((tmp_path / "runs/student/best/cohort.json").read_text())["iteration"] == 3
 
 
 @pytest.mark.cluster
 def test_the_sweep_names_a_model_that_is_there(follow, tmp_path):
-    (folder,) = re.findall(r"The best lr is \S+, and its model is in (.*)", follow("sweeps"))
+    (folder,) = re.findall(r"The best lr is \S+, and its model is in (.*)", follow("interface"))
     assert (tmp_path / folder / "model.safetensors").exists()
     assert (tmp_path / "report.html").exists()
 
 
 @pytest.mark.cluster
 def test_the_stuck_run_names_both_of_its_faults(follow):
-    printed = " ".join(follow("not-learning").split())
+    printed = " ".join(follow("learning").split())
     assert "every completion gets the same reward" in printed
     assert "completions are cut off before they end" in printed
 
@@ -153,20 +153,19 @@ def test_the_imported_config_is_as_described(follow, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("guide", "nodes", "gpus", "card"),
+    ("page", "name", "nodes", "gpus", "card"),
     [
-        ("one-gpu", 1, 1, GpuInfo(int(14.5 * GIB), has_bf16=False)),
-        ("node", 1, 8, GpuInfo(79 * GIB)),
-        ("cluster", 4, 8, GpuInfo(79 * GIB)),
+        ("gpus", "small", 1, 1, GpuInfo(int(14.5 * GIB), has_bf16=False)),
+        ("gpus", "node", 1, 8, GpuInfo(79 * GIB)),
+        ("clusters", "cluster", 4, 8, GpuInfo(79 * GIB)),
     ],
 )
 def test_a_gpu_guide_passes_the_check_on_its_own_cards(
-    guide, nodes, gpus, card, model_folder, tmp_path, monkeypatch
+    page, name, nodes, gpus, card, model_folder, tmp_path, monkeypatch
 ):
     """The model has its real shape but no weights, and a few rows stand in for the Hub's."""
-    save_files(f"guides/{guide}", tmp_path)
-    (config,) = tmp_path.glob("*.yaml")
-    values = read_file(config)
+    save_files(page, tmp_path)
+    values = read_file(tmp_path / f"{name}.yaml")
     config_of(values["model_id"].removeprefix("Qwen/Qwen3-")).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(model_folder).save_pretrained(tmp_path / "model")
     save_file({}, tmp_path / "model" / "model.safetensors")
@@ -174,8 +173,8 @@ def test_a_gpu_guide_passes_the_check_on_its_own_cards(
     machine = {"CPU": 64, "GPU": gpus}
     hardware = {"running_address": "head" if nodes > 1 else None, "connect": None}
     hardware |= {"this_machine": machine, "nodes": [machine] * nodes}
-    for name, value in (hardware | {"own_gpu": card, "any_gpu": card}).items():
-        monkeypatch.setattr(f"learner.driver.cluster.{name}", lambda value=value: value)
+    for function, value in (hardware | {"own_gpu": card, "any_gpu": card}).items():
+        monkeypatch.setattr(f"learner.driver.cluster.{function}", lambda value=value: value)
     printed = "\n".join(findings(values))
     assert printed.endswith("No mistakes found.")
     assert "can't run" not in printed
