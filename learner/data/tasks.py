@@ -130,9 +130,7 @@ class TaskSource:
             f"{example}. Raise it, or lower max_completion_length if the model's context is full."
         )
 
-    def one_pass(self, limit: int | None) -> tuple[list[Task], int]:
-        """Up to `limit` tasks with no row twice, and how many rows were passed over."""
+    def first_epoch(self, limit: int | None) -> list[Task]:
+        """Returns up to `limit` tasks of the first epoch, so that no row comes twice."""
         size = min(limit or len(self.rows), len(self.rows))
-        tasks = [task for task in islice(self.tasks(), size) if task.number < len(self.rows)]
-        read = tasks[-1].number + 1 if len(tasks) == size else len(self.rows)
-        return tasks, read - len(tasks)
+        return [task for task in islice(self.tasks(), size) if task.number < len(self.rows)]

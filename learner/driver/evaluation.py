@@ -34,7 +34,7 @@ def evaluate(
         part = plan.parts[source.part]
         settings = part.settings
         # Every row is a task here, whatever its length: the runners say which are too long.
-        tasks, _ = replace(source, shown=False).one_pass(settings.max_eval_prompts)
+        tasks = replace(source, shown=False).first_epoch(settings.max_eval_prompts)
         task_ids = dispatcher.submit(
             replace(task, step=step, max_steps=max_steps) for task in tasks
         )

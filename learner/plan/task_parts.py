@@ -176,7 +176,7 @@ class TaskPart:
             check_columns(self.episode_config.rewards, rows.column_names)
         chat, limit = self.episode_config.chat, self.episode_config.max_prompt_length
         tasks = TaskSource(key, rows, chat, limit, size, sampling, seed, shown, self.name)
-        first, _ = tasks.one_pass(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
+        first = tasks.first_epoch(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
         if self.episode_config.agent:  # Its prompts are likely to hold the row's.
             texts = ("".join(map(text_of, Turn(task.row.prompt).messages)) for task in first)
             longest = max(texts, key=len)[: limit * CHARS_PER_TOKEN]

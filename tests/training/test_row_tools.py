@@ -38,8 +38,8 @@ def test_a_rows_tools_count_towards_the_length_of_its_prompt(keys):
     rows = [*[PLAIN] * 9, TOOLED]
     plan = Plan.of(Settings.parse(keys | {"dataset": rows, "max_prompt_length": 100}))
     (source,) = plan.training.sources.values()
-    tasks, passed_over = source.one_pass(None)
-    assert (len(tasks), passed_over) == (9, 1)
+    tasks = source.first_epoch(None)
+    assert len(tasks) == 9 and not any(task.row.template_kwargs for task in tasks)
 
 
 def test_a_rare_row_whose_tools_the_template_ignores_is_refused_at_the_start(
