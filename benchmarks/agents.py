@@ -23,7 +23,7 @@ from benchmarks.update import LR, tree_update
 from env_runners.episodes.agents.call_tree import History
 from env_runners.episodes.agents.endpoint import Endpoint
 from env_runners.episodes.agents.session import ChatSetup, Session
-from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.episodes.config import EpisodeConfig
 from env_runners.prompts.chat import Chat
 from env_runners.records import Sampling
 from learner.cli.dry_run import MockEngine
@@ -59,32 +59,32 @@ def converse(base_url: str, key: str, words: int) -> dict[str, float]:
         messages: list[dict] = [{"role": "user", "content": " ".join(rng.choices(WORDS, k=words))}]
         for _ in range(CALLS):
             reply, continued = ask(messages)
-            said = reply["choices"][0]["message"]
-            result = {"role": "tool", "tool_call_id": said["tool_calls"][0]["id"]}
-            messages += [said, result | {"content": " ".join(rng.choices(WORDS, k=words))}]
+            message = reply["choices"][0]["message"]
+            result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"]}
+            messages += [message, result | {"content": " ".join(rng.choices(WORDS, k=words))}]
         _, rewritten = ask([{"role": "user", "content": "Begin."}, *messages[1:-2]])
     return {"tokens": reply["usage"]["prompt_tokens"], "goes on": continued, "rewrites": rewritten}
 
 
-async def run_episode(
+async def run_episodes(
     chat: Chat, episodes: int, words: int
 ) -> list[tuple[History, dict[str, float]]]:
-    episode_config, played = EpisodeConfig(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
+    config, results = EpisodeConfig(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
     setup = cache(partial(ChatSetup, chat))
     with closing(Endpoint()) as endpoint:
         for seed in range(episodes):
-            session = Session(episode_config, setup, MockEngine(chat, CALL), Sampling(64), seed, {})
+            session = Session(config, setup, MockEngine(chat, CALL), Sampling(64), seed, {})
             with endpoint.serving(session) as key:
-                figures = await asyncio.to_thread(converse, endpoint.base_url, key, words)
-            played.append((session.history, figures))
-    return played
+                timings = await asyncio.to_thread(converse, endpoint.base_url, key, words)
+            results.append((session.history, timings))
+    return results
 
 
 def endpoint_rows(chat: Chat) -> list[dict[str, str]]:
-    figures = [own for _, own in asyncio.run(run_episode(chat, 31, 380))[1:]]
-    history = {"Tokens of history": f"{figures[0]['tokens']:,}"}
+    timings = [own for _, own in asyncio.run(run_episodes(chat, 31, 380))[1:]]
+    history = {"Tokens of history": f"{timings[0]['tokens']:,}"}
     return [
-        {"The call": kind, **history, "Milliseconds": spread([own[kind] for own in figures])}
+        {"The call": kind, **history, "Milliseconds": spread([own[kind] for own in timings])}
         for kind in ("goes on", "rewrites")
     ]
 
@@ -97,10 +97,10 @@ def _sample(ids: np.ndarray, trained: np.ndarray, group: int) -> Sample:
 def update_rows(
     source: ModelSource, episodes: int, words: int, rounds: int
 ) -> list[dict[str, str]]:
-    gather_or_cancel, alone = [], []
-    for group, (history, _) in enumerate(asyncio.run(run_episode(source.chat, episodes, words))):
+    together, alone = [], []
+    for group, (history, _) in enumerate(asyncio.run(run_episodes(source.chat, episodes, words))):
         history.exchanges.pop()  # the rewritten one
-        gather_or_cancel += [_sample(path.ids, path.sampled, group) for path in history.paths()]
+        together += [_sample(path.ids, path.sampled, group) for path in history.paths()]
         for one in history.exchanges:
             ids = np.array(one.next_context.ids)
             alone.append(_sample(ids, np.arange(len(one.prompt.ids), len(ids)), group))
@@ -111,7 +111,7 @@ def update_rows(
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
     # On a CPU the padded loop is fastest with one sequence at a time.
     padded = partial(padded_update, model, optimizer, alone, 16_384 if gpu else 1, dtype)
-    ours = partial(tree_update(model, dtype, 16_384, optimizer), gather_or_cancel)
+    ours = partial(tree_update(model, dtype, 16_384, optimizer), together)
 
     def turn(implementation: str, step: partial) -> float:
         model.set_attn_implementation(implementation)
@@ -119,7 +119,7 @@ def update_rows(
 
     ways = {
         "Each call alone": (own, padded, alone),
-        "Cohort": (tree_attention.NAME, ours, gather_or_cancel),
+        "Cohort": (tree_attention.NAME, ours, together),
     }
     taken = in_turns({way: partial(turn, *how[:2]) for way, how in ways.items()}, rounds)
     return [

@@ -79,7 +79,7 @@ def _start_relay(fds: list[int]) -> None:
         source, sink = os.pipe()
     ours, theirs = Pipe()
     with theirs:
-        root = str(Path(__file__).parents[1])
+        root = str(Path(__file__).parents[2])
         subprocess.run(
             [sys.executable, "-I", "-S", "-c", _START, str(theirs.fileno()), root],
             stdin=source,

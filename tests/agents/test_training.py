@@ -11,6 +11,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from env_runners.episodes.agents.fork_client import SERVER
 from learner.cli.check import findings
 from learner.worker.learner_assignment import rank_batch_of
 from rewards.base.errors import InputError
@@ -160,18 +161,18 @@ def test_an_agent_that_fails_in_any_way_fails_alone_and_leaves_nothing(
     ((group,),) = rollouts(tmp_path / "run")
     assert {c["reward"] for c in group["completions"] if c["ending"] == "failed"} == {0}
 
-    def hosts():
+    def servers():
         new = set(psutil.Process().children(recursive=True)) - before
-        return [p for p in new if p.status() != "zombie" and "agents.host" in " ".join(p.cmdline())]
+        return [p for p in new if p.status() != "zombie" and SERVER in " ".join(p.cmdline())]
 
-    (host,) = (process for process in hosts() if process.ppid() == os.getpid())
-    left = psutil.wait_procs(host.children(recursive=True), timeout=30)[1]
+    (server,) = (process for process in servers() if process.ppid() == os.getpid())
+    left = psutil.wait_procs(server.children(recursive=True), timeout=30)[1]
     assert [process for process in left if process.status() != "zombie"] == []
     assert (tmp_path / "cleaned").exists()
-    host.send_signal(signal.SIGKILL)  # It is started again.
-    psutil.wait_procs([host], timeout=30)
+    server.send_signal(signal.SIGKILL)  # It is started again.
+    psutil.wait_procs([server], timeout=30)
     assert algorithm.train()["episodes/terminated"] == 9
-    started = hosts()
+    started = servers()
     algorithm.stop()
     assert started and not psutil.wait_procs(started, timeout=30)[1]
 
@@ -204,8 +205,8 @@ def test_branches_are_evaluated_stored_and_scored_by_the_models_own_words(build,
 
     keys = agent("forking") | {"rewards": [quoted], "eval_dataset": ROWS[:2]}
     algorithm = build(output_dir=tmp_path / "run", **keys)
-    for figures in (algorithm.train(), algorithm.evaluate()):
-        assert (figures["episodes/mean_turns"], figures["rewards/quoted/mean"]) == (4, 0)
+    for metrics in (algorithm.train(), algorithm.evaluate()):
+        assert (metrics["episodes/mean_turns"], metrics["rewards/quoted/mean"]) == (4, 0)
     group = rollouts(tmp_path / "run")[0][0]
     own = group["completions"][0]
     links = [(call["start"], call["follows"], call["reply"]) for call in own["calls"]]

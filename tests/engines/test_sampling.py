@@ -27,7 +27,7 @@ def first_tokens(rig, count=200, **sampling):
 
 
 def learners_samples(rig, size, max_tokens):
-    """Plays a group, and returns it with what a learner would be sent."""
+    """Samples a group, and returns it with what a learner would be sent."""
     worker = RolloutWorker(EpisodeConfig(rig.chat, [], 1, 1, 400), rig.engine)
     group = asyncio.run(
         worker.rollout_group(Task(0, 0, Row("go", {}, "row"), size, Sampling(max_tokens)))

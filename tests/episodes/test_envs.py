@@ -264,10 +264,10 @@ def test_the_numbers_in_an_envs_info_are_metrics_and_nothing_else_in_it_matters(
             return *outcome, None if self.turn == 2 else odd | known
 
     algorithm = build(env=Chatty, output_dir=tmp_path, max_eval_prompts=2, **NO_DATA)
-    for figures in (algorithm.train(), algorithm.evaluate()):
-        own = {key: value for key, value in figures.items() if key.startswith("env/")}
+    for metrics in (algorithm.train(), algorithm.evaluate()):
+        own = {key: value for key, value in metrics.items() if key.startswith("env/")}
         assert own == {"env/level": 4, "env/won": 1, "env/episode/r": 0.5}
-        assert figures["episodes/failed"] == figures["episodes/invalid_actions"] == 0
+        assert metrics["episodes/failed"] == metrics["episodes/invalid_actions"] == 0
     assert rollouts(tmp_path)[0][0]["completions"][0]["messages"][0]["role"] == "assistant"
 
 

@@ -24,10 +24,10 @@ def python(code, data=b"", cwd="/"):
     return done.stdout
 
 
-def elsewhere(frozen, statement="print(obj())"):
-    deserialize = "import sys; from rewards.base.user_code.pickling import thaw\n"
-    deserialize += "obj = thaw(sys.stdin.buffer.read())"
-    return python(f"{deserialize}\n{statement}", frozen).decode().strip()
+def elsewhere(pickled, statement="print(obj())"):
+    loading = "import sys; from rewards.base.user_code.pickling import deserialize\n"
+    loading += "obj = deserialize(sys.stdin.buffer.read())"
+    return python(f"{loading}\n{statement}", pickled).decode().strip()
 
 
 def test_references_are_told_from_hub_ids_and_env_ids():
@@ -103,10 +103,10 @@ def test_code_arrives_with_current_globals_where_its_files_are_missing(tmp_path)
     folder = write(tmp_path / "gone", mine=FILE, constants=sibling)
     adder, closure, fails = (load(f"{folder}/mine.py:{n}") for n in ("adder", "closure", "fails"))
     fails.__globals__["SCALE"] = 2
-    frozen = serialize([functools.partial(adder), closure, fails])
+    pickled = serialize([functools.partial(adder), closure, fails])
     shutil.rmtree(folder)
     printed = elsewhere(
-        frozen,
+        pickled,
         "import traceback; print(obj[0](), obj[1]())\n"
         "try: obj[2]()\nexcept KeyError: print(traceback.format_exc())",
     )
@@ -117,9 +117,9 @@ def test_code_arrives_with_current_globals_where_its_files_are_missing(tmp_path)
 def test_a_script_function_takes_along_the_module_that_it_imports(tmp_path):
     write(tmp_path, own="LIMIT = 1\ndef limit(): return LIMIT")
     script = (
-        "import sys, own; from rewards.base.user_code.pickling import freeze\n"
+        "import sys, own; from rewards.base.user_code.pickling import serialize\n"
         "own.LIMIT, offset = 5, 10\n"
-        "sys.stdout.buffer.write(freeze(lambda: own.limit() + offset))"
+        "sys.stdout.buffer.write(serialize(lambda: own.limit() + offset))"
     )
     assert elsewhere(python(script, cwd=tmp_path)) == "15"
 
@@ -153,11 +153,7 @@ def test_the_driver_imports_nothing_heavy():
 
 def test_a_library_on_pythonpath_is_not_sent_with_the_users_code(tmp_path, monkeypatch):
     """As `pip install --target .` leaves it, under a name that isn't its package's."""
-    write(
-        tmp_path / "grader",
-        __init__="from grader.rules import rule",
-        episode_config="rule = lambda: 7",
-    )
+    write(tmp_path / "grader", __init__="from grader.rules import rule", rules="rule = lambda: 7")
     (tmp_path / "py_grader-1.0.dist-info").mkdir()
     record = "grader/__init__.py,,\ngrader/rules.py,,\n"
     (tmp_path / "py_grader-1.0.dist-info/RECORD").write_text(record)
@@ -165,10 +161,10 @@ def test_a_library_on_pythonpath_is_not_sent_with_the_users_code(tmp_path, monke
     write(tmp_path, mine="import grader\nscore = lambda: grader.rule() + 1")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     script = (
-        "import sys, mine; from rewards.base.user_code.pickling import freeze\n"
-        "sys.stdout.buffer.write(freeze(mine.score))"
+        "import sys, mine; from rewards.base.user_code.pickling import serialize\n"
+        "sys.stdout.buffer.write(serialize(mine.score))"
     )
-    frozen = python(script)
-    assert b"grader.rules" not in frozen
+    pickled = python(script)
+    assert b"grader.rules" not in pickled
     (tmp_path / "mine.py").unlink()
-    assert elsewhere(frozen) == "8"
+    assert elsewhere(pickled) == "8"

@@ -48,5 +48,5 @@ def test_a_role_that_the_template_leaves_out_is_refused():
 
 @pytest.mark.parametrize(("last", "closing"), [(END, ""), (EOS, ""), (70, "<|end|>")])
 def test_a_reply_is_closed_once_before_the_next_turn(last, closing):
-    text = chat().tokenizer.decode(chat().follow(Context([last]), Turn(USER)).ids[1:])
+    text = chat().tokenizer.decode(chat().append_turn(Context([last]), Turn(USER)).ids[1:])
     assert text == f"{closing}user:hi<|end|>assistant:"
