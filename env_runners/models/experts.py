@@ -1,4 +1,4 @@
-"""Fused experts, with their LoRA adapters, each applied to its own tokens only.
+"""Runs fused experts with their LoRA adapters, each on its own tokens only.
 
 peft would add each adapter to its weights in every pass. That rounds a small update away, keeps a
 second copy of all experts for the backward pass, and costs as much as training them whole.
@@ -22,7 +22,7 @@ RANK_STEP = 8  # Grouped products need rows of a multiple of 16 bytes.
 
 
 def blocks(model: Any) -> dict[int, Any]:
-    """The modules that hold experts, by the number of their layer."""
+    """Returns the modules that hold experts, by the number of their layer."""
     return {
         number: block
         for number, layer in enumerate(text_layers(model))
@@ -32,11 +32,12 @@ def blocks(model: Any) -> dict[int, Any]:
 
 
 def bare(experts: Any) -> Any:
+    """Returns the experts' module from inside peft's wrappers."""
     return experts.get_base_layer() if hasattr(experts, "lora_A") else experts
 
 
 def fused_weights(model: Any) -> dict[str, Tensor]:
-    """Those that have a matrix for each expert, by name, in a model without adapters."""
+    """Returns the weights with a matrix for each expert, by name, of a model without adapters."""
     fused = {block.experts for block in blocks(model).values()}
     return {
         f"{path}.{name}": weight
@@ -48,18 +49,18 @@ def fused_weights(model: Any) -> dict[str, Tensor]:
 
 
 def use_adapters(model: Any) -> None:
-    """Puts this module's products in the place of peft's."""
+    """Replaces peft's forward pass of adapted experts with this module's."""
     for block in blocks(model).values():
         if not hasattr(block.experts, "lora_A"):
             continue
         if family(model.config).dense_experts:
             block.forward = partial(sparsely, block)
         else:
-            block.experts.forward = partial(_mixture, block.experts)
+            block.experts.forward = partial(_experts_forward, block.experts)
 
 
 def adapters(experts: Any) -> Iterator[Any]:
-    """peft wraps the experts once for each of their weights."""
+    """Yields peft's wrappers around the experts, one for each adapted weight."""
     while hasattr(experts, "lora_A"):
         yield experts
         experts = experts.base_layer
@@ -71,29 +72,29 @@ def on_experts(name: str) -> bool:
 
 
 def factors(adapter: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Those whose product is added to the weight [E, M, N], from peft's flat `a` and `b`."""
+    """Splits peft's flat `a` and `b` into the factors of the change to a weight [E, M, N]."""
     a = a.unflatten(0, (adapter.num_experts, -1))
     b = b.unflatten(1, (-1, adapter.num_experts)).permute(2, 0, 1)
     return (a.mT, b.mT) if getattr(bare(adapter), "is_transposed", False) else (b, a)
 
 
 def sparsely(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """In place of a block with `dense_experts`, whose gates scale what goes into an expert."""
+    """Runs a `dense_experts` block on the chosen experts only. Its gates scale their inputs."""
     hidden = hidden.flatten(0, -2)
     scores, logits = block.router(hidden)
     gates, chosen = scores.topk(block.top_k)
     rows = (hidden[:, None] * gates[..., None]).flatten(0, 1)
-    outputs = _through(block.experts, rows, chosen.view(-1, 1), inputs_first=True)
+    outputs = _run_experts(block.experts, rows, chosen.view(-1, 1), inputs_first=True)
     return block.shared_expert(hidden) + outputs.view(len(hidden), block.top_k, -1).sum(1), logits
 
 
-def _mixture(experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-    outputs = _through(experts, hidden, chosen, bare(experts).is_transposed)
+def _experts_forward(experts: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+    outputs = _run_experts(experts, hidden, chosen, bare(experts).is_transposed)
     return (outputs * gates[..., None]).sum(1).to(hidden.dtype)
 
 
-def _through(experts: Any, hidden: Tensor, chosen: Tensor, inputs_first: bool) -> Tensor:
-    """Tokens [T, H] through their experts [T, K], to [T, K, H]."""
+def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, inputs_first: bool) -> Tensor:
+    """Passes tokens [T, H] through their chosen experts [T, K], and returns [T, K, H]."""
     base, adapted = bare(experts), {one.parameter_name: one for one in adapters(experts)}
     owners, order = chosen.flatten().sort()
     numbers = torch.arange(base.down_proj.shape[0], device=owners.device)

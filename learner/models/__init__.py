@@ -1,1 +1,1 @@
-"""Inspecting a model, its adapters and its tensors. Imports only `settings` of this package."""
+"""Inspects a model, its adapters and its tensors. May import `core` and `settings`."""

@@ -1,4 +1,4 @@
-"""Which model a run began with: a Hub repository's commit, or a sample of a folder's weights."""
+"""Identifies a model by its Hub commit, or by a sample of its folder's weights."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -14,13 +14,13 @@ SAMPLED = 256  # values of each tensor
 
 
 class Commits(dict[str, str]):
-    """By `repository@revision`. Each is looked up once, and a resumed run brings its own."""
+    """Hub commits by `repository@revision`, each looked up once. A resumed run has `known`."""
 
     def __init__(self, known: Mapping[str, str] | None = None) -> None:
         self._known = known or {}
 
     def of(self, model_id: str, revision: str | None) -> str | None:
-        """None for a folder."""
+        """Returns a Hub model's commit, or None for a folder."""
         if Path(model_id).is_dir():
             return None
         key = f"{model_id}@{revision or 'main'}"
@@ -29,7 +29,7 @@ class Commits(dict[str, str]):
 
 
 def _look_up(model_id: str, revision: str | None) -> str:
-    """From where the Hub's cache puts a file, which works offline too."""
+    """Reads the commit from a file's path in the Hub's cache, which works offline too."""
     options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
     for name in ("config.json", "adapter_config.json"):
         if path := cached_file(model_id, name, **options):
@@ -38,7 +38,7 @@ def _look_up(model_id: str, revision: str | None) -> str:
 
 
 def fingerprint(model_id: str, commit: str | None) -> str:
-    """The same after a folder is moved, or saved again in other shards."""
+    """Returns text that identifies the weights, even once they are moved or sharded anew."""
     if commit is not None:
         return f"commit {commit}"
     digest = hashlib.sha256()
@@ -62,5 +62,5 @@ def _samples(folder: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def differ(stored: str, ours: str) -> bool:
-    """A commit can't be compared with a folder, which may be a copy of it."""
+    """Whether two fingerprints are of different models. A commit and a folder may be the same."""
     return stored.partition(" ")[0] == ours.partition(" ")[0] and stored != ours

@@ -1,4 +1,4 @@
-"""LoRA: which layers get it, where it starts from, and its reference policy."""
+"""Chooses LoRA's layers, checks and loads an existing adapter, and gives the reference policy."""
 
 import re
 from collections.abc import Iterator
@@ -19,18 +19,18 @@ from rewards.base.errors import InputError, suggestion
 REFERENCE = "reference"
 MERGE = "Merge it into its base model and start from that."
 
-# Of an existing adapter's config. Any other key that is set changes what it computes.
-CARRIED = (
+# Keys of an existing adapter's config. Any other that is set changes what it computes.
+KEPT_KEYS = (
     *("r", "lora_alpha", "use_rslora", "target_modules", "target_parameters"),
     *("exclude_modules", "layers_to_transform", "layers_pattern"),
 )
-HARMLESS = (
+IGNORED_KEYS = (
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
     *("init_lora_weights", "eva_config", "ensure_weight_tying"),
 )
-# The others, such as PiSSA and OLoRA, also change the base model each time that peft loads them.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+# Others, such as PiSSA and OLoRA, also change the base model each time that peft loads them.
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 # What users call an expert's weights. vLLM adapts all of them or none.
 EXPERT_TARGETS = ("experts", "gate_proj", *experts.PROJECTIONS)
 
@@ -38,11 +38,11 @@ EXPERT_TARGETS = ("experts", "gate_proj", *experts.PROJECTIONS)
 def arguments(
     settings: Settings, skeleton: Any, existing: dict[str, Any] | None
 ) -> dict[str, Any] | None:
-    """For peft's LoraConfig, or None for full fine-tuning. `existing` is an adapter's config."""
+    """Returns LoraConfig's arguments, or None to train in full. `existing` is an adapter's."""
     transposed = any(isinstance(layer, Conv1D) for layer in skeleton.modules())
     common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "fan_in_fan_out": transposed}
     if existing is not None:
-        return common | _continue(settings, skeleton, existing)
+        return common | _existing_arguments(settings, skeleton, existing)
     if not settings.lora_rank:
         if settings.lora_alpha or settings.lora_target_modules:
             raise InputError("lora_alpha and lora_target_modules need lora_rank. Set that too.")
@@ -84,7 +84,7 @@ def _targets(skeleton: Any, wanted: list[str] | None) -> dict[str, list[str]]:
 
 
 def left_out(model: Any) -> list[str]:
-    """The kinds of matrices in the language model's layers that have no adapter."""
+    """Lists the kinds of matrices in the language model's layers that have no adapter."""
     adapted = {id(getattr(x.get_base_layer(), weight_name(x))) for x in layers(model).values()}
     kinds = {
         re.sub(r"\.base_layer|\.weight$|\.\d+", "", name)
@@ -96,19 +96,22 @@ def left_out(model: Any) -> list[str]:
 
 
 def weight_name(layer: Any) -> str:
-    """What a layer adapts, in its base layer."""
+    """Returns the name of the weight that a LoRA layer adapts."""
     return str(getattr(layer, "parameter_name", "weight"))
 
 
-def _continue(settings: Settings, skeleton: Any, existing: dict[str, Any]) -> dict[str, Any]:
+def _existing_arguments(
+    settings: Settings, skeleton: Any, existing: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns an existing adapter's arguments, if it is plain LoRA and agrees with the keys."""
     from peft import LoraConfig
 
     used = [
         f"{key}: {existing[key]}"
         for key, default in LoraConfig().to_dict().items()
-        if key not in (*CARRIED, *HARMLESS) and existing.get(key) and existing[key] != default
+        if key not in (*KEPT_KEYS, *IGNORED_KEYS) and existing.get(key) and existing[key] != default
     ]
-    if (start := existing.get("init_lora_weights", True)) not in PLAIN_STARTS:
+    if (start := existing.get("init_lora_weights", True)) not in PLAIN_INITS:
         used.append(f"init_lora_weights: {start}")
     if used:
         raise InputError(
@@ -132,11 +135,11 @@ def _continue(settings: Settings, skeleton: Any, existing: dict[str, Any]) -> di
             raise InputError(
                 f"{key} is {ours}, but the adapter in model_id has {theirs!r:.300}. Remove it."
             )
-    return {key: existing[key] for key in CARRIED if existing.get(key) is not None}
+    return {key: existing[key] for key in KEPT_KEYS if existing.get(key) is not None}
 
 
 def _same_layers(skeleton: Any, ours: list[str], theirs: list[str] | str) -> bool:
-    """An adapter may list each layer in full, or their kinds, or give a pattern."""
+    """Whether two sets of targets name the same layers, in full, by kind or by a pattern."""
     pattern = theirs if isinstance(theirs, str) else rf"(.*\.)?({'|'.join(map(re.escape, theirs))})"
     adapted = {name for name in _adaptable(skeleton) if re.fullmatch(pattern, name)}
     return set(ours) == set(theirs) or set(_targets(skeleton, ours)["target_modules"]) == adapted
@@ -164,23 +167,23 @@ def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
 
 
 def check_fit(skeleton: Any, spec: ModelSpec) -> None:
-    """Of an existing adapter, once `skeleton` has been given its layers."""
+    """Refuses an existing adapter that doesn't match `skeleton`'s LoRA layers, or can't learn."""
     ours, stored = adapter_tensors(skeleton), stored_adapter(spec)
     ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-    odd = [name for name, layer in layers(skeleton).items() if layer in ends]
+    unfit = [name for name, layer in layers(skeleton).items() if layer in ends]
     for number, block in experts.blocks(skeleton).items():
         adapted = {adapter.parameter_name for adapter in experts.adapters(block.experts)}
-        odd += [f"layer {number}'s experts"] if len(adapted) == 1 else []
-    odd += [
+        unfit += [f"layer {number}'s experts"] if len(adapted) == 1 else []
+    unfit += [
         name
         for name, layer in layers(skeleton).items()
         if getattr(layer, "parameter_name", "down_proj") not in experts.PROJECTIONS
     ]
-    odd += sorted(ours.keys() ^ stored.keys())
-    odd += [name for name in ours if name in stored and ours[name].shape != stored[name].shape]
-    if odd:
+    unfit += sorted(ours.keys() ^ stored.keys())
+    unfit += [name for name in ours if name in stored and ours[name].shape != stored[name].shape]
+    if unfit:
         raise InputError(
-            f"the adapter doesn't fit the linear layers of {spec.model_id}, at {odd[0]}. {MERGE}"
+            f"the adapter doesn't fit the linear layers of {spec.model_id}, at {unfit[0]}. {MERGE}"
         )
     # Each factor's gradient is a product with the other.
     if not any(tensor.any() for tensor in stored.values()):
@@ -196,7 +199,7 @@ def layers(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def as_reference(model: nn.Module) -> Iterator[None]:
-    """The model as it was before training, with no second copy of it."""
+    """Makes the model compute as it did before training, with no second copy of it."""
     # peft's own switches also change requires_grad, which DDP and FSDP take to be fixed.
     for layer in layers(model).values():
         layer._active_adapter = [REFERENCE] if REFERENCE in layer.lora_A else []

@@ -1,4 +1,4 @@
-"""From fp32 master weights to the weights that the policy computes with, and to saved ones."""
+"""Rounds fp32 master weights to the precision that the policy computes in, or is saved in."""
 
 import zlib
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def precision_name(dtype: torch.dtype) -> str:
     return next(name for name in DTYPES if DTYPES[name] == dtype)
 
 
-def unbiased(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+def round_stochastically(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts to `dtype`, with stochastic rounding seeded by the tensor's name.
 
     Most of what training adds to a weight is under half of bf16's step, so rounding to the nearest
@@ -41,5 +41,5 @@ def unbiased(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def carried_over(name: str, master: Tensor, before: str, now: str) -> Tensor:
-    """Master weights that give, in the precision `now`, the policy that these gave `before`."""
-    return unbiased(name, master.to(DTYPES[before]), DTYPES[now]).float()
+    """Returns master weights that give the same policy in `now` as these gave in `before`."""
+    return round_stochastically(name, master.to(DTYPES[before]), DTYPES[now]).float()

@@ -19,7 +19,7 @@ from learner.core.forward.startup_probe import obstacle
 
 
 class Part(NamedTuple):
-    """Numbers of parameters."""
+    """The numbers of parameters in a part of a model."""
 
     total: int
     trained: int
@@ -30,14 +30,17 @@ class Part(NamedTuple):
         return cls(sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained))
 
 
-def _kept_by(mixer: Any) -> int:
-    """What goes into its convolution and comes out, its gate and norm, and each chunk's state."""
+def _saved_activations(mixer: Any) -> int:
+    """Counts the values that a recurrent layer keeps of each token for the backward pass.
+
+    They are its convolution's input and output, its gate and norm, and each chunk's state.
+    """
     channels = sum(part.in_channels for part in mixer.children() if isinstance(part, nn.Conv1d))
     return 2 * channels + 6 * getattr(getattr(mixer, "out_proj", None), "in_features", channels)
 
 
-def _state_of(mixer: Any) -> int:
-    """Numbers that it carries along a sequence: its convolution's inputs, and a matrix a head."""
+def _state_size(mixer: Any) -> int:
+    """Counts the values in a recurrent state: the convolution's inputs, and a matrix a head."""
     convolutions = (part for part in mixer.children() if isinstance(part, nn.Conv1d))
     window = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
     if hasattr(mixer, "head_k_dim"):  # Gated DeltaNet
@@ -46,7 +49,7 @@ def _state_of(mixer: Any) -> int:
 
 
 def _attends(layer: nn.Module) -> bool:
-    """A recurrent layer may have attention too. One that is only an MLP counts, to be safe."""
+    """Whether a layer has attention. One that is only an MLP counts, to be safe."""
     return mixer_of(layer) is None or hasattr(layer, "self_attn")
 
 
@@ -80,9 +83,8 @@ class Shape(NamedTuple):
         inside = {parameter for layer in layers for parameter in layer.parameters()}
         inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
         inner = inner if isinstance(inner, int) else max(inner)
-        if experts := getattr(text, "num_experts_per_tok", None) or getattr(
-            text, "top_k_experts", None
-        ):
+        experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
+        if experts:
             each = getattr(text, "moe_intermediate_size", None) or inner
             inner = experts * (each + text.hidden_size // 2)  # Each keeps a copy of the token.
         mixers = list(filter(None, map(mixer_of, layers)))
@@ -100,13 +102,13 @@ class Shape(NamedTuple):
             depth=text.num_hidden_layers,
             attention_layers=sum(map(_attends, layers)) if mixers else text.num_hidden_layers,
             recurrent_layers=len(mixers),
-            state=max(map(_state_of, mixers), default=0),
+            state=max(map(_state_size, mixers), default=0),
             heads=text.num_attention_heads,
             kv_heads=min(map(kv_heads, layer_configs(text))),
             hidden=text.hidden_size,
             inner=inner,
             queries=text.num_attention_heads * max(map(head_size, layer_configs(text))),
-            mixed=sum(map(_kept_by, mixers)) / text.num_hidden_layers,
+            mixed=sum(map(_saved_activations, mixers)) / text.num_hidden_layers,
             cache=kv_bytes_per_token(text, 1),
             has_experts=bool(blocks(skeleton)),
             compiles=bool(layers) and not blocks(skeleton) and not (mixers and obstacle(skeleton)),

@@ -1,4 +1,4 @@
-"""All that can be learned about `model_id` without loading weights."""
+"""Inspects `model_id` without loading weights: its config, tokenizer, template and adapter."""
 
 import copy
 import json
@@ -49,11 +49,11 @@ class ModelSource:
 
     @cached_property
     def base(self) -> str:
-        """Tells the weights that it starts from apart from others under the same name."""
+        """The fingerprint of the base model's weights."""
         return fingerprint(self.spec.model_id, self.spec.revision)
 
     def pictured_prompts(self) -> list[Context]:
-        """Two with the same text and different images, for the start-up probe."""
+        """Makes two prompts with the same text and different images, for the start-up probe."""
         assert self.chat.vision is not None
         noise = np.random.default_rng(0).integers(0, 256, (2, 64, 96, 3), dtype=np.uint8)
         text = f"Look: {self.chat.vision.placeholder}"
@@ -61,7 +61,7 @@ class ModelSource:
 
 
 def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSource:
-    """`commits` may hold those of an earlier start, and gains this one's."""
+    """Reads and checks the model. Adds the Hub commits that it looks up to `commits`."""
     model_id, commits = settings.model_id, Commits() if commits is None else commits
     if model_id is None:
         raise InputError("model_id isn't set. Give a Hub id or a model's folder.")
@@ -87,7 +87,7 @@ def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSo
         own_tokenizer = _find(own, "tokenizer_config.json")
         holder = own if own_tokenizer else base
         tokenizer = AutoTokenizer.from_pretrained(
-            holder.model_id, **_loading(base) | holder.loading
+            holder.model_id, **_loading_options(base) | holder.loading
         )
         vision = _vision(settings, base, own) if sees_images(config) else None
         if vision:
@@ -105,7 +105,7 @@ def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSo
         adapters = tokenizer.chat_template if own_tokenizer and adapter else None
         processors = vision and vision.processor.chat_template
         tokenizer.chat_template = (
-            _own_template(own) or adapters or processors or tokenizer.chat_template
+            _adapter_template(own) or adapters or processors or tokenizer.chat_template
         )
     if vision:
         vision.processor.chat_template = tokenizer.chat_template
@@ -139,7 +139,7 @@ def inspect_model(settings: Settings, commits: Commits | None = None) -> ModelSo
 def _chats(
     settings: Settings, tokenizer: Any, vision: Vision | None, generation: Any
 ) -> tuple[Chat, dict[str, Chat]]:
-    """The engine's, and each part's. What ends a reply in one ends it in all."""
+    """Builds the engine's Chat and each part's. A token that ends a reply in one does in all."""
     if not settings.mixture:
         return (chat := _chat(settings, tokenizer, vision, generation)), {MAIN: chat}
     chats = {}
@@ -155,7 +155,7 @@ def _chats(
 
 
 def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation: Any) -> Chat:
-    """Also gives `generation` every id that ends a reply, so that an export stops there too."""
+    """Builds a Chat, and adds its end tokens to `generation`, so that an export stops there."""
     _, schemas = load_tools(settings)
     options = settings.chat_template_kwargs | described(schemas)
     prefills = settings.continue_final_message or bool(options.get("continue_final_message"))
@@ -168,14 +168,14 @@ def _chat(settings: Settings, tokenizer: Any, vision: Vision | None, generation:
     return replace(chat, eos_ids=frozenset(ids))
 
 
-def _loading(spec: ModelSpec) -> dict[str, Any]:
-    """Beside Mistral's own files, transformers would pick a tokenizer that has no template."""
+def _loading_options(spec: ModelSpec) -> dict[str, Any]:
+    # Beside Mistral's own files, transformers would pick a tokenizer that has no template.
     own = {"mistral_format": False} if _find(spec, "tekken.json") else {}
     return own | spec.loading
 
 
-def _own_template(model: ModelSpec) -> str | None:
-    """An adapter may have this file and no tokenizer. Named ones beside it are left to that."""
+def _adapter_template(model: ModelSpec) -> str | None:
+    """Returns the chat template of an adapter that was saved without a tokenizer."""
     if not _find(model, "adapter_config.json") or _find(model, "tokenizer_config.json"):
         return None
     path = _find(model, "chat_template.jinja")
@@ -189,7 +189,7 @@ def _image_options(model: ModelSpec) -> dict[str, Any] | None:
 
 def _vision(settings: Settings, spec: ModelSpec, named: ModelSpec) -> Vision:
     def load(options: dict[str, Any]) -> Any:
-        return AutoProcessor.from_pretrained(spec.model_id, **_loading(spec), **options)
+        return AutoProcessor.from_pretrained(spec.model_id, **_loading_options(spec), **options)
 
     processor = load(options := settings.processor_kwargs)
     if not isinstance(getattr(processor, "image_token", None), str):
@@ -243,7 +243,7 @@ def need_bitsandbytes(key: str) -> None:
 
 
 def _template(value: str) -> str:
-    """Jinja text, or a file of it."""
+    """Returns Jinja text as it is, or reads a file of it."""
     if "{{" in value or "{%" in value:
         return value
     try:

@@ -1,4 +1,4 @@
-"""The key `teacher_model_id`: whether that model can score the student's tokens."""
+"""Checks that `teacher_model_id` can score the student's tokens and images."""
 
 from typing import Any
 
@@ -7,14 +7,12 @@ from learner.models.source import ModelSource, inspect_model
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 
-SHARED_KEYS = ("precision", "trust_remote_code")
-
 
 def inspect_teacher(
     settings: Settings, student: ModelSource, commits: Commits
 ) -> tuple[ModelSource, str | None]:
-    """Reads no weights. Also gives a warning, if the teacher lacks some of the student's tokens."""
-    keys = {key: getattr(settings, key) for key in SHARED_KEYS}
+    """Returns the teacher, and a warning if it lacks some of the student's tokens."""
+    keys = {key: getattr(settings, key) for key in ("precision", "trust_remote_code")}
     try:
         teacher = inspect_model(Settings(model_id=settings.teacher_model_id, **keys), commits)
     except InputError as error:
@@ -22,12 +20,12 @@ def inspect_teacher(
     if teacher.spec.adapter_id:
         raise InputError("teacher_model_id is a LoRA adapter. Give the model with it merged in.")
     ours, theirs = (_by_id(model.chat.tokenizer) for model in (student, teacher))
-    if odd := [number for number in ours.keys() & theirs if ours[number] != theirs[number]]:
-        first = min(odd)
+    if clashes := [number for number in ours.keys() & theirs if ours[number] != theirs[number]]:
+        first = min(clashes)
         raise InputError(
             f"teacher_model_id has another vocabulary: id {first} is {theirs[first]!r} there and "
-            f"{ours[first]!r} in model_id, and {len(odd):,} ids differ in all. Choose a teacher of "
-            "the same family."
+            f"{ours[first]!r} in model_id, and {len(clashes):,} ids differ in all. Choose a "
+            "teacher of the same family."
         )
     # Any of the teacher's stop tokens stands for the student's.
     lacking = sorted(
@@ -41,7 +39,7 @@ def inspect_teacher(
 
 
 def check_sight(teacher: ModelSource, student: ModelSource) -> None:
-    """In a run with images, the teacher is given the student's processed ones."""
+    """Refuses a teacher that can't take the images as the student's processor makes them."""
 
     def processing(model: ModelSource) -> Any:
         tower = getattr(model.config, "vision_config", None)

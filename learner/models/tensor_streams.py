@@ -1,4 +1,4 @@
-"""A learner's tensors, whole and one after another: for engines, model folders and checkpoints.
+"""Streams a learner's tensors one at a time, for engines, model folders and checkpoints.
 
 Under FSDP each tensor is gathered as its turn comes, so all ranks must iterate together.
 """
@@ -19,13 +19,13 @@ from env_runners.weight_sync.chunks import Chunk
 from learner.core.optim.adam import Adam, entries
 from learner.core.parallel.data_parallel import DataParallel, local, own_part
 from learner.models import lora
-from learner.models.rounding import Precisions, carried_over, unbiased
+from learner.models.rounding import Precisions, carried_over, round_stochastically
 
 Named = Iterator[tuple[str, Tensor]]
 FP32 = Precisions(torch.float32, torch.float32)
 
 
-def _whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def _gathered(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     is_parameter, tensor = isinstance(tensor, nn.Parameter), tensor.detach()
     if dtype is not None and tensor.is_floating_point() and tensor.ndim > 1:
         tensor = tensor.to(dtype)
@@ -36,19 +36,19 @@ def _whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def adapter(model: Any, dtype: torch.dtype = torch.float32) -> Named:
-    """The adapter as a policy in `dtype` has it, held in fp32 as peft holds one."""
+    """Yields the adapter's tensors, rounded to `dtype` but held in fp32, as peft holds them."""
     for name, tensor in adapter_tensors(model).items():
-        yield name, _whole(tensor, dtype).float()
+        yield name, _gathered(tensor, dtype).float()
 
 
 def weights(model: Any, dtype: torch.dtype, checkpoint_names: bool) -> Named:
-    """For an engine, of a model that has no adapter. They stay on their device."""
-    tensors = ((name, _whole(tensor, dtype)) for name, tensor in stored_tensors(model).items())
+    """Yields the weights of a model without an adapter, on their device, for an engine."""
+    tensors = ((name, _gathered(tensor, dtype)) for name, tensor in stored_tensors(model).items())
     return as_on_disk(model, tensors) if checkpoint_names else tensors
 
 
 def as_on_disk(model: Any, tensors: Named) -> Named:
-    """transformers renames and fuses some tensors as it loads them, always within one layer."""
+    """Undoes the renaming and fusing that transformers does on loading, a layer at a time."""
     for _, layer in groupby(tensors, key=lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
         yield from revert_weight_conversion(model, dict(layer)).items()
 
@@ -56,9 +56,9 @@ def as_on_disk(model: Any, tensors: Named) -> Named:
 def merged(
     model: Any, ranks: DataParallel, precisions: Precisions = FP32, stored: Named | None = None
 ) -> Named:
-    """For a model folder: the policy, with any adapter merged in.
+    """Yields the policy's weights for a model folder, with any adapter merged in.
 
-    It is put together on the host, since an engine may fill the GPU. `stored` takes the place
+    They are put together on the host, since an engine may fill the GPU. `stored` takes the place
     of the model's own tensors.
     """
 
@@ -82,14 +82,14 @@ def merged(
                     left, right = experts.factors(layer, a, b) if tensor.ndim == 3 else (b, a)
                     change = left @ right * layer.scaling["default"]
                     tensor = tensor + (change.T if layer.fan_in_fan_out else change)
-                yield name, unbiased(name, tensor, precisions.saved)
+                yield name, round_stochastically(name, tensor, precisions.saved)
 
     return as_on_disk(model, tensors())
 
 
 @torch.no_grad()
 def change_precision(model: Any, before: str, now: str) -> None:
-    """Keeps the policy as it was, for master weights that come from a run in another precision."""
+    """Rounds master weights from a run in another precision, so that the policy stays the same."""
     for name, parameter in trained(model).items():
         local(parameter).copy_(carried_over(name, local(parameter), before, now))
 
@@ -99,7 +99,7 @@ def trained(model: Any) -> dict[str, Tensor]:
 
 
 def state(model: Any, optimizer: Adam, ranks: DataParallel) -> Named:
-    """On the host, named `weights/<parameter>` and `<Adam's name for it>/<parameter>`."""
+    """Yields weights and Adam's state on the host, as `weights/<name>` and `<kind>/<name>`."""
     for name, parameter in trained(model).items():
         yield f"weights/{name}", ranks.on_host(local(parameter), parameter)
         for kind, own in entries(optimizer.state[parameter]):
@@ -111,8 +111,8 @@ def shapes(model: Any) -> dict[str, list[int]]:
 
 
 def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-    """Copies in NumPy, which is how RLlib hands out state."""
-    return {name: _whole(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
+    """Copies tensors to NumPy, in which RLlib hands out state."""
+    return {name: _gathered(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
 
 
 @torch.no_grad()
@@ -126,7 +126,7 @@ def begin_state(model: Any, optimizer: Adam) -> None:
 
 @torch.no_grad()
 def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
-    """From this rank's own rows of each tensor."""
+    """Loads weights and Adam's state from a chunk of this rank's own rows."""
     parameters = trained(model)
     for key, own in chunk.items():
         kind, _, name = key.partition("/")
@@ -137,5 +137,6 @@ def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
 
 
 def own_rows(model: Any, whole: Chunk) -> Chunk:
+    """Cuts whole tensors down to this rank's rows."""
     parameters = trained(model)
     return Chunk((k, own_part(t, parameters[k.partition("/")[2]])) for k, t in whole.items())

@@ -1,4 +1,4 @@
-"""The key `tools`, as what a model is told about them."""
+"""Loads the key `tools`, and makes the JSON schemas that the model is shown."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +12,13 @@ from rewards.base.user_code.loading import load
 
 
 def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
-    """The functions, and the JSON schemas of those and of the env's own tools, by name."""
+    """Returns the functions, and the schemas of those and of the env's own tools, by name."""
     functions, schemas = {}, {}
     for entry in settings.tools:
         tool = load(entry) if isinstance(entry, str) else entry
         for one in tool if isinstance(tool, list) else [tool]:
             with error_context("tools"):
-                schema = tool_schema(one) if isinstance(one, dict) else _described(one)
+                schema = tool_schema(one) if isinstance(one, dict) else _function_schema(one)
             if (name := schema["name"]) in schemas:
                 raise InputError(f"tools has two named {name}. Give each a name of its own.")
             schemas[name] = schema
@@ -31,7 +31,7 @@ def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[
     return functions, schemas
 
 
-def _described(function: Any) -> dict[str, Any]:
+def _function_schema(function: Any) -> dict[str, Any]:
     if not getattr(function, "__name__", "").isidentifier():
         raise InputError(f"{function!r:.80} is neither a JSON schema nor a function with a name.")
     try:

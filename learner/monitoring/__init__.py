@@ -1,1 +1,1 @@
-"""Metrics, diagnoses, trackers and logs. Imports `records`, `core` and `settings`."""
+"""Metrics, warnings, trackers and logs. May import `records`, `core` and `settings`."""

@@ -9,7 +9,7 @@ from learner.monitoring.health_checks import (
     FIRST,
     LATEST,
     SOLVED,
-    cut_short,
+    early_end_cause,
     has_risen_to_pass,
     health_warnings,
 )
@@ -18,21 +18,21 @@ from learner.records import TrainBatch
 from learner.settings.validation import Settings
 
 GROUPS_TO_JUDGE_VARIANCE = 16
-RULE = "score 0, or their group's lowest reward if that is negative"
+FAILURE_RULE = "score 0, or their group's lowest reward if that is negative"
 
 
 class Diagnoses:
-    """Says each thing once."""
+    """Logs warnings about a run, each only once."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._groups: Counter[tuple[str, str]] = Counter()  # by part and reward function
         self._varied: set[tuple[str, str]] = set()
         self._history: list[Mapping[str, float]] = []
 
     def say(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self._said:
-            self._said.add(topic or message)
+        if (topic or message) not in self._logged:
+            self._logged.add(topic or message)
             (logger.info if topic == SOLVED else logger.warning)(message)
 
     def relay_notes(self, groups: list[GroupSummary]) -> None:
@@ -40,18 +40,18 @@ class Diagnoses:
             for note in group.scores.notes:
                 self.say(note, note.partition("\n")[0])
             if group.env_failure:
-                counted = f"Such episodes {RULE}; see episodes/failed."
+                counted = f"Such episodes {FAILURE_RULE}; see episodes/failed."
                 self.say(f"{group.env_failure}\n{counted}", f"failed episode {group.part}")
 
     def check_coverage(
         self, key: str, metrics: Mapping[str, float], sampled: list[GroupSummary], step: int
     ) -> None:
-        """Says how much of an evaluation's score isn't the work of the model and its rewards."""
+        """Warns of an evaluation's completions that failed, and prompts that got no real score."""
         of = f"of {metrics['prompts']} prompts"
         if failed := sum(len(group.failed) for group in sampled):
             self.say(
                 f"{key}: {failed} of {sum(len(group.rewards) for group in sampled)} completions "
-                f"failed at iteration {step}. They never pass, and {RULE}."
+                f"failed at iteration {step}. They never pass, and {FAILURE_RULE}."
             )
         if count := metrics["prompts/too_long"]:
             self.say(
@@ -74,6 +74,7 @@ class Diagnoses:
             )
 
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
+        """Checks a finished iteration."""
         groups = batch.summaries
         self.relay_notes(groups)
         self._history.append(metrics)
@@ -110,7 +111,7 @@ class Diagnoses:
             )
 
     def _check_signal(self, metrics: Mapping[str, float], settings: Settings) -> None:
-        cause = cut_short([metrics])
+        cause = early_end_cause([metrics])
         if "reward" not in metrics:
             self.say("In one iteration no episode got a reward. Return a number, or set rewards.")
         solved = has_risen_to_pass(self._history, metrics.get("reward"), dict(settings))

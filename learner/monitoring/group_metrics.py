@@ -1,4 +1,4 @@
-"""Figures about sampled groups. One that has nothing behind it is left out."""
+"""Computes the metrics of sampled groups. One with no values behind it is left out."""
 
 import re
 from collections import Counter
@@ -23,12 +23,12 @@ RESERVED = re.compile(
 )
 
 
-def _spread(values: Iterable[float | None], mean: str, std: str) -> dict[str, float]:
+def _mean_and_std(values: Iterable[float | None], mean: str, std: str) -> dict[str, float]:
     given = [value for value in values if value is not None]
-    figures = {mean: fmean(given)} if given else {}
+    metrics = {mean: fmean(given)} if given else {}
     if len(given) > 1:  # Shifted, so that equal values give exactly 0.
-        figures[std] = float(np.subtract(given, given[0], dtype=float).std(ddof=1))
-    return figures
+        metrics[std] = float(np.subtract(given, given[0], dtype=float).std(ddof=1))
+    return metrics
 
 
 def function_names(groups: list[GroupSummary]) -> list[str]:
@@ -36,7 +36,7 @@ def function_names(groups: list[GroupSummary]) -> list[str]:
 
 
 def logged_metrics(groups: list[GroupSummary], built_in: Collection[str]) -> dict[str, float]:
-    """What reward functions and envs logged. A built-in metric's name moves under `logged/`."""
+    """Averages what rewards and envs logged. A built-in metric's name moves under `logged/`."""
     functions = (*function_names(groups), "env")
     taken = {*built_in, *(f"rewards/{name}/{end}" for name in functions for end in ("mean", "std"))}
     metrics = {}
@@ -48,7 +48,7 @@ def logged_metrics(groups: list[GroupSummary], built_in: Collection[str]) -> dic
 
 
 def group_metrics(groups: list[GroupSummary]) -> dict[str, float]:
-    """Each reward function's scores, and how the episodes went."""
+    """Summarises each reward function's scores, and the episodes' lengths and endings."""
     lengths = [length for group in groups for length in group.lengths]
     endings = Counter(ending for group in groups for ending in group.endings)
     return _by_function(groups) | {
@@ -68,43 +68,47 @@ def _by_function(groups: list[GroupSummary]) -> dict[str, float]:
     for name in function_names(groups):
         scored = [group.scores for group in groups if name in group.scores.by_function]
         scores = (score for own in scored for score in own.by_function[name])
-        metrics |= _spread(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
+        metrics |= _mean_and_std(scores, f"rewards/{name}/mean", f"rewards/{name}/std")
         metrics[f"rewards/{name}/failures"] = sum(own.failures[name] for own in scored)
     returns = (reward for group in groups for reward in group.env_rewards)
-    return metrics | _spread(returns, "rewards/env/mean", "rewards/env/std")
+    return metrics | _mean_and_std(returns, "rewards/env/mean", "rewards/env/std")
 
 
-def _totals(groups: list[GroupSummary]) -> dict[str, float]:
-    return _spread((reward for group in groups for reward in group.rewards), "reward", "reward_std")
+def _total_reward(groups: list[GroupSummary]) -> dict[str, float]:
+    return _mean_and_std(
+        (reward for group in groups for reward in group.rewards), "reward", "reward_std"
+    )
 
 
-def _under(prefix: str, groups: list[GroupSummary], figures: dict[str, float]) -> dict[str, float]:
-    figures = figures | _totals(groups) | {"groups": len(groups)}
-    return {f"{prefix}/{k}": v for k, v in (figures | logged_metrics(groups, figures)).items()}
+def _prefixed(
+    prefix: str, groups: list[GroupSummary], metrics: dict[str, float]
+) -> dict[str, float]:
+    metrics = metrics | _total_reward(groups) | {"groups": len(groups)}
+    return {f"{prefix}/{k}": v for k, v in (metrics | logged_metrics(groups, metrics)).items()}
 
 
 def part_metrics(groups: list[GroupSummary], parts: Iterable[str]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name in parts:
         own = [group for group in groups if group.part == name]
-        figures = group_metrics(own) | _flat_share(own) if own else {}
-        metrics |= _under(f"mixture/{name}", own, figures)
+        of_part = group_metrics(own) | _zero_std_share(own) if own else {}
+        metrics |= _prefixed(f"mixture/{name}", own, of_part)
     return metrics
 
 
 def source_metrics(groups: list[GroupSummary]) -> dict[str, float]:
-    """Rewards by verl's `data_source` column."""
+    """Summarises rewards by verl's `data_source` column."""
     by_source: dict[str, list[GroupSummary]] = {}
     for group in groups:
         if group.source:
             by_source.setdefault(group.source, []).append(group)
     metrics: dict[str, float] = {}
     for name, own in sorted(by_source.items()):
-        metrics |= _under(f"data_source/{name}", own, _by_function(own))
+        metrics |= _prefixed(f"data_source/{name}", own, _by_function(own))
     return metrics
 
 
-def _flat_share(groups: list[GroupSummary]) -> dict[str, float]:
+def _zero_std_share(groups: list[GroupSummary]) -> dict[str, float]:
     return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
@@ -120,14 +124,14 @@ def _staleness(batch: TrainBatch) -> dict[str, float]:
 
 
 def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
-    """Rewards and lengths cover all that was sampled: dynamic sampling would bias them."""
+    """Summarises an iteration, replaced groups included: leaving them out would be a bias."""
     groups = batch.summaries
-    rewards, tokens = _totals(groups), sum(sum(group.lengths) for group in groups)
+    rewards, tokens = _total_reward(groups), sum(sum(group.lengths) for group in groups)
     return {
         **group_metrics(groups),
         **rewards,
         "env_runners": {"episode_return_mean": rewards["reward"]} if rewards else {},
-        **_flat_share(groups),
+        **_zero_std_share(groups),
         **part_metrics(groups, parts),
         **source_metrics(groups),
         "completions/tokens": tokens,

@@ -1,11 +1,11 @@
-"""What the metrics say is going wrong, and which key to change."""
+"""Finds problems in a run's metrics, and says which key to change."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any
 
-FIRST, LATEST = 10, 20  # the lines that `symptoms` needs, from each end of a run
-WINDOW, ENOUGH = 10, 5  # a level is a median of recent lines, so one odd batch says nothing
+FIRST, LATEST = 10, 20  # the lines that the checks need, from each end of a run
+WINDOW, MIN_LINES = 10, 5  # for a median of recent lines, so that one odd batch says nothing
 
 MAX_EQUAL_GROUPS = 0.9
 MAX_TRUNCATED = 0.5
@@ -14,10 +14,10 @@ MAX_GAP = 0.1  # bf16 rounding leaves about 0.03 at temperature 1
 MAX_FAILED = 0.02
 MAX_IDLE = 0.7  # sides that take even turns each idle half the time
 
-SOLVED = "solved"  # the one symptom that is good news
+SOLVED = "solved"  # the one finding that is good news
 FAILED = "completions/failed_ratio"
 ENDINGS = ("terminated", "truncated", "turn_limit", "context", "placeholder", "failed")
-# Of equal rewards. Where these befall half of the episodes, the commonest is named.
+# Causes of equal rewards. Where these befall half of the episodes, the commonest is named.
 CAUSES = {
     FAILED: "Most completions fail, and failures all score alike. Mend the error shown in logs/.",
     "episodes/turn_limit": (
@@ -39,28 +39,28 @@ Found = Iterator[tuple[str, str]]
 
 
 def health_warnings(history: Lines, settings: Mapping[str, Any]) -> dict[str, str]:
-    """A sentence or two for each symptom that the end of `history` shows, under a stable id."""
+    """Returns a message for each problem that the end of `history` shows, by a stable id."""
     # The two ends of a short run overlap.
     lines = list({m.get("training_iteration", i): m for i, m in enumerate(history)}.values())
     checks = (_variance, _truncation, _entropy, _drift, _failures, _idleness)
     return {name: text for check in checks for name, text in check(lines, settings)}
 
 
-def _level(lines: Lines, key: str) -> float | None:
+def _recent_median(lines: Lines, key: str) -> float | None:
     values = [line[key] for line in lines[-WINDOW:] if line.get(key) is not None]
-    return median(values) if len(values) >= ENOUGH else None
+    return median(values) if len(values) >= MIN_LINES else None
 
 
 def _share(lines: Lines, key: str, prefix: str = "") -> float:
-    """Of the episodes in `lines`, those that `key` counts."""
+    """Returns the share of the episodes in `lines` that `key` counts."""
     sizes = [sum(line.get(f"{prefix}episodes/{end}", 0) for end in ENDINGS) for line in lines]
     pairs = zip(lines, sizes, strict=True)
     count = sum(line.get(prefix + key, 0) * (size if key == FAILED else 1) for line, size in pairs)
     return float(count / max(1, sum(sizes)))
 
 
-def cut_short(lines: Lines, prefix: str = "") -> str | None:
-    """The cause and remedy, if most episodes failed or met a limit. `prefix` picks a part."""
+def early_end_cause(lines: Lines, prefix: str = "") -> str | None:
+    """Returns cause and remedy, if most episodes failed or met a limit. `prefix` picks a part."""
     shares = {key: _share(lines, key, prefix) for key in CAUSES}
     if sum(shares.values()) < 0.5:
         return None
@@ -83,9 +83,13 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
     )
     for part in ("", *(settings.get("mixture") or ())):
         prefix = part and f"mixture/{part}/"
-        if (share := _level(lines, f"{prefix}frac_reward_zero_std") or 0) < MAX_EQUAL_GROUPS:
+        if (
+            share := _recent_median(lines, f"{prefix}frac_reward_zero_std") or 0
+        ) < MAX_EQUAL_GROUPS:
             continue
-        if not part and has_risen_to_pass(lines, reward := _level(lines, "reward"), settings):
+        if not part and has_risen_to_pass(
+            lines, reward := _recent_median(lines, "reward"), settings
+        ):
             text = (
                 f"The reward has risen to {reward:.3g}, and {share:.0%} of groups have equal "
                 "rewards, so these rows have little left to teach. Stop here, or add harder ones."
@@ -93,7 +97,7 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
             yield SOLVED, text
             return
         # A part has few groups, so their rewards may be equal by chance.
-        if (cause := cut_short(lines[-WINDOW:], prefix)) or not part:
+        if (cause := early_end_cause(lines[-WINDOW:], prefix)) or not part:
             text = (
                 f"In {share:.0%} of groups{part and f' of {part}'} every completion gets the same "
                 f"reward, so they teach nothing. {cause or usual}"
@@ -102,7 +106,7 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
 
 
 def _truncation(lines: Lines, settings: Mapping[str, Any]) -> Found:
-    if (share := _level(lines, "completions/clipped_ratio") or 0) > MAX_TRUNCATED:
+    if (share := _recent_median(lines, "completions/clipped_ratio") or 0) > MAX_TRUNCATED:
         text = (
             f"{share:.0%} of completions are cut off before they end. Raise "
             "max_completion_length, or ask for shorter answers in system_prompt."
@@ -111,7 +115,7 @@ def _truncation(lines: Lines, settings: Mapping[str, Any]) -> Found:
 
 
 def _entropy(lines: Lines, settings: Mapping[str, Any]) -> Found:
-    start, now = _level(lines[:FIRST], "entropy"), _level(lines[FIRST:], "entropy")
+    start, now = _recent_median(lines[:FIRST], "entropy"), _recent_median(lines[FIRST:], "entropy")
     if start and now is not None and now < min(COLLAPSED_SHARE * start, COLLAPSED_NATS):
         text = (
             f"Entropy has fallen from {start:.2g} to {now:.2g}, so the model has nearly stopped "
@@ -123,7 +127,7 @@ def _entropy(lines: Lines, settings: Mapping[str, Any]) -> Found:
 def _drift(lines: Lines, settings: Mapping[str, Any]) -> Found:
     key = "sampling/sampling_logp_difference/mean"
     limit = MAX_GAP / min(1.0, settings.get("temperature", 1.0))
-    if (gap := _level(lines, key) or 0) > limit:
+    if (gap := _recent_median(lines, key) or 0) > limit:
         # docs/learning.md compares the corrections.
         if not settings.get("max_staleness"):
             remedy = "Set precision: fp32, or remove engine_args that change the model."
@@ -167,7 +171,7 @@ def _idleness(lines: Lines, settings: Mapping[str, Any]) -> Found:
         "runners": "Raise num_learners or lower num_env_runners",
     }
     for side, remedy in sides.items():
-        if (share := _level(lines, f"idle/{side}") or 0) > MAX_IDLE:
+        if (share := _recent_median(lines, f"idle/{side}") or 0) > MAX_IDLE:
             if not settings.get("max_staleness"):
                 remedy += ", or set max_staleness: 1 so that both sides work at once"
             yield f"idle_{side}", f"The {side} are idle {share:.0%} of the time. {remedy}."

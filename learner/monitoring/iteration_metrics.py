@@ -1,4 +1,4 @@
-"""An iteration's figures, kept in RLlib's MetricsLogger beside whatever callbacks log there."""
+"""An iteration's metrics, kept in RLlib's MetricsLogger beside whatever callbacks log there."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from ray.rllib.utils.metrics.stats import ItemStats
 
 
 class _Latest(ItemStats):
-    """Stays when a result is compiled, so that `peek` works between iterations."""
+    """A value that outlasts `compile`, so that `peek` works between iterations."""
 
     def reduce(self, compile: bool = True) -> Any:
         return self.peek(compile)
@@ -21,12 +21,12 @@ class Metrics:
         self._keys: dict[tuple[str, ...], None] = {}
 
     def clear(self) -> None:
-        """A figure that the next iteration lacks must be absent from it, not stale."""
+        """Deletes the last iteration's metrics, so that none goes stale in the next."""
         while self._keys:
             self.logger.delete(self._keys.popitem()[0], key_error=False)
 
-    def log(self, figures: Mapping[str, Any], *under: str) -> None:
-        for name, value in figures.items():
+    def log(self, metrics: Mapping[str, Any], *under: str) -> None:
+        for name, value in metrics.items():
             if isinstance(value, Mapping):
                 self.log(value, *under, name)
             else:
@@ -38,7 +38,7 @@ class Metrics:
         return self.logger.log_time(name, reduce="latest")
 
     def latest(self) -> dict[str, Any]:
-        """Under flat names, as metrics.jsonl has them."""
+        """Returns the metrics under flat names, as metrics.jsonl has them."""
         return {"/".join(key): self.logger.peek(key) for key in self._keys}
 
     def result(self) -> dict[str, Any]:

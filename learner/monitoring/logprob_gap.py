@@ -1,4 +1,4 @@
-"""The check that sampler and learner agree."""
+"""Checks that the sampler's and the learner's log-probs agree."""
 
 from dataclasses import dataclass
 

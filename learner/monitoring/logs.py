@@ -1,4 +1,4 @@
-"""Where Cohort's messages go."""
+"""Cohort's loggers, which mask secrets."""
 
 import logging
 import traceback
@@ -24,7 +24,7 @@ activity.addHandler(logging.NullHandler())
 
 
 def show_by_default() -> None:
-    """A script that hasn't set logging up should still see which engine it got."""
+    """Shows messages from INFO up, unless the script has set up logging itself."""
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     if not logger.hasHandlers():

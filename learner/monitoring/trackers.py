@@ -40,8 +40,8 @@ class Run(NamedTuple):
     earlier: Iterable[Mapping[str, Any]]  # the lines of metrics from before it resumed
 
 
-def _plain(name: str) -> str:
-    """A name that TensorBoard and MLflow take: `pass@1` becomes `pass_at_1`."""
+def _safe_name(name: str) -> str:
+    """Makes a name that TensorBoard and MLflow take: `pass@1` becomes `pass_at_1`."""
     parts = re.sub(r"[^\w./-]", "_", name.replace("@", "_at_")).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 
@@ -61,7 +61,7 @@ def _tensorboard(run: Run) -> Tracker:
             last = iteration - 1
             while iteration > last:
                 for name, value in metrics.items():
-                    writer.add_scalar(_plain(name), value, iteration)
+                    writer.add_scalar(_safe_name(name), value, iteration)
                 writer.flush()
                 last = iteration
                 iteration, metrics = yield
@@ -120,7 +120,7 @@ def _mlflow(run: Run) -> Tracker:
         while True:
             iteration, metrics = yield
             stamp = time.time_ns() // 10**6
-            batch = [Metric(_plain(k)[:250], v, stamp, iteration) for k, v in metrics.items()]
+            batch = [Metric(_safe_name(k)[:250], v, stamp, iteration) for k, v in metrics.items()]
             client.log_batch(run_id, metrics=batch)
     except GeneratorExit:
         client.set_terminated(run_id)
@@ -159,10 +159,10 @@ def check_installed(names: Sequence[str]) -> None:
             )
 
 
-def _load(name: str) -> None:
-    """What sets environment variables, and so must be over before anything computes.
+def _import_library(name: str) -> None:
+    """Imports a tracker's library, before anything computes, since that sets variables.
 
-    Each new thread of MKL reads one, and glibc can crash a read that overlaps a write.
+    Each new thread of MKL reads the environment, and glibc can crash a read that overlaps a write.
     """
     library = import_module(TRACKERS[name][0])
     if name == "wandb":
@@ -170,7 +170,7 @@ def _load(name: str) -> None:
 
 
 class Trackers:
-    """Each tracker has a thread of its own, so one that fails or hangs holds up nothing."""
+    """Runs each tracker in a thread of its own, so that one that fails or hangs stops nothing."""
 
     def __init__(
         self,
@@ -191,11 +191,11 @@ class Trackers:
             return
         for name in dict.fromkeys(names):
             with self._warning_of_failure(name):
-                _load(name)
-        for name in [name for name in dict.fromkeys(names) if name not in self._warned]:
-            queue: SimpleQueue[Entry | None] = SimpleQueue()
-            thread = Thread(target=self._serve, args=(name, run, queue), name=name, daemon=True)
-            self._workers[name] = thread, queue
+                _import_library(name)
+                queue: SimpleQueue[Entry | None] = SimpleQueue()
+                thread = Thread(target=self._serve, args=(name, run, queue), name=name, daemon=True)
+                self._workers[name] = thread, queue
+        for thread, _ in self._workers.values():
             thread.start()
 
     def log(self, iteration: int, metrics: Mapping[str, float]) -> None:

@@ -1,1 +1,1 @@
-"""`cohort report`: runs as one HTML page. Imports `monitoring`, `storage` and `settings`."""
+"""`cohort report`: runs as one HTML page. May import `monitoring`, `storage` and below."""

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -17,10 +16,11 @@ from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
 from learner.settings.config_files import read_file
 from learner.settings.validation import SCORING_KEYS
+from learner.storage.folder import Folder
 from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_stamp
 from rewards.base.errors import InputError
 
-MASK = b"<!doctype html>\n<!-- Cohort report -->"
+HEADER = b"<!doctype html>\n<!-- Cohort report -->"
 MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
 MAX_ROLLOUT_BYTES = 8_000_000
 MAX_POINTS = 150_000  # over all runs
@@ -37,22 +37,16 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         page = _render({"runs": shown, "rollouts": sample_rollouts(list(found.values()), budget)})
     except OSError as error:
         raise InputError(f"Can't read {error.filename}: {error.strerror}.") from None
-    partial = output.with_name(f".{output.name}.{os.getpid()}")
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(page.encode())
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
+        Folder.at(output.parent).write(output.name, page.encode())
     except OSError as error:
-        raise InputError(f"Can't write {output}: {error.strerror}.") from None
+        raise InputError(f"Can't write {output}: {error.strerror or error}.") from None
 
 
 def _refuse_other_file(output: Path) -> None:
     if output.is_file():
         with output.open("rb") as file:
-            if file.read(len(MASK)) == MASK:
+            if file.read(len(HEADER)) == HEADER:
                 return
     if output.exists():
         raise InputError(f"{output} exists and isn't a report. Choose another file with -o.")

@@ -50,7 +50,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file's keys, with paths made absolute."""
+    """Reads a config's keys, and makes their paths absolute."""
     values = read_yaml(path := Path(path))
     check_version(version := values.pop("format_version", FORMAT_VERSION), path)
     with error_context(path):
@@ -166,7 +166,7 @@ def resume_conflicts(stored: Mapping[str, Any], settings: Settings) -> dict[str,
 
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that may not change on resuming, with each part's as `mixture.name.key`."""
-    values = without_secrets(values)  # Format 1 stored them.
+    values = without_secrets(values)  # so that a secret may change
     # Only file names count, since each submission of a job unpacks its files somewhere new.
     values = _map_paths(values, lambda text, _: Path(text).name if text.startswith("/") else text)
     keys = [key for key in KEYS if Trait.MAY_CHANGE not in marks(key, Trait)]
@@ -178,7 +178,7 @@ def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(settings: Settings) -> dict[str, Any]:
-    """The settings as plain data. Python objects are recorded by name, and secrets not at all."""
+    """Returns the settings as plain data, with Python objects by name and secrets masked."""
 
     def plain(value: Any, rows: bool) -> Any:
         if value is None or isinstance(value, str | int | float):

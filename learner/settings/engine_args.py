@@ -1,4 +1,4 @@
-"""Which of vLLM's arguments a user may not set."""
+"""Refuses the vLLM arguments that a user may not set."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -69,7 +69,7 @@ def check_engine_args(arguments: Mapping[str, Any]) -> None:
 
 
 def _value(arguments: Any, path: str) -> Any:
-    """vLLM takes a nested config as a mapping or as its own class."""
+    """Looks up a dotted path. vLLM takes a nested config as a mapping or as its own class."""
     for key in path.split("."):
         is_mapping = isinstance(arguments, Mapping)
         arguments = arguments.get(key) if is_mapping else getattr(arguments, key, None)

@@ -30,7 +30,7 @@ class Limits(NamedTuple):
 
 
 class Ignored(NamedTuple):
-    """When the other keys leave this one with no effect, which is then warned about."""
+    """The condition under which a key has no effect, and its words for a warning."""
 
     when: Callable[[Any], object]
     since: str
@@ -87,7 +87,6 @@ _NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss ha
 _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
 
 _SCALE = BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v)
-_TRACKERS = BeforeValidator(lambda value: [] if value in ("none", None) else _listed(value))
 _GREEDY_TOO = Limits(f"0, which is greedy, or {TEMPERATURES}")
 _RUNNER_GPUS = Limits("a whole number or auto; to share a GPU, set share_gpus")
 _LEARNER_GPUS = Limits("0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus")
@@ -298,7 +297,7 @@ class Keys(BaseModel):
     num_env_runners: Free[Natural | Auto] = "auto"
     """[Actors](clusters.md) that sample. 0 is in this process; `auto` is 0 without GPUs."""
     num_learners: Free[Natural | Auto] = "auto"
-    """Actors that train, likewise."""
+    """Actors that train. 0 is in this process; `auto` is 0 without GPUs."""
     num_gpus_per_env_runner: Free[Annotated[Natural | Auto, _RUNNER_GPUS]] = "auto"
     """More than 1 is tensor parallelism, on one node. `auto` follows from `total_gpus`."""
     num_gpus_per_learner: Free[Annotated[ZeroOrOne | Auto, _LEARNER_GPUS]] = "auto"
@@ -351,5 +350,5 @@ class Keys(BaseModel):
     """Checkpoints kept, or `null` for all."""
     save_precision: Exported[Free[Literal["auto", "fp32", "bf16"]]] = "auto"
     """Of [saved models](storage.md#saved-models). `auto` is what the run computed in."""
-    report_to: Free[Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], _TRACKERS]] = []
+    report_to: Free[list[Literal["tensorboard", "wandb", "mlflow"]]] = []
     """The [trackers](metrics.md#trackers) that also get the metrics."""

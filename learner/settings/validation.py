@@ -1,4 +1,4 @@
-"""The keys together: checked against one another, with mistakes put into words."""
+"""`Settings`: the keys, checked against one another, with a clear message for each mistake."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -19,19 +19,20 @@ SCHEDULING_EVALUATION = ("evaluation_interval", "eval_on_start", "metric_for_bes
 
 
 def marks(key: str, kind: type) -> list[Any]:
+    """Returns a key's annotations of one kind."""
     return [mark for mark in Keys.model_fields[key].metadata if isinstance(mark, kind)]
 
 
 def keys_with(*traits: Trait) -> list[str]:
-    """Those that have any of the traits."""
+    """Lists the keys that have any of the traits."""
     return [key for key in KEYS if set(traits) & set(marks(key, Trait))]
 
 
-# What comes from users is shared, not copied, and reaches actors only inside their specs.
 IPC_NEEDS = (
     "weight_transport is ipc, which needs vLLM on the learners' own GPUs (share_gpus: true) and "
     "no adapter (vLLM reads those from files). Set it to auto."
 )
+# What comes from users is shared, not copied, and reaches actors only inside their specs.
 USER_OBJECTS = keys_with(Trait.DATA, Trait.CODE, Trait.OBJECTS, Trait.PARTS)
 DATA_KEYS = keys_with(Trait.DATA)
 PART_KEYS = keys_with(Trait.OF_PART)
@@ -46,7 +47,7 @@ def map_keys(values: Mapping[str, Any], change: Callable[[Any, str], Any]) -> di
 
 
 def map_value(value: Any, key: str, change: Callable[[Any, str], Any]) -> Any:
-    """Leaves rows alone: they may be millions, and are data rather than settings."""
+    """Applies `change` to the leaves of one key's value. Skips rows, which may be millions."""
     if type(value) is dict and list(value) == ["grid_search"]:
         return {"grid_search": [map_value(one, key, change) for one in value["grid_search"]]}
     if type(value) is dict and key == _PART:
@@ -66,7 +67,7 @@ def without_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
 class Settings(Keys):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """A mistake's message gives the key, the value and what would do."""
+        """Validates keys. A mistake's message gives the key, its value and what is allowed."""
         without_secrets(values)  # so that no message from here on has one
         refuse_unknown(values, KEYS)
         try:
@@ -87,19 +88,19 @@ class Settings(Keys):
 
     @property
     def is_rewarded(self) -> bool:
-        """If not, only a teacher teaches."""
+        """Whether episodes get rewards. If not, the only signal is the teacher's."""
         return bool(self.rewards) or self.has_episodes
 
     @property
     def can_evaluate(self) -> bool:
-        """An env or an agent without a dataset is evaluated on seeds of its own."""
+        """Whether there are held-out rows, or an env or agent that needs only seeds."""
         if self.mixture:
             return any(part.can_evaluate for _, part in self.parts().values())
         return self.eval_dataset is not None or (self.has_episodes and self.dataset is None)
 
     @property
     def evaluates_at_end(self) -> bool:
-        """An env can always be evaluated, so without held-out rows only if a key asks for it."""
+        """Whether the last iteration is evaluated. Without held-out rows, a key must ask for it."""
         held_out = any(part.eval_dataset is not None for _, part in self.parts().values())
         asked = any(getattr(self, key) for key in SCHEDULING_EVALUATION)
         return self.evaluation_interval != 0 and (held_out or asked)
@@ -109,7 +110,7 @@ class Settings(Keys):
         return self.evaluates_at_end if self.eval_on_start is None else self.eval_on_start
 
     def parts(self) -> dict[str, tuple[float, Self]]:
-        """Each one's weight and all its keys, in the order of their names. One, if no mixture."""
+        """Returns each part's weight and keys, sorted by name. No mixture is one part."""
         if not self.mixture:
             return {MAIN: (1.0, self)}
         return {name: self._part(name) for name in sorted(self.mixture)}
@@ -129,11 +130,11 @@ class Settings(Keys):
             shared = {key: getattr(self, key) for key in KEYS}
             if own.get("env", self.env) is None:  # The top level's are for the parts with an env.
                 shared |= {"env_config": {}, "env_actions": None}
-            whole_runs = {key: Keys.model_fields[key].default for key in SCHEDULING_EVALUATION}
-            return weight, self.parse(shared | own | whole_runs | {"mixture": {}})
+            schedule = {key: Keys.model_fields[key].default for key in SCHEDULING_EVALUATION}
+            return weight, self.parse(shared | own | schedule | {"mixture": {}})
 
     def ignored(self) -> list[str]:
-        """A warning for each key that is set in vain. A sweep over losses has such keys."""
+        """Returns a warning for each key that is set but has no effect."""
         parts, warnings = {name: part for name, (_, part) in self.parts().items()}, []
         for key, ignored in ((one, mark) for one in KEYS for mark in marks(one, Ignored)):
             setters = [name for name in self.mixture if key in self.mixture[name]]
@@ -148,7 +149,7 @@ class Settings(Keys):
         return warnings
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_together(self) -> Self:
         if self.num_generations == 1 and self.teacher_model_id is None:
             raise InputError(
                 "num_generations is 1, but must be greater than or equal to 2: completions are "

@@ -1,1 +1,1 @@
-"""Run folders, checkpoints and model folders. Imports `models`, `records` and `settings`."""
+"""Run folders, checkpoints and model folders. May import `models`, `records` and below."""

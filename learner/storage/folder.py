@@ -1,4 +1,4 @@
-"""A folder on any file system that pyarrow knows, with writes that are whole or absent."""
+"""A folder on any file system that pyarrow knows, with atomic writes."""
 
 import os
 import uuid
@@ -55,12 +55,13 @@ class Folder:
         with self.system.open_input_stream((self / name).path, compression=None) as file:
             return bytes(file.read())
 
-    def write(self, name: str, data: bytes | pa.Buffer) -> None:
+    def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as file:
             file.write(data)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[pa.NativeFile]:
+        """Yields a stream whose file appears only once it is complete."""
         folder, name = (self / name).parent, name.rpartition("/")[2]
         target, partial = (folder / name).path, (folder / f".{name}.partial").path
         # An object store has no folders to make and no cheap rename, and shows only whole objects.
@@ -91,7 +92,7 @@ class Folder:
 
     @property
     def travels(self) -> bool:
-        """Whether it can mean the same in another process. One that Python implements may not."""
+        """Whether it can be sent to another process. A file system written in Python may not be."""
         system = getattr(self.system, "base_fs", self.system)
         return system.type_name in ("local", "hdfs", *OBJECT_STORES)
 
@@ -100,11 +101,11 @@ class Folder:
         if not self.travels:
             return False
         with self.probe() as probe:
-            return all(ask(probe._answer))
+            return all(ask(probe._is_writable_here))
 
     @contextmanager
     def probe(self) -> Iterator["Folder"]:
-        """A folder within, with a file in it. Raises OSError if that can't be written."""
+        """Yields a temporary subfolder with a file in it. Raises OSError if it can't be written."""
         probe = self / (name := f".{PROBE}-{uuid.uuid4().hex}")
         probe.write(PROBE, b"")
         try:
@@ -112,8 +113,8 @@ class Folder:
         finally:
             self.delete(name)
 
-    def _answer(self) -> bool:
-        """The same path on another machine may be another disk, which mustn't be written to."""
+    def _is_writable_here(self) -> bool:
+        """Tries a write, if this process sees the probe's file and so is on the same disk."""
         try:
             if seen := self.has(PROBE):
                 self.write(uuid.uuid4().hex, b"")

@@ -29,6 +29,7 @@ WEIGHTS = re.compile(r"model(-\d{5})?\.safetensors(\.index\.json)?")  # as `writ
 
 
 def vacant(address: str | os.PathLike[str]) -> Folder:
+    """Returns the folder at an address, and refuses one that isn't empty."""
     folder = Folder.at(address)
     try:
         if folder.system.get_file_info(folder.path).is_file or folder.names():
@@ -57,43 +58,43 @@ def _writing(folder: Folder, source: ModelSource) -> Iterator[tuple[Folder, Path
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Yields a folder that takes `path`'s place once it is complete."""
+    """Yields a folder that takes `path`'s folder once it is complete."""
     path = path.resolve()
     finish_replacing(path)
-    shutil.rmtree(partial := _beside(path, "partial"), ignore_errors=True)
+    shutil.rmtree(partial := _hidden_sibling(path, "partial"), ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
         if path.exists():
-            path.rename(_beside(path, "old"))
+            path.rename(_hidden_sibling(path, "old"))
         partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         finish_replacing(path)
 
 
-def _beside(path: Path, stage: str) -> Path:
+def _hidden_sibling(path: Path, stage: str) -> Path:
     return path.with_name(f".{path.name}.{stage}")
 
 
 def finish_replacing(path: Path) -> None:
     """Moves the user's own files from a replaced model to the new one, and deletes the rest.
 
-    After a crash that came before the new one was in place, this brings back the old one.
+    After a crash that came before the new one was in folder, this brings back the old one.
     """
-    if not (old := _beside(path := path.resolve(), "old")).exists():
+    if not (old := _hidden_sibling(path := path.resolve(), "old")).exists():
         return
     if not path.exists():
         old.rename(path)
         return
-    _move_others(old, path)
+    _move_user_files(old, path)
     shutil.rmtree(old)
 
 
-def _move_others(old: Path, new: Path) -> None:
+def _move_user_files(old: Path, new: Path) -> None:
     for entry in old.iterdir():
         if (twin := new / entry.name).is_dir() and entry.is_dir():
-            _move_others(entry, twin)
+            _move_user_files(entry, twin)
         elif not twin.exists() and not WEIGHTS.fullmatch(entry.name):
             entry.rename(twin)
 
@@ -105,8 +106,8 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(free for free in map(path.with_name, names) if not free.exists()))
 
 
-def _tensors(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Copies, so that the object store can let go."""
+def _host_copies(chunks: Iterable[Chunk]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields a copy of each tensor, so that Ray's object store can free the chunk."""
     return ((name, t.to("cpu", copy=True)) for chunk in chunks for name, t in chunk.items())
 
 
@@ -115,22 +116,22 @@ def _serialise(chunk: Chunk) -> bytes:
 
 
 def write_model(
-    place: Folder,
+    folder: Folder,
     source: ModelSource,
     chunks: Iterable[Chunk],
     precisions: Precisions,
     **stamp: Any,
 ) -> None:
-    """`stamp` says what model it is, and appears only with the whole of it."""
+    """Writes a whole model, with `stamp` in its cohort.json."""
     stamp = {
         "format_version": FORMAT_VERSION,
         "precision": precision_name(precisions.policy),
         **stamp,
     }
-    with _writing(place, source) as (weights, others):
+    with _writing(folder, source) as (weights, others):
         files: dict[str, str] = {}
         size = 0
-        for index, shard in enumerate(chunked(_tensors(chunks), SHARD_BYTES)):
+        for index, shard in enumerate(chunked(_host_copies(chunks), SHARD_BYTES)):
             weights.write(name := f"model-{index + 1:05}.safetensors", _serialise(shard))
             files |= dict.fromkeys(shard, name)
             size += sum(tensor.nbytes for tensor in shard.values())
@@ -146,17 +147,17 @@ def write_model(
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
-    """A language model or a vision tower inside may have one of its own."""
+    """Sets the dtype of a config and of those inside it, such as a vision tower's."""
     config.dtype = dtype
     for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
         _set_dtype(part, dtype)
 
 
-def write_adapter(place: Folder, source: ModelSource, chunks: Iterable[Chunk]) -> None:
+def write_adapter(folder: Folder, source: ModelSource, chunks: Iterable[Chunk]) -> None:
     spec = source.spec
     assert spec.lora is not None
-    with _writing(place, source) as (weights, others):
-        adapter = Chunk(_tensors(chunks))
+    with _writing(folder, source) as (weights, others):
+        adapter = Chunk(_host_copies(chunks))
         weights.write("adapter_model.safetensors", _serialise(adapter))
         base = {"base_model_name_or_path": spec.model_id, "revision": spec.revision}
         (others / ADAPTER_CONFIG).write_text(json.dumps(spec.lora | base, indent=1))

@@ -1,4 +1,4 @@
-"""Writes a file of rollouts, one lot at a time. Imports little, since it runs as a Ray task."""
+"""Writes a file of rollouts, a task batch at a time. Imports little, as it is a Ray task."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,21 +12,21 @@ from learner.storage.run_files import json_line
 
 
 class Entry(NamedTuple):
-    rollouts: Any  # a lot's, by ticket; or a reference to them
+    """One group's line in a file of rollouts."""
+
+    rollouts: Any  # a task batch's, by task id; or a reference to them
     task_id: int
     labels: dict[str, str]
     advantages: Sequence[float] = ()
 
 
 def write(folder: Folder, name: str, entries: list[Entry]) -> int:
-    """Returns how many groups are missing, because their node has gone."""
+    """Writes the groups, and returns how many are missing because their node has gone."""
     missing = 0
     with folder.writing(name) as file:
-        for task_batch, own in groupby(entries, key=lambda entry: entry.rollouts):
+        for source, own in groupby(entries, key=lambda entry: entry.rollouts):
             try:
-                rollouts = (
-                    ray.get(task_batch) if isinstance(task_batch, ray.ObjectRef) else task_batch
-                )
+                rollouts = ray.get(source) if isinstance(source, ray.ObjectRef) else source
             except RayError:
                 missing += len(list(own))
                 continue

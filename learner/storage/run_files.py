@@ -1,4 +1,4 @@
-"""The names in a run's folder, and the form of its lines. Imports nothing heavy."""
+"""The file names in a run's folder, and readers of its JSON files. Imports nothing heavy."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -19,24 +19,25 @@ def json_line(record: Mapping[str, Any]) -> bytes:
 
 
 def is_run(folder: Path) -> bool:
-    """A user's own config may have the same name as the one that a run writes."""
+    """Whether a folder has a config that a run wrote, and not a user's of the same name."""
     config = folder / CONFIG
     return config.is_file() and config.read_bytes().startswith(b"format_version:")
 
 
 def read_stamp(folder: Path) -> dict[str, Any]:
+    """Reads a saved model's cohort.json, or returns {} if it has none."""
     file = folder / STAMP
     return parse_line(file.read_bytes(), "iteration", int, str(file)) if file.exists() else {}
 
 
 def read_record(run: Path) -> dict[str, Any]:
-    """Format 1 has none."""
+    """Reads a run's cohort-run.json, or returns {} if it has none."""
     file = run / RECORD
     return parse_line(file.read_bytes(), "commits", dict, str(file)) if file.exists() else {}
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """A last line that is still being written, or that a crash cut short, is left out."""
+    """Yields the lines of metrics.jsonl, but for a last one that is unfinished."""
     path = run / METRICS
     if not path.exists():
         return
@@ -47,7 +48,7 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 def parse_line(line: bytes, key: str, kind: type, where: str) -> dict[str, Any]:
-    """A JSON object that has `key`."""
+    """Parses a JSON object, and refuses one that lacks `key`."""
     try:
         record = json.loads(line, parse_constant=lambda _: None)
     except ValueError:

@@ -1,4 +1,4 @@
-"""`output_dir`: a run's config, metrics, rollouts, checkpoints and model."""
+"""Locks, checks and writes a run's `output_dir`."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from learner.settings import config_files
 from learner.settings.validation import Settings
-from learner.storage.checkpoints import SHARED, Checkpoint, CheckpointSeries
+from learner.storage.checkpoints import SHARED_FOLDER, Checkpoint, CheckpointSeries
 from learner.storage.folder import Folder
 from learner.storage.model_folder import finish_replacing
 from learner.storage.run_files import (
@@ -48,6 +48,7 @@ def _lock(folder: Path, name: str, key: str) -> Any:
 
 
 def checkpoint_folder(path: Path, address: str | None, trial: str | None) -> Folder:
+    """Returns where a run's checkpoints go, given its `output_dir` and `checkpoint_dir`."""
     if address is None:
         return Folder.at(path / CHECKPOINTS)
     with error_context("checkpoint_dir"):
@@ -57,8 +58,8 @@ def checkpoint_folder(path: Path, address: str | None, trial: str | None) -> Fol
 def earlier_start(
     path: Path, address: str | None, trial: str | None
 ) -> tuple[dict[str, str], dict[str, Any]]:
-    """The Hub's commits that a run began with, and the keys of its last checkpoint, if any."""
-    with _reaching(folder := checkpoint_folder(path, address, trial)):
+    """Returns the Hub commits that a run began with, and its last checkpoint's keys, if any."""
+    with _explaining_errors(folder := checkpoint_folder(path, address, trial)):
         latest = CheckpointSeries(folder, None).latest() if address or path.is_dir() else None
     # On a new machine only its checkpoints know the commits.
     commits = read_record(path).get("commits", latest.commits if latest else {})
@@ -66,7 +67,7 @@ def earlier_start(
 
 
 @contextmanager
-def _reaching(folder: Folder) -> Iterator[None]:
+def _explaining_errors(folder: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -80,18 +81,17 @@ def write_config(path: Path, settings: Settings) -> None:
 
 
 class RunFolder:
-    """Locked until `locks` closes. A Tune `trial` has its name."""
+    """A run's `output_dir`, locked until `locks` closes. `trial` is a Tune trial's name."""
 
     def __init__(self, path: Path, trial: str | None, settings: Settings, locks: ExitStack) -> None:
         self.path, self._settings, address = path, settings, settings.checkpoint_dir
-        self._elsewhere = address is not None
         locks.enter_context(_lock(path, ".lock", "output_dir"))
         folder = checkpoint_folder(path, address, trial)
         if address and folder.system.type_name == "local":
             locks.enter_context(_lock(Path(folder.path), CHECKPOINTS_LOCK, "checkpoint_dir"))
             locks.callback(folder.delete, CHECKPOINTS_LOCK)
         elif address:
-            with _reaching(folder), folder.probe():
+            with _explaining_errors(folder), folder.probe():
                 pass
         for name in (MODEL, ADAPTER, BEST):
             finish_replacing(path / name)
@@ -103,17 +103,17 @@ class RunFolder:
             raise InputError(f"output_dir: no run wrote {path / BEST}. Move it out of the way.")
         self.checkpoints = CheckpointSeries(folder, settings.output_dir)
         self._record: dict[str, Any] = {"saved": False} | read_record(path) | {"trial": trial}
-        self.unwritten: list[dict[str, Any]] = []  # lines of metrics that the disk had no room for
+        self.unwritten: list[dict[str, Any]] = []  # lines of metrics that a full disk refused
 
     def resume_point(
         self, dataset_fingerprint: str, contents: Mapping[str, Any]
     ) -> Checkpoint | None:
-        """The checkpoint to go on from. Refuses a folder that holds anything but this run."""
+        """Returns the checkpoint to resume from, if any. Refuses a folder of another run."""
         latest = self.checkpoints.latest()
-        owner = latest and self._elsewhere and latest.settings["output_dir"]
+        owner = latest and self._settings.checkpoint_dir and latest.settings["output_dir"]
         # If its folder is gone, the run was moved here, or lived on a machine that is gone too.
         if owner and is_run(Path(owner)) and not self.path.samefile(owner):
-            raise InputError(SHARED.format(self.checkpoints.folder, owner))
+            raise InputError(SHARED_FOLDER.format(self.checkpoints.folder, owner))
         names = CONFIG, METRICS, ROLLOUTS, MODEL, ADAPTER
         found = [name for name in names if (self.path / name).exists()]
         if latest is None and not found:
@@ -146,7 +146,7 @@ class RunFolder:
         return latest
 
     def begin(self, commits: dict[str, str], unwritten: list[dict[str, Any]]) -> None:
-        """`unwritten` are those that the run's checkpoint has kept."""
+        """Writes the config and commits, and the lines of metrics that only a checkpoint has."""
         if not (self.path / CONFIG).exists():
             write_config(self.path, self._settings)
         self.note(commits=commits)
@@ -155,6 +155,7 @@ class RunFolder:
             self._write_metrics(lines[iteration] for iteration in sorted(lines))
 
     def note(self, **facts: Any) -> None:
+        """Updates fields of cohort-run.json."""
         if (record := self._record | facts) != self._record:
             versioned = {"format_version": config_files.FORMAT_VERSION}
             Folder.at(self.path).write(RECORD, json_line(record | versioned))
@@ -174,19 +175,18 @@ class RunFolder:
         return any(key.startswith("evaluation/") for line in lines for key in line)
 
     def modelled(self) -> int:
-        """The iteration that model/ is of, or 0."""
+        """Returns the iteration of the model in model/, or 0."""
         return int(read_stamp(self.path / MODEL).get("iteration", 0))
 
-    def train_from(self, iteration: int, remeasured: list[str]) -> None:
+    def train_from(self, iteration: int, changed_measures: list[str]) -> None:
         """Stores the keys in force, and deletes what later iterations wrote, as they run again.
 
-        `remeasured` are the keys by which later scores differ in meaning from earlier ones.
+        `changed_measures` are the keys by which later scores differ in meaning from earlier ones.
         """
         write_config(self.path, self._settings)
         earlier = [c for c in self._record.get("changes", []) if c["iteration"] < iteration]
-        self.note(
-            changes=earlier + [{"iteration": iteration, "keys": remeasured}] * bool(remeasured)
-        )
+        latest = [{"iteration": iteration, "keys": changed_measures}] if changed_measures else []
+        self.note(changes=earlier + latest)
         self.unwritten = [m for m in self.unwritten if m["training_iteration"] <= iteration]
         if (self.path / METRICS).exists():
             lines = read_metrics(self.path)
@@ -199,7 +199,7 @@ class RunFolder:
                 file.unlink()
 
     def add_metrics(self, *lines: dict[str, Any]) -> None:
-        """Whole or not at all. What fails now comes before the next."""
+        """Appends lines, all or none. Those that fail are tried again with the next."""
         self.unwritten += lines
         path = self.path / METRICS
         size = path.stat().st_size if path.exists() else 0

@@ -1,24 +1,20 @@
-"""A checkpoint's files: some rows of some tensors each, as torch.distributed.checkpoint has them.
+"""Writes and reads a checkpoint's safetensors files, each with some rows of some tensors.
 
-Its safetensors writer makes them, and its reader opens them from a local disk. That reader knows
-neither pyarrow's file systems nor checksums, so Cohort reads them here.
+Their metadata is torch.distributed.checkpoint's, whose HuggingFaceStorageReader opens them from a
+local disk. Its reader and writer know neither pyarrow's file systems nor checksums.
 """
 
 import hashlib
-import io
-import posixpath
+import json
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from env_runners.weight_sync.chunks import Chunk
-from learner.core.parallel.data_parallel import WHOLE, Part, rows_of
+from learner.core.parallel.data_parallel import Part, rows_of
 from learner.records import Shapes
 from learner.storage.folder import Folder
 from rewards.base.errors import InputError
@@ -30,16 +26,8 @@ class CorruptCheckpoint(InputError):
 
 class TensorFile(NamedTuple):
     name: str
-    sha256: str | None = None  # Format 1 has none.
-    part: Part = WHOLE
-
-
-class _Capture(io.BytesIO):
-    """Keeps what it is given without copying it."""
-
-    def write(self, data: Any) -> int:
-        self.data = data
-        return len(data)
+    sha256: str | None  # None if it is unknown
+    part: Part
 
 
 def _shape(shapes: Shapes, key: str) -> list[int]:
@@ -47,32 +35,22 @@ def _shape(shapes: Shapes, key: str) -> list[int]:
 
 
 def write(folder: Folder, name: str, chunk: Chunk, shapes: Shapes, part: Part) -> TensorFile:
-    """With no collective, unlike `dcp.save`, so that a rank can write each file when it likes."""
-    from torch.distributed import checkpoint as dcp  # Takes a second to import.
-    from torch.distributed.checkpoint import metadata, planner
+    """Writes one rank's rows of some tensors, with no collective and so at any time."""
 
-    def item(key: str, own: Tensor) -> Any:
-        shape = torch.Size(_shape(shapes, key) if own.ndim else ())
-        offsets = torch.Size(rows_of(n, WHOLE if i else part).start for i, n in enumerate(shape))
-        piece = metadata.ChunkStorageMetadata(offsets, own.shape)
-        data = planner.TensorWriteData(piece, metadata.TensorProperties(own.dtype), shape)
-        index = metadata.MetadataIndex(key, offsets)
-        return planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+    def offsets(key: str, tensor: Tensor) -> list[int]:
+        if not tensor.ndim:
+            return []
+        return [rows_of(_shape(shapes, key)[0], part).start] + [0] * (tensor.ndim - 1)
 
-    stream = _Capture()
-    writer: Any = dcp.HuggingFaceStorageWriter("", save_distributed=True)
-    writer.sync_files, writer.per_thread_copy_ahead = False, 0  # The second keeps it off the GPU.
-    writer.fs = SimpleNamespace(
-        concat_path=posixpath.join, create_stream=lambda *_: nullcontext(stream)
-    )
-    items = [item(key, own) for key, own in chunk.items()]
-    source = SimpleNamespace(resolve_data=lambda item: chunk[item.index.fqn].contiguous())
-    writer.write_data(dcp.SavePlan(items, storage_data={}), source).wait()
-    folder.write(name, stream.data)
-    return TensorFile(name, hashlib.sha256(stream.data).hexdigest(), part)
+    sharding = {key: {"saved_offsets": offsets(key, tensor)} for key, tensor in chunk.items()}
+    metadata = {"DCP_SHARDING_INFO": json.dumps(sharding), "DCP_VERSION": "1.0", "format": "pt"}
+    data = safetensors.torch.save({key: t.contiguous() for key, t in chunk.items()}, metadata)
+    folder.write(name, data)
+    return TensorFile(name, hashlib.sha256(data).hexdigest(), part)
 
 
 def load(folder: Folder, file: TensorFile) -> dict[str, Tensor]:
+    """Returns a file's tensors, or raises CorruptCheckpoint."""
     try:
         data = folder.read(file.name)
         if file.sha256 in (None, hashlib.sha256(data).hexdigest()):
@@ -85,7 +63,7 @@ def load(folder: Folder, file: TensorFile) -> dict[str, Tensor]:
     raise CorruptCheckpoint(f"The checkpoint {folder} is damaged, at {file.name}: {reason}.")
 
 
-def _common(length: int, first: Part, second: Part) -> range:
+def _shared_rows(length: int, first: Part, second: Part) -> range:
     one, other = rows_of(length, first), rows_of(length, second)
     return range(max(one.start, other.start), min(one.stop, other.stop))
 
@@ -93,32 +71,32 @@ def _common(length: int, first: Part, second: Part) -> range:
 def read(
     folder: Folder, files: Iterable[TensorFile], shapes: Shapes, part: Part
 ) -> Iterator[Chunk]:
-    """`part` of each tensor, once all of it is there. Files with none of it are left unread."""
+    """Yields `part` of each tensor once all its rows are read. Skips files with none of them."""
     lengths = {shape[0] for shape in shapes.values() if shape}
-    begun: dict[str, tuple[Tensor, int]] = {}  # and how many rows it lacks
+    incomplete: dict[str, tuple[Tensor, int]] = {}  # each with the number of rows that it lacks
     for file in files:
-        if not any(_common(length, part, file.part) for length in lengths):
+        if not any(_shared_rows(length, part, file.part) for length in lengths):
             continue
         done = Chunk()
         for key, theirs in load(folder, file).items():
             if not theirs.ndim:
                 done[key] = theirs
-            elif rows := _common(length := _shape(shapes, key)[0], part, file.part):
+            elif rows := _shared_rows(length := _shape(shapes, key)[0], part, file.part):
                 ours = rows_of(length, part)
                 piece = theirs[rows.start - rows_of(length, file.part).start :][: len(rows)]
                 if rows == ours:
                     done[key] = piece
                     continue
-                if key not in begun:
-                    begun[key] = piece.new_empty(len(ours), *piece.shape[1:]), len(ours)
-                own, lacking = begun.pop(key)
+                if key not in incomplete:
+                    incomplete[key] = piece.new_empty(len(ours), *piece.shape[1:]), len(ours)
+                own, lacking = incomplete.pop(key)
                 own[rows.start - ours.start :][: len(rows)] = piece
                 if lacking > len(rows):
-                    begun[key] = own, lacking - len(rows)
+                    incomplete[key] = own, lacking - len(rows)
                 else:
                     done[key] = own
         yield done
-    for key in begun:
+    for key in incomplete:
         raise CorruptCheckpoint(
             f"The checkpoint {folder} is damaged: no file has the rest of {key}."
         )
