@@ -350,5 +350,5 @@ class Keys(BaseModel):
     """Checkpoints kept, or `null` for all."""
     save_precision: Exported[Free[Literal["auto", "fp32", "bf16"]]] = "auto"
     """Of [saved models](storage.md#saved-models). `auto` is what the run computed in."""
-    report_to: Free[list[Literal["tensorboard", "wandb", "mlflow"]]] = []
+    report_to: Free[Several[Literal["tensorboard", "wandb", "mlflow"]]] = []
     """The [trackers](metrics.md#trackers) that also get the metrics."""

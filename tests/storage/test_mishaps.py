@@ -118,7 +118,7 @@ def test_a_disk_that_fills_during_a_line_of_metrics_loses_no_line(build, tmp_pat
 
 
 def test_from_checkpoint_opens_a_run_that_had_trackers(build, tmp_path):
-    first = build(output_dir=tmp_path, report_to=["tensorboard"], checkpoint_interval=1)
+    first = build(output_dir=tmp_path, report_to="tensorboard", checkpoint_interval=1)
     train(first, 1)
     given = {"dataset": ROWS, "rewards": [reward_function()]}
     second = GRPO.from_checkpoint(tmp_path / "checkpoints" / "000001", **given)

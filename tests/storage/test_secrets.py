@@ -62,7 +62,7 @@ def holding(folder, secret):
 
 def project(folder, model_id, secret, **keys):
     args = {"api_key": secret, "base_url": f"https://me:{secret}@judge.invalid/v1"}
-    own = {"env": "own.py:Echo", "env_config": {"api_key": secret}, "report_to": ["tensorboard"]}
+    own = {"env": "own.py:Echo", "env_config": {"api_key": secret}, "report_to": "tensorboard"}
     rewards = [{"fn": "own.py:picky", "args": args}]
     rewards.append({"fn": "own.py:telling", "args": {"copy": secret}})
     path = write_project(folder, model_id, rewards=rewards, **own | keys)
