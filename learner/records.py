@@ -1,4 +1,4 @@
-"""What crosses between the driver, the learners and storage."""
+"""The records that pass between the driver and the learners in one iteration."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -81,6 +81,7 @@ class LearnerAssignment(NamedTuple):
 
 
 class TrainBatch(NamedTuple):
+    """An iteration's groups with their advantages, and what was left out on the way."""
     groups: list[SampledGroup]
     advantages: list[list[Advantage]]  # for each group's episodes
     after: Progress  # once it has been trained on

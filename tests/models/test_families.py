@@ -102,8 +102,8 @@ def test_a_family_trains_agrees_with_its_sampler_and_exports(
         return
     algorithm = build(**keys)
     results = [algorithm.train() for _ in range(3)]
-    figure, limit = (f"{GAP}/max", 2e-3) if precision == "fp32" else (f"{GAP}/mean", 0.05)
-    assert max(result[figure] for result in results) < limit
+    metric, limit = (f"{GAP}/max", 2e-3) if precision == "fp32" else (f"{GAP}/mean", 0.05)
+    assert max(result[metric] for result in results) < limit
 
     policy = algorithm.learner_group._learner.own_module.policy
     assert policy.path.tree == row.shares

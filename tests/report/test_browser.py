@@ -113,9 +113,9 @@ def test_an_agents_calls_and_a_mixtures_parts_are_told_apart(show, tmp_path):
     links = [(0, None, 1), (2, 1, 3), (4, 1, 5), (6, None, 7)]
     tokens = {"prompt_tokens": 9, "completion_tokens": 2}
     calls = [dict(zip(("start", "follows", "reply"), link, strict=True)) | tokens for link in links]
-    played = completion(messages=said("A", "Sure?", "B", "Why?", "C", "Sum up", "D"), calls=calls)
-    other = played | {"prompt": [{"role": "user", "content": "Its own prompt"}]}
-    groups = [group(completions=[played, other]) | {"part": "solve"}, group() | {"part": MARKUP}]
+    episode = completion(messages=said("A", "Sure?", "B", "Why?", "C", "Sum up", "D"), calls=calls)
+    other = episode | {"prompt": [{"role": "user", "content": "Its own prompt"}]}
+    groups = [group(completions=[episode, other]) | {"part": "solve"}, group() | {"part": MARKUP}]
     lines = [healthy(i) | {"mixture/solve/reward": i, "env/won": 0.5} for i in range(1, 4)]
     page = show(write_run(tmp_path / "run", lines, {"000001": groups}))
 

@@ -75,7 +75,7 @@ def test_only_a_report_is_overwritten(tmp_path, report):
     assert (run / "config.yaml").read_text() == before
 
 
-def test_a_long_run_is_thinned_but_keeps_extremes_and_past_symptoms(tmp_path, report):
+def test_a_long_run_is_thinned_but_keeps_extremes_and_past_warnings(tmp_path, report):
     lines = [healthy(iteration, 2000) for iteration in range(1, 2001)]
     lines[1234]["policy_ratio/max"] = 77.0
     for line in lines[700:730]:

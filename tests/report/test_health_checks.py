@@ -13,7 +13,7 @@ UNCORRECTED = {"max_staleness": 4, "sampler_correction": False}
 BROKEN = {"episodes/failed": 16, "episodes/terminated": 48}
 
 
-def longest_suffix(changes):
+def ending_in(changes):
     return RUN[:10] + [line | changes for line in RUN[-20:]]
 
 
@@ -23,7 +23,7 @@ def test_a_healthy_run_shows_none_at_any_point():
 
 
 @pytest.mark.parametrize(
-    ("changes", "settings", "name", "figure", "key"),
+    ("changes", "settings", "name", "value", "key"),
     [
         ({"frac_reward_zero_std": 1.0}, {}, "no_reward_variance", "100%", "num_generations"),
         ({"completions/clipped_ratio": 0.8}, {}, "truncated", "80%", "max_completion_length"),
@@ -37,16 +37,16 @@ def test_a_healthy_run_shows_none_at_any_point():
         ({"idle/runners": 0.85}, {"max_staleness": 1}, "idle_runners", "85%", "num_learners"),
     ],
 )
-def test_each_symptom_gives_its_figure_and_real_keys(changes, settings, name, figure, key):
-    found = health_warnings(longest_suffix(changes), DEFAULTS | settings)
+def test_each_problem_gives_its_value_and_real_keys(changes, settings, name, value, key):
+    found = health_warnings(ending_in(changes), DEFAULTS | settings)
     assert list(found) == [name]
-    assert figure in found[name] and key in found[name]
+    assert value in found[name] and key in found[name]
     assert set(re.findall(r"\w+_\w+", found[name])) <= set(KEYS)
 
 
 def test_rewards_that_are_equal_because_the_model_has_learned_are_no_fault():
     solved = {"frac_reward_zero_std": 1.0, "reward": 1.0}
-    assert list(health_warnings(longest_suffix(solved), DEFAULTS)) == ["solved"]
+    assert list(health_warnings(ending_in(solved), DEFAULTS)) == ["solved"]
     assert list(health_warnings([line | solved for line in RUN[:30]], DEFAULTS)) == [
         "no_reward_variance"
     ]
@@ -75,7 +75,7 @@ def test_metrics_and_settings_may_be_absent():
 def test_equal_rewards_are_put_down_to_what_cut_the_episodes_short(counts, named, part):
     prefix, settings = (f"mixture/{part}/", {"mixture": {part: {}}}) if part else ("", {})
     changes = {prefix + key: n for key, n in (counts | {"frac_reward_zero_std": 1}).items()}
-    text = "".join(health_warnings(longest_suffix(changes), DEFAULTS | settings).values())
+    text = "".join(health_warnings(ending_in(changes), DEFAULTS | settings).values())
     if part and named == "temperature":
         assert text == ""
     else:
@@ -89,13 +89,13 @@ def test_a_filter_excuses_no_gap(keys):
     assert list(health_warnings(steady, DEFAULTS | keys)) == ["sampler_drift"]
 
 
-def test_what_is_so_by_design_is_no_symptom():
+def test_what_is_so_by_design_is_no_problem():
     assert health_warnings([line | {"entropy": 0.05} for line in RUN[:30]], DEFAULTS) == {}
     taking_turns = [{"timing/sampling": 99.0, "timing/update": 1.0}] * 30
     assert health_warnings(taking_turns, DEFAULTS) == {}
 
 
-def test_a_real_run_says_a_symptom_once(build, said):
+def test_a_real_run_says_a_problem_once(build, said):
     algorithm = build(max_completion_length=1)
     for _ in range(7):
         algorithm.train()
