@@ -34,7 +34,7 @@ RLLIB_KEYS = (
 
 
 def _builder(stock: Callable[..., Any]) -> Callable[..., "GRPOConfig"]:
-    """One of RLlib's builder methods, made to take any of Cohort's keys too."""
+    """Wraps one of RLlib's builder methods, so that it takes any of Cohort's keys too."""
     theirs = inspect.signature(stock).parameters.keys() - {*KEYS, *KEY_HINTS, "self", "kwargs"}
 
     def build(config: "GRPOConfig", **keys: Any) -> "GRPOConfig":
@@ -67,7 +67,7 @@ class GRPOConfig(AlgorithmConfig):
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
-        """Paths in the file are relative to it."""
+        """Reads a config file. Paths in it are relative to the file."""
         return cls().update_from_dict(config_files.read_file(path))
 
     training = _builder(AlgorithmConfig.training)
@@ -83,7 +83,7 @@ class GRPOConfig(AlgorithmConfig):
         return _builder(AlgorithmConfig.environment)(self, **keys)
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
-        """Unlike RLlib's, refuses a key that it doesn't know."""
+        """Sets keys. Unlike RLlib's method, it refuses an unknown one."""
         tunes = (TRIAL_INFO, STDOUT_FILE, STDERR_FILE)
         values = tune_secrets.unsealed({k: v for k, v in config_dict.items() if k not in tunes})
         names = {key: self._translate_special_keys(key, warn_deprecated=False) for key in values}
@@ -97,7 +97,7 @@ class GRPOConfig(AlgorithmConfig):
         return {*self._secrets, *tune_secrets.secrets_of(vars(self))}
 
     def settings(self) -> Settings:
-        """The keys, checked. From here on, this process prints none of their secrets."""
+        """Returns the validated keys. From here on, this process masks their secrets."""
         mask_secrets(self.secrets())
         values = {key: getattr(self, key) for key in KEYS}
         config_files.refuse_placeholders(values)
@@ -121,14 +121,18 @@ class GRPOConfig(AlgorithmConfig):
     def get_default_rl_module_spec(self) -> Any:
         return RLModuleSpec(GRPOModule, observation_space=AnyText(), action_space=AnyText())
 
+    def build_learner_connector(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns no pipeline: learners get packed micro-batches, and never RLlib's episodes."""
+        return None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = copy.copy(self)
+        clone = copy.copy(self)
         own = {key: value for key, value in vars(self).items() if key not in USER_OBJECTS}
-        twin.__dict__.update(copy.deepcopy(own, memo))
-        return twin
+        clone.__dict__.update(copy.deepcopy(own, memo))
+        return clone
 
     def to_dict(self) -> dict[str, Any]:
-        """Tune stores this, so its secrets are sealed. `update_from_dict` takes them back."""
+        """Returns the keys with secrets sealed, as Tune stores them. `update_from_dict` unseals."""
         register(secrets_in_environment())
         shared = {key: getattr(self, key) for key in USER_OBJECTS}
         values = tune_secrets.sealed(AlgorithmConfig.to_dict(self._without(shared)) | shared)
@@ -147,15 +151,15 @@ class GRPOConfig(AlgorithmConfig):
         return config
 
     def replaced(self, **attributes: Any) -> Self:
-        """A shallow copy with some attributes changed, even if this one is frozen.
+        """Returns a shallow copy with some attributes changed, even if this one is frozen.
 
-        It remembers the secrets of what it loses, so that a runner can mask them.
+        It keeps the secrets of the replaced values, so that a runner can mask them.
         """
-        twin = copy.copy(self)
-        twin.__dict__.update(attributes, _secrets=[*self.secrets()])
-        return twin
+        clone = copy.copy(self)
+        clone.__dict__.update(attributes, _secrets=[*self.secrets()])
+        return clone
 
     def _without(self, keys: Iterable[str]) -> Self:
-        twin = copy.copy(self)
-        twin.__dict__.update(dict.fromkeys(keys), _secrets=[])
-        return twin
+        clone = copy.copy(self)
+        clone.__dict__.update(dict.fromkeys(keys), _secrets=[])
+        return clone

@@ -1,4 +1,4 @@
-"""The commands and what they print. Imports anything, but only once a command needs it."""
+"""The `cohort` commands and their output. May import anything, once a command needs it."""
 
 from learner.cli.commands import main
 

@@ -1,5 +1,6 @@
-"""`cohort check`: what a run would do, found out without weights or actors."""
+"""`cohort check`: reports what a run would do, without loading weights or starting actors."""
 
+import logging
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import islice
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from env_runners.episodes.episode_config import row_turn
-from learner.cli.dry_run import dry_run
-from learner.cli.learnability import CheckWarning, check_keys, check_part
+from learner.cli.dry_run import CheckWarning, dry_run
+from learner.cli.learnability import check_keys, check_part
 from learner.core.forward.recurrent_layers import has_recurrence
 from learner.core.forward.startup_probe import obstacle
 from learner.data.tasks import TaskSource
@@ -28,14 +29,15 @@ IMAGES_MEASURED, IMAGES_DECODED = 32, 1000
 
 
 def findings(values: dict[str, Any]) -> Iterator[str]:
-    doubts = 0
+    """Yields the lines of the report, the last of which is the verdict."""
+    warned = 0
     for line in _findings(Plan.of(Settings.parse(values))):
-        doubts += isinstance(line, CheckWarning)
+        warned += isinstance(line, CheckWarning)
         yield line
-    warnings = "the warning" if doubts == 1 else f"the {doubts} warnings"
+    warnings = "the warning" if warned == 1 else f"the {warned} warnings"
     yield (
         f"The run may not do what you mean: see {warnings} above."
-        if doubts
+        if warned
         else "No mistakes found."
     )
 
@@ -46,7 +48,7 @@ def _findings(plan: Plan) -> Iterator[str]:
     model, (total, trained) = plan.model, plan.model.shape.whole
     base = total - trained if model.spec.lora else total
     yield f"Model: {model.spec.model_id}, {base:,} parameters, of which {trained:,} are trained."
-    yield _path(plan)
+    yield _compute_path(plan)
     if teacher := plan.teacher:
         yield f"Teacher: {teacher.spec.model_id}, {teacher.shape.whole.total:,} parameters."
     yield f"Run: {plan.iterations} iterations."
@@ -56,17 +58,18 @@ def _findings(plan: Plan) -> Iterator[str]:
             yield f"\nPart {part.name}: {share:.1%} of the prompts."
         with within(part.name, part.mixed):
             for source in (part.training, *part.evaluation.values()):
-                yield from _lengths(source)
+                yield from _prompt_lengths(source)
             yield from dry_run(part, next(part.training.tasks()))
             yield from check_part(plan, estimator, part)
-    yield from _overlap(plan)
+    for level, message in plan.overlap_notes():
+        yield CheckWarning(f"\nWarning: {message}") if level == logging.WARNING else f"\n{message}"
     yield from _placement(plan)
 
 
-def _path(plan: Plan) -> str:
+def _compute_path(plan: Plan) -> str:
     model, pictured = plan.model, plan.model.pictured_prompts() if plan.has_images else ()
-    reason = obstacle(model.skeleton, pictured)
-    if reason := reason if plan.settings.share_prefixes else "share_prefixes is false":
+    shares = plan.settings.share_prefixes
+    if reason := obstacle(model.skeleton, pictured) if shares else "share_prefixes is false":
         path = f"Path: padded batches, since {reason}."
     else:
         path = (
@@ -80,7 +83,7 @@ def _path(plan: Plan) -> str:
     )
 
 
-def _lengths(source: TaskSource) -> Iterator[str]:
+def _prompt_lengths(source: TaskSource) -> Iterator[str]:
     if not source.shown:
         return
     count = min(len(source.rows), IMAGES_MEASURED if source.rows.has_images else ROWS_MEASURED)
@@ -104,21 +107,6 @@ def _lengths(source: TaskSource) -> Iterator[str]:
         f"  {len(over):,} of {len(rows):,} are over max_prompt_length "
         f"({source.max_prompt_length}) and would be passed over{examples}."
     )
-
-
-def _overlap(plan: Plan) -> Iterator[str]:
-    for name, source in plan.evaluation.items():
-        counts = plan.overlap.counts(name, plan.overlap.skipped)
-        shared, trained = counts["prompts/overlap"], counts["prompts/trained_on"]
-        where = f"mixture: {source.part}: " * plan.parts[source.part].mixed
-        found = f"{where}{source.key}: {shared:,} of its prompts are training prompts too"
-        if trained:
-            yield CheckWarning(
-                f"\nWarning: {found}. There are no others to train on, so {trained:,} would be "
-                "trained on and then scored. Give eval_dataset rows of its own."
-            )
-        elif shared:
-            yield f"\n{found}. Training skips them."
 
 
 def _placement(plan: Plan) -> Iterator[str]:

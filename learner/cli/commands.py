@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from learner.cli.terminal import Terminal
 
 
-class _Refusal(click.ClickException):
+class _UsageError(click.ClickException):
     exit_code = 2
 
 
@@ -26,13 +26,13 @@ def main() -> None:
 
 
 def _command(function: Callable[..., None]) -> click.Command:
-    """A mistake ends with one message and status 2, and any other failure with status 1."""
+    """Registers a command. Bad input exits with one message and status 2, other errors with 1."""
 
     @main.command(function.__name__.rstrip("_"))
     @click.option("-v", "--verbose", is_flag=True, help="Show libraries' output and tracebacks.")
     @wraps(function)
     def run(verbose: bool, **arguments: Any) -> None:
-        refuse_import_conflicts(_Refusal)
+        refuse_import_conflicts(_UsageError)
         from learner.cli.terminal import Terminal
         from rewards.base.errors import InputError
         from rewards.base.secrets import hidden
@@ -41,26 +41,28 @@ def _command(function: Callable[..., None]) -> click.Command:
         try:
             function(terminal, **arguments)
         except KeyboardInterrupt:
-            terminal.say("Stopped.", error=True)
+            terminal.write("Stopped.", error=True)
             sys.exit(130)
         except Exception as error:
             mistake = isinstance(error, InputError)
             if verbose or terminal.log or not mistake:
                 print(hidden(traceback.format_exc()), file=sys.stderr)
-            terminal.say(f"{'Error' if mistake else type(error).__name__}: {error}", error=True)
+            terminal.write(f"{'Error' if mistake else type(error).__name__}: {error}", error=True)
             if terminal.log and not mistake:
-                terminal.say(f"The traceback is in {terminal.log}", error=True)
+                terminal.write(f"The traceback is in {terminal.log}", error=True)
             sys.exit(2 if mistake else 1)
 
     return run
 
 
+_overrides = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+
+
 def _with_config(function: Callable[..., None]) -> click.Command:
-    function = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(function)
-    return _command(click.argument("config", type=click.Path(path_type=Path))(function))
+    return _command(click.argument("config", type=click.Path(path_type=Path))(_overrides(function)))
 
 
-def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
+def _read_config(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings import config_files
     from learner.settings.validation import Settings
     from rewards.base.output_masking import mask_secrets
@@ -76,9 +78,9 @@ def _read(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
 @_with_config
 def train(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
     """Train, or go on with the run that output_dir holds."""
-    values = _read(config, overrides)
+    values = _read_config(config, overrides)
     values["output_dir"] = values.get("output_dir") or str(Path("runs", config.stem).absolute())
-    terminal.divert_chatter(Path(values["output_dir"], "logs"))
+    terminal.redirect_output(Path(values["output_dir"], "logs"))
     from learner.cli import train_command
 
     train_command.train(terminal, values)
@@ -87,11 +89,11 @@ def train(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> Non
 @_with_config
 def check(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
     """Check config, data and rewards, without loading weights."""
-    values = _read(config, overrides)
+    values = _read_config(config, overrides)
     from learner.cli.check import findings
 
     for line in findings(values):
-        terminal.say(line)
+        terminal.write(line)
 
 
 @_with_config
@@ -101,8 +103,8 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
 
     given = read_arguments(overrides)
     if not config.is_dir():
-        _read(config, overrides)
-    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
+        _read_config(config, overrides)
+    terminal.redirect_output(Path(tempfile.mkdtemp(prefix="cohort-eval-")))
     from learner.cli import eval_command
 
     if config.is_dir():
@@ -116,13 +118,13 @@ def import_(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> N
     """Print a TRL YAML file, or a verl script, as a Cohort config."""
     from learner.cli.importing.command import imported
 
-    terminal.say(imported(config, overrides))
+    terminal.write(imported(config, overrides))
 
 
 @_command
 @click.argument("run")
 @click.argument("destination", metavar="DEST")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@_overrides
 @click.option("--adapter", is_flag=True, help="Write the LoRA adapter alone, not merged.")
 def export(
     terminal: "Terminal", run: str, destination: str, overrides: tuple[str, ...], adapter: bool
@@ -131,12 +133,12 @@ def export(
     from learner.settings.config_files import read_arguments
 
     keys = read_arguments(overrides)
-    terminal.divert_chatter(Path(tempfile.mkdtemp(prefix="cohort-export-")))
+    terminal.redirect_output(Path(tempfile.mkdtemp(prefix="cohort-export-")))
     with terminal.bar():
         from learner.cli.export import export
 
         checkpoint = export(run, destination, adapter, keys)
-    terminal.say(f"Wrote iteration {checkpoint.progress.iteration} to {destination}")
+    terminal.write(f"Wrote iteration {checkpoint.progress.iteration} to {destination}")
 
 
 @_command
@@ -149,4 +151,4 @@ def report(terminal: "Terminal", runs: tuple[Path, ...], output: Path) -> None:
     from learner.report.page import write_report
 
     write_report(runs, output)
-    terminal.say(f"Wrote {output}")
+    terminal.write(f"Wrote {output}")

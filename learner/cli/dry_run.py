@@ -1,95 +1,102 @@
-"""For `cohort check`: one task, played and scored with stand-ins for the model's replies."""
+"""For `cohort check`: runs and scores one task, with mock replies in place of the model's."""
 
 import asyncio
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from env_runners.engines.base import Completion
 from env_runners.episodes.agents.agent_episodes import AgentEpisodes
-from env_runners.episodes.episode_config import EpisodeResult, row_turn
+from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_turn
 from env_runners.episodes.rollout_worker import reward_request
 from env_runners.prompts.chat import Chat, Turn
-from env_runners.records import Episode, Task, TokenPath
-from learner.cli.learnability import CheckWarning
-from learner.cli.mock_replies import MOCK_REPLIES
+from env_runners.records import Episode, Sampling, Task, TokenPath
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
 from rewards.scorer import Scorer
 
+NO_ANSWER, AN_ANSWER = MOCK_REPLIES = "I don't know.", "The answer is 42."
+
+
+class CheckWarning(str):
+    """A line of the report after which the check can't say that it found no mistake."""
+
 
 class MockEngine:
-    """In place of an engine."""
+    """Gives its `replies` in turn. If it `stops`, they end in EOS or are cut at the token limit."""
 
-    def __init__(self, chat: Chat, text: str) -> None:
-        self._ids = chat.tokenizer.encode(text, add_special_tokens=False)
-        self.prompts: list[list[int]] = []
+    def __init__(self, chat: Chat, *replies: str, stops: bool = False) -> None:
+        self._chat, self._stops = chat, stops
+        self.replies = cycle(replies)
+        self.first_prompt: list[int] = []
 
-    async def generate(self, ids: list[int], *args: Any, **kwargs: Any) -> Completion:
-        self.prompts.append(ids)
-        return Completion(list(self._ids), [0.0] * len(self._ids), [0] * len(self._ids))
+    async def generate(
+        self, ids: list[int], sampling: Sampling, *args: Any, **kwargs: Any
+    ) -> Completion:
+        self.first_prompt = self.first_prompt or ids
+        reply = whole = self._chat.tokenizer.encode(next(self.replies), add_special_tokens=False)
+        if self._stops:
+            whole += sorted(self._chat.eos_ids)[:1]
+            reply = whole[: sampling.max_tokens]
+        return Completion(reply, [0.0] * len(reply), [0] * len(reply), cut=reply != whole)
 
 
 def dry_run(part: TaskPart, task: Task) -> Iterator[str]:
-    chat = part.episode_config.chat
-    if part.episode_config.agent:
-        first, ids = yield from _agent(part, task)
+    """Yields the task's first prompt, and what the reward functions get and return."""
+    config, chat = part.episode_config, part.episode_config.chat
+    if config.agent:
+        first, ids = yield from _run_agent(config, task)
     else:
         ids = chat.begin(turn := part.first_turn(task)).ids
         first = chat.complete(turn)
         yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
-    if not part.episode_config.rewards:
+    if not config.rewards:
         return
 
-    def stand_in(text: str) -> Episode:
+    def mock_episode(text: str) -> Episode:
         reply = chat.tokenizer.encode(text, add_special_tokens=False)
         sampled, zeros = np.arange(len(reply)) + len(ids), np.zeros(len(reply))
         path = TokenPath(np.array(ids + reply), sampled, zeros, zeros)
         return Episode([path], [{"role": "assistant", "content": text}], "terminated")
 
-    replies = [stand_in(MOCK_REPLIES[index % 2]) for index in range(task.size)]
+    replies = [mock_episode(MOCK_REPLIES[index % 2]) for index in range(task.size)]
     request = reward_request(task, first, replies, row_turn(task.row))
     yield "\nReward functions get lists of these, one item for each completion:"
-    given = {"prompts": request.prompt, "completions": MOCK_REPLIES[0], **request.columns}
+    given = {"prompts": request.prompt, "completions": NO_ANSWER, **request.columns}
     for name, value in given.items():
         yield f"  {name} = {value!r:.300}"
-    with closing(
-        Scorer(part.episode_config.rewards, part.episode_config.reward_timeout_s, workers=1)
-    ) as scorer:
+    with closing(Scorer(config.rewards, config.reward_timeout_s, workers=1)) as scorer:
         scores = scorer.score(request, strict=True)
     yield f"For the stand-in completions {' and '.join(map(repr, MOCK_REPLIES))} they return:"
-    for reward in part.episode_config.rewards:
+    for reward in config.rewards:
         yield f"  {reward.name} (weight {reward.weight:g}): {scores.by_function[reward.name][:2]}"
     yield from scores.notes
 
 
-def _agent(part: TaskPart, task: Task) -> Generator[str, None, tuple[Turn, list[int]]]:
-    """Returns its first prompt."""
-    canned = MockEngine(part.episode_config.chat, MOCK_REPLIES[1])
+def _run_agent(config: EpisodeConfig, task: Task) -> Generator[str, None, tuple[Turn, list[int]]]:
+    """Reports on one episode of the agent. Returns its first prompt, as a turn and as ids."""
+    engine = MockEngine(config.chat, AN_ANSWER)
 
     async def run_episode() -> EpisodeResult:
-        with closing(AgentEpisodes(part.episode_config, canned)) as episodes:
+        with closing(AgentEpisodes(config, engine)) as episodes:
             return await episodes.run_episode(task, 0, row_turn(task.row), {})
 
     episode, first, _, failure, notes = asyncio.run(run_episode())
     if not episode.paths:
         nothing = f"The agent, on {task.row.origin}, ended as {episode.ending} with no reply."
         raise InputError("\n".join([failure or nothing, *notes]))
-    shown = part.episode_config.chat.tokenizer.decode(ids := canned.prompts[0])
+    shown = config.chat.tokenizer.decode(ids := engine.first_prompt)
     yield f"\nThe agent's first call, on {task.row.origin}, as the model sees it:\n{shown}"
     yield (
-        f"\nWith {MOCK_REPLIES[1]!r} for every reply, it returned {episode.env_reward} and "
+        f"\nWith {AN_ANSWER!r} for every reply, it returned {episode.env_reward} and "
         f"ended as {episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
     )
     if failure:  # A real reply might not have caused it.
         yield CheckWarning(f"Warning: {failure}")
-    elif (
-        episode.ending == "terminated"
-        and episode.env_reward is None
-        and not part.episode_config.rewards
-    ):
+    elif episode.ending == "terminated" and episode.env_reward is None and not config.rewards:
         yield CheckWarning("Warning: rewards is empty, so such an episode would have no reward.")
     yield from notes
     return first, ids

@@ -9,7 +9,7 @@ from typing import Any
 
 from learner.cli.export import export, last_checkpoint
 from learner.cli.terminal import Terminal
-from learner.cli.train_command import CHATTY
+from learner.cli.train_command import LIBRARY_LOGS
 from learner.config import GRPOConfig
 from learner.driver import evaluation, rollout_entries
 from learner.driver.rollout_writer import RolloutWriter
@@ -67,13 +67,13 @@ def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:
 
 
 def evaluate(terminal: Terminal, values: dict[str, Any], given: dict[str, Any]) -> None:
-    """Starts runners only, so a model too large to train here can still be measured."""
+    """Scores a config's model. It starts no learners, so a model too large to train here works."""
     model = (values | given).get("model_id")
     if stamp := read_stamp(Path(model)) if model else {}:
         values = {key: value for key, value in values.items() if key not in MERGED}
         if values.get("precision", "auto") == "auto":
             values["precision"] = stamp.get("precision", "auto")
-    config = GRPOConfig().update_from_dict(values | given | CHATTY | NO_LEARNERS | NO_UPDATES)
+    config = GRPOConfig().update_from_dict(values | given | LIBRARY_LOGS | NO_LEARNERS | NO_UPDATES)
     plan, iteration = Plan.of(config.settings(), training=False), stamp.get("iteration", 0)
     folder = _new_folder(plan.settings, named="output_dir" in given)
     with terminal.bar(), closing(Workers(config, plan)) as workers:
@@ -88,11 +88,11 @@ def evaluate(terminal: Terminal, values: dict[str, Any], given: dict[str, Any]) 
                 entries = rollout_entries.of_evaluation(plan, sets)
                 writer.write(f"{iteration:06}-evaluation.jsonl", entries)
             logger.info(f"The rollouts are in {folder / ROLLOUTS}")
-    terminal.say(json.dumps(metrics, indent=2))
+    terminal.write(json.dumps(metrics, indent=2))
 
 
 def _new_folder(settings: Settings, named: bool) -> Path | None:
-    """An `output_dir` that was named for this command, or else a new folder inside the run's."""
+    """Creates the results' folder: an `output_dir` given to this command, or one in the run's."""
     if settings.output_dir is None:
         return None
     path = Path(settings.output_dir)

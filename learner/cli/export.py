@@ -1,4 +1,4 @@
-"""`cohort export`: a checkpoint as a Hugging Face folder. Needs no cluster and no GPU."""
+"""`cohort export`: writes a checkpoint as a Hugging Face folder, with no cluster or GPU."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,7 +29,7 @@ MODEL_KEYS = tuple(keys_with(Trait.EXPORTED))
 
 
 def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, Any]) -> Checkpoint:
-    """`keys` replace stored ones, for a base model that has moved."""
+    """Exports a run's last checkpoint. `keys` replace stored ones, as for a base that has moved."""
     if others := sorted(keys.keys() - MODEL_KEYS):
         raise InputError(f"{others[0]} doesn't affect an export, which takes {MODEL_KEYS}.")
     destination = model_folder.vacant(address)
@@ -54,7 +54,8 @@ def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, A
     ours = tensor_streams.shapes(model)
     # A vision tower may have been frozen, and then the checkpoint doesn't hold it.
     checkpoint.check_shapes({name: ours[name] for name in checkpoint.shapes if name in ours})
-    if source.spec.lora or _lacks_weights(checkpoint, model):
+    needs_base = any(name not in checkpoint.shapes for name, _ in model.named_parameters())
+    if source.spec.lora or needs_base:
         checkpoint.check_base(source.base)
     if source.spec.lora:
         for name, tensor in _weights(checkpoint):
@@ -72,12 +73,8 @@ def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, A
     return checkpoint
 
 
-def _lacks_weights(checkpoint: Checkpoint, model: Any) -> bool:
-    return any(name not in checkpoint.shapes for name, _ in model.named_parameters())
-
-
 def _precision(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> str:
-    """What the policy computed in. A checkpoint from before format 3 may need to be told."""
+    """Returns the policy's precision. Before format 3, it may have to be given in `keys`."""
     given = None if keys.get("precision") == "auto" else keys.get("precision")
     known = checkpoint.contents or checkpoint.settings["precision"] != "auto"
     if given and known and given != checkpoint.precision:
@@ -95,7 +92,7 @@ def _precision(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> str:
 
 
 def last_checkpoint(run: str) -> Checkpoint | None:
-    """`run` is a checkpoint, a folder of them, or an `output_dir`."""
+    """Opens `run` if it is a checkpoint, or else the last of a folder or an `output_dir`."""
     folder = Folder.at(run)
     if folder.has(MANIFEST):
         return Checkpoint.open(folder)
@@ -113,7 +110,8 @@ def _weights(checkpoint: Checkpoint) -> Named:
 
 
 def _overlaid(model: Any, checkpoint: Checkpoint) -> Named:
-    """Both come in the same order, so little is held at once."""
+    """Yields the base's tensors, with the checkpoint's in their place where it has them."""
+    # Both come in the same order, so little is held at once.
     trained, held = _weights(checkpoint), dict[str, torch.Tensor]()
     for name, own in stored_tensors(model).items():
         while name in checkpoint.shapes and name not in held:

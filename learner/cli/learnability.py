@@ -1,34 +1,77 @@
-"""For `cohort check`: whether a run can learn.
+"""For `cohort check`: finds out, from mock replies, whether a run can learn.
 
 What rules learning out is an `InputError`. What only leaves it unproven is a `CheckWarning`.
 """
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import cycle, islice
+from typing import cast
 
 import numpy as np
 
+from env_runners.engines.base import Engine
+from env_runners.episodes.episode_config import EpisodeConfig
+from env_runners.episodes.rollout_worker import RolloutWorker
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
-from learner.cli.mock_replies import MockRolloutWorker, likely_replies
+from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning, MockEngine
 from learner.data.tasks import TaskSource
 from learner.driver.advantages import AdvantageEstimator
 from learner.plan.plan import Plan
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
+from rewards.builtin.answer_extraction import marked
+from rewards.builtin.gold_answers import accepted
 
 LOWEST_LR = 1e-12  # In fp32, smaller steps are rounded away.
-ROWS_TRIED, ROWS_TRIED_WITH_USERS_CODE = 8, 2  # with every stand-in
+ROWS_TRIED, ROWS_TRIED_WITH_USERS_CODE = 8, 2  # with every mock reply
 ROWS_SCORED, IMAGES_SCORED = 1000, 100  # in search of one that a function applies to
+MAX_VALUES = 6  # of a row, tried as replies
+FORMATS = ("{}", "\\boxed{{{}}}", "<think>\nSo.\n</think>\n<answer>\n{}\n</answer>", "#### {}")
+GUESSES = (AN_ANSWER, *"0123456789", "yes", "A", "", '{"answer": 42}', "First we think.\n" * 200)
 
 
-class CheckWarning(str):
-    """A warning, after which the check can't say that it found no mistake."""
+class MockRollouts:
+    """The run's own rollout worker, on a `MockEngine`."""
+
+    def __init__(self, config: EpisodeConfig) -> None:
+        self._engine = MockEngine(config.chat, stops=True)
+        self._worker = RolloutWorker(config, cast(Engine, self._engine))
+        self._loop = asyncio.Runner()
+
+    def groups(self, task: Task, replies: Sequence[str]) -> Iterator[Group]:
+        """Yields groups until the replies are used up. Each also has a wrong reply, to beat."""
+        for start in range(0, len(replies), task.size - 1):
+            self._engine.replies = cycle([NO_ANSWER, *replies[start : start + task.size - 1]])
+            if isinstance(group := self._loop.run(self._worker.rollout_group(task)), Group):
+                yield group
+
+    def first_group(self, task: Task) -> list[Group]:
+        """Returns one group of the likeliest replies, or none if the prompt is too long."""
+        return list(self.groups(task, _likely_replies(task, ())[: task.size - 1]))
+
+    def close(self) -> None:
+        self._worker.close()
+        self._loop.close()
+
+
+def _likely_replies(task: Task, actions: Sequence[str]) -> list[str]:
+    """Returns an env's actions, the row's values in the usual answer formats, and some guesses."""
+    columns = sorted(
+        task.row.columns.items(), key=lambda pair: pair[0] not in ("answer", "solution")
+    )
+    cells = [cell for _, cell in columns if isinstance(cell, str | int | float | list | dict)]
+    texts = [text for cell in cells for text in accepted(cell)[:1]]
+    values = [marked(text) or text for text in texts][:MAX_VALUES] or ["42"]
+    formatted = [form.format(values[0]) for form in FORMATS]
+    return list(dict.fromkeys([*actions, *formatted, *values, *texts[:1], *GUESSES]))
 
 
 def check_keys(plan: Plan) -> None:
+    """Refuses the values of run-wide keys that rule learning out."""
     settings = plan.settings
     if float(settings.lr) < LOWEST_LR:
         raise InputError(f"lr is {settings.lr:g}, so no weight can change. Raise it.")
@@ -40,20 +83,23 @@ def check_keys(plan: Plan) -> None:
 
 
 def check_part(plan: Plan, estimator: AdvantageEstimator, part: TaskPart) -> Iterator[str]:
-    if not _teacher_teaches(plan):
+    """Yields warnings unless a mock reply gets an advantage and each reward scores some row."""
+    if not _has_useful_teacher(plan):
         _refuse_no_signal(plan, part)
     if not part.settings.is_rewarded:
         return
-    with closing(MockRolloutWorker(part.episode_config)) as worker:
-        groups = _until_one_teaches(estimator, part, worker)
-        yield from _unscored(part, part.training, groups)
-        if not groups or not _teaches(estimator, groups[-1]):
-            yield from _no_difference(plan, part, groups)
+    with closing(MockRollouts(part.episode_config)) as worker:
+        groups = _groups_until_an_advantage(estimator, part, worker)
+        yield from _check_rewards_apply(part, part.training, groups)
+        if not groups or not _has_advantage(estimator, groups[-1]):
+            yield from _explain_no_advantage(plan, part, groups)
         for source in () if part.settings.has_episodes else part.evaluation.values():
-            yield from _unscored(part, source, _one_group(worker, next(_tasks(part, source, 1))))
+            yield from _check_rewards_apply(
+                part, source, worker.first_group(next(_tasks(part, source, 1)))
+            )
 
 
-def _teacher_teaches(plan: Plan) -> bool:
+def _has_useful_teacher(plan: Plan) -> bool:
     settings = plan.settings
     is_another = settings.teacher_model_id != settings.model_id or settings.model_revision
     return bool(plan.teacher and settings.teacher_weight and is_another)
@@ -83,26 +129,21 @@ def _tasks(part: TaskPart, source: TaskSource, count: int) -> Iterator[Task]:
     )
 
 
-def _one_group(worker: MockRolloutWorker, task: Task) -> list[Group]:
-    """It is empty if the prompt is too long."""
-    return list(worker.groups(task, likely_replies(task, ())[: task.size - 1]))
-
-
-def _until_one_teaches(
-    estimator: AdvantageEstimator, part: TaskPart, worker: MockRolloutWorker
+def _groups_until_an_advantage(
+    estimator: AdvantageEstimator, part: TaskPart, worker: MockRollouts
 ) -> list[Group]:
     groups = []
     count = ROWS_TRIED_WITH_USERS_CODE if part.settings.has_episodes else ROWS_TRIED
     for task in _tasks(part, part.training, count):
-        for group in worker.groups(task, likely_replies(task, part.settings.env_actions or ())):
+        for group in worker.groups(task, _likely_replies(task, part.settings.env_actions or ())):
             groups.append(group)
-            if _teaches(estimator, group):
+            if _has_advantage(estimator, group):
                 return groups
     return groups
 
 
-def _teaches(estimator: AdvantageEstimator, group: Group) -> bool:
-    """Whether an episode that is trained on has an advantage."""
+def _has_advantage(estimator: AdvantageEstimator, group: Group) -> bool:
+    """Returns whether an episode that would be trained on has a non-zero advantage."""
     settings, summary = estimator.settings, GroupSummary.of(group)
     batch = settings.prompts_per_iteration
     advantages = estimator([group.task] * batch, [summary] * batch)[0]
@@ -110,13 +151,13 @@ def _teaches(estimator: AdvantageEstimator, group: Group) -> bool:
     return any(np.any(own) and not mask for own, mask in zip(advantages, masked, strict=True))
 
 
-def _no_difference(plan: Plan, part: TaskPart, groups: list[Group]) -> Iterator[str]:
+def _explain_no_advantage(plan: Plan, part: TaskPart, groups: list[Group]) -> Iterator[str]:
     if not groups:
         yield CheckWarning("Warning: every prompt that was tried is over max_prompt_length.")
     elif all(len(group.failed) == group.task.size for group in groups):
         failure = groups[0].env_failure or groups[0].scores.failure
         yield CheckWarning(f"Warning: every episode with stand-in replies failed. {failure}")
-    elif not _teacher_teaches(plan):
+    elif not _has_useful_teacher(plan):
         rewards = sorted({one for group in groups for one in group.rewards if one is not None})
         masks = plan.settings.mask_truncated_completions
         yield CheckWarning(
@@ -128,9 +169,11 @@ def _no_difference(plan: Plan, part: TaskPart, groups: list[Group]) -> Iterator[
         )
 
 
-def _unscored(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterator[str]:
-    """Looks through more rows for one that each function scores, if it scored none of `groups`."""
-    rewards = [reward for reward in part.episode_config.rewards if not _scores(reward.name, groups)]
+def _check_rewards_apply(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterator[str]:
+    """Reports each reward that scored none of `groups`, and scores none of many more rows."""
+    rewards = [
+        reward for reward in part.episode_config.rewards if not _has_scored(reward.name, groups)
+    ]
     if not rewards:
         return
     count = IMAGES_SCORED if source.rows.has_images else ROWS_SCORED
@@ -138,10 +181,10 @@ def _unscored(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterat
         ROWS_TRIED_WITH_USERS_CODE if part.settings.has_episodes else count, len(source.rows)
     )
     names = [reward.name for reward in rewards]
-    with closing(MockRolloutWorker(replace(part.episode_config, rewards=rewards))) as worker:
+    with closing(MockRollouts(replace(part.episode_config, rewards=rewards))) as worker:
         for task in _tasks(part, source, count):
-            groups = _one_group(worker, task)
-            if not (names := [name for name in names if not _scores(name, groups)]):
+            groups = worker.first_group(task)
+            if not (names := [name for name in names if not _has_scored(name, groups)]):
                 return
     rows = f"any of its {count:,} rows" if count == len(source.rows) else f"{count:,} random rows"
     columns = f"{task.row.origin} has {task.row.columns!r:.300}"
@@ -153,8 +196,8 @@ def _unscored(part: TaskPart, source: TaskSource, groups: list[Group]) -> Iterat
     yield CheckWarning(f"Warning: {found} {remedy}")
 
 
-def _scores(name: str, groups: list[Group]) -> bool:
-    """The 0 of a completion that the function failed on is no score."""
+def _has_scored(name: str, groups: list[Group]) -> bool:
+    """Returns whether a reward scored any completion. The 0 of a failure doesn't count."""
     return any(
         sum(score is not None for score in scores.by_function[name]) > scores.failures[name]
         for scores in (group.scores for group in groups)

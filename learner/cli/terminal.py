@@ -1,4 +1,4 @@
-"""Keeps the terminal for Cohort's own lines, and sends the libraries' chatter to a file."""
+"""Keeps the terminal for Cohort's own lines, and sends the libraries' output to a log file."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 class Terminal(logging.Handler):
-    """Results go to standard output; messages, and a bar on real terminals, to standard error."""
+    """Prints results to standard output, and log messages and a progress bar to standard error."""
 
     def __init__(self, verbose: bool) -> None:
         super().__init__()
@@ -39,8 +39,8 @@ class Terminal(logging.Handler):
             logger.propagate = False
             logger.addHandler(self)
 
-    def divert_chatter(self, folder: Path) -> None:
-        """By file descriptor, since much of it comes from C++ and from child processes."""
+    def redirect_output(self, folder: Path) -> None:
+        """Redirects file descriptors 1 and 2 to a new log, so C++ and subprocesses follow too."""
         if self.verbose:
             return
         self._new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -62,7 +62,7 @@ class Terminal(logging.Handler):
                 with suppress(OSError):  # It isn't empty.
                     folder.rmdir()
 
-    def say(self, text: str, error: bool = False) -> None:
+    def write(self, text: str, error: bool = False) -> None:
         text = hidden(text)
         with tqdm.external_write_mode(self._err):
             print(printable(text), file=self._err if error else self._out, flush=True)
@@ -74,13 +74,13 @@ class Terminal(logging.Handler):
             self._activity = record.getMessage()
         else:
             warning = "Warning: " if record.levelno >= logging.WARNING else ""
-            self.say(warning + record.getMessage(), error=True)
+            self.write(warning + record.getMessage(), error=True)
             if record.exc_text and (self.log or self.verbose):
                 print(record.exc_text, file=sys.stderr)
 
     @contextmanager
     def bar(self, total: int | None = None, initial: int = 0) -> Iterator[tqdm]:
-        """Its clock runs through long steps, beside what the run is doing."""
+        """Shows a progress bar with the current activity. Its clock runs during long steps too."""
         shape = "{n}/{total} |{bar:20}| {elapsed} {desc}" if total else "{elapsed} {desc}"
         ended = threading.Event()
         options = {"file": self._err, "disable": None, "leave": False, "dynamic_ncols": True}

@@ -1,4 +1,4 @@
-"""`cohort train`."""
+"""`cohort train`: runs the iterations, prints a line for each, and saves on a signal."""
 
 import signal
 import sys
@@ -15,15 +15,15 @@ from learner.driver.faults import Interrupted
 from learner.monitoring.health_checks import FAILED
 from rewards.base.errors import InputError
 
-CHATTY = {"log_level": "INFO"}  # What libraries print goes to the log.
-HEADLINES = ("reward", "teacher_kl")
+LIBRARY_LOGS = {"log_level": "INFO"}  # What libraries print goes to the log.
+SCORES = ("reward", "teacher_kl")
 CAVEATS = (FAILED, "prompts/unscored", "prompts/overlap", "prompts/trained_on")
 
 
 def train(terminal: Terminal, values: dict[str, Any]) -> None:
     try:
         with terminal.bar():
-            algorithm: GRPO = GRPOConfig().update_from_dict(values | CHATTY).build_algo()
+            algorithm: GRPO = GRPOConfig().update_from_dict(values | LIBRARY_LOGS).build_algo()
     except InputError:
         terminal.discard_log()  # A run that was refused leaves nothing behind.
         raise
@@ -39,12 +39,12 @@ def train(terminal: Terminal, values: dict[str, Any]) -> None:
     try:
         _iterate(terminal, algorithm)
     except Interrupted:
-        terminal.say(f"Saving iteration {algorithm.iteration}. The same command goes on from it.")
+        terminal.write(f"Saving iteration {algorithm.iteration}. The same command goes on from it.")
         sys.exit(128 + received[0])
     finally:
         algorithm.stop()
     folder = values["output_dir"]
-    terminal.say(f"Finished {algorithm.iteration} iterations. The model is in {folder}/model")
+    terminal.write(f"Finished {algorithm.iteration} iterations. The model is in {folder}/model")
 
 
 def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
@@ -54,29 +54,31 @@ def _iterate(terminal: Terminal, algorithm: GRPO) -> None:
             result = algorithm.train()
             times.append(result["step_time"])
             if start := result.get("evaluation_on_start"):
-                terminal.say("  ".join([f"iteration 0/{total}", *_headlines(start)]))
-            terminal.say(progress_line(result, total, fmean(times) * (total - algorithm.iteration)))
+                terminal.write("  ".join([f"iteration 0/{total}", *_evaluation_summary(start)]))
+            terminal.write(
+                progress_line(result, total, fmean(times) * (total - algorithm.iteration))
+            )
             bar.update(algorithm.iteration - bar.n)
 
 
-def _headlines(evaluated: dict[str, float]) -> list[str]:
-    """The scores, and beside them whatever makes them less than they seem."""
-    figures = {key: value for key, value in evaluated.items() if "data_source/" not in key}
-    scores = [key for key in figures if key.rpartition("/")[2] in HEADLINES]
-    doubts = [key for key in figures if key.endswith(CAVEATS) and figures[key]]
+def _evaluation_summary(evaluated: dict[str, float]) -> list[str]:
+    """Formats an evaluation's scores, and any failures or overlap that qualify them."""
+    metrics = {key: value for key, value in evaluated.items() if "data_source/" not in key}
+    scores = [key for key in metrics if key.rpartition("/")[2] in SCORES]
+    caveats = [key for key in metrics if key.endswith(CAVEATS) and metrics[key]]
     return [
-        f"eval {key} {figures[key]:{'.3f' if key in scores else '.3g'}}" for key in scores + doubts
+        f"eval {key} {metrics[key]:{'.3f' if key in scores else '.3g'}}" for key in scores + caveats
     ]
 
 
 def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
     parts = [
         f"iteration {result['training_iteration']}/{total}",
-        *([f"{key} {result[key]:.3f}" for key in HEADLINES if key in result] or ["no reward"]),
+        *([f"{key} {result[key]:.3f}" for key in SCORES if key in result] or ["no reward"]),
         *([f"failed {result[FAILED]:.0%}"] if result[FAILED] else []),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
         f"{tqdm.format_interval(seconds_left)} left",
-        *_headlines(result.get("evaluation", {})),
+        *_evaluation_summary(result.get("evaluation", {})),
     ]
     return "  ".join(parts)

@@ -1,4 +1,4 @@
-"""What each runner and each learner is told when it starts."""
+"""Builds the specs that runners and learners are started with."""
 
 from dataclasses import replace
 
@@ -14,7 +14,8 @@ from learner.settings.validation import USER_OBJECTS
 
 
 def runner_spec(plan: Plan, placement: Placement, budget: MemoryBudget) -> RunnerSpec:
-    # Stale samples can't be checked, and one runner's gap would be lost in the mean over many.
+    # Engines sample a probe to check their weights where training samples can't show a fault: stale
+    # ones differ anyway, and one runner's log-prob gap would be lost in the mean over many.
     probes = plan.trains and (plan.settings.max_staleness > 0 or placement.runners.actors > 1)
     engine = EngineSpec(
         plan.model.spec,

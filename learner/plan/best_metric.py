@@ -1,4 +1,4 @@
-"""What makes one evaluated model better than another."""
+"""`metric_for_best_model`: the metric by which one evaluated model beats another."""
 
 import difflib
 import re
@@ -11,13 +11,16 @@ from learner.plan.task_parts import TaskPart
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError, suggestion
 
+NOT_A_CUSTOM_METRIC = r"eval(_|uation/).*|(.*/)?(loss|teacher_kl|pass@\d+|rewards/[^/]+/mean)"
+
 
 def pass_ks(size: int) -> list[int]:
+    """Returns each k of pass@k: the powers of two up to `size`, and `size`."""
     return sorted({size, *(2**power for power in range(size.bit_length()))})
 
 
-def _certain(part: TaskPart) -> Iterator[str]:
-    """Of an evaluation's metrics, the ones that tell how good a model is."""
+def _scores(part: TaskPart) -> Iterator[str]:
+    """Yields the built-in metrics that score a model on a part's held-out set."""
     if part.settings.is_rewarded:
         yield "reward"
         yield from (f"pass@{k}" for k in pass_ks(part.settings.num_generations_eval))
@@ -26,7 +29,7 @@ def _certain(part: TaskPart) -> Iterator[str]:
         yield "teacher_kl"
 
 
-def _absent(metric: str, names: Iterable[str]) -> InputError:
+def _unknown_metric(metric: str, names: Iterable[str]) -> InputError:
     return InputError(
         f"metric_for_best_model is {metric!r}, but an evaluation has "
         f"{', '.join(names := list(names))}.{suggestion(metric, names)}"
@@ -34,7 +37,7 @@ def _absent(metric: str, names: Iterable[str]) -> InputError:
 
 
 class BestMetric(NamedTuple):
-    """Scores can be compared only if all of this is the same."""
+    """The criterion for best/. Two scores are comparable only if all its fields are equal."""
 
     metric: str
     greater_is_better: bool
@@ -44,24 +47,20 @@ class BestMetric(NamedTuple):
     def of(
         cls, settings: Settings, parts: Mapping[str, TaskPart], sets: Mapping[str, TaskSource]
     ) -> "BestMetric":
-        """A name that is nothing like a built-in one may be the user's own, which shows later."""
-        given, own = (
-            str(settings.metric_for_best_model),
-            {n: parts[s.part] for n, s in sets.items()},
-        )
-        names = [f"{name}/{end}".lstrip("/") for name in sets for end in _certain(own[name])]
-        # A mixture's overall reward takes one from each part that is evaluated.
-        each = {f"mixture/{part.name}/reward" for part in own.values()}
+        """Checks the metric's name. One unlike any built-in may be the user's, and passes."""
+        metric = str(settings.metric_for_best_model)
+        evaluated = {name: parts[source.part] for name, source in sets.items()}
+        names = [f"{name}/{end}".lstrip("/") for name in sets for end in _scores(evaluated[name])]
+        # A mixture has an overall reward only if each evaluated part has one.
+        each = {f"mixture/{part.name}/reward" for part in evaluated.values()}
         names += ["reward"] if settings.mixture and each <= set(names) else []
-        # TRL's prefix, and that of metrics.jsonl
-        metric = given if given in names else re.sub(r"^eval(_|uation/)", "", given)
-        inside = (f"{name}/".lstrip("/") for name in sets)
+        set_prefixes = tuple(f"{name}/".lstrip("/") for name in sets)
         if metric not in names and (
-            not metric.startswith(tuple(inside))
-            or re.fullmatch(r"(.*/)?(loss|teacher_kl|pass@\d+|rewards/[^/]+/mean)", metric)
+            not metric.startswith(set_prefixes)
+            or re.fullmatch(NOT_A_CUSTOM_METRIC, metric)
             or difflib.get_close_matches(metric, names, cutoff=0.8)
         ):
-            raise _absent(given, names)
+            raise _unknown_metric(metric, names)
         greater = settings.greater_is_better
         if greater is None:
             greater = not metric.endswith(("loss", "kl"))
@@ -74,13 +73,13 @@ class BestMetric(NamedTuple):
 
     def score(self, metrics: Mapping[str, float]) -> float:
         if self.metric not in metrics:
-            raise _absent(self.metric, metrics)
+            raise _unknown_metric(self.metric, metrics)
         return metrics[self.metric]
 
     def gave(self, stamp: Mapping[str, Any]) -> bool:
-        """Whether a saved model's score is by this criterion."""
+        """Returns whether a saved model was scored by this criterion."""
         return bool(stamp.get("criterion") == self._asdict())
 
     def beats(self, score: float, best: float) -> bool:
-        """Of equals, the earlier stays."""
+        """Returns whether `score` is strictly better, so that a tie keeps the earlier model."""
         return score > best if self.greater_is_better else score < best

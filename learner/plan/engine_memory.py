@@ -1,6 +1,6 @@
-"""What an engine takes on each of its GPUs, and how many sequences its cache holds.
+"""Estimates an engine's memory on each of its GPUs, and how many sequences its cache holds.
 
-tests/cuda holds these sums against vLLM's own, on its real config and model.
+tests/cuda checks these estimates against vLLM's own, on its real config and model.
 """
 
 import math
@@ -10,7 +10,7 @@ from learner.plan.memory_estimate import GIB, Workload, base_bytes
 
 CUDA_GRAPHS = GIB // 2
 BLOCK_TOKENS = 16  # vLLM hands out its cache in pages of a multiple of this.
-LOGITS_BYTES = 12  # for each sequence and word: three copies in fp32, while it samples
+LOGITS_BYTES = 12  # for each sequence and vocabulary entry: three copies in fp32, while it samples
 
 # vLLM's defaults for the sequences and tokens of one step, by the size of the GPU.
 LARGE_GPU = 70 * GIB
@@ -22,14 +22,14 @@ class EngineFootprint:
     """An engine's bytes on one of its GPUs."""
 
     work: Workload
-    width: int  # of a number that it computes in
+    width: int  # bytes of its compute dtype
     gpus: int  # 1 on a CPU
-    gpu_memory: int | None  # if it has a GPU, and that is known
-    share: float  # of that memory
+    gpu_memory: int | None  # None on a CPU or an unknown GPU
+    share: float  # of that memory, as vLLM's gpu_memory_utilization
 
     @property
     def is_vllm(self) -> bool:
-        """In fp32, vLLM runs neither LoRA nor Gated DeltaNet."""
+        """Whether the engine will be vLLM, which runs neither LoRA nor Gated DeltaNet in fp32."""
         needs_bf16 = self.work.model.lora or self.work.shape.recurrent_layers
         return self.work.vllm and not (self.width == 4 and needs_bf16)
 
@@ -41,14 +41,14 @@ class EngineFootprint:
     @property
     def workspace(self) -> float:
         """CUDA graphs, and the larger of a layer's activations and the sampler's logits."""
-        shape, (sequences, tokens) = self.work.shape, self._batch
+        shape, (sequences, tokens) = self.work.shape, self._batch_limits
         layer = tokens * self.width * (3 * shape.inner / self.gpus + 4 * shape.hidden)
         logits = sequences * LOGITS_BYTES * shape.head.total / shape.hidden
         return CUDA_GRAPHS + max(layer, logits) if self.is_vllm else GIB
 
     @property
     def cache(self) -> float:
-        """What its share leaves, which is negative if that doesn't hold the rest."""
+        """The KV cache: what its share leaves, negative if weights and workspace don't fit."""
         if self.gpu_memory is None:
             return math.inf
         left = self.share * self.gpu_memory - self.weights - self.workspace
@@ -56,12 +56,12 @@ class EngineFootprint:
 
     @property
     def cache_tokens(self) -> int | None:
-        """For the transformers engine, which counts a recurrent layer as one of attention."""
+        """The transformers engine's cache size. It counts recurrent layers as attention."""
         per_token = self.width * self.work.shape.cache
         return None if self.gpu_memory is None else int(self.cache / per_token)
 
     def sequence_bytes(self, tokens: float) -> float:
-        """The most cache that a sequence with so many tokens of its own takes."""
+        """Returns the most cache that a sequence with so many unshared tokens takes."""
         shape = self.work.shape
         if not self.is_vllm:
             return tokens * self.width * shape.cache
@@ -72,17 +72,17 @@ class EngineFootprint:
 
     @property
     def least_cache(self) -> float:
-        """For one sequence of the full context. vLLM keeps one more page of each layer unused."""
+        """The cache for one full-length sequence, and vLLM's one unused page for each layer."""
         return self.sequence_bytes(self.work.context) + self.work.shape.depth * self._page_bytes
 
     @property
     def max_sequences(self) -> int:
-        """vLLM's `max_num_seqs`. It refuses to start with more than have room for their state."""
+        """vLLM's `max_num_seqs`. vLLM won't start unless the cache holds each one's state."""
         if self.gpu_memory is None or self.work.settings.engine_args.get("max_num_seqs"):
-            return self._batch[0]
+            return self._batch_limits[0]
         shape = self.work.shape
         pages = shape.attention_layers + shape.recurrent_layers  # of the shortest sequence
-        return max(1, min(self._batch[0], int(self.cache / (pages * self._page_bytes))))
+        return max(1, min(self._batch_limits[0], int(self.cache / (pages * self._page_bytes))))
 
     @property
     def concurrency(self) -> int:
@@ -93,25 +93,25 @@ class EngineFootprint:
 
     @property
     def offloaded(self) -> float:
-        """What it copies to the host to sleep. vLLM drops weights that will be sent anew."""
+        """The bytes that it moves to the host to sleep. vLLM drops weights that will be resent."""
         if not self.is_vllm:
             return self.weights
         return CUDA_GRAPHS + (self.weights if self.work.model.lora else 0)
 
     @property
-    def _batch(self) -> tuple[int, int]:
+    def _batch_limits(self) -> tuple[int, int]:
         given, small = self.work.settings.engine_args, (self.gpu_memory or LARGE_GPU) < LARGE_GPU
         sequences, tokens = SMALL_BATCH if small else LARGE_BATCH
         return given.get("max_num_seqs") or sequences, given.get("max_num_batched_tokens") or tokens
 
     @property
     def _token_bytes(self) -> float:
-        """In one attention layer. GPUs that outnumber the heads each hold a copy of one."""
+        """A token's cache in one attention layer. More GPUs than KV heads replicate the heads."""
         shape = self.work.shape
         return self.width * shape.cache / shape.depth / min(self.gpus, shape.kv_heads)
 
     @property
     def _page_bytes(self) -> float:
-        """All layers have pages of one size, which holds a recurrent layer's state in fp32."""
+        """The page size of all layers, which must hold a recurrent layer's state in fp32."""
         state, step = 4 * self.work.shape.state / self.gpus, BLOCK_TOKENS * self._token_bytes
         return step * max(1, math.ceil(state / step))

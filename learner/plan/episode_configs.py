@@ -1,4 +1,4 @@
-"""The rules of a run's episodes, checked on the driver and made ready to travel."""
+"""Builds an `EpisodeConfig`: loads and checks the env, tools or agent, and serialises them."""
 
 import inspect
 from collections.abc import Callable
@@ -28,30 +28,33 @@ from rewards.specs import Reward
 def episode_config(
     settings: Settings, rewards: list[Reward], chat: Chat, max_prompt_length: int
 ) -> EpisodeConfig:
-    waits = settings.reward_timeout_s, settings.reward_workers
-    plain = EpisodeConfig(chat, rewards, *waits, max_prompt_length)
-    longer = replace(plain, timeout_s=settings.env_timeout_s, max_turns=settings.max_turns)
+    single_turn = EpisodeConfig(
+        chat, rewards, settings.reward_timeout_s, settings.reward_workers, max_prompt_length
+    )
+    multi_turn = replace(
+        single_turn, timeout_s=settings.env_timeout_s, max_turns=settings.max_turns
+    )
     if settings.agent is not None or settings.env is not None or settings.tools:
-        patch_global_rngs()  # so that `from random import randint` travels by name
+        patch_global_rngs()  # so that `from random import randint` is pickled by name
     if settings.agent is not None:
-        return replace(longer, agent=serialize(_agent(settings.agent), "agent"))
+        return replace(multi_turn, agent=serialize(_load_agent(settings.agent), "agent"))
     make_env: Callable[[], Any] = PromptEnv
     if settings.env is not None:
         options = settings.env_config, settings.env_actions, settings.invalid_action_reward
-        make_env = partial(_make, _maker(settings.env), *options)
+        make_env = partial(_make_env, _env_factory(settings.env), *options)
     if settings.tools:
         tools, schemas = load_tools(settings)
         make_env = partial(ToolEnv, tools, schemas, find_call_parser(chat, schemas), make_env)
     if make_env is PromptEnv:
-        return plain
+        return single_turn
     name = "tools" if settings.env is None else "env"
     with pickled_per_episode():
         return replace(
-            longer, make_env=SerializedCallable(partial(make_env_reseeded, make_env), name)
+            multi_turn, make_env=SerializedCallable(partial(make_env_reseeded, make_env), name)
         )
 
 
-def _agent(agent: Any) -> Callable[..., Any]:
+def _load_agent(agent: Any) -> Callable[..., Any]:
     with error_context("agent"):
         function = load(agent) if isinstance(agent, str) else agent
         if not callable(function) or isinstance(function, type):
@@ -68,7 +71,7 @@ def _agent(agent: Any) -> Callable[..., Any]:
     return function
 
 
-def _maker(env: Any) -> Callable[..., gym.Env]:
+def _env_factory(env: Any) -> Callable[..., gym.Env]:
     if not isinstance(env, str):
         return env
     if is_reference(env):
@@ -80,24 +83,24 @@ def _maker(env: Any) -> Callable[..., gym.Env]:
         raise InputError(f"env is {env!r}, which is no file.py:Class. As an id: {error}") from None
 
 
-def _own_copy(value: Any) -> Any:
-    """A deep copy that shares what can be called, as a model can, or can't be copied."""
+def _copy_config(value: Any) -> Any:
+    """Copies deeply, but shares callables, such as models, and whatever can't be copied."""
     if type(value) is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
+        return {key: _copy_config(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_own_copy, value))
+        return type(value)(map(_copy_config, value))
     try:
         return value if callable(value) else deepcopy(value)
     except TypeError:  # It holds a lock or a connection, as a client does.
         return value
 
 
-def _make(
-    maker: Callable[..., gym.Env], config: dict[str, Any], names: list[str] | None, invalid: float
+def _make_env(
+    factory: Callable[..., gym.Env], config: dict[str, Any], names: list[str] | None, invalid: float
 ) -> gym.Env:
-    takes_a_dict = list(inspect.signature(maker).parameters) in (["config"], ["env_config"])
-    own = _own_copy(config)
-    env = maker(own) if takes_a_dict else maker(**own)  # RLlib's way, or gymnasium's
+    takes_a_dict = list(inspect.signature(factory).parameters) in (["config"], ["env_config"])
+    copied = _copy_config(config)
+    env = factory(copied) if takes_a_dict else factory(**copied)  # RLlib's way, or gymnasium's
     space = getattr(env, "action_space", None)
     if isinstance(space, gym.spaces.Discrete) or names:
         return TextActions(env, names, invalid_reward=invalid)

@@ -1,4 +1,4 @@
-"""The content of what a run depends on, by key. Names alone would miss an edited file."""
+"""Fingerprints the files and code that keys name, so that resuming notices an edit."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ def fixed_contents(
     teacher: ModelSource | None,
     parts: Mapping[str, TaskPart],
 ) -> dict[str, Any]:
-    """What must be the same when a run resumes. Chat templates are there in full."""
+    """Returns, by key, what must not change when a run resumes. Chat templates are in full."""
     contents: dict[str, Any] = {
         key: code_digest(getattr(settings, key)) for key in ("loss_type", "advantage_fn")
     }
@@ -40,7 +40,7 @@ def fixed_contents(
 
 
 def measures(parts: Mapping[str, TaskPart]) -> dict[str, Any]:
-    """What may change when a run resumes, and then makes its scores mean something else."""
+    """Returns, by key, what a run's scores depend on. It may change when the run resumes."""
     found: dict[str, Any] = {}
     for prefix, part in _prefixed(parts):
         keys = part.settings

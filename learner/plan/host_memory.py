@@ -1,4 +1,4 @@
-"""What a run keeps in the host memory of a node with GPUs."""
+"""Estimates the host memory that a run takes on a node with GPUs."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from learner.plan.placement import Placement
 USABLE = 0.95  # of a node's memory. Above that, Ray kills actors.
 DRIVER = 1.5 * GIB  # with Ray's own processes
 PROCESS = 2 * GIB  # Python, torch and CUDA's libraries, for each engine worker and learner
-# Of weights on their way: two that a learner stages, and two in the object store.
+# Weight chunks in transit: two that a learner stages, and two in the object store.
 CHUNKS_ON_A_NODE = 4
 USUAL_GPUS = 8  # of a node that isn't known yet
 
@@ -25,7 +25,7 @@ class HostUse(NamedTuple):
     """Bytes on the fullest node."""
 
     parts: dict[str, float]
-    checkpoint: float  # more, to write one in the background, which is done only if there is room
+    checkpoint: float  # extra, to save in the background, which is done only if it fits
     host: Host | None
 
     @property
@@ -45,31 +45,31 @@ class HostUse(NamedTuple):
 def host_use(
     placement: Placement, learner: LearnerMemory, engine: EngineFootprint, host: Host | None
 ) -> HostUse:
-    """Ray may put any of the actors together, so a node is filled with the heavier side first."""
+    """Estimates the worst case. Ray may put any actors together, so the heavier role goes first."""
     shape = learner.work.shape
-    of_engine: dict[str, float] = {"processes": PROCESS, "weights in transit": CHUNK_BYTES}
+    per_engine: dict[str, float] = {"processes": PROCESS, "weights in transit": CHUNK_BYTES}
     if placement.shared:
         # vLLM pins its copy through torch, which rounds each tensor up to a power of two.
         padding = shape.pinned_padding if engine.is_vllm else 1
-        of_engine["sleeping engines"] = padding * engine.offloaded
-    of_learner: dict[str, float] = {
+        per_engine["sleeping engines"] = padding * engine.offloaded
+    per_learner: dict[str, float] = {
         "processes": PROCESS,
         "Adam's state": learner.optimizer * learner.offloads,
         "frozen weights": learner.frozen * learner.offloads_frozen,
     }
-    sides = [(of_engine, placement.runners), (of_learner, placement.learners)]
-    sides.sort(key=lambda side: -sum(side[0].values()))
+    roles = [(per_engine, placement.runners), (per_learner, placement.learners)]
+    roles.sort(key=lambda pair: -sum(pair[0].values()))
 
     parts: Counter[str] = Counter()
     parts.update({"processes": DRIVER, "weights in transit": CHUNKS_ON_A_NODE * CHUNK_BYTES})
     free, learners = host.gpus if host else USUAL_GPUS, 0
-    for each, role in sides:
+    for each, role in roles:
         count = min(free, max(1, role.actors) * role.gpus)
         free -= 0 if placement.shared else count
-        learners += count if each is of_learner else 0
+        learners += count if each is per_learner else 0
         parts.update({name: count * size for name, size in each.items()})
 
-    # Learners divide a checkpoint among them. With no room, each still copies a whole tensor.
+    # Learners divide a checkpoint among them. Each copies at least one whole tensor.
     state = (learner.weights + learner.optimizer) * learner.shards
     copies = state * learners / max(1, placement.learners.actors)
     least = min(copies, state * shape.largest_trained / max(1, shape.whole.trained))

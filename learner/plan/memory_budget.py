@@ -1,7 +1,7 @@
-"""Fits a run to its GPUs and their hosts: turns on what it takes, or says what would."""
+"""Fits a run to its GPUs and their hosts by sharding, recomputing and offloading, or refuses it."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from rewards.base.errors import InputError
 OVERHEAD = GIB  # a process's CUDA context and kernels
 CONTEXT = OVERHEAD // 2  # the part of it that is taken before any kernel has run
 MAX_ENGINE_SHARE = 0.9
-# Of the room for activations. The rest is for the gaps that torch's allocator leaves.
+# Of the memory left for activations. The rest is for fragmentation in torch's allocator.
 MICROBATCH_SHARE = 0.8
 
 # On a CPU, twice as many are no faster and take more memory.
@@ -54,7 +54,7 @@ class MemoryBudget:
 
     @property
     def host(self) -> HostUse:
-        """On the runners' node or the learners', whichever has less to spare."""
+        """Host memory on the runners' node or the learners', whichever has less to spare."""
         first, second = (gpu_info.host if gpu_info else None for gpu_info in self.gpu_infos)
         both, nodes = self.placement, [(self.placement, first or second)]
         if first and second and first != second:  # Each side has nodes of its own kind.
@@ -68,7 +68,7 @@ class MemoryBudget:
 
     def __str__(self) -> str:
         learner, engine = self.learner, self.engine
-        measures = {
+        savings = {
             "sharded": self.sharded,
             "recomputing layers": learner.recomputes,
             "Adam's state on the host between updates": learner.offloads,
@@ -77,7 +77,7 @@ class MemoryBudget:
         peak = learner.peak(max(self.max_tokens, learner.work.longest))
         text = (
             f"learner up to {gib(peak)} with micro-batches of {self.max_tokens} tokens"
-            f"{''.join(f', {name}' for name, on in measures.items() if on)}; "
+            f"{''.join(f', {name}' for name, on in savings.items() if on)}; "
             f"engine {gib(engine.weights)}"
         )
         if engine.gpu_memory:
@@ -93,22 +93,17 @@ class MemoryBudget:
 def budget(
     work: Workload, placement: Placement, runner_gpu: GpuInfo | None, learner_gpu: GpuInfo | None
 ) -> MemoryBudget:
-    """Among the ways to offload that fit, the one with the shortest estimated step.
+    """Chooses, among the ways to offload that fit, the one with the shortest estimated step.
 
-    A card is None where it is unknown, and is ignored for a side that runs on CPUs.
+    A GPU is None if it is unknown, and is ignored for a role that runs on CPUs.
     """
     runner_gpu = runner_gpu if placement.runners.gpus else None
     learner_gpu = learner_gpu if placement.learners.gpus else None
-    learner, tokens = _learner(work, placement, learner_gpu)
+    learner, tokens = _fit_learner(work, placement, learner_gpu)
+    gpus = runner_gpu, learner_gpu
     options = [
-        MemoryBudget(
-            placement,
-            one,
-            tokens,
-            _engine(one, placement, runner_gpu),
-            (runner_gpu, learner_gpu),
-        )
-        for one in _offloadings(learner, placement.shared and runner_gpu is not None)
+        MemoryBudget(placement, one, tokens, _engine(one, placement, runner_gpu), gpus)
+        for one in _offload_options(learner, placement.shared and runner_gpu is not None)
     ]
     on_gpu = [option for option in options if not _engine_problem(option)]
     if not on_gpu:
@@ -119,18 +114,18 @@ def budget(
 
 
 def within_free_memory(planned: MemoryBudget, free: int) -> MemoryBudget:
-    """Fits the learner again, to what a new process finds `free` beside the sleeping engine."""
-    gpu_info, room = planned.gpu_infos[1], free + CONTEXT - OVERHEAD
-    if gpu_info is None or room >= _learner_room(planned.placement, gpu_info):
+    """Fits the learner again, to the memory measured as `free` beside the sleeping engine."""
+    gpu_info, capacity = planned.gpu_infos[1], free + CONTEXT - OVERHEAD
+    if gpu_info is None or capacity >= _learner_capacity(planned.placement, gpu_info):
         return planned
     where = (
-        f"where it can have only {gib(max(0, room))} of a {gib(gpu_info.memory)} GPU. The engine, "
-        f"which is asleep, and any other processes hold {gib(gpu_info.memory - free - CONTEXT)} "
-        "of it"
+        f"where it can have only {gib(max(0, capacity))} of a {gib(gpu_info.memory)} GPU. "
+        "The engine, which is asleep, and any other processes hold "
+        f"{gib(gpu_info.memory - free - CONTEXT)} of it"
     )
     remedies = ["end those processes"]
     remedies += ["set enforce_eager under engine_args"] * planned.engine.is_vllm
-    learner, tokens = _fit_micro_batch(planned.learner, room, where, remedies)
+    learner, tokens = _fit_micro_batch(planned.learner, capacity, where, remedies)
     return replace(planned, learner=learner, max_tokens=tokens)
 
 
@@ -140,10 +135,10 @@ def _width(work: Workload, role: Role, gpu_info: GpuInfo | None) -> int:
     return work.model.dtype(torch.device("cpu")).itemsize
 
 
-def _learner(
+def _fit_learner(
     work: Workload, placement: Placement, gpu_info: GpuInfo | None
 ) -> tuple[LearnerMemory, int]:
-    """A learner that fits its GPU during an update, and the tokens of its micro-batches."""
+    """Returns a learner that fits its GPU during an update, and its micro-batch size."""
     settings, role = work.settings, placement.learners
     if settings.gradient_checkpointing and not work.shape.layers:
         raise InputError(f"gradient_checkpointing: {work.model.model_id} doesn't support it.")
@@ -157,16 +152,16 @@ def _learner(
     )
     if gpu_info is None:
         return learner, _wanted_tokens(learner)
-    room, least = _learner_room(placement, gpu_info), _least_tokens(work)
-    crowded = learner.state > gpu_info.memory / 2 or learner.peak(least) > room
+    capacity, least = _learner_capacity(placement, gpu_info), _min_tokens(work)
+    crowded = learner.state > gpu_info.memory / 2 or learner.peak(least) > capacity
     if crowded and settings.parallelism == "auto" and role.actors > 1 and not work.model.four_bit:
         sharded = replace(learner, shards=role.actors)
         learner = min(learner, sharded, key=lambda one: one.peak(least))
-    where = f"where it can have {gib(room)} of a {gib(gpu_info.memory)} GPU"
-    return _fit_micro_batch(learner, room, where)
+    where = f"where it can have {gib(capacity)} of a {gib(gpu_info.memory)} GPU"
+    return _fit_micro_batch(learner, capacity, where)
 
 
-def _learner_room(placement: Placement, gpu_info: GpuInfo) -> int:
+def _learner_capacity(placement: Placement, gpu_info: GpuInfo) -> int:
     return gpu_info.memory - OVERHEAD * (2 if placement.shared else 1)
 
 
@@ -175,45 +170,49 @@ def _wanted_tokens(learner: LearnerMemory) -> int:
     return given or DEFAULT_TOKENS["cuda" if learner.on_gpu else "cpu"]
 
 
-def _least_tokens(work: Workload) -> int:
+def _min_tokens(work: Workload) -> int:
     return max(work.longest, work.settings.max_tokens_per_microbatch or MIN_TOKENS)
 
 
 def _fit_micro_batch(
-    learner: LearnerMemory, room: float, where: str, remedies: Sequence[str] = ()
+    learner: LearnerMemory, capacity: float, where: str, remedies: Sequence[str] = ()
 ) -> tuple[LearnerMemory, int]:
-    least, tokens = _least_tokens(learner.work), _wanted_tokens(learner)
-    if learner.peak(least) > room and learner.work.shape.layers:
+    least, tokens = _min_tokens(learner.work), _wanted_tokens(learner)
+    if learner.peak(least) > capacity and learner.work.shape.layers:
         learner = replace(learner, recomputes=True)
-    if (peak := learner.peak(least)) > room:
+    if (peak := learner.peak(least)) > capacity:
         raise DoesNotFit(
             f"The learner won't fit: it takes {gib(learner.state)} for weights, gradients and "
             f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens, {where}. "
-            f"To make room, {', or '.join([*remedies, *_remedies(learner, room, least)])}."
+            + _advice(dict.fromkeys(remedies, True) | _learner_remedies(learner, capacity, least))
         )
-    allowed = learner.state + MICROBATCH_SHARE * (room - learner.state)
+    allowed = learner.state + MICROBATCH_SHARE * (capacity - learner.state)
     fitting = bisect_right(range(1, tokens + 1), allowed, key=learner.peak)
     return learner, min(tokens, max(least, fitting))
 
 
-def _remedies(learner: LearnerMemory, room: float, least: int) -> list[str]:
+def _advice(remedies: Mapping[str, object]) -> str:
+    """Words the remedies whose value is true, and the one that always helps."""
+    helpful = [remedy for remedy, helps in remedies.items() if helps]
+    return f"To make room, {', or '.join([*helpful, 'use a smaller model_id'])}."
+
+
+def _learner_remedies(learner: LearnerMemory, capacity: float, least: int) -> dict[str, object]:
     work, settings, full = learner.work, learner.work.settings, not learner.work.model.lora
     key = "max_completion_length" if least == work.longest else "max_tokens_per_microbatch"
-    helps = {
-        f"lower {key}": learner.peak(MIN_TOKENS) <= room,
+    return {
+        f"lower {key}": learner.peak(MIN_TOKENS) <= capacity,
         "set lora_rank": full,
         "set optim: adamw_8bit": full and settings.optim == "adamw",
         "set beta to 0": full and settings.beta,
         "set load_in_4bit": not full and not work.model.four_bit,
         "shard it over more GPUs, with total_gpus or num_learners": not work.model.four_bit,
         "use a smaller teacher_model_id": work.teacher,
-        "use a smaller model_id": True,
     }
-    return [remedy for remedy, helpful in helps.items() if helpful]
 
 
-def _offloadings(learner: LearnerMemory, shared: bool) -> list[LearnerMemory]:
-    """What the learner may move to the host while the engine samples. The last moves the most."""
+def _offload_options(learner: LearnerMemory, shared: bool) -> list[LearnerMemory]:
+    """Lists the ways to offload while the engine samples. The last offloads the most."""
     # FSDP keeps views of its shards, so those can't be swapped for copies.
     can_offload_frozen = shared and bool(learner.frozen) and learner.shards == 1
     return [
@@ -241,15 +240,16 @@ def _engine_problem(option: MemoryBudget) -> str | None:
     if engine.cache < engine.least_cache:
         shortest = engine.least_cache - engine.sequence_bytes(work.context)
         shortest += engine.sequence_bytes(work.settings.max_completion_length)
-        remedies = ["lower max_prompt_length"] * (engine.cache > shortest)
-        if not work.model.four_bit:
-            remedies += ["raise num_gpus_per_env_runner", "set load_in_4bit with lora_rank"]
+        remedies = {
+            "lower max_prompt_length": engine.cache > shortest,
+            "raise num_gpus_per_env_runner": not work.model.four_bit,
+            "set load_in_4bit with lora_rank": not work.model.four_bit,
+        }
         return (
             f"The engine won't fit: its weights and the cache for one sequence of {work.context} "
             f"tokens take {gib(engine.weights + engine.workspace + engine.least_cache)}, and it "
             f"can have {gib(max(0, engine.weights + engine.workspace + engine.cache))} of a "
-            f"{gib(memory)} GPU. To make room, "
-            f"{', or '.join([*remedies, 'use a smaller model_id'])}."
+            f"{gib(memory)} GPU. {_advice(remedies)}"
         )
     kept = option.learner.idle + OVERHEAD
     if option.placement.shared and engine.share * memory + kept > memory:
@@ -262,17 +262,15 @@ def _engine_problem(option: MemoryBudget) -> str | None:
 
 def _host_problem(option: MemoryBudget) -> str:
     use, learner, work = option.host, option.learner, option.learner.work
-    helps = {
+    remedies = {
         "give the machine or its container more memory": True,
         "set offload_optimizer to false": work.settings.offload_optimizer,
         "set optim: adamw_8bit": learner.offloads and work.settings.optim == "adamw",
         "set lora_rank": not work.model.lora,
         "set load_in_4bit": work.model.lora and not work.model.four_bit,
         "give engines and learners GPUs of their own": option.placement.shared,
-        "use a smaller model_id": True,
     }
     return (
         f"The run won't fit in host memory (RAM): a node would hold {use}, and Ray kills "
-        f"processes above {USABLE:.0%}. To make room, "
-        f"{', or '.join(remedy for remedy, helpful in helps.items() if helpful)}."
+        f"processes above {USABLE:.0%}. {_advice(remedies)}"
     )

@@ -1,6 +1,6 @@
-"""What a learner will take on its GPU, worked out before anything loads.
+"""Estimates a learner's GPU memory, before anything loads.
 
-tests/cuda holds these sums against the peak of a real update, on fake tensors.
+tests/cuda checks these estimates against the peak of a real update, on fake tensors.
 """
 
 from dataclasses import dataclass
@@ -19,15 +19,15 @@ GIB = 1 << 30
 
 
 class Workload(NamedTuple):
-    """All about a run that its memory and its speed depend on."""
+    """What a run's memory and speed depend on."""
 
     settings: Settings
     model: ModelSpec
     shape: Shape
     context: int  # the most tokens that an engine must take
-    prompt: int  # the longest that was measured
-    longest: int  # sample to expect, with its prompt
-    vllm: bool = True  # whether the engine is expected to be that
+    prompt: int  # tokens of the longest prompt that was measured
+    longest: int  # tokens of the longest sample to expect, with its prompt
+    vllm: bool = True  # whether the engine is expected to be vLLM
     teacher: Shape | None = None
 
 
@@ -36,7 +36,7 @@ def gib(size: float) -> str:
 
 
 def base_bytes(work: Workload, width: int) -> float:
-    """The model without its adapter, at `width` bytes for each number that isn't quantised."""
+    """Returns the bytes of the model without its adapter, at `width` for an unquantised weight."""
     shape = work.shape
     packed = shape.quantisable if work.model.four_bit else 0
     adapter = shape.whole.trained if work.model.lora else 0
@@ -48,7 +48,7 @@ class LearnerMemory:
     """One learner's bytes."""
 
     work: Workload
-    width: int  # of a number that it computes in
+    width: int  # bytes of its compute dtype
     on_gpu: bool
     shards: int = 1
     recomputes: bool = False
@@ -61,7 +61,7 @@ class LearnerMemory:
 
     @property
     def frozen(self) -> float:
-        """LoRA's base or the reference, and the teacher."""
+        """The frozen weights: LoRA's base or the reference model, and the teacher."""
         work = self.work
         own = base_bytes(work, self.width) if work.model.lora or work.settings.beta else 0
         return (own + (self.width * work.teacher.whole.total if work.teacher else 0)) / self.shards
@@ -73,7 +73,7 @@ class LearnerMemory:
 
     @property
     def state(self) -> float:
-        """What an update holds whatever its micro-batches. Gradients are as large as weights."""
+        """Weights, gradients, casts and optimizer state: all of an update but its activations."""
         casts = self.weights / 2 if self.width == 2 and self.shards == 1 else 0
         return 2 * self.weights + casts + self.optimizer + self.frozen
 
@@ -87,57 +87,57 @@ class LearnerMemory:
         )
 
     def peak(self, tokens: int) -> float:
-        """The highest of three moments of a backward pass, over a micro-batch of `tokens`."""
+        """Estimates the peak for a micro-batch: at the head, last layer, embedding or teacher."""
         shape, width = self.work.shape, self.width
         tokens = padded_length(tokens) if self.on_gpu else tokens
-        stream = tokens * width * shape.hidden  # what goes from one layer to the next
-        layer = tokens * width * self._kept_in_a_layer()
-        kept = shape.depth * (stream if self.recomputes else layer)
+        residual = tokens * width * shape.hidden  # what goes from one layer to the next
+        layer = tokens * width * self._saved_per_layer()
+        kept = shape.depth * (residual if self.recomputes else layer)
 
         # The head's gradient waits for the embedding's, to which it may be tied.
-        waiting = width * shape.head.trained
+        head_gradient = width * shape.head.trained
         # FSDP's root unit is whole through all of the pass, and held twice while it is gathered.
         root = width * shape.root.total if self.shards > 1 else 0
 
         tiles = self._logits()
-        at_the_head = kept + 6 * stream + root + waiting + tiles
-        in_the_last_layer = kept + waiting + layer * self.recomputes + 2 * stream
+        at_the_head = kept + 6 * residual + root + head_gradient + tiles
+        in_the_last_layer = kept + head_gradient + layer * self.recomputes + 2 * residual
         in_the_last_layer += tokens * width * 5 * shape.inner + width * shape.layer.trained
         if self.work.model.four_bit:  # Each matrix is unpacked in its turn.
             in_the_last_layer += width * shape.hidden * shape.inner
-        at_the_embedding: float = 3 * waiting
+        at_the_embedding: float = 3 * head_gradient
         if self.shards > 1:
-            in_the_last_layer += 3 * width * shape.layer.total + self._to_scatter(shape.layer)
-            at_the_embedding = width * shape.root.trained + self._to_scatter(shape.root)
-        moments = root + at_the_head, root + in_the_last_layer, at_the_embedding
-        return self.state + max(*moments, self._teaching(tokens, tiles))
+            in_the_last_layer += 3 * width * shape.layer.total + self._reduce_scatter(shape.layer)
+            at_the_embedding = width * shape.root.trained + self._reduce_scatter(shape.root)
+        peaks = root + at_the_head, root + in_the_last_layer, at_the_embedding
+        return self.state + max(*peaks, self._teacher_peak(tokens, tiles))
 
     def _logits(self) -> int:
-        """A tile of the vocabulary or, under a filter, a few whole rows and their sorting."""
+        """Returns the bytes of a logits tile or, under a filter, of a few sorted rows."""
         device = "cuda" if self.on_gpu else "cpu"
         if token_filter.TokenFilter.of(self.work.settings) is None:
             return 12 * TILE_ELEMENTS[device]
         rows = token_filter.BYTES_PER_ELEMENT * token_filter.CHUNK_ELEMENTS[device]
         return max(rows, 20 * TILE_ELEMENTS[device])
 
-    def _teaching(self, tokens: int, tiles: int) -> float:
-        """The teacher's forward pass keeps nothing, and comes before there are gradients."""
+    def _teacher_peak(self, tokens: int, tiles: int) -> float:
+        """Returns the teacher's peak above `state`. Its pass comes before there are gradients."""
         if (shape := self.work.teacher) is None:
             return 0
         gathered = 2 * shape.root.total + 3 * shape.layer.total if self.shards > 1 else 0
         layer = tokens * (3 * shape.inner + 6 * shape.hidden + 3 * shape.queries + shape.mixed)
         return self.width * (gathered + layer) + tiles - self.weights
 
-    def _to_scatter(self, part: Part) -> float:
-        """FSDP copies a unit's whole gradient to fp32, and gets its own share back."""
+    def _reduce_scatter(self, part: Part) -> float:
+        """Returns FSDP's buffers for one unit: its whole gradient in fp32, and the own shard."""
         return 4 * part.trained * (1 + 1 / self.shards)
 
-    def _kept_in_a_layer(self) -> float:
-        """Numbers for each token, for the backward pass."""
+    def _saved_per_layer(self) -> float:
+        """Returns how many values a layer saves for the backward pass, for each token."""
         shape = self.work.shape
         attention = 3 * shape.queries + 1.5 * shape.cache / shape.depth + shape.mixed
         if self.on_gpu and shape.compiles and self.work.settings.share_prefixes:
             rank = self.work.model.lora["r"] if self.work.model.lora else 0
             return 3 * shape.inner + 5 * shape.hidden + attention + 7 * rank
         uncompiled = 4 * shape.inner + 10 * shape.hidden + attention
-        return uncompiled if self.on_gpu else uncompiled / 2  # See `core.recomputing`.
+        return uncompiled if self.on_gpu else uncompiled / 2  # See `selective_recompute`.

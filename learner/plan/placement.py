@@ -1,4 +1,4 @@
-"""Who runs where: a pure function from the settings and a cluster's resources."""
+"""Places runners and learners: a pure function of the settings and a cluster's resources."""
 
 import math
 from collections import Counter
@@ -44,8 +44,8 @@ class Placement:
         return gpus_in([*self.bundles, self.driver])
 
     def fitting(self, nodes: Sequence[Resources]) -> "Placement":
-        """Itself, if the nodes have room for it."""
-        check_fit([*self.bundles, added_up({"GPU": self.driver.get("GPU", 0)})], nodes)
+        """Returns itself if it fits the nodes, and else raises `ClusterTooSmall`."""
+        _check_fit([*self.bundles, added_up({"GPU": self.driver.get("GPU", 0)})], nodes)
         return self
 
     def __str__(self) -> str:
@@ -68,12 +68,12 @@ def gpus_in(resources: Sequence[Resources]) -> int:
 def place(
     settings: Settings, nodes: Sequence[Resources], extras: Extras = (None, None)
 ) -> Placement:
-    """As the scale keys say. `nodes` are all that the cluster has or may add."""
+    """Places a run as its scale keys say. `nodes` are all that the cluster has or may add."""
     return arrange(settings, nodes, extras).fitting(nodes)
 
 
 def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> Placement:
-    """Whether or not it fits."""
+    """Builds the placement, without checking that it fits the nodes."""
     total = gpus_in(nodes)
     runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
     learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
@@ -83,7 +83,7 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
     can_share = _can_share(runners, runner_gpus, learners, learner_gpus)
     shared = _unless_auto(settings.share_gpus, can_share and (wanted > total or not runners))
 
-    # In turns, each side can have all the cores. At the same time, they split them.
+    # Taking turns, each side can have all the cores. At the same time, they split them.
     cores = int(max(node.get("CPU", 1) for node in nodes))
 
     def role(actors: int, gpus: int, reserved: float, cpus: Any, extra: Resources | None) -> Role:
@@ -94,14 +94,14 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
 
     reserved: tuple[float, float] = runner_gpus, learner_gpus
     if shared:
-        # Ray has no halves of several cards, so a wide runner is only told which are its bundle's.
+        # Ray has no halves of several GPUs, so such a runner is only told which are its bundle's.
         reserved = (0.5, 0.5) if runner_gpus == 1 else (0, 1)
     runner = role(runners, runner_gpus, reserved[0], settings.num_cpus_per_env_runner, extras[0])
     learner = role(learners, learner_gpus, reserved[1], settings.num_cpus_per_learner, extras[1])
-    _check(settings, runner, learner, shared)
-    # One bundle is the only way to tell Ray who shares a card.
-    teams = [added_up(runner.request, *[learner.request] * runner_gpus)] * runners
-    bundles = teams if shared else [runner.request] * runners + [learner.request] * learners
+    _refuse_conflicts(settings, runner, learner, shared)
+    # One bundle is the only way to tell Ray who shares a GPU.
+    colocated = [added_up(runner.request, *[learner.request] * runner_gpus)] * runners
+    bundles = colocated if shared else [runner.request] * runners + [learner.request] * learners
     local = [role.request for role in (runner, learner) if not role.actors]
     driver = added_up({"CPU": DRIVER_CPUS}, *local)
     return Placement(runner, learner, shared, driver, bundles)
@@ -125,7 +125,7 @@ def added_up(*parts: Resources) -> Resources:
 def _actor_counts(
     settings: Settings, runner_gpus: int, learner_gpus: int, total: int
 ) -> tuple[int, int]:
-    """Only an actor can reserve a GPU, so `auto` is one actor wherever GPUs are used."""
+    """Resolves the numbers of runners and learners. Only an actor can reserve a GPU."""
     runners, learners = settings.num_env_runners, settings.num_learners
 
     if not (runner_gpus and learner_gpus):
@@ -139,7 +139,7 @@ def _actor_counts(
     return runners, _unless_auto(learners, runners * runner_gpus if sharing else min(runners, 1))
 
 
-def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> None:
+def _refuse_conflicts(settings: Settings, runner: Role, learner: Role, shared: bool) -> None:
     (runners, runner_gpus), (learners, learner_gpus) = runner[:2], learner[:2]
     if shared and not _can_share(runners, runner_gpus, learners, learner_gpus):
         raise InputError(
@@ -170,14 +170,14 @@ def _check(settings: Settings, runner: Role, learner: Role, shared: bool) -> Non
 
 def fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     try:
-        check_fit(bundles, nodes)
+        _check_fit(bundles, nodes)
     except ClusterTooSmall:
         return False
     return True
 
 
 def to_ask_for(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> list[Resources]:
-    """The bundles to ask a cluster for, if it has too little and may add whatever is asked."""
+    """Returns the bundles to request from an autoscaling cluster that is too small."""
     if isinstance(settings.total_gpus, int) and settings.total_gpus > gpus_in(nodes):
         return [{"GPU": 1}] * settings.total_gpus
     keys = settings.num_gpus_per_env_runner, settings.num_gpus_per_learner
@@ -185,8 +185,8 @@ def to_ask_for(settings: Settings, nodes: Sequence[Resources], extras: Extras) -
     return arrange(settings, ROOMY_CLUSTER if on_gpus else nodes, extras).bundles
 
 
-def check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
-    """Ray itself would wait for ever."""
+def _check_fit(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> None:
+    """Raises `ClusterTooSmall` unless the bundles fit the nodes. Ray would wait for ever."""
     free = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.get("GPU", 0)):
         fitting = (n for n in free if all(n.get(k, 0) >= v - 1e-9 for k, v in bundle.items()))

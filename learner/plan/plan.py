@@ -1,6 +1,7 @@
-"""Everything that is read and checked before a model loads or an actor starts."""
+"""`Plan`: everything that is read and checked before a model loads or an actor starts."""
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -40,12 +41,12 @@ class Plan:
     def of(
         cls, settings: Settings, training: bool = True, known: Mapping[str, str] | None = None
     ) -> "Plan":
-        """`known` are the Hub's commits that the run began with."""
+        """Reads and checks the model's config and the data. `known` pins the Hub's commits."""
         activity.info("reading the model's config and the data")
-        given, mixed, rewards, parts = settings.parts(), bool(settings.mixture), {}, {}
+        given, mixed = settings.parts(), bool(settings.mixture)
         if not training and not settings.can_evaluate:
             raise InputError("eval_dataset isn't set. Give a file, a folder or a Hub id.")
-        commits = Commits(known)
+        commits, rewards, parts = Commits(known), {}, {}
         for name, (_, keys) in given.items():
             with within(name, mixed):
                 rewards[name] = checked_rewards(keys, training, commits)
@@ -75,7 +76,8 @@ class Plan:
                 _ = part.evaluation, training and part.training  # Reading these checks them.
         plan = cls(settings, model, parts, training, dict(commits), teacher)
         _ = training and (plan.iterations, plan.objective, plan.best_metric)
-        plan._report_overlap()
+        for level, message in plan.overlap_notes():
+            logger.log(level, message)
         if teacher and plan.has_images:
             check_sight(teacher, model)
         rewarded = any(keys.is_rewarded for _, keys in given.values())
@@ -93,20 +95,19 @@ class Plan:
 
     @property
     def workload(self) -> Workload:
-        """What an env says between the replies is unknown, and is left to the update's retry."""
+        """The input to the estimates. It omits observations, which the OOM backoff covers."""
         settings, model = self.settings, self.model
         lengths = (part.lengths(self.trains) for part in self.parts.values())
         prompt, longest = max(lengths, key=lambda pair: pair[1])
         vllm = settings.engine == "vllm" or (settings.engine == "auto" and bool(find_spec("vllm")))
-        sizes, teacher = (
-            (self.context, prompt, longest),
-            self.teacher.shape if self.teacher else None,
+        teacher = self.teacher.shape if self.teacher else None
+        return Workload(
+            settings, model.spec, model.shape, self.context, prompt, longest, vllm, teacher
         )
-        return Workload(settings, model.spec, model.shape, *sizes, vllm, teacher)
 
     @property
     def has_images(self) -> bool:
-        """Whether the model may be shown any."""
+        """Whether a dataset, an env or an agent may show the model an image."""
         sources = [*self.evaluation.values()]
         sources += self.training.sources.values() if self.trains else ()
         possible = any(source.rows.has_images or not source.shown for source in sources)
@@ -136,21 +137,22 @@ class Plan:
             for key, count in self.overlap.counts(name, untrained).items()
         }
 
-    def _report_overlap(self) -> None:
+    def overlap_notes(self) -> Iterator[tuple[int, str]]:
+        """Yields a log level and a message for each held-out set that has training prompts."""
         for name, source in self.evaluation.items():
             shared, trained = self.overlap.counts(name, self.overlap.skipped).values()
-            found = f"{source.key}: {shared:,} of the prompts to evaluate are in dataset too"
+            where = f"mixture: {source.part}: " * self.parts[source.part].mixed
+            found = f"{where}{source.key}: {shared:,} of the prompts to evaluate are in dataset too"
             if trained:
-                logger.warning(
-                    f"{found}, which has no others. So {trained:,} are trained on, and the scores "
-                    "aren't held out."
-                )
+                harm = f"So {trained:,} are trained on, and the scores aren't held out."
+                remedy = "Give eval_dataset rows of its own."
+                yield logging.WARNING, f"{found}, which has no others. {harm} {remedy}"
             elif shared:
-                logger.info(f"{found}. Training skips them.")
+                yield logging.INFO, f"{found}. Training skips them."
 
     @cached_property
     def evaluation(self) -> dict[str, TaskSource]:
-        """By what its metrics' names start with, which for a single set is nothing."""
+        """The held-out sets, by the prefix of their metrics. A single set's is empty."""
         return {
             "/".join(filter(None, [f"mixture/{part.name}" * part.mixed, name])): source
             for part in self.parts.values()

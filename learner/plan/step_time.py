@@ -6,7 +6,7 @@ from learner.plan.engine_memory import EngineFootprint
 from learner.plan.memory_estimate import LearnerMemory
 from learner.plan.placement import Placement
 
-# Choices are only compared, so round figures for one large card do for all cards.
+# Choices are only compared, so round numbers for one large GPU do for all GPUs.
 FLOPS = 4e14
 # Bytes a second: within a GPU, between two, to pinned host memory, and through the object store.
 MEMORY_RATE, LINK_RATE, HOST_RATE, STORE_RATE = 2e12, 1e11, 1e10, 2e9
@@ -17,7 +17,7 @@ SLEEP_S = 1.0  # to unmap an engine's memory and map it again
 def step_time(
     placement: Placement, learner: LearnerMemory, engine: EngineFootprint, max_tokens: int
 ) -> float:
-    """Seconds for an iteration in which every completion runs to its limit."""
+    """Estimates the seconds of an iteration in which every completion runs to its limit."""
     sampling = _sampling_time(placement, engine)
     if not placement.learners.gpus:
         return sampling
@@ -28,18 +28,18 @@ def step_time(
 
 
 def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
-    """Each decoding step reads all the weights and the cache. A group stays on one runner."""
-    work, width = engine.work, engine.gpus
+    # Each decoding step reads all the weights and the cache. A group stays on one runner.
+    work, gpus = engine.work, engine.gpus
     settings, shape = work.settings, work.shape
     batches = 1 + settings.max_staleness  # under way at once
     groups = math.ceil(batches * settings.prompts_per_iteration / max(1, placement.runners.actors))
     sequences, steps = groups * settings.num_generations, work.longest - work.prompt
     admitted = settings.max_groups_per_env_runner * settings.num_generations
     rounds = max(1, sequences / min(admitted, engine.concurrency))
-    step = engine.weights / MEMORY_RATE + shape.depth * (LAYER_S + EXCHANGE_S * math.log2(width))
+    step = engine.weights / MEMORY_RATE + shape.depth * (LAYER_S + EXCHANGE_S * math.log2(gpus))
     reading = steps * sequences * engine.sequence_bytes(work.prompt + steps / 2) / MEMORY_RATE
     computing = 2 * shape.whole.total * (groups * work.prompt + sequences * steps) / FLOPS
-    return (rounds * steps * step + reading + computing / width) / batches
+    return (rounds * steps * step + reading + computing / gpus) / batches
 
 
 def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) -> float:
@@ -58,14 +58,13 @@ def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) 
 
 
 def _offload_time(learner: LearnerMemory) -> float:
-    """Adam's state goes both ways. Frozen weights are only ever copied to the GPU."""
-    return (
-        2 * learner.optimizer * learner.offloads + learner.frozen * learner.offloads_frozen
-    ) / HOST_RATE
+    # Adam's state goes both ways. Frozen weights are only ever copied to the GPU.
+    moved = 2 * learner.optimizer * learner.offloads + learner.frozen * learner.offloads_frozen
+    return moved / HOST_RATE
 
 
 def _sync_time(placement: Placement, learner: LearnerMemory, engine: EngineFootprint) -> float:
-    """Both sides wait for the weights, or the adapter, to reach the engines."""
+    """Estimates the seconds for the weights, or the adapter, to reach the engines."""
     work, transport = learner.work, learner.work.settings.weight_transport
     size = engine.width * work.shape.whole.trained
     gathering = size / LINK_RATE if learner.shards > 1 else 0

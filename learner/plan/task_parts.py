@@ -1,4 +1,4 @@
-"""One task of a run, checked: its data, how it is played and how it is scored."""
+"""`TaskPart`: one part of a run's mixture, with its data, episode config and rewards checked."""
 
 import asyncio
 import zlib
@@ -31,14 +31,14 @@ EPISODES_EVALUATED = 100  # of an env or an agent without a dataset
 
 
 def within(name: str, mixed: bool) -> AbstractContextManager[None]:
-    """Names the part that a mistake is in, if there are several."""
+    """Prefixes an `InputError` with the part's name, if the run has a mixture."""
     return error_context(f"mixture: {name}") if mixed else nullcontext()
 
 
 def checked_rewards(
     settings: Settings, training: bool, commits: Commits | None = None
 ) -> list[Reward]:
-    """All that can be checked of a part without the model. `commits` are the run's."""
+    """Loads a part's rewards, and checks all its keys that don't need the model."""
     if training and not settings.has_episodes and settings.dataset is None:
         raise InputError(
             "dataset isn't set. Give a file, a folder or a Hub id, or set env or agent."
@@ -59,7 +59,7 @@ def checked_rewards(
 
 @dataclass(frozen=True)
 class TaskPart:
-    """A run without a mixture has one."""
+    """One part of a mixture. A run without a mixture has a single part."""
 
     name: str
     mixed: bool
@@ -79,9 +79,8 @@ class TaskPart:
         chat: Chat,
         context: int,
     ) -> "TaskPart":
-        episode_config = episode_configs.episode_config(
-            settings, rewards, chat, _prompt_limit(settings, context)
-        )
+        limit = _prompt_limit(settings, context)
+        episode_config = episode_configs.episode_config(settings, rewards, chat, limit)
         closer = settings.chat_template and episode_config.chat.turns.unknown_closer()
         if closer and closer not in (settings.stop or ()):
             logger.warning(
@@ -100,12 +99,12 @@ class TaskPart:
         return own | {reward.name: reward.weight for reward in self.episode_config.rewards}
 
     def has_signal(self, group: GroupSummary) -> bool:
-        """Whether dynamic sampling keeps it. One that only a teacher can score is always kept."""
+        """Returns whether dynamic sampling keeps a group, as it does any that has no rewards."""
         compared = self.settings.is_rewarded and self.settings.num_generations > 1
         return not compared or group.varies(self.settings.dynamic_sampling_reward)
 
     def lengths(self, trains: bool) -> tuple[int, int]:
-        """The longest prompt and sample to expect. What comes between the replies is unknown."""
+        """Returns the longest prompt and sample to expect, not counting observations."""
         measured = self.longest_prompts
         prompt = measured["dataset"] if trains else max(measured.values(), default=0)
         prompt = min(prompt, self.episode_config.max_prompt_length)
@@ -120,7 +119,7 @@ class TaskPart:
 
     @property
     def _seed(self) -> int:
-        """By name, so that adding a part to a mixture leaves the others' prompts as they were."""
+        """The part's seed. It goes by name, so adding a part leaves the others' prompts alone."""
         seed = self.settings.seed
         return derive_seed(seed, zlib.crc32(self.name.encode()), 0, 0) if self.mixed else seed
 
@@ -133,7 +132,7 @@ class TaskPart:
 
     @cached_property
     def evaluation(self) -> dict[str, TaskSource]:
-        """By name. A single set has the empty name."""
+        """The held-out sets, by name. A single set has the empty name."""
         s = self.settings
         if not s.can_evaluate:
             return {}
@@ -148,7 +147,7 @@ class TaskPart:
         }
 
     def first_turn(self, task: Task) -> Turn:
-        """What the model is shown first, from an env made in this process."""
+        """Resets an env in this process, and returns its first observation."""
 
         async def start() -> Turn:
             env = EnvThread(self.episode_config.make_env, self.episode_config.timeout_s, task.seed)
@@ -177,18 +176,21 @@ class TaskPart:
         chat, limit = self.episode_config.chat, self.episode_config.max_prompt_length
         tasks = TaskSource(key, rows, chat, limit, size, sampling, seed, shown, self.name)
         first = tasks.first_epoch(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
+        self.longest_prompts[key] = self._check_prompts(tasks, first)
+        return tasks
+
+    def _check_prompts(self, tasks: TaskSource, first: list[Task]) -> int:
+        """Renders the first tasks' prompts, and returns the longest one's tokens."""
+        chat, rows, limit = tasks.chat, tasks.rows, tasks.max_prompt_length
         if self.episode_config.agent:  # Its prompts are likely to hold the row's.
             texts = ("".join(map(text_of, Turn(task.row.prompt).messages)) for task in first)
             longest = max(texts, key=len)[: limit * CHARS_PER_TOKEN]
-            self.longest_prompts[key] = len(chat.tokenizer.tokenize(longest))
-            return tasks
+            return len(chat.tokenizer.tokenize(longest))
         for row in rows.template_check_rows() if isinstance(rows, Rows) else ():
             with tasks.error_context(row):
                 chat.begin(Turn([QUESTION], (), row.template_kwargs))
-        if not shown:
-            self.longest_prompts[key] = len(chat.begin(self.first_turn(first[0])).ids)
-            return tasks
-        self.longest_prompts[key] = max(tasks.prompt_length(task.row) for task in first)
+        if not tasks.shown:
+            return len(chat.begin(self.first_turn(first[0])).ids)
         strings = (t.row for t in first if isinstance(t.row.prompt, str) and not t.row.images)
         plain = next(strings, None)
         if plain and self.settings.system_prompt is not None:
@@ -196,16 +198,16 @@ class TaskPart:
                 f"system_prompt isn't added to prompts that are plain strings, as in "
                 f"{plain.origin}. To make them user messages, name the column question."
             )
-        return tasks
+        return max(tasks.prompt_length(task.row) for task in first)
 
 
 def _prompt_limit(settings: Settings, context: int) -> int:
-    room = context - settings.max_completion_length
-    if room < (settings.max_prompt_length or 1):
+    available = context - settings.max_completion_length
+    if available < (settings.max_prompt_length or 1):
         prompt = settings.max_prompt_length
         raise InputError(
             f"max_completion_length ({settings.max_completion_length}) and "
             f"{f'max_prompt_length ({prompt})' if prompt else 'a prompt'} don't fit the model's "
             f"context of {context} tokens. Lower them."
         )
-    return settings.max_prompt_length or room
+    return settings.max_prompt_length or available

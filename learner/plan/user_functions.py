@@ -1,4 +1,4 @@
-"""A loss or an advantage function of the user's, called with the keywords that it names."""
+"""Loads, checks and calls a custom `loss_type` or `advantage_fn`."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -16,7 +16,10 @@ from rewards.base.user_code.pickling import SerializedCallable
 
 
 class UserFunction:
-    """`**keywords` gets only the `basic` ones, so offering another changes nothing for it."""
+    """A user's function, called with the keywords that it names among `basic` and `more`.
+
+    `**kwargs` gets only the `basic` ones, so adding to `more` changes nothing for such a function.
+    """
 
     def __init__(
         self, key: str, source: Any, basic: Collection[str], more: Collection[str]
@@ -47,7 +50,7 @@ class UserFunction:
                 )
 
     def __call__(self, shapes: Mapping[torch.Size, str], **arguments: Any) -> Tensor:
-        """`shapes` are those that the result may have, with what it then has a value for."""
+        """Calls it on copies. `shapes` maps each allowed result shape to the name of its unit."""
         copies = {name: _copy(arguments[name]) for name in self.keywords}
         try:
             result = torch.as_tensor(self._function(**copies))
@@ -65,7 +68,7 @@ class UserFunction:
 
 
 def _copy(value: Any) -> Any:
-    """So that the function may change it in place. A tensor's copy passes its gradient on."""
+    """Copies an argument, so that it may be changed in place. A tensor keeps its gradient."""
     if isinstance(value, Tensor):
         return value.clone()
     return [*map(deepcopy, value)] if isinstance(value, list) else deepcopy(value)

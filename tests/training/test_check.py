@@ -77,7 +77,7 @@ class Broken(gym.Env):
         ({"advantage_fn": lambda rewards: 0 * rewards}, "got an advantage"),
         ({"dataset": [ROWS[0] | {"answer": "Oslo" * 9}]}, "fits max_completion_length (6)"),
         ({"dataset": UNGRADABLE, "rewards": ["exact_match", length]}, "exact_match gave no score"),
-        ({"eval_dataset": ROWS}, "10 would be trained on and then scored"),
+        ({"eval_dataset": ROWS}, "10 are trained on, and the scores aren't held out"),
         ({"env": Broken, "rewards": []}, "KeyError: 'board'"),
     ],
 )
@@ -92,7 +92,7 @@ def test_a_reward_that_only_the_gold_earns_passes(check):
 
 def test_check_counts_the_held_out_prompts_that_are_training_prompts(check):
     printed = check(eval_dataset=ROWS[:3])
-    assert "3 of its prompts are training prompts too. Training skips them." in printed
+    assert "3 of the prompts to evaluate are in dataset too. Training skips them." in printed
     assert printed.endswith(FINE)
 
 

@@ -96,7 +96,7 @@ def test_a_run_evaluates_when_it_is_asked_to_and_at_its_end(build, tmp_path, key
 @pytest.mark.parametrize(("greater", "best"), [(None, 3), (False, 5)])
 def test_the_best_model_is_kept_through_a_crash_and_a_resume(build, tmp_path, greater, best):
     keys = scripted(0.3, 0.2, 0.5, 0.9, 0.9, 0.1, 0.4) | {"output_dir": tmp_path}
-    keys |= {"metric_for_best_model": "eval_reward", "greater_is_better": greater}
+    keys |= {"metric_for_best_model": "reward", "greater_is_better": greater}
     keys |= {"evaluation_interval": 1, "checkpoint_interval": 2, "eval_on_start": True}
     seen = {}
     for iterations, end in ((3, kill), (2, lambda algorithm: algorithm.stop()), (2, kill)):
@@ -119,6 +119,7 @@ def test_the_best_model_is_kept_through_a_crash_and_a_resume(build, tmp_path, gr
     ("keys", "message"),
     [
         ({"metric_for_best_model": "rewrad"}, "Did you mean 'reward'"),
+        ({"metric_for_best_model": "eval_reward"}, "Did you mean 'reward'"),
         ({"metric_for_best_model": "pass@8"}, "an evaluation has reward, pass@1"),
         ({"metric_for_best_model": "eval_loss"}, "an evaluation has reward"),
         ({"eval_dataset": {"a": ROWS, "b": ROWS}}, "an evaluation has a/reward"),
