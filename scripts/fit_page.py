@@ -1,12 +1,14 @@
-"""Prints docs/fit.md, by asking the plan about each model on each card. `make docs` runs this."""
+"""Prints docs/fit.md, by asking the plan about each model on each GPU. `make docs` runs this."""
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from benchmarks.shapes import SIZES, config_of
 from env_runners.models.loading import ModelSpec
@@ -63,11 +65,12 @@ is vLLM, a test runs vLLM's own start-up checks on each cell. For your own model
 
 
 @cache
-def _model(size: str, rank: int | None, four_bit: bool) -> tuple[ModelSpec, Shape]:
-    with torch.device("meta"):
+def _model(size: str, rank: int | None) -> tuple[ModelSpec, Shape]:
+    with torch.device("meta"), no_init_weights():
         skeleton = AutoModelForCausalLM.from_config(config_of(size))
+        skeleton.tie_weights()
         adapter = lora.arguments(Settings(lora_rank=rank), skeleton, None)
-        spec = ModelSpec(size, "auto", lora=adapter, four_bit=four_bit)
+        spec = ModelSpec(size, "auto", lora=adapter)
         if adapter:
             spec.with_adapter(skeleton)
     return spec, Shape.of(skeleton)
@@ -76,8 +79,9 @@ def _model(size: str, rank: int | None, four_bit: bool) -> tuple[ModelSpec, Shap
 def workload(size: str, **keys: Any) -> Workload:
     settings = Settings(**{"max_completion_length": COMPLETION} | keys)
     longest = PROMPT + settings.max_completion_length
-    model = _model(size, settings.lora_rank, settings.load_in_4bit)
-    return Workload(settings, *model, longest, PROMPT, longest)
+    spec, shape = _model(size, settings.lora_rank)
+    spec = replace(spec, four_bit=settings.load_in_4bit)
+    return Workload(settings, spec, shape, longest, PROMPT, longest)
 
 
 def planned(work: Workload, gpus: int, gpu_info: GpuInfo) -> MemoryBudget:
