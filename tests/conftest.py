@@ -1,4 +1,4 @@
-"""Imports are inside the fixtures, so that tests/core runs where Ray isn't installed."""
+"""Shared fixtures. They import Ray themselves, so that tests/core runs where it isn't installed."""
 
 import compileall
 import functools
@@ -30,7 +30,7 @@ os.environ |= {
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 gc.set_threshold(20_000, 10, 100)
-# RLlib's connectors call `inspect.stack`, which would search all modules for each of these frames.
+# Libraries call `inspect.stack`, which would search all modules for each of these frames.
 inspect.modulesbyfile.update(dict.fromkeys(["<string>", "<remote exec>", "<frozen runpy>"], ""))
 
 
@@ -123,6 +123,33 @@ def local_ray():
         for module in ("env_runners.runner", "learner.worker.learner"):  # They'd take all cores.
             patch.setattr(f"{module}.set_num_threads", lambda count: None)
         yield
+
+
+@pytest.fixture(scope="module")
+def reused_reward_workers():
+    """Hands a closed pool's idle processes to the module's next pool.
+
+    Starting one costs more than the rest of a tiny run. Don't use this where a reward function
+    keeps state or reads the environment, or where a test looks for processes that are left over.
+    """
+    from rewards.workers import pool
+
+    spares, new_worker, close = [], pool.Worker, pool.Pool.close
+
+    def close_all_but_the_idle(self):
+        with self._changed:
+            idle = [worker for worker in self._idle if not worker.closed]
+            self.workers = [worker for worker in self.workers if worker not in idle]
+            self._idle, self._closed = [], True
+        spares.extend(idle)
+        close(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "Worker", lambda: spares.pop() if spares else new_worker())
+        patch.setattr(pool.Pool, "close", close_all_but_the_idle)
+        yield
+    for worker in spares:
+        worker.stop()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Groups that a test made, on the way that a runner's take to the learners."""
+"""Turns groups that a test made into learners' batches, as the driver does a runner's."""
 
 from env_runners.group_summary import GroupSummary
 from learner.driver.minibatches import Minibatcher
@@ -26,5 +26,5 @@ def work(batcher, groups, advantages, version=0):
 
 
 def groups_of(batch):
-    """From a runner in this process."""
+    """Returns a train batch's groups, if its runner is in this process."""
     return [group.refs.groups[group.task_id] for group in batch.groups]

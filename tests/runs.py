@@ -96,7 +96,7 @@ def assert_equal(actual, expected):
 
 
 def update(group, work):
-    """Has each rank of a learner group do its own `RankBatch`. Returns their tallies."""
+    """Has each rank of a learner group do its own `RankBatch`. Returns their merged stats."""
     from learner.core.metric_accumulator import merge_stats
     from learner.worker.learner import STATS, GRPOLearner
 

@@ -12,6 +12,7 @@ from learner.cli.train_command import progress_line
 from tests.runs import cohort, command, lines, python, write_project
 
 
+@pytest.mark.cluster
 def test_train_prints_a_line_an_iteration_and_eval_measures_the_result(
     model_folder, tmp_path, monkeypatch
 ):

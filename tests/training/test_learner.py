@@ -14,8 +14,9 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from learner import GRPO, InputError
+from learner.checkpointable import CheckpointableAlgorithm
 from learner.core import metrics
-from learner.driver.learner_group import merge_stats
+from learner.core.metric_accumulator import merge_stats
 from learner.worker.learner import GRPOLearner
 from tests.core.test_losses import INF, NAN, RATIOS, stats_for
 from tests.episodes.test_envs import NO_DATA, Gallery
@@ -118,8 +119,8 @@ def test_the_device_check_keeps_dtypes_and_leaves_text_alone(build):
 @pytest.mark.parametrize("ranks", [[[NAN, INF], [0.5, 2]], [[], [2, INF, NAN, 0.5]]])
 def test_ratio_metrics_cover_the_finite_ratios_of_all_ranks(name, ranks):
     report = metrics.report(merge_stats(stats_for(name, ratios) for ratios in ranks), steps=1)
-    figures = [report[f"{name}/{figure}"] for figure in ("min", "max", "mean", "non_finite")]
-    assert figures == pytest.approx([0.5, 2, 1.25, 2])
+    values = [report[f"{name}/{stat}"] for stat in ("min", "max", "mean", "non_finite")]
+    assert values == pytest.approx([0.5, 2, 1.25, 2])
 
 
 def test_the_metrics_logger_holds_the_latest_iteration_and_what_callbacks_log(build, tmp_path):
@@ -198,18 +199,18 @@ def test_a_learners_own_state_goes_back_into_it(build):
 
 
 def test_an_inherited_method_works_or_says_why_not(build):
-    algorithm = build()
+    algorithm, own = build(), vars(CheckpointableAlgorithm) | vars(GRPO)
     inherited = {
         name
         for name, member in vars(Algorithm).items()
-        if name[0] != "_" and name not in vars(GRPO) and not isinstance(member, property)
+        if name[0] != "_" and name not in own and not isinstance(member, property)
     }
     # Pure functions of their arguments, and what RLlib itself refuses as deprecated.
     harmless = {"merge_algorithm_configs", "resource_help", "validate_env"}
     harmless |= {"restore_workers", "workers", "evaluation_workers"}
     harmless |= {"get_default_policy_class", "log_result", "get_ctor_args_and_kwargs"}
     assert {name for name in inherited if callable(getattr(Algorithm, name))} == harmless
-    refused = [name for name, member in vars(GRPO).items() if inspect.isfunction(member)]
+    refused = [name for name, member in own.items() if inspect.isfunction(member)]
     refused = [name for name in refused if getattr(GRPO, name).__name__ == "refuse"]
     assert {"add_module", "get_policy", "compute_single_action"} <= set(refused)
     for name in refused:

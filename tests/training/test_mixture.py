@@ -61,7 +61,7 @@ def test_parts_keep_their_exact_shares_and_go_on_from_any_place(model_folder, se
     assert list(islice(resumed, 9)) == drawn[at + 1 : at + 10]
 
 
-def test_each_part_is_played_scored_evaluated_and_reported_by_its_own_keys(build, tmp_path):
+def test_each_part_is_sampled_scored_evaluated_and_reported_by_its_own_keys(build, tmp_path):
     def sees(completions, prompt_messages, log_metric):
         log_metric("seen", 1)
         return [len(prompt_messages[0])] * len(completions)
@@ -190,7 +190,7 @@ def test_a_mistake_names_its_part(model_folder, mixture, message):
         stream(model_folder, mixture)
 
 
-def test_a_key_is_in_vain_only_if_it_is_for_all_that_use_it():
+def test_a_key_is_reported_as_unused_only_if_no_part_uses_it():
     keys = KEYS | {"reward_workers": 2, "max_turns": 4}
     assert Settings(mixture={"a": {}, "b": {"env": Counting}}, **keys).ignored() == []
     assert Settings(mixture={"a": {"max_turns": 2}, "b": {"env": Counting}}, **keys).ignored() == [
@@ -207,8 +207,8 @@ def test_rewards_and_a_verl_functions_numbers_are_reported_by_data_source(build)
     rows = [row | {"data_source": source} for row, source in zip(ROWS, sources, strict=False)]
     keys = {"dataset": rows, "eval_dataset": rows, "prompts_per_iteration": 3}
     algorithm = build(rewards=[{"fn": compute_score, "format": "verl"}], **keys)
-    for figures in (algorithm.train(), algorithm.evaluate()):
-        assert figures["acc"] == pytest.approx(1 / 3) and "pred" not in figures
+    for metrics in (algorithm.train(), algorithm.evaluate()):
+        assert metrics["acc"] == pytest.approx(1 / 3) and "pred" not in metrics
         for source, expected in {"openai/gsm8k": [2, 2, 1, 1], "aime": [0, 0, 0, 2]}.items():
             names = ("reward", "rewards/compute_score/mean", "acc", "groups")
-            assert [figures[f"data_source/{source}/{name}"] for name in names] == expected
+            assert [metrics[f"data_source/{source}/{name}"] for name in names] == expected

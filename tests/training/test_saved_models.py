@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from env_runners.records import Sampling
 from learner.cli.export import export
 from rewards.base.errors import InputError
-from tests import tiny
 from tests.runs import ROWS, assert_equal, weights
 
 FORMAT_2 = Path(__file__).parents[1] / "stored/2/full/checkpoints/000002/checkpoint.json"
@@ -73,7 +73,10 @@ def sample(algorithm):
 @torch.no_grad()
 def in_transformers(folder, sequences, start):
     model = AutoModelForCausalLM.from_pretrained(folder)
-    return torch.cat([tiny.own_logprobs(model, ids, range(start, len(ids))) for ids in sequences])
+    ids = pad_sequence([*map(torch.tensor, sequences)], batch_first=True)  # on the right
+    logprobs = model(input_ids=ids).logits[:, start - 1 : -1].float().log_softmax(-1)
+    chosen = logprobs.gather(2, ids[:, start:, None])[..., 0]
+    return torch.cat([own[: len(one) - start] for own, one in zip(chosen, sequences, strict=True)])
 
 
 def in_vllm(cases):

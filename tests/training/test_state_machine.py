@@ -1,6 +1,6 @@
 """Any order of calls and mishaps, against a plain model of which weights the user must get.
 
-A seed gives one course of training, so iteration `n` has the same state however it was reached.
+A seed gives one run, so iteration `n` has the same state however it was reached.
 """
 
 import os
@@ -71,7 +71,7 @@ class InterruptsEvaluation(RLlibCallback):
             algorithm.interrupt()
 
 
-class Course:
+class UnbrokenRun:
     """The unbroken run, as far as anyone has asked."""
 
     def __init__(self, algorithm):
@@ -96,7 +96,7 @@ class Scenario:
         storing |= {"save_total_limit": None, "evaluation_interval": 2} if stores else {}
         self._build = partial(build, learner_class=fragile(self.trap), **KEYS | storing | keys)
         self.algorithm = self._build()
-        self.course, self.saved = Course(build(**KEYS)), []
+        self.unbroken, self.saved = UnbrokenRun(build(**KEYS)), []
         self.told = 0  # the iteration that the user believes in
         self.stored = 0  # where lost learners start again
         self.in_folder = [0]  # output_dir's checkpoints, none of which may ever go, and the start
@@ -109,14 +109,14 @@ class Scenario:
 
     def _updated(self):
         self.told, self.lost = self.next_iteration, False
-        assert_equal(weights(self.algorithm, "state"), self.course[self.told]["state"])
+        assert_equal(weights(self.algorithm, "state"), self.unbroken[self.told]["state"])
         if self.run:
             recorded = lines(self.run / "metrics.jsonl")
             numbers = [line["training_iteration"] for line in recorded]
             assert (numbers[-1], numbers) == (self.told, sorted(set(numbers)))
             for number, line in zip(numbers[:-1], recorded, strict=False):
                 if number % 2 == 0 and number not in self.restored:
-                    assert line["evaluation/reward"] == self.course[number]["scores"]["reward"]
+                    assert line["evaluation/reward"] == self.unbroken[number]["scores"]["reward"]
 
     def _read(self, action):
         """It may only raise if the weights are really gone."""
@@ -161,12 +161,12 @@ class Scenario:
 
     def evaluate(self):
         if scores := self._read(self.algorithm.evaluate):
-            assert scores == self.course[self.told]["scores"]
+            assert scores == self.unbroken[self.told]["scores"]
 
     def save_model(self):
         path = next(self.paths)
         if self._read(lambda: self.algorithm.save_model(path) or path):
-            assert_equal(load_file(path / "model.safetensors"), self.course[self.told]["model"])
+            assert_equal(load_file(path / "model.safetensors"), self.unbroken[self.told]["model"])
         else:
             assert not path.exists()
 
@@ -175,7 +175,7 @@ class Scenario:
             checkpoint = Checkpoint.open(Folder.at(path))
             state = {name: t for chunk in checkpoint.chunks() for name, t in chunk.items()}
             assert checkpoint.progress.iteration == self.told
-            assert_equal(state, self.course[self.told]["state"])
+            assert_equal(state, self.unbroken[self.told]["state"])
             self.saved.append((path, self.told))
             self.stored = self.told
 
@@ -253,7 +253,7 @@ class Scenario:
         self._break_update("between steps")
         self.lost = True
 
-    def play(self, moves):
+    def perform(self, moves):
         for move in [*moves, "train"]:
             print(move)
             if move.startswith(("train", "engine", "interrupt")) or "ctrl_c" in move:
@@ -266,7 +266,7 @@ class Scenario:
 
 
 MOVES = [name for name, member in vars(Scenario).items() if callable(member) and name[0] != "_"]
-MOVES.remove("play")
+MOVES.remove("perform")
 
 
 @pytest.fixture
@@ -280,21 +280,25 @@ def scenario(build, tmp_path):
     signal.signal(signal.SIGINT, handler)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("COHORT_SEEDS", "6"))))
+SEEDS = int(os.environ.get("COHORT_SEEDS", "2"))  # Odd ones have an output_dir.
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(SEEDS, 6)]
+
+
+@pytest.mark.parametrize("seed", [*range(SEEDS), *MORE_SEEDS])
 def test_any_order_of_calls_and_mishaps_gives_the_right_weights(scenario, seed):
     moves = MOVES * 3 + ["train"] * 9
     random.Random(seed).shuffle(moves)
-    scenario(seed, stores=seed % 2).play(moves)
+    scenario(seed, stores=seed % 2).perform(moves)
 
 
 @pytest.mark.cluster
 def test_a_dead_learner_actors_weights_are_never_replaced_by_older_ones(scenario):
-    played = scenario(num_learners=1)
+    run = scenario(num_learners=1)
     reads = ["evaluate", "save_model", "save_to_path"]
-    played.play(["train", "ctrl_c_in_an_update", "train", "death", *reads, *reads])
-    assert (played.told, played.saved) == (1, [])
-    played.play(["save_to_path", "death", *reads])
-    assert (played.told, len(played.saved)) == (2, 2)
+    run.perform(["train", "ctrl_c_in_an_update", "train", "death", *reads, *reads])
+    assert (run.told, run.saved) == (1, [])
+    run.perform(["save_to_path", "death", *reads])
+    assert (run.told, len(run.saved)) == (2, 2)
 
 
 def test_stopping_stores_no_weights_older_than_the_run(build, tmp_path):

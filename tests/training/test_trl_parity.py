@@ -87,8 +87,8 @@ def as_groups(batch, sampler_logprobs):
         own = {name: scores[index] for name, scores in SCORES.items()}
         pairs = zip(own["right"], own["short"], strict=True)
         totals = [None if a is None else a + WEIGHTS["short"] * (b or 0) for a, b in pairs]
-        played = episodes[index * SIZE :][:SIZE]
-        groups.append(Group(task, "", played, Scores(totals, own, {}), LONGEST))
+        in_group = episodes[index * SIZE :][:SIZE]
+        groups.append(Group(task, "", in_group, Scores(totals, own, {}), LONGEST))
     return groups
 
 
@@ -228,7 +228,7 @@ def test_the_options_are_trls_on_two_learners(build, folder, tmp_path):
     own = {"temperature": TEMPERATURE, "grad_clip": None, "adam_beta1": 0.0}
     two = build(model_id=folder, num_learners=2, parallelism="fsdp", **own, **SHAPE, **keys)
     assignments = learner_assignments.assignments(batcher, groups, advantages, ranks=2)
-    two.learner_group.receive([order._replace(learning_rates=[0.0]) for order in assignments])
+    two.learner_group.receive([one._replace(learning_rates=[0.0]) for one in assignments])
     # The samples are another model's, so that the sampler correction has work to do.
     summaries, _ = two.learner_group.update(lambda gaps: None, {}, lambda: None)
     # With beta1 of 0, Adam's first moment is the gradient.

@@ -1,4 +1,4 @@
-"""Real models' shapes on real cards' sizes."""
+"""Real models' shapes on real GPUs' sizes."""
 
 import random
 
@@ -36,7 +36,7 @@ def laid_out(size, gpus, gpu_info=H100, **keys):
     return placement.runners[:2], placement.learners.actors, placement.shared
 
 
-def test_a_sample_too_long_for_the_card_turns_on_recomputation():
+def test_a_sample_too_long_for_the_gpu_turns_on_recomputation():
     short, long = (fit("3B", SMALL, **LORA, max_completion_length=n) for n in (256, 4096))
     assert (short.learner.recomputes, long.learner.recomputes) == (False, True)
     assert short.learner.peak(512 + 4096) > SMALL.memory - 2 * OVERHEAD
@@ -94,7 +94,7 @@ def test_what_will_not_fit_is_named_with_a_key_that_makes_it_fit(
     assert fitted.learner.peak(fitted.max_tokens) < gpu_info.memory
 
 
-def test_a_card_without_bf16_is_counted_in_fp32():
+def test_a_gpu_without_bf16_is_counted_in_fp32():
     old, new = fit("1.5B", T4, **LORA), fit("1.5B", GpuInfo(T4.memory), **LORA)
     assert old.engine.weights == 2 * new.engine.weights
     assert old.learner.frozen == 2 * new.learner.frozen
@@ -219,7 +219,7 @@ def test_32b_trains_in_full_on_one_node_by_sharing_it_with_wide_engines():
     assert width > 1
 
 
-def test_a_run_is_not_refused_for_cards_that_are_not_known_yet():
+def test_a_run_is_not_refused_for_gpus_that_are_not_known_yet():
     work, nodes = workload("32B"), [{"CPU": 64, "GPU": 4}]
     with pytest.raises(DoesNotFit):
         lay_out(work, 4, nodes, H100)

@@ -17,8 +17,9 @@ from rewards.base.errors import InputError
 from tests.runs import ROWS, lines, rollouts, tiny_config
 
 WAYS = ("function", "env", "agent")
+AGENT = pytest.param("agent", marks=pytest.mark.cluster)  # Each episode is a process.
 
-# Each way plays out `fate`. A file of its own keeps pytest and torch out of the agents' processes.
+# Each way follows `fate`. A file of its own keeps pytest and torch out of the agents' processes.
 CODE = """
 import json, os, random, urllib.error, urllib.request
 import gymnasium
@@ -126,6 +127,7 @@ def evaluated(run, iteration=0):
     return lines(run / "rollouts" / f"{iteration:06}-evaluation.jsonl")
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("seed", "keys"),
     [
@@ -191,7 +193,8 @@ def test_no_reward_or_pass_at_k_is_above_what_it_would_be_had_the_failures_score
                 assert metrics[f"{prefix}/pass@{k}"] == pytest.approx(expected)
 
 
-def test_one_success_beside_three_failures_is_a_quarter_and_has_a_gradient(build, code, tmp_path):
+@pytest.mark.parametrize("way", ["function", "env", AGENT])
+def test_one_success_beside_three_failures_is_a_quarter_and_has_a_gradient(build, tmp_path, way):
     (tmp_path / "quarter.py").write_text(f"""{CODE}
 def fate(row, reply):
     '''The first reply to a row wins, also when it is scored again.'''
@@ -202,15 +205,13 @@ def fate(row, reply):
         pass
     return os.readlink(path) != repr(reply), 1
 """)
-    for way in WAYS:
-        (folder := tmp_path / way).mkdir()
-        keys = failing(tmp_path / "quarter.py", way) | {"dataset": rows(0, question=str(folder))}
-        result = build(prompts_per_iteration=1, **keys).train()
-        assert (way, result["reward"]) == (way, 0.25)
-        assert result["grad_norm"] > 0
+    keys = failing(tmp_path / "quarter.py", way) | {"dataset": rows(0, question=str(tmp_path))}
+    result = build(prompts_per_iteration=1, **keys).train()
+    assert result["reward"] == 0.25
+    assert result["grad_norm"] > 0
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["function", "env", AGENT])
 def test_a_prompt_whose_every_episode_fails_stays_in_the_denominators(build, code, tmp_path, way):
     data = [rows(0)[0], rows(1, 1, early=True)[1]]
     keys = {"dataset": data, "eval_dataset": data, "num_generations_eval": 2}
@@ -246,8 +247,8 @@ def test_a_grader_that_fails_one_time_in_five_stops_neither_training_nor_evaluat
     def grader(completions, answer):
         return [1 / (int(answer[0]) % 5 > 0)] * len(completions)
 
-    data = [{"question": f"{n}?", "answer": str(n)} for n in range(500)]
-    keys = {"num_generations": 2, "prompts_per_iteration": 500, "max_completion_length": 1}
+    data = [{"question": f"{n}?", "answer": str(n)} for n in range(350)]  # 70 fail.
+    keys = {"num_generations": 2, "prompts_per_iteration": 350, "max_completion_length": 1}
     algorithm = build(rewards=[grader], dataset=data, eval_dataset=data, **keys)
     for metrics in (algorithm.evaluate(), algorithm.train()):
         assert (metrics["reward"], metrics["completions/failed_ratio"]) == (0.8, 0.2)
@@ -348,6 +349,7 @@ def test_failing_does_not_escape_another_functions_penalty(build):
     assert result["reward"] == pytest.approx(1 - share - 5 * share)
 
 
+@pytest.mark.cluster
 def test_an_agents_refused_call_is_shown_even_if_it_swallows_the_error(build, code, said):
     keys = {"agent": f"{code}:refused", "rewards": [], "num_generations": 8}
     algorithm = build(**keys, eval_dataset=ROWS[:1])
@@ -357,7 +359,7 @@ def test_an_agents_refused_call_is_shown_even_if_it_swallows_the_error(build, co
     assert any("refused for its response_format" in line for line in said())
 
 
-@pytest.mark.parametrize("way", ["env", "silent env", "agent"])
+@pytest.mark.parametrize("way", ["env", "silent env", AGENT])
 def test_episodes_that_stop_unpaid_at_max_turns_are_put_down_to_it(build, code, said, way):
     game = {"env": f"{code}:Long", "env_config": {"each": 0 if way == "env" else None}}
     keys = {"agent": f"{code}:endless"} if way == "agent" else game

@@ -31,9 +31,9 @@ def manual(tmp_path):
 
 def watched(algorithm):
     """An iteration's groups and samples."""
-    seen, credit, learner = {}, algorithm._driver.update, algorithm.learner_group._learner
+    seen, train_on, learner = {}, algorithm._driver.update, algorithm.learner_group._learner
     update = learner.update
-    algorithm._driver.update = lambda batch: seen.update(groups=groups_of(batch)) or credit(batch)
+    algorithm._driver.update = lambda batch: seen.update(groups=groups_of(batch)) or train_on(batch)
     learner.update = lambda work: seen.update(samples=work.minibatches[0]) or update(work)
     algorithm.train()
     return seen["groups"], seen["samples"]
@@ -92,6 +92,7 @@ def test_the_manuals_other_functions_train(build, manual):
     assert build(**keys).train()["grad_norm"] > 0
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("unit", ["turn", "token"])
 def test_an_agents_branches_get_their_values_in_the_order_of_its_calls(build, tmp_path, unit):
     def counting(turn_lengths, lengths):

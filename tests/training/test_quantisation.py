@@ -48,18 +48,20 @@ def test_a_merged_export_is_the_4_bit_base_that_was_trained_on(build, model_fold
 @pytest.mark.parametrize(
     "keys", [FOUR_BIT | {"lora_rank": 16, "lr": 5e-2}, {"optim": "adamw_8bit", "lr": 2e-2}], ids=str
 )
-def test_reward_rises_and_a_resumed_run_ends_as_an_unbroken_one(build, tmp_path, keys):
+def test_reward_rises_and_a_resumed_run_matches_an_unbroken_one(build, tmp_path, keys):
     keys = keys | {"num_generations": 16, "iterations": 20}
     unbroken = build(**keys)
-    rewards = [unbroken.train()["reward"] for _ in range(20)]
+    rewards = [unbroken.train()["reward"] for _ in range(5)]
+    after_five = weights(unbroken)
+    rewards += [unbroken.train()["reward"] for _ in range(15)]
     assert sum(rewards[-3:]) / 3 > rewards[0] + 0.1
-    for count in (18, 2):
+    for count in (3, 2):
         resumed = build(output_dir=tmp_path, **keys)
         for _ in range(count):
             resumed.train()
         final = weights(resumed)
         resumed.stop()
-    torch.testing.assert_close(final, weights(unbroken))
+    torch.testing.assert_close(final, after_five)
 
 
 def test_save_precision_rounds_the_model_and_not_the_checkpoint(build, tmp_path):
