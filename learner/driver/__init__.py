@@ -1,1 +1,1 @@
-"""The state machine and what it steers. Imports anything but `cli` and `algorithm`."""
+"""The training loop, its actors and its outputs. Imports anything but `cli` and `algorithm`."""

@@ -1,4 +1,4 @@
-"""Connects to Ray, and holds a run's place on the cluster."""
+"""Connects to Ray, inspects the cluster, and reserves a run's resources."""
 
 import logging
 import os
@@ -73,7 +73,7 @@ def may_grow() -> bool:
 
 
 def grow(bundles: list[Resources], timeout_s: float) -> None:
-    """Asks an autoscaler, if there is one, for room, and waits until the cluster has it."""
+    """Asks an autoscaler, if there is one, for the bundles, and waits until they fit."""
     request, deadline = ray.util.placement_group(bundles), time.monotonic() + timeout_s
     try:
         while not fits(bundles, nodes()) and time.monotonic() < deadline:
@@ -100,16 +100,16 @@ def own_gpu() -> GpuInfo | None:
 
 
 def own_host() -> Host:
-    """A task sees only the GPUs that it reserved, so Ray is asked how many its node has."""
+    """This node's memory and number of GPUs."""
     gpus = torch.cuda.device_count()
-    if ray.is_initialized():
+    if ray.is_initialized():  # A task sees only the GPUs that it reserved.
         here = ray.get_runtime_context().get_node_id()
         gpus = next(n["Resources"].get("GPU", 0) for n in ray.nodes() if n["NodeID"] == here)
     return Host(get_system_memory(), int(gpus))
 
 
 def any_gpu() -> GpuInfo | None:
-    """Of the cluster's. A task that reserves no GPU still sees them, so it never has to wait."""
+    """One of the cluster's GPUs, seen by a task that reserves none and so never has to wait."""
     for node in ray.nodes():
         if node["Alive"] and node["Resources"].get("GPU"):
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -131,7 +131,7 @@ class Reservation:
         self._visible: dict[tuple[int, str], str] = {}  # by bundle and node
 
     def wait(self) -> None:
-        """Until all bundles are placed: at the start, and after a node is lost."""
+        """Waits until all bundles are placed: at the start, and after a node is lost."""
         if self.group is None or self.group.wait(5):
             return
         logger.warning(f"Waiting for the cluster to have {self.placement.bundles} free.")
@@ -144,22 +144,22 @@ class Reservation:
     def bundle(self, index: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self.group, self._first + index)
 
-    def _ask(self, index: int, gpus: float, question: Callable[[], Any]) -> Any:
-        task = ray.remote(num_cpus=0, num_gpus=gpus)(question)
-        return ray.get(task.options(scheduling_strategy=self.bundle(index)).remote())
+    def _run_in(self, index: int, gpus: float, function: Callable[[], Any]) -> ray.ObjectRef:
+        """Starts a task in a bundle. Its process ends with it, and frees its CUDA context."""
+        task = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(function)
+        return task.options(scheduling_strategy=self.bundle(index)).remote()
 
     def runner_environment(self, index: int) -> dict[str, str]:
         """Shows a runner its bundle's GPUs, if it is the learners there that reserve them."""
         role = self.placement.runners
         if not role.gpus or role.request.get("GPU"):
             return {}
-        # Kept, since it can be asked only while no learner is there.
-        where = (
-            index,
-            ray.util.placement_group_table(self.group)["bundles_to_node_id"][self._first + index],
-        )
+        node_ids = ray.util.placement_group_table(self.group)["bundles_to_node_id"]
+        # Cached, since the task can run only while no learner is there.
+        where = index, node_ids[self._first + index]
         if where not in self._visible:
-            self._visible[where] = self._ask(index, role.gpus, lambda: os.environ[VISIBLE])
+            visible = self._run_in(index, role.gpus, lambda: os.environ[VISIBLE])
+            self._visible[where] = ray.get(visible)
         return {VISIBLE: self._visible[where]}
 
     def gpu_infos(self) -> tuple[GpuInfo | None, GpuInfo | None]:
@@ -169,7 +169,7 @@ class Reservation:
             if not role.gpus:
                 return None
             if role.actors:
-                return self._ask(index, role.gpus, own_gpu)
+                return ray.get(self._run_in(index, role.gpus, own_gpu))
             if not torch.cuda.is_available():
                 raise InputError(
                     f"num_{keys}s is 0, which means in this process, but the cluster's GPUs are "
@@ -183,18 +183,16 @@ class Reservation:
         return runner, ask(self.placement.learners, len(self.placement.bundles) - 1, "learner")
 
     def free_memory(self) -> int:
-        """The least that a new process finds free on any shared GPU. Ask before learners start."""
+        """The free bytes of the fullest shared GPU. Call it before the learners start."""
 
         def least_free() -> int:  # Nested, so that a task has no more than torch to import.
             return min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count()))
 
         if not self.placement.bundles:
             return torch.cuda.mem_get_info()[0]
-        # In the learners' place. Its process ends with it, and takes its CUDA context along.
         gpus = self.placement.learners.request["GPU"] * self.placement.runners.gpus
-        task = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(least_free)
-        bundles = map(self.bundle, range(len(self.placement.bundles)))
-        return min(ray.get([task.options(scheduling_strategy=one).remote() for one in bundles]))
+        bundles = range(len(self.placement.bundles))
+        return min(ray.get([self._run_in(index, gpus, least_free) for index in bundles]))
 
     def release(self) -> None:
         if self._own:

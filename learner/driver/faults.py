@@ -37,7 +37,7 @@ class LearnerLost(RuntimeError):
 
 
 class GroupsLost(RuntimeError):
-    """Sampled groups went with their node before the learners had them."""
+    """Sampled groups were lost with their node before the learners had them."""
 
 
 class Interrupted(Exception):
@@ -49,7 +49,7 @@ def unwrap(error: BaseException) -> BaseException:
 
 
 def raise_if_final(error: BaseException, role: str) -> None:
-    """Bad input, a failing kernel, a log-prob gap and too little memory would only come back."""
+    """Raises what a retry would only repeat: bad input, a kernel's error, a log-prob gap, OOM."""
     cause = unwrap(error)
     if isinstance(cause, InputError | KernelError | GapError):
         raise cause
@@ -61,7 +61,7 @@ def raise_if_final(error: BaseException, role: str) -> None:
 
 
 def refusal(reason: str) -> Callable[..., NoReturn]:
-    """A method in place of one of RLlib's that has no meaning here."""
+    """Makes a method that raises, to override one of RLlib's that has no meaning here."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"This method of RLlib's doesn't apply to Cohort: {reason}.")

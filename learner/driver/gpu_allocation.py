@@ -1,4 +1,4 @@
-"""Which GPUs a run may lay out: all of a Ray that Cohort started, and else what it asks for."""
+"""Decides how many GPUs a run takes: all of a Ray that Cohort started, else what it asks for."""
 
 from collections.abc import Callable, Sequence
 
@@ -32,43 +32,43 @@ def on(
     gpu_info: Callable[[], GpuInfo | None],
     extras: Extras = (None, None),
 ) -> Placement:
-    """`own` is whether Cohort starts the Ray."""
+    """Places a workload on `nodes`. `own` is whether Cohort starts the Ray."""
     total = work.settings.total_gpus
     if total is None and not (own and gpus_in(nodes)):
         return place(work.settings, nodes, extras)
-    return lay_out(
-        work, total if isinstance(total, int) else gpus_in(nodes), nodes, gpu_info(), extras
-    )
+    gpus = total if isinstance(total, int) else gpus_in(nodes)
+    return lay_out(work, gpus, nodes, gpu_info(), extras)
 
 
 def of_run(config: GRPOConfig, plan: Plan, trial: PlacementGroup | None) -> Placement:
+    """Places a run on the connected cluster, or in its trial's placement group."""
+    work, extras = plan.workload, _extras(config)
     if trial is None:
         own = cluster.is_own()
         gpu_info = cluster.own_gpu if own else cluster.any_gpu
-        return _growing(
-            config, lambda nodes: on(plan.workload, nodes, own, gpu_info, _extras(config))
-        )
+        return _autoscaled(config, lambda nodes: on(work, nodes, own, gpu_info, extras))
     # A trial has only what Tune reserved for it. Its own bundle comes first.
     nodes = trial.bundle_specs
     if plan.settings.total_gpus is None:
-        return place(plan.settings, nodes, _extras(config))
-    found = cluster.any_gpu()
-    return lay_out(plan.workload, gpus_in(nodes), nodes, found, _extras(config), nodes[1:])
+        return place(plan.settings, nodes, extras)
+    return lay_out(work, gpus_in(nodes), nodes, cluster.any_gpu(), extras, nodes[1:])
 
 
 def of_trials(config: GRPOConfig) -> Placement:
     """What Tune should reserve. Model and data are read only if the layout depends on them."""
     cluster.connect()
     if (settings := config.settings()).total_gpus is None:
-        return _growing(config, lambda nodes: place(settings, nodes, _extras(config)))
+        return _autoscaled(config, lambda nodes: place(settings, nodes, _extras(config)))
     work = Plan.of(settings).workload
-    return _growing(config, lambda nodes: on(work, nodes, False, cluster.any_gpu, _extras(config)))
+    return _autoscaled(
+        config, lambda nodes: on(work, nodes, False, cluster.any_gpu, _extras(config))
+    )
 
 
-def _growing(config: GRPOConfig, lay: Callable[[Sequence[Resources]], Placement]) -> Placement:
-    """A cluster that may grow can't be told from one that won't, except by waiting."""
+def _autoscaled(config: GRPOConfig, fit: Callable[[Sequence[Resources]], Placement]) -> Placement:
+    """Places a run, and first waits for more nodes if it doesn't fit and the cluster may grow."""
     try:
-        return lay(nodes := cluster.nodes())
+        return fit(nodes := cluster.nodes())
     except InputError:
         settings = config.settings()
         bundles = to_ask_for(settings, nodes, _extras(config)) if cluster.may_grow() else []
@@ -80,7 +80,7 @@ def _growing(config: GRPOConfig, lay: Callable[[Sequence[Resources]], Placement]
         f"({settings.startup_timeout_s:g} s) for nodes to be added."
     )
     cluster.grow(bundles, settings.startup_timeout_s)
-    return lay(cluster.nodes())
+    return fit(cluster.nodes())
 
 
 def idle_note(

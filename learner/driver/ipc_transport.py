@@ -22,7 +22,7 @@ class IpcUnavailable(Exception):
 
 
 class IpcTransport:
-    """Only handles pass through the driver, one chunk's at a time.
+    """Sends weights as CUDA IPC handles, which pass through the driver one chunk at a time.
 
     A runner's first sync, and the first after any recovery, is verified twice. Its workers compare
     each tensor's checksum with the learner's, and it samples a probe, whose log-probs the next
@@ -31,37 +31,37 @@ class IpcTransport:
 
     def __init__(self, runners: GRPORunnerGroup, failures: Failures, temperature: float) -> None:
         self._runners, self._failures, self._temperature = runners, failures, temperature
-        self._verified: dict[int, list[str]] = {}  # the GPUs of each runner that has been
-        self._generation: object = None  # the learners that this was with, and when
+        self._verified: dict[int, list[str]] = {}  # the GPUs of each verified runner, by slot
+        self._generation: object = None  # the learners, and the count of failures, at that time
 
     def send(self, learners: GRPOLearnerGroup, version: int, slots: list[int]) -> None:
         activity.info("sending weights")
         runners = self._runners
         if self._generation != (generation := (learners, self._failures.total)):
             self._generation, self._verified = generation, {}
-        # A replacement starts awake, and the chunks need the room that its cache takes.
+        # A replacement starts awake, and the chunks need the memory that its cache takes.
         runners.on_engines(slots, Engine.sleep)
         gpus = {slot: self._verified[slot] for slot in slots if slot in self._verified}
         if new := runners.on_engines([s for s in slots if s not in gpus], VllmEngine.gpu_ids):
-            self._try(learners, new)
+            self._trial(learners, new)
         # These weights supersede any probe that no update has checked yet.
         verify = bool(new or runners.probes.keys() & gpus)
         gpus |= new
-        learners.call(GRPOLearner.open_ipc, runners.info.dtype, self._waiting(gpus))
+        learners.call(GRPOLearner.open_ipc, runners.info.dtype, self._living(gpus))
         first = True
-        while any(handles := learners.call(GRPOLearner.next_handle, self._waiting(gpus), verify)):
+        while any(handles := learners.call(GRPOLearner.next_handle, self._living(gpus), verify)):
             self._hand_over(gpus, VllmEngine.take_handles, handles, first)
             first = False
-        learners.call(GRPOLearner.close_ipc)  # before the engines' caches need the room
+        learners.call(GRPOLearner.close_ipc)  # before the engines' caches need the memory
         runners.finish_weights(slots, version, self._temperature if verify else None)
         self._verified |= new
 
-    def _try(self, learners: GRPOLearnerGroup, gpus: GpusBySlot) -> None:
+    def _trial(self, learners: GRPOLearnerGroup, gpus: GpusBySlot) -> None:
         """Sends a few bytes the way that weights would go. Raises IpcUnavailable if that fails."""
-        answers = learners.call(GRPOLearner.trial_handle, self._waiting(gpus))
+        answers = learners.call(GRPOLearner.trial_handle, self._living(gpus))
         errors = [answer for answer in answers if isinstance(answer, str)]
         handles = [answer for answer in answers if isinstance(answer, Handle)]
-        theirs, ours = sorted(self._waiting(gpus)), sorted(handle.gpu for handle in handles)
+        theirs, ours = sorted(self._living(gpus)), sorted(handle.gpu for handle in handles)
         if not errors and (ours != theirs or len(set(ours)) < len(ours)):
             errors = ["the engines' GPUs don't each have exactly one learner"]
         if not errors:
@@ -70,8 +70,8 @@ class IpcTransport:
         if errors:
             raise IpcUnavailable(errors[0].partition("\n")[0])
 
-    def _waiting(self, gpus: GpusBySlot) -> list[str]:
-        """Leaves out a lost runner's GPUs, where each further chunk would never be freed."""
+    def _living(self, gpus: GpusBySlot) -> list[str]:
+        """The living runners' GPUs. On a lost one's, further chunks would never be freed."""
         return [gpu for slot, own in gpus.items() if slot not in self._runners.lost for gpu in own]
 
     def _hand_over(

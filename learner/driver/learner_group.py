@@ -1,4 +1,4 @@
-"""The driver's side of the learners."""
+"""The driver's handle on the learners."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class GRPOLearnerGroup(LearnerGroup):
-    """Stops waiting when any rank fails. The others would wait for it until NCCL times out."""
+    """Calls all ranks together, and stops when one fails, rather than at NCCL's time-out."""
 
     def __init__(self, config: GRPOConfig, spec: LearnerSpec, reservation: Reservation) -> None:
         activity.info("starting the learners")
@@ -62,10 +62,7 @@ class GRPOLearnerGroup(LearnerGroup):
         self, method: Callable[Concatenate[GRPOLearner, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
         """Calls every rank alike, and returns their answers."""
-        return self._begin(method, self._alike(*args), kwargs)()
-
-    def _alike(self, *args: Any) -> list[tuple[Any, ...]]:
-        return [args] * max(1, len(self))
+        return self._begin(method, [args] * max(1, len(self)), kwargs)()
 
     def _begin(
         self,
@@ -74,7 +71,7 @@ class GRPOLearnerGroup(LearnerGroup):
         kwargs: dict[str, Any],
         while_waiting: Callable[[], None] = lambda: None,
     ) -> Callable[[], list[T]]:
-        """Actors start at once. The function returned waits for their answers."""
+        """Calls each rank with its own arguments. Returns a function that waits for the results."""
         ranks = () if self.is_local else zip(self._workers, each, strict=True)
         answers = [getattr(rank, method.__name__).remote(*own, **kwargs) for rank, own in ranks]
 
@@ -99,7 +96,7 @@ class GRPOLearnerGroup(LearnerGroup):
         return finish
 
     def receive(self, assignments: Sequence[LearnerAssignment]) -> None:
-        """Each rank fetches its groups. No weight changes, so a loss here costs only sampling."""
+        """Has each rank fetch its groups. No weight changes, so a failure costs only sampling."""
         failures = self._begin(GRPOLearner.receive, [(own,) for own in assignments], {})()
         if failure := next(filter(None, failures), None):
             raise GroupsLost(f"sampled groups were lost: {failure}")
@@ -110,7 +107,7 @@ class GRPOLearnerGroup(LearnerGroup):
         probes: Mapping[int, Sequence[TokenPath]],
         while_waiting: Callable[[], None],
     ) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
-        """On what was received. All ranks' tallies together, and all else that each logged."""
+        """Trains on the received groups. Returns merged stats, and each rank's other metrics."""
         activity.info("updating")
         ranks, pairs = max(1, len(self)), list(probes.items())
         each = [(check, dict(pairs[rank::ranks]) if pairs else None) for rank in range(ranks)]
@@ -118,17 +115,17 @@ class GRPOLearnerGroup(LearnerGroup):
         return merge_stats(own.pop(STATS) for own in logged), logged
 
     def teacher_kl(self) -> dict[str, float]:
-        """On what was received. As a metric, which is absent if no token has a finite one."""
+        """The KL to the teacher on the received groups. Empty if no token has a finite one."""
         activity.info("comparing with the teacher")
         summary = merge_stats(self.call(GRPOLearner.compare_with_teacher)).get(TEACHER_KL)
         return {TEACHER_KL: summary.mean} if summary and summary.finite else {}
 
     def ask(self, question: Callable[[], bool]) -> list[bool]:
-        """In each rank's process."""
+        """Calls a function in each rank's process."""
         return self.call(GRPOLearner.ask, question)
 
     def holds(self, version: int) -> bool:
-        """After an update that broke off: whether its weights and optimizer are untouched."""
+        """Whether all ranks still hold this version's weights and optimizer state."""
         return not self._is_shut_down and set(self.call(GRPOLearner.version)) == {version}
 
     def weights(
@@ -138,7 +135,7 @@ class GRPOLearnerGroup(LearnerGroup):
         return self._stream(lambda own: select(own.own_module.model, dtype, disk_names), broadcast)
 
     def adapter(self, broadcast: bool = False) -> Iterator[Any]:
-        """Rounded as the learners compute with it, since an engine may hold it in fp32."""
+        """Streams the adapter, rounded as the learners use it, since an engine may hold fp32."""
         select, dtype = tensor_streams.adapter, self.info.dtype
         return self._stream(lambda own: select(own.own_module.model, dtype), broadcast)
 
@@ -150,9 +147,9 @@ class GRPOLearnerGroup(LearnerGroup):
         return self._stream(GRPOLearner.state, broadcast=False)
 
     def _stream(self, select: Callable[[GRPOLearner], Any], broadcast: bool) -> Iterator[Any]:
-        """Actors make the next chunk while the caller is busy with this one, and no more."""
+        """Yields the selected tensors in chunks. Actors prepare one chunk ahead, and no more."""
         self.call(GRPOLearner.open_stream, select, broadcast)
-        ask = partial(self._begin, GRPOLearner.next_chunk, self._alike(), {})
+        ask = partial(self._begin, GRPOLearner.next_chunk, [()] * max(1, len(self)), {})
         answer = ask()
         while chunks := answer()[0]:
             # Two NCCL communicators at work on one GPU can wait for each other for ever.
@@ -172,7 +169,7 @@ class GRPOLearnerGroup(LearnerGroup):
             self.call(GRPOLearner.load_state, chunk if self.is_local else ray.put(chunk), not index)
 
     def get_state(self, components: Any = None, *, not_components: Any = None) -> dict[str, Any]:
-        """RLlib's own asks one rank, which would wait for ever for the others' shards."""
+        """Gathers from all ranks. RLlib's own asks one, which would wait for the others' shards."""
         if not self._check_component(COMPONENT_LEARNER, components, not_components):
             return {}
         own = self._get_subcomponents(COMPONENT_LEARNER, components)
@@ -194,7 +191,7 @@ class GRPOLearnerGroup(LearnerGroup):
     add_module = remove_module = refusal("GRPO trains the one model of model_id")
 
     def shutdown(self) -> None:
-        """RLlib's own waits on ranks that may hang, and removes the runners' placement group."""
+        """Kills the ranks. RLlib's own waits for them, and removes the shared placement group."""
         if getattr(self, "_is_shut_down", True):
             return
         self._is_shut_down = True

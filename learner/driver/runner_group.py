@@ -1,4 +1,4 @@
-"""The driver's side of the runners."""
+"""The driver's handle on the runners."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -31,8 +31,8 @@ REPORTS = "reports"  # a concurrency group
 REPORTS_IN_A_TIMEOUT = 4
 
 
-class _Question(NamedTuple):
-    answer: Future[Any]
+class _PendingCall(NamedTuple):
+    future: Future[Any]
     others: tuple[Any, ...]  # references to the call's other results, which the driver never reads
 
 
@@ -52,15 +52,15 @@ class GRPORunnerGroup(EnvRunnerGroup):
         self.starting: dict[int, float] = {}  # and by when
         self.idle: set[int] = set()
         self.probes: dict[int, list[TokenPath]] = {}  # what each sampled from its latest weights
-        self._open: dict[int, _Question] = {}  # at most one for each runner
-        self._answered: SimpleQueue[tuple[int, Future[Any]]] = SimpleQueue()
+        self._pending: dict[int, _PendingCall] = {}  # at most one for each runner
+        self._done: SimpleQueue[tuple[int, Future[Any]]] = SimpleQueue()
         role = reservation.placement.runners
         super().__init__(
             config=config.replaced(num_env_runners=role.actors), local_env_runner=False
         )
 
     def _make_worker(self, *, worker_index: int, config: Any, **kwargs: Any) -> Any:
-        """RLlib's own can place a runner only in the group that the driver itself runs in."""
+        """Makes a runner in its bundle. RLlib's own can use only the driver's placement group."""
         slot = max(0, worker_index - 1)
         if worker_index == 0:
             self._runners[slot] = self.env_runner_cls(config=config, worker_index=0)
@@ -83,12 +83,12 @@ class GRPORunnerGroup(EnvRunnerGroup):
 
     @property
     def slots(self) -> list[int]:
-        """Of the runners whose engines are in working order, as far as is known."""
+        """The runners whose engines are up, as far as is known."""
         return [s for s in self._runners if s not in self.lost and s not in self.starting]
 
     @property
     def working(self) -> list[int]:
-        """Of those, the ones that can sample."""
+        """The runners that are up and have weights, and so can sample."""
         return [slot for slot in self.slots if slot not in self.idle]
 
     def start(self) -> EngineInfo:
@@ -107,19 +107,16 @@ class GRPORunnerGroup(EnvRunnerGroup):
             raise InputError("engine: auto chose differently on different nodes. Name one engine.")
 
     def replace_lost(self) -> None:
-        """Doesn't wait for the new ones. `reports` notices when they have started."""
+        """Starts a runner for each lost one. `reports` notices when they are up."""
         for slot in list(self.lost):
-            self._replace(slot)
+            actors = self._worker_manager.actors()
+            for key in [key for key in actors if actors[key] is self._runners[slot]]:
+                self._worker_manager.remove_actor(key)
+            runner = self._make_worker(worker_index=slot + 1, config=self._remote_config_obj_ref)
+            self._worker_manager.add_actors([runner])
             self.starting[slot] = time.monotonic() + self._reservation.timeout_s
-            self._ask(slot, self._runners[slot].start.remote(self._spec))
+            self._watch(slot, runner.start.remote(self._spec))
             del self.lost[slot]
-
-    def _replace(self, slot: int) -> None:
-        actors = self._worker_manager.actors()
-        for key in [key for key in actors if actors[key] is self._runners[slot]]:
-            self._worker_manager.remove_actor(key)
-        runner = self._make_worker(worker_index=slot + 1, config=self._remote_config_obj_ref)
-        self._worker_manager.add_actors([runner])
 
     def lose(self, slot: int, reason: str, cause: Exception | None = None) -> None:
         if self.local_env_runner is not None:
@@ -127,7 +124,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         ray.kill(self._runners[slot])
         self.lost[slot], self._cause = f"runner {slot + 1} {reason}", cause
         self.starting.pop(slot, None)
-        self._open.pop(slot, None)
+        self._pending.pop(slot, None)
         self.idle.discard(slot)
         self.probes.pop(slot, None)
 
@@ -140,34 +137,34 @@ class GRPORunnerGroup(EnvRunnerGroup):
         raise_if_final(error, "runner")
 
     def loss(self) -> Exception:
-        """What became of the lost runners, with the latest one's traceback."""
+        """An error that says why each runner was lost, with the latest one's traceback."""
         error = RuntimeError("; ".join(self.lost.values()))
         error.__cause__ = self._cause
         return error
 
     def begin(self, slot: int, task_batches: list[TaskBatch]) -> None:
-        """If the runner has died, that shows in its next report."""
+        """Sends tasks without waiting. If the runner has died, its next report shows that."""
         runner = self._runners[slot]
         (runner.begin if self.local_env_runner is not None else runner.begin.remote)(task_batches)
 
     def listen(self, slot: int) -> None:
-        """For a runner's next report. It waits on a thread of its own, and so holds up no call."""
-        if self.local_env_runner is None and slot not in self._open:
+        """Requests a runner's next report, on a thread that blocks no other call."""
+        if self.local_env_runner is None and slot not in self._pending:
             sample = self._runners[slot].sample.options(concurrency_group=REPORTS, num_returns=3)
-            self._ask(slot, *sample.remote(self._call_timeout_s / REPORTS_IN_A_TIMEOUT))
+            self._watch(slot, *sample.remote(self._call_timeout_s / REPORTS_IN_A_TIMEOUT))
 
-    def _ask(self, slot: int, answer: ray.ObjectRef, *others: ray.ObjectRef) -> None:
-        self._open[slot] = _Question(future := answer.future(), others)
-        future.add_done_callback(lambda done, put=self._answered.put: put((slot, done)))
+    def _watch(self, slot: int, answer: ray.ObjectRef, *others: ray.ObjectRef) -> None:
+        self._pending[slot] = _PendingCall(future := answer.future(), others)
+        future.add_done_callback(lambda done, put=self._done.put: put((slot, done)))
 
     def reports(self, wait_s: float) -> Iterator[tuple[int, RunnerReport, GroupRefs]]:
-        """All that have come in. Waits up to `wait_s` for the first, from whichever runner."""
+        """Yields the reports that have come in, and waits up to `wait_s` for the first."""
         if self.local_env_runner is not None:
             yield from self._local_reports(wait_s)
             return
-        for slot, question in self._answers(wait_s):
+        for slot, pending in self._finished_calls(wait_s):
             try:
-                answer = question.answer.result()
+                answer = pending.future.result()
                 if slot in self.starting:
                     self._check(answer)
             except Exception as error:
@@ -176,34 +173,33 @@ class GRPORunnerGroup(EnvRunnerGroup):
             if self.starting.pop(slot, None):
                 self.idle.add(slot)
             else:
-                yield slot, answer, GroupRefs(question.others[0], question.others[1], answer.node)
+                yield slot, answer, GroupRefs(pending.others[0], pending.others[1], answer.node)
         for slot in [slot for slot, due in self.starting.items() if due < time.monotonic()]:
             self.lose(slot, f"didn't start within {self._reservation.timeout_s:g} s")
 
-    def _answers(self, wait_s: float) -> Iterator[tuple[int, _Question]]:
+    def _finished_calls(self, wait_s: float) -> Iterator[tuple[int, _PendingCall]]:
         with suppress(Empty):
             while True:
-                slot, future = self._answered.get(timeout=wait_s)
+                slot, future = self._done.get(timeout=wait_s)
                 wait_s = 0
-                if slot in self._open and self._open[slot].answer is future:
-                    yield slot, self._open.pop(slot)
+                if slot in self._pending and self._pending[slot].future is future:
+                    yield slot, self._pending.pop(slot)
 
     def _local_reports(self, wait_s: float) -> Iterator[tuple[int, RunnerReport, GroupRefs]]:
         while True:
             try:
                 report, groups, rollouts = self._runners[0].sample(wait_s)
             except Exception as error:
-                raise_if_final(error, "runner")
-                raise
+                self._fail(0, error)
             yield 0, report, GroupRefs(groups, rollouts, report.node)
             if not report.outcomes:
                 return
             wait_s = 0
 
     def cancel(self) -> None:
-        """A question left open would take the report of a later lot, so each is heard out."""
+        """Drops all tasks, and drains pending `sample` calls, which would take later reports."""
         self.call(GRPOEnvRunner.cancel, dict.fromkeys(self.slots, ()))
-        asked = [self._open.pop(slot).answer for slot in self.slots if slot in self._open]
+        asked = [self._pending.pop(slot).future for slot in self.slots if slot in self._pending]
         wait(asked, self._call_timeout_s)
 
     def call(
@@ -235,7 +231,7 @@ class GRPORunnerGroup(EnvRunnerGroup):
         return self.call(GRPOEnvRunner.on_engine, dict.fromkeys(slots, (method, *args)))
 
     def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
-        """Engines pause at the first call, and sample again only once the last has gone through."""
+        """Sends chunks of weights. The engines pause from the first until after the last."""
         activity.info("sending weights")
         for index, chunk in enumerate(chunks):
             if self.local_env_runner is not None:

@@ -32,7 +32,7 @@ class WeightSync:
     ) -> None:
         self._plan, self._placement = plan, placement
         self._runners, self._failures = runners, failures
-        self._linked: object = None  # whom NCCL last joined, and when
+        self._members: object = None  # the NCCL group's members, and the count of failures then
         self._ipc: IpcTransport | None = None
         transport = plan.settings.weight_transport
         applies = placement.shared and runners.info.name == "vllm" and not plan.model.spec.lora
@@ -85,7 +85,7 @@ class WeightSync:
         return self.learners.weights(engine.dtype, engine.takes_checkpoint_names, broadcast)
 
     def _broadcast(self, version: int) -> None:
-        """A group's members are fixed, so any recovery makes a new one, and all runners receive."""
+        """Sends to all runners over NCCL. A group's members are fixed, so a recovery remakes it."""
         runners = self._runners
         slots, width = runners.slots, max(1, self._placement.runners.gpus)
 
@@ -94,12 +94,12 @@ class WeightSync:
                 raise LearnerLost(f"NCCL lost a member: {runners.loss()}")
             return chunk
 
-        if self._linked != (members := (self.learners, self._failures.total, slots)):
+        if self._members != (members := (self.learners, self._failures.total, slots)):
             group = self.learners.call(GRPOLearner.host, 1 + width * len(slots))[0]
             joins: dict[int, Any] = {
                 slot: (VllmEngine.join, group, 1 + width * i) for i, slot in enumerate(slots)
             }
             runners.call(GRPOEnvRunner.on_engine, joins)
-            self._linked = check(members)
+            self._members = check(members)
         runners.send_weights(map(check, self._stream(broadcast=True)), version, slots)
         check()

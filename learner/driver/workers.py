@@ -31,7 +31,7 @@ FEW_RUNNERS = 16
 
 
 class Workers:
-    """Nothing is loaded until `start_runners` and then `start_learners`."""
+    """Owns a run's reservation, runners and learners. Call `start_runners`, `start_learners`."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Workers:
             self._resources.callback(gc.unfreeze)
 
     def start_runners(self) -> None:
-        """Engines go first: on a shared GPU, vLLM sizes its cache while nothing else moves."""
+        """Starts the engines. They go first, so that vLLM can size its cache on a shared GPU."""
         plan, settings = self._plan, self._plan.settings
         self._reservation.wait()
         self._budget = budget(plan.workload, self.placement, *self._reservation.gpu_infos())
@@ -81,7 +81,7 @@ class Workers:
         self.dispatcher = Dispatcher(self.runners, self.supervise, settings)
 
     def start_learners(self) -> None:
-        """Also replaces a group that has failed. The new one holds the initial weights."""
+        """Starts the learners with the initial weights, in place of any that have failed."""
         first = not hasattr(self, "learners")
         if not first:
             self.learners.shutdown()
@@ -106,22 +106,22 @@ class Workers:
             logger.warning(note)
 
     def utilisation(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        """Of the last iteration. A side counts as idle only if it has devices of its own."""
+        """The last iteration's busy and idle times. Only a side with its own devices can idle."""
         runners, step_time = self.placement.runners.actors, metrics["step_time"]
-        figures = {"compute/engine_s": self.dispatcher.engine_s / max(1, runners)}
+        usage = {"compute/engine_s": self.dispatcher.engine_s / max(1, runners)}
         if runners and self.placement.learners.actors and not self.placement.shared:
-            figures["idle/learners"] = metrics["timing/sampling"] / step_time
-            figures["idle/runners"] = max(0.0, 1 - self.dispatcher.busy_s / runners / step_time)
-        return figures
+            usage["idle/learners"] = metrics["timing/sampling"] / step_time
+            usage["idle/runners"] = max(0.0, 1 - self.dispatcher.busy_s / runners / step_time)
+        return usage
 
     def update(self) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
-        """Trains on what the learners have received. Returns their tallies and other metrics."""
+        """Trains on what the learners have received. Returns their stats and other metrics."""
         check = GapCheck.of(self._plan.settings, self.precision)
         probes, self.runners.probes = self.runners.probes, {}
         return self.learners.update(check, probes, self.while_waiting)
 
     def yield_gpus(self) -> None:
-        """Before the learners need theirs. The next weights wake the engines."""
+        """Puts engines that share the learners' GPUs to sleep. The next weights wake them."""
         if self.placement.shared:
             self._await_runners()
             self.runners.on_engines(self.runners.slots, Engine.sleep)
@@ -134,7 +134,7 @@ class Workers:
             self._on_replaced([slot + 1 for slot in joined])
 
     def supervise(self) -> None:
-        """A replacement waits for the next weights, unless there are tasks for it now."""
+        """Raises a postponed error or an interrupt, and replaces lost runners."""
         error, self._postponed = self._postponed, None
         if error is not None:
             raise error
@@ -142,7 +142,7 @@ class Workers:
             self.interrupted = False
             raise Interrupted
         self._replace_runners()
-        if self.runners.idle and self.dispatcher.unsent:
+        if self.runners.idle and self.dispatcher.unsent:  # Else they wait for the next weights.
             self.send_weights(self._version, sorted(self.runners.idle))
 
     def while_waiting(self) -> None:
@@ -156,14 +156,11 @@ class Workers:
                 self._postponed = error
 
     def _replace_runners(self) -> None:
-        """Their tasks go to the living."""
+        """Requeues the tasks of lost runners, counts the failure, and starts new runners."""
         if not (lost := list(self.runners.lost)):
             return
-        task_batches = self.dispatcher.requeue(lost, cluster.living_nodes())
-        suspects = [
-            *(f"runner {slot}" for slot in lost),
-            *(f"lot {first}" for first in task_batches),
-        ]
+        first_ids = self.dispatcher.requeue(lost, cluster.living_nodes())
+        suspects = [f"runner {slot}" for slot in lost] + [f"task {first}" for first in first_ids]
         self.failures.record(self.runners.loss(), suspects)
         if self.placement.shared or not self.runners.slots:
             self._reservation.wait()
