@@ -5,7 +5,7 @@ Their calls, reports and groups go through Ray as real ones do.
 
 import asyncio
 import time
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import count
@@ -28,7 +28,7 @@ TICK_S = 0.05
 
 
 class Pace(NamedTuple):
-    """Tokens are per second of the simulation."""
+    """How fast the fake actors are. Rates are in tokens for each second of the simulation."""
 
     mean_length: int
     sigma: float  # of the lengths' logarithm
@@ -68,7 +68,7 @@ def _summary(task: Task, pace: Pace, version: int) -> GroupSummary:
 
 
 class Runner:
-    """All its completions grow at one rate, which falls once there are too many."""
+    """A fake runner. All its completions grow at one rate, which falls if there are too many."""
 
     def __init__(self, pace: Pace) -> None:
         self._pace, self._node = pace, ray.get_runtime_context().get_node_id()
@@ -94,18 +94,14 @@ class Runner:
 
     async def begin(self, task_batches: list[TaskBatch]) -> None:
         self.tick()
-        for task_batch in task_batches:
-            summaries = {
-                t: _summary(task, self._pace, self._version) for t, task in task_batch.items()
-            }
+        for tasks in task_batches:
+            summaries = {t: _summary(task, self._pace, self._version) for t, task in tasks.items()}
             ends = [self._grown + n for summary in summaries.values() for n in summary.lengths]
             self._ends = sorted(self._ends + ends)
-            self._task_batches = sorted(
-                [*self._task_batches, (max(ends), summaries)], key=lambda pair: pair[0]
-            )
+            insort(self._task_batches, (max(ends), summaries), key=lambda pair: pair[0])
 
     async def sample(self, wait_s: float) -> tuple[RunnerReport, Any, Any]:
-        """A group takes a byte for each token in the object store, and its rollout a quarter."""
+        """Returns the next finished batch. A group takes a byte a token, its rollout a quarter."""
         if isinstance(summaries := await self._finished.get(), Exception):
             raise summaries
         busy_s, self._busy_s = self._busy_s, 0.0
@@ -140,15 +136,11 @@ class Learner:
         return LearnerInfo(None, torch.float32, {})
 
     async def receive(self, assignment: LearnerAssignment) -> None:
-        minibatch = [assigned for minibatch in assignment.minibatches for assigned in minibatch]
-        task_batches = {
-            reference: await reference for reference in {assigned.groups for assigned in minibatch}
-        }
+        slices = [one for minibatch in assignment.minibatches for one in minibatch]
+        groups = {ref: await ref for ref in {one.groups for one in slices}}
         self._tokens = sum(
-            len(task_batches[assigned.groups][assigned.task_id])
-            * len(assigned.episodes)
-            / len(assigned.weights)
-            for assigned in minibatch
+            len(groups[one.groups][one.task_id]) * len(one.episodes) / len(one.weights)
+            for one in slices
         )
 
     async def update_received(self, check: Any, probes: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The real driver against hundreds of stand-in actors. docs/clusters.md has the figures."""
+"""The real driver against hundreds of stand-in actors. docs/clusters.md has the results."""
 
 import argparse
 import logging
@@ -30,7 +30,7 @@ from learner.worker.learner import GRPOLearner
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOSTS = 2
 RESTARTING = 1 / 20  # of the runners, at any time
-# Round figures for a small model on a large card, in tokens a second.
+# Round numbers for a small model on a large GPU, in tokens a second.
 SEQUENCE, ENGINE, LEARNER = 80, 4_000, 16_000
 RESTART_S = 240
 
@@ -44,6 +44,7 @@ class Scenario(NamedTuple):
     runners: int = 256
     learners: int = 64
     groups: int = 4096
+    rows: int = 50_000
     speed_up: float = 20  # The driver's own time isn't sped up, so it weighs that much more.
     warm_up: int = 2
     iterations: int = 6  # whole rounds of the bursts in which groups finish
@@ -51,7 +52,7 @@ class Scenario(NamedTuple):
 
     @property
     def pace(self) -> Pace:
-        """Shorter completions come more slowly, so that an iteration takes as long."""
+        """The actors' speeds, scaled so that an iteration takes as long at any length."""
         rates = (rate * self.speed_up * self.length / 8_000 for rate in (SEQUENCE, ENGINE, LEARNER))
         restart_s = inf if self.outage else RESTART_S / self.speed_up
         return Pace(self.length, 0.5, *rates, restart_s, self.chunks)
@@ -70,8 +71,8 @@ SCENARIOS = {
 
 
 @contextmanager
-def standing_in(pace: Pace) -> Iterator[None]:
-    """All that changes in the driver is how its actors are made and killed."""
+def fake_actors(pace: Pace) -> Iterator[None]:
+    """Gives the driver fake actors. Only how they are made and killed changes."""
     hosts, kill = [Host.remote() for _ in range(HOSTS)], ray.kill
 
     class Runners(GRPORunnerGroup):
@@ -119,12 +120,12 @@ def score(completions: list[str]) -> list[float]:
 
 
 def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
-    """Means over the iterations that follow the warm-up."""
+    """Runs a scenario, and returns means over the iterations that follow the warm-up."""
     with ExitStack() as stack:
-        stack.enter_context(standing_in(pace := scenario.pace))
+        stack.enter_context(fake_actors(pace := scenario.pace))
         config = GRPOConfig().training(
             model_id=model_id,
-            dataset=[{"question": f"What is {n} + 1?"} for n in range(50_000)],
+            dataset=[{"question": f"What is {n} + 1?"} for n in range(scenario.rows)],
             rewards=[score],
             prompts_per_iteration=scenario.groups,
             max_completion_length=4 * scenario.length,
@@ -189,8 +190,8 @@ def main() -> None:
 
         def row(name: str) -> dict[str, str]:
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                figures = pool.submit(_in_a_new_driver, name, folder).result()
-            return {"Scenario": name} | {key: f"{value:.3g}" for key, value in figures.items()}
+                means = pool.submit(_in_a_new_driver, name, folder).result()
+            return {"Scenario": name} | {key: f"{value:.3g}" for key, value in means.items()}
 
         print_table(map(row, names))
 

@@ -1,4 +1,4 @@
-"""Timing in turns, and how figures are printed."""
+"""Times functions, and prints the results as tables."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,10 +9,10 @@ T = TypeVar("T")
 GIB = 1 << 30
 
 
-def in_turns(contestants: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
-    """Alternates, so that a machine's slow minute hits all alike. The first round is a warm-up."""
-    turns = [{name: run() for name, run in contestants.items()} for _ in range(rounds + 1)]
-    return {name: [turn[name] for turn in turns[1:]] for name in contestants}
+def in_turns(functions: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Runs the functions in turn after a warm-up round, so that a slow minute hits all alike."""
+    turns = [{name: run() for name, run in functions.items()} for _ in range(rounds + 1)]
+    return {name: [turn[name] for turn in turns[1:]] for name in functions}
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -26,7 +26,7 @@ def spread(values: Sequence[float]) -> str:
 
 
 def print_table(rows: Iterable[Mapping[str, Any]]) -> None:
-    """In Markdown, each row as soon as it is known."""
+    """Prints a Markdown table, each row as soon as it is known."""
     for index, row in enumerate(rows):
         if index == 0:
             print(f"\n| {' | '.join(row)} |\n|{'---|' * len(row)}")

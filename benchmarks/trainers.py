@@ -54,7 +54,7 @@ def cohort(pipe: Connection, workload: Workload, **keys: Any) -> None:
 
 
 def trl(pipe: Connection, workload: Workload, rows: int = 4) -> None:
-    """The defaults are its fastest settings: see docs/speed.md."""
+    """Trains with TRL. The defaults are its fastest settings: see docs/speed.md."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -109,7 +109,7 @@ def _serve(log: Path, trainer: Callable[..., None], *arguments: Any) -> None:
     trainer(*arguments)
 
 
-class _Contestant:
+class _TrainerProcess:
     def __init__(self, trainer: Callable[..., None], workload: Workload) -> None:
         self._pipe, self._theirs = multiprocessing.Pipe()
         self._log = Path(f"{workload.model}-{id(self)}.log")
@@ -123,7 +123,7 @@ class _Contestant:
         root, listed = psutil.Process(self._process.pid), 0.0
         while not self._pipe.poll(0.1):
             if not self._process.is_alive():
-                raise RuntimeError(f"A contestant failed:\n{self._log.read_text()[-4000:]}")
+                raise RuntimeError(f"A trainer failed:\n{self._log.read_text()[-4000:]}")
             if time.monotonic() > listed + 2:
                 tree, listed = [root, *root.children(recursive=True)], time.monotonic()
             with suppress(psutil.NoSuchProcess):
@@ -131,7 +131,7 @@ class _Contestant:
         return self._pipe.recv()._replace(peak=self.peak, learner_peak=self.learner_peak)
 
     def _measure(self, tree: list[psutil.Process]) -> None:
-        """Each process's own pages, and shared ones once: those of whichever maps the most."""
+        """Updates the peaks. Shared pages count once, as those of the process that maps most."""
         usage = {process: process.memory_info() for process in tree}
         own = sum(info.rss - info.shared for info in usage.values())
         self.peak = max(self.peak, own + max(info.shared for info in usage.values()))
@@ -147,14 +147,14 @@ class _Contestant:
 def race(
     entries: Mapping[str, tuple[Callable[..., None], Workload]], rounds: int
 ) -> dict[str, list[Step]]:
-    """In each round, each contestant starts afresh, warms up, takes a step that counts and ends.
+    """Times one step of each trainer in each round, in a new process and after a warm-up.
 
     Side by side they wouldn't fit in memory, and an idle Ray would take time from the others.
     """
     taken: dict[str, list[Step]] = {who: [] for who in entries}
     for _, (who, entry) in product(range(rounds), entries.items()):
-        with closing(_Contestant(*entry)) as contestant:
-            contestant.step()
-            taken[who].append(contestant.step())
+        with closing(_TrainerProcess(*entry)) as process:
+            process.step()
+            taken[who].append(process.step())
         print(who, taken[who][-1], file=sys.stderr, flush=True)
     return taken

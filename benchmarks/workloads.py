@@ -1,4 +1,4 @@
-"""What the contestants are given."""
+"""The models, prompts and reward that the benchmarks train on."""
 
 import json
 from dataclasses import dataclass
@@ -29,12 +29,12 @@ class Workload:
 
 
 def varied(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-    """Differs within every group, so that nobody can skip a completion."""
+    """A reward that differs within every group, so that no trainer can skip a completion."""
     return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
 def save_with_tokenizer(model: Any, folder: str) -> None:
-    """For a model with random weights. The tokenizer knows single bytes."""
+    """Saves a model with random weights, and a tokenizer of single bytes."""
     model.save_pretrained(folder)
     words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
     Qwen2Tokenizer({word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)

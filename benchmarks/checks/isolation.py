@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 def run_isolated(function: Callable[[], Iterable[Any]], log: Path, limit_s: float) -> Outcome:
-    """All output goes to `log`. The caller mustn't have initialised CUDA, which no fork can use."""
+    """Runs a function in a fork that writes to `log`. The caller mustn't have initialised CUDA."""
     start = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="cohort-check-") as name:
         scratch, (watched, held) = Path(name), os.pipe()
@@ -57,7 +57,7 @@ def run_isolated(function: Callable[[], Iterable[Any]], log: Path, limit_s: floa
 
 
 def _fork(function: Callable[[], None]) -> int:
-    """The child never returns into its parent's code, or waits for threads that are left."""
+    """Runs a function in a child, which exits without waiting for any threads that are left."""
     _flush()
     if pid := os.fork():
         return pid
@@ -99,7 +99,7 @@ def _supervise(
 
 
 def _wait(worker: int, limit_s: float, caller: int) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Waits for the worker, and returns what went wrong, if anything did."""
     deadline = time.monotonic() + limit_s
     while time.monotonic() < deadline:
         pid, status = os.waitpid(-1, os.WNOHANG)  # Adopted processes need reaping too.

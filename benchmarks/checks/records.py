@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 # How a check fares without a GPU: run by default, run only when asked for, or never run.
 CpuForm = Literal["quick", "slow"] | None
-Row = dict[str, str]  # of a table of speed figures
+Row = dict[str, str]  # of a table of speeds
 
 
 class Difference(NamedTuple):
@@ -29,7 +29,7 @@ class Check(NamedTuple):
     function: str
     arguments: Mapping[str, Any] = {}
     gpus: int = 1
-    bf16: bool = False  # whether the card must have it
+    bf16: bool = False  # whether the GPU must have it
     packages: tuple[str, ...] = ()  # that it imports
     gpu_packages: tuple[str, ...] = ()  # that its CPU form does without
     cpu_form: CpuForm = "quick"

@@ -37,7 +37,7 @@ def why_skipped(check: Check, machine: Machine, slow_too: bool) -> str | None:
     if 0 < machine.gpus < check.gpus:
         return f"It needs {check.gpus} GPUs, and there is {machine.gpus}."
     if machine.gpus and check.bf16 and not machine.has_bf16:
-        return "This card has no bf16."
+        return "This GPU has no bf16."
     for package in check.packages + (check.gpu_packages if machine.gpus else ()):
         if find_spec(package) is None:
             return f"{PACKAGE_NAMES.get(package, package)} isn't installed."
@@ -49,7 +49,7 @@ def why_skipped(check: Check, machine: Machine, slow_too: bool) -> str | None:
 def run_all(
     checks: Sequence[Check], machine: Machine, logs: Path, limit_s: float, slow_too: bool
 ) -> int:
-    """Returns the exit status. After Ctrl-C it still reports what it has."""
+    """Runs the checks, prints the report (after Ctrl-C too), and returns the exit status."""
     results: list[Result] = []
     try:
         for number, check in enumerate(checks, 1):

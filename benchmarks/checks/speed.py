@@ -1,4 +1,4 @@
-"""The speed figures: the update's, and the whole loop's. On a CPU the models are tiny."""
+"""Measures the speed of the update and of the whole loop. On a CPU the models are tiny."""
 
 import gc
 import tempfile

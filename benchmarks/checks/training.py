@@ -35,17 +35,17 @@ LR, LORA_LR = 5e-3, 2e-2  # so large that an update moves log-probs far more tha
 # Longer than a block of vLLM's cache, and the same after each update, so that a stale one shows.
 PROMPTS = np.random.default_rng(0).integers(1, 256, size=(8, 70)).tolist()
 REPLY = Sampling(16, 1.0)
-ENGINE_SHARE = 0.5  # of the card. A tiny model's cache would take long to fill more.
+ENGINE_SHARE = 0.5  # of the GPU. A tiny model's cache would take long to fill more.
 
 # An engine's distance from the new weights' log-probs, as a share of the old weights' distance.
 # On a CPU, bf16's rounding gives about 0.015, one stale matrix 0.07, and no new weights 1.
 SYNC_TOLERANCE = 0.05
-# Of the engine's share of the card. Sleep keeps its CUDA context and graphs: a GiB or two.
+# Of the engine's share of the GPU. Sleep keeps its CUDA context and graphs: a GiB or two.
 KEPT_ASLEEP = 0.5
 
 
 def config_for(device: str, model_id: str, keys: dict[str, Any]) -> GRPOConfig:
-    """A CPU runs in this process all that needn't be an actor."""
+    """A check's config. On a CPU, all that needn't be an actor runs in this process."""
     if device == "cpu":
         actors = {"num_learners": keys["num_learners"]} if keys["num_learners"] > 1 else {}
         keys = {key: keys[key] for key in keys.keys() - layout().keys()} | actors
@@ -129,14 +129,14 @@ def weight_sync(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
 
 
 def _freed_by_sleep(runner: Any) -> float:
-    """As a share of the card."""
+    """The share of the GPU's memory that the engine frees by sleeping."""
     before, total = torch.cuda.mem_get_info()
     runner.on_engine(Engine.sleep)
     return (torch.cuda.mem_get_info()[0] - before) / total
 
 
 def sleep(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
-    """On a shared GPU the engine sleeps through each update. On a CPU it stays awake."""
+    """Checks the weights and memory of an engine that sleeps through updates (on a GPU only)."""
     with _started(device, keys) as algorithm:
         yield sync_difference(algorithm)
         if device != "cpu":
@@ -145,7 +145,7 @@ def sleep(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
 
 
 def two_learners(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
-    """Each takes a different group. Their gradient is compared with the padded loop's on both."""
+    """Compares the gradient of two learners, with a group each, with the padded loop's on both."""
     samples = update.random_groups(2, 40, 20, MODEL["vocab_size"])
     # Small enough not to be clipped, which would hide a wrong scale.
     samples = [replace(sample, weights=sample.weights / 100) for sample in samples]

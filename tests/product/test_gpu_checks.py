@@ -18,7 +18,7 @@ from benchmarks.checks.records import Check, Difference
 from benchmarks.checks.run_checks import run_all, why_skipped
 
 ROOT = Path(__file__).parents[2]
-CPU, ONE_GPU = Machine(0, False, {"Cards": "none"}), Machine(1, True, {})
+CPU, ONE_GPU = Machine(0, False, {"GPUs": "none"}), Machine(1, True, {})
 CHECKS = {check.name: check for check in catalogue.CHECKS}
 
 
@@ -159,7 +159,7 @@ def test_one_tensor_that_the_engine_never_gets_fails_the_weight_sync(build, tmp_
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if "keys" in CHECKS[name].arguments])
-def test_each_run_is_laid_out_on_real_cards_as_its_check_means(name, tmp_path):
+def test_each_run_is_laid_out_on_real_gpus_as_its_check_means(name, tmp_path):
     from benchmarks.checks import training
     from benchmarks.workloads import save_with_tokenizer
     from learner.driver import gpu_allocation
