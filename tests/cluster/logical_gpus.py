@@ -43,7 +43,7 @@ def gloo(learner_class):
 
 
 class CpuGRPO(GRPO):
-    """Also reports which cards each of its actors sees."""
+    """Also reports which GPUs each of its actors sees."""
 
     def setup(self, config):
         config = config.replaced(env_runner_cls=CpuRunner, _learner_class=CpuLearner)
@@ -51,7 +51,7 @@ class CpuGRPO(GRPO):
             super().setup(config)
 
     def step(self):
-        def gpu_infos(actors):
+        def visible_gpus(actors):
             asked = [
                 a.__ray_call__.remote(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for a in actors
             ]
@@ -59,6 +59,6 @@ class CpuGRPO(GRPO):
 
         runners, learners = self.env_runner_group._runners.values(), self.learner_group._workers
         return super().step() | {
-            "runner_cards": gpu_infos(runners),
-            "learner_cards": gpu_infos(learners),
+            "runner_gpus": visible_gpus(runners),
+            "learner_gpus": visible_gpus(learners),
         }

@@ -235,10 +235,10 @@ def test_a_job_waits_for_the_gpu_node_that_it_asks_for(no_ray, model_folder, sai
         over.set()
 
 
-def test_failures_of_different_runners_do_not_add_up_but_those_of_one_lot_do():
+def test_failures_of_different_runners_do_not_add_up_but_those_of_one_task_do():
     failures = Failures(limit=2)
     for slot in range(10):
-        failures.record(RuntimeError("lost"), [f"runner {slot}", f"lot {slot}"])
-    failures.record(RuntimeError("lost"), ["runner 10", "lot 3"])
+        failures.record(RuntimeError("lost"), [f"runner {slot}", f"task {slot}"])
+    failures.record(RuntimeError("lost"), ["runner 10", "task 3"])
     with pytest.raises(RuntimeError, match="Giving up after 3 failures"):
-        failures.record(RuntimeError("lost"), ["runner 11", "lot 3"])
+        failures.record(RuntimeError("lost"), ["runner 11", "task 3"])

@@ -11,8 +11,9 @@ import pytest
 import ray
 from safetensors.torch import load_file
 
+from learner import GRPOConfig
 from tests.cluster.test_recovery import pids, runner_pids
-from tests.runs import assert_equal, command, lines, rollouts, write_project
+from tests.runs import assert_equal, cohort, command, lines, rollouts, write_project
 
 pytestmark = pytest.mark.cluster
 
@@ -34,15 +35,7 @@ def unfinished(run):
 def test_killed_drivers_resume_to_the_unbroken_runs_weights(
     model_folder, tmp_path, local_ray, monkeypatch
 ):
-    from learner import GRPOConfig
-
-    iterations = 25 * KILLS
-    config = write_project(tmp_path, model_folder, iterations=iterations, checkpoint_interval=2)
-    unbroken = GRPOConfig.from_yaml(config).training(output_dir=tmp_path / "unbroken").build_algo()
-    while not unbroken.train()["done"]:
-        pass
-    unbroken.stop()
-
+    config = write_project(tmp_path, model_folder, iterations=10**6, checkpoint_interval=2)
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     rng, killed, inside_a_save = random.Random(0), tmp_path / "out", 0
     for kill in range(KILLS):
@@ -58,11 +51,15 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
             process.kill()
         inside_a_save += bool(unfinished(killed))
     assert inside_a_save
-    assert (
-        subprocess.run(command("train", config), capture_output=True, check=False).returncode == 0
-    )
+    iterations = len(list(killed.glob("rollouts/??????.jsonl"))) + 3
+    assert cohort("train", config, f"iterations={iterations}").returncode == 0
 
     whole = tmp_path / "unbroken"
+    unbroken = GRPOConfig.from_yaml(config).training(output_dir=whole, iterations=iterations)
+    algorithm = unbroken.build_algo()
+    while not algorithm.train()["done"]:
+        pass
+    algorithm.stop()
     assert_equal(*(load_file(run / "model" / "model.safetensors") for run in (killed, whole)))
     assert rollouts(killed) == rollouts(whole)
     assert [m["training_iteration"] for m in lines(killed / "metrics.jsonl")] == [

@@ -1,5 +1,6 @@
 """Cohort as others get it: installed from a wheel or a git URL, far from the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,14 @@ ROOT = Path(__file__).parents[2]
 UV = Path(sys.executable).with_name("uv")
 
 
-def run(*command, cwd=None):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+def variables():
+    """The environment for an installed Cohort: the preloaded libraries, and not the checkout."""
+    forking = {"PYTHONPATH": str(ROOT / "tests" / "startup"), "COHORT_FORK_PYTHON": sys.executable}
+    return os.environ | forking
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 

@@ -23,7 +23,7 @@ from learner.plan.memory_budget import GpuInfo
 from learner.plan.memory_estimate import GIB
 from learner.settings.config_files import read_file
 from tests.folders import save_tiny_model
-from tests.product.installing import ROOT, installed
+from tests.product.installing import ROOT, installed, variables
 from tests.runs import ROWS, lines
 from tests.vision.models import save_tiny_vlm
 
@@ -41,13 +41,12 @@ def save_files(page, folder, models=()):
 
 def shell(blocks, folder, commands):
     """Returns all that they printed. A server that they leave behind is ended."""
-    variables = os.environ | {"PATH": f"{commands}:{os.environ['PATH']}"}
-    variables |= {"PYTHONPATH": str(ROOT / "tests" / "startup"), "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    own = {"PATH": f"{commands}:{os.environ['PATH']}", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
     with (log := folder / "printed").open("w") as file:
         process = subprocess.Popen(
             ["bash", "-ec", "".join(blocks)],
             cwd=folder,
-            env=variables,
+            env=variables() | own,
             stdout=file,
             stderr=file,
             start_new_session=True,

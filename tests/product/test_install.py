@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.product.installing import installed, run
+from tests.product.installing import installed, run, variables
 from tests.runs import lines, write_project
 
 pytestmark = pytest.mark.cluster
@@ -22,10 +22,11 @@ def test_an_installed_cohort_trains_beside_a_users_rewards_py(
         run(cohort, "train", "run.yaml", cwd=project)
     else:  # Actors import from the current folder, so there the file is in the way.
         train = [cohort, "train", "run.yaml", "num_env_runners=1"]
-        refused = subprocess.run(train, cwd=project, capture_output=True, text=True, check=False)
+        options = {"cwd": project, "env": variables()}
+        refused = subprocess.run(train, capture_output=True, text=True, check=False, **options)
         assert refused.returncode == 2
         assert "rewards.py hides Cohort's own package `rewards`. Rename it" in refused.stderr
         (project / "rewards.py").rename(project / "my_rewards.py")
-        run(*train, "rewards=my_rewards.py:low_ids", cwd=project)
+        run(*train, "rewards=my_rewards.py:low_ids", **options)
     assert lines(project / "out" / "metrics.jsonl")[-1]["rewards/low_ids/mean"] > 0
     assert run(cohort, "report", "out", cwd=project) == "Wrote report.html\n"

@@ -22,21 +22,20 @@ LIBRARIES = """
     transformers.models.auto.modeling_auto transformers.models.auto.processing_auto
     transformers.models.auto.tokenization_auto transformers.models.llama.modeling_llama
     ray.autoscaler._private.monitor ray.dashboard.head ray.dashboard.modules.reporter.reporter_agent
-    aiohttp.web datasets jsonschema loky peft ruamel.yaml
+    aiohttp.web datasets jsonschema loky peft ruamel.yaml ray._private.authentication_test_utils
 """
 
 
 def preload():
-    """Returns what the imports have added to `sys.path` and to the environment."""
+    """Imports the libraries. Returns what that added to `sys.path` and to the environment."""
     path, variables = list(sys.path), dict(os.environ)
     gc.disable()
     for name in LIBRARIES.split():
         importlib.import_module(name)
     gc.freeze()  # or each fork's collector would copy all of this process's pages
     gc.enable()
-    return [
-        entry for entry in sys.path if entry not in path
-    ], os.environ.items() - variables.items()
+    added_path = [entry for entry in sys.path if entry not in path]
+    return added_path, os.environ.items() - variables.items()
 
 
 def serve(listener):
@@ -86,7 +85,7 @@ def pass_on_signal(proxy, pid):
 
 def become(request, streams, added_path, added_variables):
     """Takes on the proxy's state. Returns its program, compiled."""
-    sys.argv[:], code, path, variables, folder, blocked = request
+    sys.argv[:], code, (sys.executable, sys.prefix, path), variables, folder, blocked = request
     os.setsid()
     for target, descriptor in enumerate(streams):
         os.dup2(descriptor, target)
@@ -94,6 +93,8 @@ def become(request, streams, added_path, added_variables):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(dict(added_variables) | variables)
+    # Ray read its mode of authentication as it was imported.
+    sys.modules["ray._private.authentication_test_utils"].reset_auth_token_state()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     sys.modules["numpy"].random.seed()

@@ -16,6 +16,8 @@ import zlib
 from contextlib import suppress
 
 FOLDER = "COHORT_FORK_SERVERS"  # the variable that names the folder of the servers' sockets
+# Names the servers' interpreter, for an environment that borrows that one's libraries.
+PYTHON = "COHORT_FORK_PYTHON"
 SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 # Libraries read these as they are imported, so each set of values gets a server of its own.
@@ -26,7 +28,7 @@ READ_ON_IMPORT = (
 READ_LATER = (
     *("PYTHONPATH", "PYTHONBREAKPOINT", "HF_HUB_DISABLE_UPDATE_CHECK"),
     *("RAY_ADDRESS", "RAY_JOB_", "RAY_NODE_ID", "RAY_RAYLET_", "RAY_CLIENT_MODE", "RAY_LD_PRELOAD"),
-    *("RAY_EXPERIMENTAL_NOSET_", "RAY_worker_niceness"),
+    *("RAY_AUTH_", "RAY_EXPERIMENTAL_NOSET_", "RAY_worker_niceness"),
 )
 
 
@@ -44,7 +46,8 @@ def run_in_fork(starts_server):
     server.connect(address)
     code = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-c" else None
     blocked = [*map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))]
-    request = sys.argv, code, sys.path, dict(os.environ), os.getcwd(), blocked
+    interpreter = sys.executable, sys.prefix, sys.path
+    request = sys.argv, code, interpreter, dict(os.environ), os.getcwd(), blocked
     socket.send_fds(server, [marshal.dumps(request)], [0, 1, 2])
     for number in SIGNALS:
         signal.signal(number, lambda number, _: server.send(bytes([number])))
@@ -56,18 +59,23 @@ def run_in_fork(starts_server):
     os._exit(status)
 
 
+def _python():
+    return os.environ.get(PYTHON, sys.executable)
+
+
 def _address():
-    """Of the server for this interpreter and this environment."""
+    """The socket of the server for this interpreter and these variables."""
     variables = sorted(
         (name, value)
         for name, value in os.environ.items()
         if name.startswith(READ_ON_IMPORT) and not name.startswith(READ_LATER)
     )
-    return f"{os.environ[FOLDER]}/{zlib.crc32(repr((sys.prefix, variables)).encode()):x}"
+    key = os.path.dirname(_python()), variables
+    return f"{os.environ[FOLDER]}/{zlib.crc32(repr(key).encode()):x}"
 
 
 def _start_server(address):
-    """Unless another process has. Proxies can connect at once, and wait for its imports."""
+    """Starts a server if there is none. Proxies can connect at once, and wait for its imports."""
     with open(f"{address}.log", "a") as log:
         fcntl.lockf(log, fcntl.LOCK_EX)
         if os.path.exists(address):
@@ -79,7 +87,7 @@ def _start_server(address):
             listener.bind(address)
             listener.listen(128)
             subprocess.run(
-                [sys.executable, f"{here}/fork_server.py", str(listener.fileno())],
+                [_python(), f"{here}/fork_server.py", str(listener.fileno())],
                 env=os.environ | {"PYTHONPATH": here},
                 cwd="/",
                 stdin=subprocess.DEVNULL,

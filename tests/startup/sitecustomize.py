@@ -9,7 +9,7 @@ gc.set_threshold(20_000, 10, 100)
 atexit.register(gc.freeze)
 
 # These import torch. Any other script or `-c` program can join them with `python -X preloaded`.
-HEAVY = ("/cohort", "/default_worker.py", "sweep.py")
+HEAVY = ("/cohort", "/transformers", "/default_worker.py", "sweep.py")
 
 heavy = sys.argv[0].endswith(HEAVY) or "preloaded" in sys._xoptions
 is_rays = "/ray/" in sys.argv[0] and sys.argv[0].endswith(".py")

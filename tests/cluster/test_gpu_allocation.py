@@ -28,23 +28,14 @@ def start_ray(gpus):
 
 
 def assert_disjoint(result):
-    assert [len(cards) for cards in result["runner_cards"] + result["learner_cards"]] == [
-        2,
-        2,
-        1,
-        1,
-        1,
-        1,
-    ]
-    assert (
-        len({card for cards in result["runner_cards"] + result["learner_cards"] for card in cards})
-        == 8
-    )
+    visible = result["runner_gpus"] + result["learner_gpus"]
+    assert [len(gpus) for gpus in visible] == [2, 2, 1, 1, 1, 1]
+    assert len({gpu for gpus in visible for gpu in gpus}) == 8
 
 
 @pytest.mark.cluster
 @pytest.mark.thorough
-def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_folder):
+def test_four_learners_and_two_wide_runners_get_disjoint_gpus(no_ray, model_folder):
     start_ray(gpus=8)
     config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)
     algorithm = CpuGRPO(config)
@@ -57,7 +48,7 @@ def test_four_learners_and_two_wide_runners_get_disjoint_cards(no_ray, model_fol
 
 @pytest.mark.cluster
 @pytest.mark.thorough
-def test_a_trials_learners_and_wide_runners_get_disjoint_cards(no_ray, model_folder, tmp_path):
+def test_a_trials_learners_and_wide_runners_get_disjoint_gpus(no_ray, model_folder, tmp_path):
     start_ray(gpus=8)
     config = tiny_config(model_id=model_folder, total_gpus=8, **AUTO | EIGHT)
     run = tune.RunConfig(storage_path=str(tmp_path), verbose=0)
@@ -69,15 +60,15 @@ def test_a_trials_learners_and_wide_runners_get_disjoint_cards(no_ray, model_fol
 @pytest.mark.parametrize(
     ("gpus", "keys"), [(1, {}), pytest.param(2, {"num_learners": 2}, marks=pytest.mark.thorough)]
 )
-def test_each_card_holds_an_engine_and_a_learner_in_turn(
+def test_each_gpu_holds_an_engine_and_a_learner_in_turn(
     no_ray, model_folder, monkeypatch, gpus, keys
 ):
     start_ray(gpus)
-    config, card = tiny_config(model_id=model_folder, **AUTO | keys), GpuInfo(22 * GIB)
+    config, gpu = tiny_config(model_id=model_folder, **AUTO | keys), GpuInfo(22 * GIB)
     work = Plan.of(config.settings()).workload
-    planned = budget(work, place(work.settings, cluster.nodes()), card, card)
+    planned = budget(work, place(work.settings, cluster.nodes()), gpu, gpu)
     free = planned.learner.peak(planned.max_tokens) + CONTEXT  # which leaves nothing to spare
-    monkeypatch.setattr(cluster.Reservation, "cards", lambda _: (card, card))
+    monkeypatch.setattr(cluster.Reservation, "gpu_infos", lambda _: (gpu, gpu))
     monkeypatch.setattr(cluster.Reservation, "free_memory", lambda _: free)
     algorithm = CpuGRPO(config)
     try:
@@ -86,8 +77,8 @@ def test_each_card_holds_an_engine_and_a_learner_in_turn(
         tokens = algorithm.learner_group.foreach_learner(lambda own: own.spec.max_tokens)
     finally:
         algorithm.stop()
-    expected = [[str(card)] for card in range(gpus)]
-    assert sorted(result["runner_cards"]) == sorted(result["learner_cards"]) == expected
+    expected = [[str(gpu)] for gpu in range(gpus)]
+    assert sorted(result["runner_gpus"]) == sorted(result["learner_gpus"]) == expected
     assert calls == [["start", "sleep", "weights 0", "sleep", "weights 1"]] * gpus
     assert max(answer.get() for answer in tokens) < planned.max_tokens
 
@@ -110,7 +101,7 @@ def test_the_fullest_shared_gpu_and_its_host_are_found(no_ray):
 
 @pytest.mark.cluster
 @pytest.mark.thorough
-def test_a_wide_runner_shares_its_learners_cards_and_so_does_its_replacement(
+def test_a_wide_runner_shares_its_learners_gpus_and_so_does_its_replacement(
     no_ray, model_folder, said
 ):
     start_ray(gpus=5)
@@ -123,8 +114,8 @@ def test_a_wide_runner_shares_its_learners_cards_and_so_does_its_replacement(
     finally:
         algorithm.stop()
     for result in results:
-        (runners,), learners = result["runner_cards"], result["learner_cards"]
-        assert [[card] for card in sorted(runners)] == sorted(learners)
+        (runners,), learners = result["runner_gpus"], result["learner_gpus"]
+        assert [[gpu] for gpu in sorted(runners)] == sorted(learners)
         assert len(set(runners)) == 2
     assert any(line.startswith("3 of the cluster's 5 GPUs sit idle") for line in said())
 
