@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 	--constraints deploy/constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# These tests often wait for Ray, so a third worker keeps two cores busy.
+SLOW_PYTEST := $(PYTEST) --numprocesses 3
 
 .PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-update bench-agents bench-scale bench-gpu
 
@@ -24,13 +26,13 @@ test: .venv/installed
 	$(PYTEST) -m "not vllm and not gpu and not cluster and not browser and not fake_gpu and not thorough" $(ARGS)
 
 test-cluster: .venv/installed
-	$(PYTEST) -m "cluster and not vllm and not gpu" $(ARGS)
+	$(SLOW_PYTEST) -m "cluster and not vllm and not gpu" $(ARGS)
 
 test-browser: .venv/installed
 	$(BIN)/pytest -m browser $(ARGS)
 
 test-vllm: .venv/vllm-installed
-	$(PYTEST) -m "vllm and not gpu" $(ARGS)
+	$(SLOW_PYTEST) -m "vllm and not gpu" $(ARGS)
 
 test-fake-gpu: .venv/installed
 	$(PYTEST) -m "fake_gpu and not vllm" $(ARGS)
