@@ -17,7 +17,7 @@ def padded_update(
     dtype: torch.dtype,
     whole_logits: bool = False,
 ) -> None:
-    """Pads on the right, so that attention needs no mask.
+    """Takes one optimizer step. It pads on the right, so that attention needs no mask.
 
     It projects only completions. With `whole_logits` it projects every position, as TRL does.
     """

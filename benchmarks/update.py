@@ -24,11 +24,12 @@ from learner.core.forward import prefix_tree, tree_attention
 from learner.core.forward.policy import FAST, Policy
 from learner.core.forward.startup_probe import choose_path
 from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.micro_batch_runner import ForwardPasses, MicroBatchRunner
 from learner.core.objective.losses import Objective
 from learner.core.oom_backoff import OomBackoff
 from learner.core.optim.adam import Adam
 from learner.core.samples import Likelihoods, MicroBatch, Sample
-from learner.core.update import ForwardPasses, RankBatch, Update
+from learner.core.update import RankBatch, Update
 
 GROUP_SIZE, LR = 8, 1e-6
 TINY = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -37,7 +38,7 @@ ROUNDS, CPU_HYBRID_SHARE = 2, 6
 # Of a whole gradient, which has passed through dozens of roundings in each layer.
 MAX_ERRORS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 WAYS = ("Padded", "Padded, whole logits", "Packed, nothing shared", "Cohort")
-# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the card's name.
+# Dense bf16 TFLOP/s from NVIDIA's data sheets, by a part of the GPU's name.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
@@ -69,13 +70,13 @@ def random_model(size: str, device: torch.device, **changes: Any) -> Any:
 
 
 def shallow_model(device: torch.device) -> Any:
-    """On a GPU, two layers of a real model's width."""
+    """Makes two layers: of a real model's width on a GPU, and tiny on a CPU."""
     changes = {"num_hidden_layers": 2} if device.type == "cuda" else TINY
     return random_model("1.5B", device, **changes)
 
 
 def groups_for(prompts: Sequence[Sequence[int]], length: int, vocabulary: int) -> list[Sample]:
-    """Random completions, none with an advantage of zero."""
+    """Makes a group of random completions for each prompt, none with an advantage of zero."""
     rng, weight = np.random.default_rng(0), 1 / (len(prompts) * GROUP_SIZE * length)
     return [
         replace(
@@ -99,7 +100,7 @@ def random_groups(groups: int, prompt: int, length: int, vocabulary: int) -> lis
 def plain_passes(
     policy: Policy, objective: Callable[..., torch.Tensor], accumulator: MetricAccumulator
 ) -> ForwardPasses:
-    """What the Learner does, without RLlib."""
+    """Makes the Learner's passes, without RLlib."""
 
     def train(batch: MicroBatch) -> tuple[Likelihoods, torch.Tensor]:
         likelihoods = policy(batch)
@@ -127,15 +128,14 @@ def tree_update(
     def step(samples: Sequence[Sample]) -> None:
         accumulator = MetricAccumulator()
         passes = plain_passes(policy, Objective(sampler_cap=None), accumulator)
-        Update(policy, optimizer, passes, accumulator, OomBackoff(max_tokens)).run(
-            RankBatch([samples], [LR])
-        )
+        runner = MicroBatchRunner(policy, passes, accumulator, OomBackoff(max_tokens))
+        Update(runner, optimizer).run(RankBatch([samples], [LR]))
 
     return step
 
 
 def gradient_error(model: Any, samples: Sequence[Sample], dtype: torch.dtype) -> float:
-    """Relative to the padded loop's gradient in fp32."""
+    """Measures the gradient's error, relative to the padded loop's in fp32."""
     twins = copy.deepcopy(model), copy.deepcopy(model)
     # After one step, SGD's momentum is the gradient.
     ours, theirs = (torch.optim.SGD(twin.parameters(), lr=0.0, momentum=0.9) for twin in twins)
@@ -149,7 +149,7 @@ def gradient_error(model: Any, samples: Sequence[Sample], dtype: torch.dtype) ->
 
 
 def useful_flops(model: Any, samples: Sequence[Sample]) -> float:
-    """Forward and backward, for each token of the whole batch's tree once."""
+    """Counts forward and backward FLOPs, once for each token of the whole batch's tree."""
     config, depths = model.config, prefix_tree.lay_out([s.keys for s in samples]).positions + 1
     layers = sum(p.numel() for p in model.base_model.layers.parameters() if p.ndim > 1)
     head = model.lm_head.weight.numel() * sum(len(sample.trained) for sample in samples)
@@ -177,7 +177,7 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def unshared(samples: Sequence[Sample]) -> list[Sample]:
-    """With first tokens that differ, a tree is just sequences laid end to end."""
+    """Makes the first tokens differ, so that a tree is just sequences laid end to end."""
     return [replace(s, ids=np.array([n, *s.ids[1:]]), group=n) for n, s in enumerate(samples)]
 
 
@@ -190,7 +190,7 @@ def compare(
     ways: Sequence[str] = WAYS,
     recomputes: bool = False,
 ) -> Iterator[dict[str, str]]:
-    """All train the same weights, or a large model wouldn't fit."""
+    """Times each way, as a table's rows. All train the same weights, to fit in memory."""
     device, own = model.device, model.config._attn_implementation
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, fused=True)
     ours = tree_update(model, dtype, budgets[0], optimizer, recomputes)
@@ -243,7 +243,7 @@ def case_rows(case: Case, device: torch.device, rounds: int) -> Iterator[dict[st
 
 
 def hybrid_rows(device: torch.device, rounds: int, share: int) -> Iterator[dict[str, str]]:
-    """One in `share` of the layers, and of the vocabulary, so that the head keeps its weight."""
+    """Times a hybrid model, cut to one in `share` of its layers and of its vocabulary."""
     whole, gpu = config_of(HYBRID.size), device.type == "cuda"
     sizes = {key: getattr(whole, key) // share for key in ("num_hidden_layers", "vocab_size")}
     model = random_model(HYBRID.size, device, **sizes)

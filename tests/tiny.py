@@ -10,6 +10,7 @@ from benchmarks.update import plain_passes
 from learner.core import metrics
 from learner.core.device_check import to_device
 from learner.core.metric_accumulator import MetricAccumulator
+from learner.core.micro_batch_runner import MicroBatchRunner
 from learner.core.objective.losses import Objective
 from learner.core.oom_backoff import OomBackoff
 from learner.core.samples import Sample
@@ -136,7 +137,7 @@ def tiny_model(architecture="llama", seed=0, **overrides):
 
 
 def telling(model):
-    """As they start out, states fade within a token or two and biases are 0, which hides faults."""
+    """Slows the decays and randomises the biases, whose initial values would hide faults."""
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.uniform_(-4, -2)
@@ -153,7 +154,7 @@ def sample(ids, first=1, advantage=0.0, weight=0.0, **fields):
 
 
 def weighed(samples, loss, limit):
-    """As episodes of one path each."""
+    """Gives the samples the loss's weights, as episodes of one path each."""
     weights = loss.token_weights([len(s.trained) for s in samples], [limit] * len(samples))
     return [
         replace(s, weights=np.full(len(s.trained), w))
@@ -164,12 +165,13 @@ def weighed(samples, loss, limit):
 def run_update(
     policy, optimizer, work, objective=None, reference=None, *, max_tokens, teacher=None, **others
 ):
-    """The update without RLlib, and its metrics."""
+    """Runs the update without RLlib, and returns its metrics."""
     accumulator, objective = MetricAccumulator(), objective or Objective()
     passes = plain_passes(policy, objective, accumulator)._replace(
         reference=reference, teacher=teacher
     )
-    Update(policy, optimizer, passes, accumulator, OomBackoff(max_tokens), **others).run(work)
+    runner = MicroBatchRunner(policy, passes, accumulator, OomBackoff(max_tokens))
+    Update(runner, optimizer, **others).run(work)
     return metrics.report(accumulator.summaries(), len(work.learning_rates))
 
 

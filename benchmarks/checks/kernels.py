@@ -19,7 +19,7 @@ HEADS, KEY_HEADS = 8, 2
 
 
 def branching_tree() -> prefix_tree.Tree:
-    """Its blocks are of every kind: hidden, partly seen, wholly seen, and padding."""
+    """Makes a tree with blocks of every kind: hidden, partly seen, wholly seen, and padding."""
     rng = np.random.default_rng(0)
     stem, fork, *ends = (rng.integers(1 << 30, size=n) for n in (270, 20, 5, 140, 1, 9))
     paths = [(stem, fork, ends[0]), (stem, fork, ends[1]), (stem, ends[2]), (ends[3],)]
@@ -27,7 +27,7 @@ def branching_tree() -> prefix_tree.Tree:
 
 
 def _with_twins(values: Sequence[Tensor], device: str) -> tuple[list[Tensor], list[Tensor]]:
-    """Leaves on the device, and the very same numbers in fp64 on the host."""
+    """Returns leaves on the device, and the same numbers in fp64 on the host."""
     ours = [x.to(device, copy=True).requires_grad_() for x in values]
     return ours, [x.double().requires_grad_() for x in values]
 
@@ -53,11 +53,11 @@ def attend(
     softcap: float | None = None,
     has_sinks: bool = False,
 ) -> Iterator[Difference]:
-    """Against one dense softmax. A GPU runs FlexAttention, and a CPU its attention in blocks."""
+    """Compares tree attention with one dense softmax. Only a GPU runs FlexAttention."""
     torch.manual_seed(0)
     layout, place, dtype = branching_tree(), torch.device(device), DTYPES[precision]
     if compiling.compiles_on(place) and not flex_attention.fits(head_size, dtype, place):
-        head_size = 128  # On this card, a model with wider heads doesn't use the kernel.
+        head_size = 128  # On this GPU, a model with wider heads doesn't use the kernel.
     scale = 1.5 * head_size**-0.5  # not the default, which a kernel could fall back on unseen
     shapes = [(1, len(layout.ends), heads, head_size) for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
     values = [*map(torch.randn, shapes), *[torch.randn(HEADS) + 4] * has_sinks]
@@ -81,7 +81,7 @@ def attend(
 
 
 def _visible(layout: prefix_tree.Tree, window: int | None) -> Tensor:
-    """[queries, keys], from the paths alone."""
+    """Builds the mask [queries, keys] from the paths alone."""
     visible = torch.eye(len(layout.ends), dtype=torch.bool)
     for path in map(torch.from_numpy, layout.paths):
         causal = torch.ones(len(path), len(path), dtype=torch.bool).tril()
@@ -109,7 +109,7 @@ def _dense_attention(
 
 
 def recur(device: str, has_beta: bool) -> Iterator[Difference]:
-    """Against each path, token by token. A GPU runs flash-linear-attention, and a CPU chunks."""
+    """Compares the recurrence with a loop over each path. A GPU runs flash-linear-attention."""
     torch.manual_seed(0)
     layout, heads, key_size, value_size = branching_tree(), 2, 128, 64
     total = len(layout.ends)
@@ -127,7 +127,7 @@ def recur(device: str, has_beta: bool) -> Iterator[Difference]:
 def _token_by_token(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None = None
 ) -> Tensor:
-    """For one head of queries and keys, [T, 1, K], which all heads of values share."""
+    """Runs the recurrence for one head of queries and keys, [T, 1, K], and all of values."""
     if beta is not None:
         query, key = normalize(query, dim=-1) / key.shape[-1] ** 0.5, normalize(key, dim=-1)
     state, outputs = value.new_zeros(value.shape[1], key.shape[2], value.shape[2]), []
@@ -141,7 +141,7 @@ def _token_by_token(
 
 
 def compiled_layers(device: str, precision: str) -> Iterator[Difference]:
-    """A whole update's gradient, against the padded loop's in fp32. A CPU compiles nothing."""
+    """Compares an update's gradient with the padded loop's in fp32. A CPU compiles nothing."""
     place, dtype = torch.device(device), DTYPES[precision]
     model = update.shallow_model(place)
     samples = update.random_groups(2, 200, 70, model.config.vocab_size)

@@ -49,7 +49,7 @@ def _allocated(device: str) -> int:
 
 
 def offload_optimizer(device: str) -> Iterator[Difference]:
-    """Against Adam with its state in place. Copies change no bit. A CPU has nowhere to copy to."""
+    """Compares offloaded Adam with one whose state stays in place, bit for bit."""
     ours, theirs = _layers(device), _layers(device)
     plain = Adam(theirs)
     for seed in range(STEPS):
@@ -67,41 +67,39 @@ def offload_optimizer(device: str) -> Iterator[Difference]:
 
 
 def offload_frozen_weights(device: str) -> Iterator[Difference]:
-    """Against the weights as they were before they first left."""
+    """Checks that offloaded weights come back unchanged, and leave the GPU free."""
     model = _layers(device).requires_grad_(False)
     expected = _weights(model)
     without = _allocated(device) - expected.nbytes
-    parking = FrozenOffload(model.parameters())
+    frozen = FrozenOffload(model.parameters())
     for _ in range(STEPS):
-        parking.offload()
+        frozen.offload()
         # As an engine would, this overwrites the memory that they gave up.
         scribbles = [torch.full(p.shape, torch.nan, device=device) for p in model.parameters()]
         del scribbles
-        parking.onload()
+        frozen.onload()
     yield Difference("weights", relative_error(_weights(model), expected), 0)
-    parking.offload()
+    frozen.offload()
     if device != "cpu":
         left = _allocated(device) - without
         yield Difference("weights left on the GPU", left / expected.nbytes, LEFT_BEHIND)
 
 
 def adam_in_8_bits(device: str) -> Iterator[Difference]:
-    """Against torch's AdamW, in what some steps add to the weights."""
+    """Compares what a few steps add to the weights with torch's AdamW."""
     ours, theirs = _layers(device), _layers(device)
     start = _weights(ours)
-    coded, plain = (
-        Adam(ours, eight_bit=True),
-        torch.optim.AdamW(theirs.parameters(), weight_decay=0),
-    )
+    quantised = Adam(ours, eight_bit=True)
+    plain = torch.optim.AdamW(theirs.parameters(), weight_decay=0)
     for seed in range(STEPS):
-        _step(ours, coded, seed)
+        _step(ours, quantised, seed)
         _step(theirs, plain, seed)
     error = relative_error(_weights(ours) - start, _weights(theirs) - start)
     yield Difference("steps", error, EIGHT_BIT_TOLERANCE)
 
 
 def nf4_layer(device: str) -> Iterator[Difference]:
-    """Against a dense product with the numbers that the layer stands for."""
+    """Compares a 4-bit layer with a dense product of its dequantised weights."""
     torch.manual_seed(0)
     dense = nn.Linear(WIDTHS[device], WIDTHS[device] // 2, bias=False, dtype=torch.bfloat16)
     nn.init.normal_(dense.weight, std=0.02)

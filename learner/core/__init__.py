@@ -1,1 +1,1 @@
-"""The update, on tensors alone. Needs only torch and transformers."""
+"""The update, on tensors alone. Imports torch and transformers, and neither Ray nor vLLM."""

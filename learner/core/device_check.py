@@ -1,4 +1,4 @@
-"""The device check."""
+"""Moves a batch to the learner's device, unless it is there already."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast

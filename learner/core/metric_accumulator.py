@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Stats(NamedTuple):
-    """Of the finite values, but for `non_finite`, which counts the others."""
+    """The sum, count and range of the finite values, and a count of the others."""
 
     total: float
     finite: float
@@ -24,10 +24,10 @@ class Stats(NamedTuple):
 
 
 def merge_stats(stats: Iterable[Mapping[str, Stats]]) -> dict[str, Stats]:
-    """Of several micro-batches, or ranks."""
+    """Combines the statistics of several micro-batches or ranks, by name."""
     by_name: dict[str, list[Stats]] = {}
-    for accumulator in stats:
-        for name, summary in accumulator.items():
+    for one in stats:
+        for name, summary in one.items():
             by_name.setdefault(name, []).append(summary)
     summaries = {}
     for name, rows in by_name.items():
@@ -37,14 +37,14 @@ def merge_stats(stats: Iterable[Mapping[str, Stats]]) -> dict[str, Stats]:
 
 
 class MetricAccumulator:
-    """Keeps its figures on the device until they are read, so that adding never waits for it."""
+    """Collects statistics on the device until they are read, so that adding never waits."""
 
     def __init__(self) -> None:
         self._rows: list[tuple[str, Tensor | Stats]] = []
 
     def add(self, name: str, values: Tensor, where: Tensor | None = None) -> None:
         if values.numel():
-            self._rows.append((name, _metrics(values, where)))
+            self._rows.append((name, _stats_tensor(values, where)))
 
     def note(self, name: str, value: float) -> None:
         """Adds a number that the host has already."""
@@ -52,13 +52,13 @@ class MetricAccumulator:
         self._rows.append((name, finite if isfinite(value) else Stats(0, 0, 1, inf, -inf)))
 
     def read(self, values: Tensor) -> Stats:
-        """Of `values`, which aren't added. All that has been comes to the host in the same wait."""
-        self._rows.append(("", _metrics(values, None)))
+        """Returns the statistics of `values`, and fetches all pending ones in the same wait."""
+        self._rows.append(("", _stats_tensor(values, None)))
         self._fetch()
         return cast(Stats, self._rows.pop()[1])
 
     @contextmanager
-    def unless_it_fails(self) -> Iterator[None]:
+    def discard_on_error(self) -> Iterator[None]:
         before = len(self._rows)
         try:
             yield
@@ -68,7 +68,7 @@ class MetricAccumulator:
 
     def _fetch(self) -> None:
         if pending := [row for _, row in self._rows if isinstance(row, Tensor)]:
-            fetched = (Stats(*figures) for figures in torch.stack(pending).tolist())
+            fetched = (Stats(*fields) for fields in torch.stack(pending).tolist())
             self._rows = [(n, next(fetched) if isinstance(r, Tensor) else r) for n, r in self._rows]
 
     def summaries(self) -> dict[str, Stats]:
@@ -76,15 +76,15 @@ class MetricAccumulator:
         return merge_stats({name: cast(Stats, row)} for name, row in self._rows)
 
 
-def _metrics(values: Tensor, where: Tensor | None) -> Tensor:
+def _stats_tensor(values: Tensor, where: Tensor | None) -> Tensor:
     values = values.detach().double().flatten()
     where = torch.ones_like(values, dtype=torch.bool) if where is None else where
     finite = values.isfinite() & where
-    figures = [
+    fields = [
         values.where(finite, 0.0).sum(),
         finite.sum(),
         (where & ~finite).sum(),
         values.where(finite, inf).min(),
         values.where(finite, -inf).max(),
     ]
-    return torch.stack(figures)
+    return torch.stack(fields)

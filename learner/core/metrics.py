@@ -1,4 +1,4 @@
-"""An update's tallies under the names that users see."""
+"""An update's metrics, under the names that users see."""
 
 from learner.core.metric_accumulator import Stats
 
@@ -26,7 +26,7 @@ MEANS = (
 
 
 def report(summaries: dict[str, Stats], steps: int) -> dict[str, float]:
-    """A figure that has no finite value behind it is left out."""
+    """Turns statistics into metrics, leaving out those that had no finite value."""
     measured = {name: summary for name, summary in summaries.items() if summary.finite}
     metrics = {name: measured[name].mean for name in MEANS if name in measured}
     for name in (POLICY_RATIO, SAMPLER_RATIO, GAP, FRESH_GAP):
@@ -52,7 +52,7 @@ def report(summaries: dict[str, Stats], steps: int) -> dict[str, float]:
 
 
 def retry_note(summaries: dict[str, Stats]) -> str | None:
-    """What to tell the user, if the update ran out of memory on its way."""
+    """Returns a line for the user, if the update was retried for lack of memory."""
     if "retry_tokens" not in summaries:
         return None
     recomputing = " and recomputed layers" if summaries["retry_recomputes"].high else ""

@@ -4,14 +4,14 @@ from learner.core.forward.policy import Policy
 
 
 class OomBackoff:
-    """Lasts as long as its learner, so that later updates don't run out in the same way."""
+    """A learner's token budget. It outlasts an update, so that later ones don't run out too."""
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = self._planned = max_tokens
         self.longest_fitted = 0  # the tokens of the longest sample that was tried on its own
 
     def shrink(self, policy: Policy, longest: int, total: int) -> bool:
-        """After a failure on samples of so many tokens. False if nothing is left to try."""
+        """Halves the budget, or else turns on recomputation. False if neither can help."""
         if (tried := min(self.max_tokens, total)) > longest:
             # The longest sample goes whole, so micro-batches smaller than it would save nothing.
             self.max_tokens = max(longest, tried // 2)

@@ -45,8 +45,8 @@ class CollectiveOOM(MemoryError):
 
 
 class CollectiveHostOOM(CollectiveOOM):
-    """The same, where it was a host's memory that ran out."""
+    """Some rank ran out of host memory."""
 
 
 class UnrecoverableOOM(MemoryError):
-    """This rank can't make the collectives that the others are waiting in."""
+    """This rank ran out of memory, and can't make the collectives that others wait in."""

@@ -1,8 +1,8 @@
-"""What the update consumes."""
+"""The update's records: samples, micro-batches and their log-probs."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 from torch import Tensor
@@ -29,7 +29,7 @@ class Sample:
 
     @classmethod
     def untrained(cls, ids: np.ndarray, first: int, visual: ImageInputs | None = None) -> "Sample":
-        """Scores the tokens from index `first` on, and adds no loss."""
+        """Makes a sample that adds no loss, to score the tokens from index `first` on."""
         trained = np.arange(first, len(ids))
         zeros = np.zeros(len(trained))
         return cls(ids, trained, zeros, zeros.astype(bool), zeros, zeros, visual=visual)
@@ -41,7 +41,7 @@ class Sample:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """What prefixes are matched on. A token is shared only by paths that route it alike."""
+        """What prefixes are matched on: each token's content, and its route if it has one."""
         if not self.routes:
             return self.contents
         choices = np.concatenate(self.routes).reshape(len(self.inputs), -1)
@@ -50,7 +50,7 @@ class Sample:
 
     @property
     def contents(self) -> np.ndarray:
-        """The inputs and images. Paths part at an image's first token or not within it."""
+        """The input ids, with each image's hash in place of its first token."""
         if self.visual is None:
             return self.inputs
         keys = self.inputs.copy()
@@ -77,6 +77,11 @@ class MicroBatch(TypedDict):
     teacher_logprobs: NotRequired[Tensor]  # [N]
     stops: NotRequired[Tensor]  # [M] which trained tokens end a reply, where there is a teacher
     stop_ids: NotRequired[Tensor]  # [K] the tokens that count as stopping
+
+
+def without_routes(batch: MicroBatch) -> MicroBatch:
+    """Drops the routes, for another model than the sampler's, which chooses its own experts."""
+    return cast(MicroBatch, {name: column for name, column in batch.items() if name != "routes"})
 
 
 class Likelihoods(NamedTuple):

@@ -1,1 +1,1 @@
-"""The RLlib Learner and its RLModule. Imports `models`, `records` and `core`."""
+"""The RLlib Learner and its RLModule. Imports `storage`, `models`, `records` and `core`."""

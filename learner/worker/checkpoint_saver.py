@@ -19,19 +19,19 @@ from learner.storage.checkpoints import PendingCheckpoint
 from learner.storage.tensor_files import TensorFile
 
 KEPT_FREE = 0.15  # of the host's memory. Ray starts killing actors at 0.05.
-SLOWEST_RANK = timedelta(hours=12)  # One that dies is noticed at once.
+SLOWEST_RANK = timedelta(hours=12)  # A rank that dies is noticed at once.
 
 
 class Saver:
-    """The first rank writes the manifest, once all have said which files they wrote."""
+    """Writes one rank's files in a thread. The first rank adds the manifest when all are done."""
 
     def __init__(self, rank: int, ranks: int, sharded: bool) -> None:
         self._rank, self._ranks, self._sharded = rank, ranks, sharded
         self.part = (rank, ranks) if sharded else WHOLE
-        # Its own, since the next update's collectives overlap this one's.
+        # A group of its own, since the next update's collectives overlap this one's.
         self._group = dist.new_group(backend="gloo", timeout=SLOWEST_RANK) if ranks > 1 else None
         self._thread = ThreadPoolExecutor(1, "saving")
-        self._held: deque[tuple[str, Tensor, dict[str, Tensor]]] = deque()
+        self._copies: deque[tuple[str, Tensor, dict[str, Tensor]]] = deque()
         self._files: list[TensorFile] = []
         self._error: Exception | None = None
 
@@ -42,11 +42,11 @@ class Saver:
         target: PendingCheckpoint,
         then: Callable[[], None],
     ) -> bool:
-        """Returns whether it had to write some first, for lack of host memory."""
+        """Copies the state and starts to write. Returns whether low memory forced early writes."""
         self._files, self._error, unchecked, short = [], None, 0, False
         for name in self._share(parameters):
             weight = local(parameters[name].detach()).to("cpu", copy=True)
-            self._held.append((name, weight, state := adam.copy(parameters[name])))
+            self._copies.append((name, weight, state := adam.copy(parameters[name])))
             unchecked += weight.nbytes + sum(tensor.nbytes for tensor in state.values())
             if unchecked >= CHUNK_BYTES:
                 unchecked = 0
@@ -57,30 +57,30 @@ class Saver:
         return short
 
     def outcome(self, wait_s: float | None) -> bool | Exception:
-        """Whether this rank has finished, or why the checkpoint couldn't be written."""
+        """Returns whether this rank has finished, or why the checkpoint couldn't be written."""
         return bool(wait([self._saving], wait_s).done) and (self._saving.result() or True)
 
     def _share(self, parameters: dict[str, Tensor]) -> Iterator[str]:
-        """Ranks that each hold everything take turns."""
+        """Names the parameters that this rank writes. Unsharded ranks divide them evenly."""
         loads = [0] * self._ranks
         for name, parameter in parameters.items():
             loads[rank := loads.index(min(loads))] += parameter.numel()
             if self._sharded or rank == self._rank:
                 yield name
 
-    def _taken(self) -> Named:
-        while self._held:
-            name, weight, state = self._held.popleft()
+    def _drain(self) -> Named:
+        while self._copies:
+            name, weight, state = self._copies.popleft()
             yield f"weights/{name}", weight
             yield from ((f"{kind}/{name}", own) for kind, own in entries(state))
 
     def _write(self, target: PendingCheckpoint) -> None:
         try:
-            for chunk in chunked(() if self._error else self._taken()):
+            for chunk in chunked(() if self._error else self._drain()):
                 self._files.append(target.write(len(self._files), self._rank, chunk, self.part))
         except Exception as error:  # The others will wait to hear of it.
             self._error = error
-        self._held.clear()
+        self._copies.clear()
 
     def _finish(self, target: PendingCheckpoint, then: Callable[[], None]) -> Exception | None:
         self._write(target)

@@ -8,7 +8,7 @@ from learner.core.optim import cpu_offload
 
 
 class FrozenOffload:
-    """They never change, so the host keeps its copy and nothing is ever copied back."""
+    """Swaps frozen weights between the GPU and a host copy, which never needs refreshing."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         frozen = [p for p in parameters if not p.requires_grad and cpu_offload.can_offload(p)]

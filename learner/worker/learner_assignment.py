@@ -1,13 +1,15 @@
-"""Fetches the groups that an order names, and makes samples of them."""
+"""Fetches the groups of a learner's assignment, and makes samples of them."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import ray
 
-from env_runners.records import Episode, Group
+from env_runners.records import Episode, Group, TokenPath
 from learner.core.samples import Sample
 from learner.core.shared_routes import with_shared_routes
 from learner.core.update import RankBatch
@@ -15,36 +17,31 @@ from learner.records import Advantage, AssignedEpisodes, LearnerAssignment
 
 
 def rank_batch_of(assignment: LearnerAssignment) -> RankBatch:
-    task_batches = (
-        assigned.groups for minibatch in assignment.minibatches for assigned in minibatch
-    )
-    references = list(
-        {task_batch for task_batch in task_batches if isinstance(task_batch, ray.ObjectRef)}
-    )
+    sources = (assigned.groups for assigned in chain(*assignment.minibatches))
+    references = list({source for source in sources if isinstance(source, ray.ObjectRef)})
     fetched = dict(zip(references, ray.get(references), strict=True)) if references else {}
 
     def samples(assigned: AssignedEpisodes) -> Iterator[Sample]:
-        task_batch: Any = (
-            fetched[assigned.groups]
-            if isinstance(assigned.groups, ray.ObjectRef)
-            else assigned.groups
-        )
-        return _samples(task_batch[assigned.task_id], assigned, assignment.version)
+        source: Any = assigned.groups
+        groups = fetched[source] if isinstance(source, ray.ObjectRef) else source
+        return _samples(groups[assigned.task_id], assigned, assignment.version)
 
-    minibatches = [
-        [s for assigned in minibatch for s in samples(assigned)]
-        for minibatch in assignment.minibatches
-    ]
+    minibatches = [[*chain(*map(samples, minibatch))] for minibatch in assignment.minibatches]
     return RankBatch(minibatches, assignment.learning_rates, assignment.version)
 
 
+def probe_sample(path: TokenPath) -> Sample:
+    """Makes a sample that is only scored, of an engine's probe."""
+    blank = Sample.untrained(path.ids, path.sampled[0])
+    return replace(blank, sampler_logprobs=path.logprobs, routes=path.routes)
+
+
 def _samples(group: Group, assigned: AssignedEpisodes, version: int) -> Iterator[Sample]:
-    """Routes are agreed within the whole group, whichever of its episodes this rank trains."""
+    """Makes the assigned episodes' samples. Their routes are unified over the whole group."""
     owners, samples = [], []
     for index, (episode, reward) in enumerate(zip(group.episodes, group.rewards, strict=True)):
-        for path, own in zip(
-            episode.paths, _by_path(episode, assigned.advantages[index]), strict=True
-        ):
+        advantages = _token_advantages(episode, assigned.advantages[index])
+        for path, own in zip(episode.paths, advantages, strict=True):
             owners.append(index)
             samples.append(
                 Sample(
@@ -65,8 +62,8 @@ def _samples(group: Group, assigned: AssignedEpisodes, version: int) -> Iterator
     return (sample for owner, sample in pairs if owner in assigned.episodes)
 
 
-def _by_path(episode: Episode, advantage: Advantage) -> list[np.ndarray]:
-    """A value for each sampled token."""
+def _token_advantages(episode: Episode, advantage: Advantage) -> list[np.ndarray]:
+    """Spreads an episode's, a turn's or a token's advantage over each path's sampled tokens."""
     if not isinstance(advantage, np.ndarray | tuple):
         return [np.full(len(path.sampled), advantage, np.float32) for path in episode.paths]
     arrays, spans = [np.empty(len(p.sampled), np.float32) for p in episode.paths], episode.spans

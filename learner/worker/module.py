@@ -1,6 +1,6 @@
 """The RLlib module: the policy being trained, the reference that it is held near, and a teacher."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from ray.rllib.core.rl_module.torch import TorchRLModule
@@ -12,7 +12,7 @@ from learner.core.forward.policy import Policy
 from learner.core.forward.startup_probe import choose_path
 from learner.core.parallel.data_parallel import local, own_part
 from learner.core.parallel.fsdp import shard
-from learner.core.samples import Likelihoods, MicroBatch
+from learner.core.samples import Likelihoods, MicroBatch, without_routes
 from learner.models import lora, tensor_streams
 from learner.records import LearnerSpec
 
@@ -22,17 +22,17 @@ class GRPOModule(TorchRLModule):
 
     def setup(self) -> None:
         self.spec: LearnerSpec = self.model_config["spec"]
-        self.policy, keys = self._load(self.spec.model, trained=True), self.spec.settings
+        self.policy, settings = self._load(self.spec.model, trained=True), self.spec.settings
         self.policy.recomputes = self.spec.recomputes
-        self.note = choose_path(self.policy, self.spec.pictured, keys.share_prefixes)
+        self.note = choose_path(self.policy, self.spec.pictured, settings.share_prefixes)
         self.frozen: Policy | None = None
-        if keys.beta and not self.spec.model.lora:
+        if settings.beta and not self.spec.model.lora:
             self.frozen = self._load(self.spec.model, trained=False)
             self.frozen.use(self.policy.path)
         self.teacher: Policy | None = None
         if self.spec.teacher:
             self.teacher = self._load(self.spec.teacher, trained=False)
-            if note := choose_path(self.teacher, self.spec.pictured, keys.share_prefixes):
+            if note := choose_path(self.teacher, self.spec.pictured, settings.share_prefixes):
                 self.note = f"{self.note or ''} As for the teacher: {note}".strip()
         # After the probes: a filter would hide most logits from them, and magnify rounding.
         for policy in self.policies:
@@ -48,7 +48,7 @@ class GRPOModule(TorchRLModule):
         return [one for one in (self.policy, self.frozen, self.teacher) if one is not None]
 
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The trained parameters. RLlib's own would take the frozen ones too, and fails on bf16."""
+        """Returns the trained parameters. RLlib's own takes frozen ones too, and fails on bf16."""
         return tensor_streams.as_arrays(tensor_streams.trained(self.model).items())
 
     @torch.no_grad()
@@ -60,27 +60,27 @@ class GRPOModule(TorchRLModule):
         return self.policy(batch)
 
     def reference(self, batch: MicroBatch) -> Likelihoods:
-        """It is another model, so it chooses its own experts."""
-        batch = cast(MicroBatch, {name: x for name, x in batch.items() if name != "routes"})
+        """Scores with the frozen copy, or with the policy under its adapter's first weights."""
+        batch = without_routes(batch)
         if self.frozen is not None:
             return self.frozen(batch)
         with lora.as_reference(self.policy):
             return self._forward(batch)
 
     def _load(self, spec: ModelSpec, trained: bool) -> Policy:
-        keys, device = self.spec.settings, self.model_config["device"]
+        settings, device = self.spec.settings, self.model_config["device"]
         dtype = spec.dtype(device)
         # In the stored dtype the weights stay mapped from disk, until each layer's turn comes.
         model = spec.load("auto").requires_grad_(trained)
         if trained and spec.lora:
-            lora.attach(model, spec, with_reference=keys.beta > 0)
+            lora.attach(model, spec, with_reference=settings.beta > 0)
         if spec.four_bit:
             nf4.quantise(model, device)
-        policy = Policy(model, keys.temperature, dtype)
+        policy = Policy(model, settings.temperature, dtype)
         if not self.spec.pictured:
             for module, name in policy.vision_parameters:
                 getattr(module, name).requires_grad_(False)
-        elif keys.freeze_vision_tower:
+        elif settings.freeze_vision_tower:
             model.get_encoder("image").requires_grad_(False)
         mesh = None
         if self.spec.sharded:

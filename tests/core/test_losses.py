@@ -16,7 +16,7 @@ RATIOS = [metrics.POLICY_RATIO, metrics.SAMPLER_RATIO]
 
 
 def evaluate(objective, logprobs, advantage=-1.0, **columns):
-    """The loss, its gradient and the tallies, for one sample with the given log-probs."""
+    """The loss, its gradient and the statistics, for one sample with the given log-probs."""
     count = len(logprobs)
     sample = (
         tiny.sample(range(count + 1), advantage=advantage, weight=1 / count) if count else FILLER[0]

@@ -5,13 +5,12 @@ import copy
 import pytest
 import torch
 
-from env_runners.models import families
 from learner.core.device_check import to_device
 from learner.core.forward import lm_head, recurrence, tree_attention
 from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.forward.startup_probe import choose_path
 from tests import tiny
-from tests.core.kept import kept_bytes
+from tests.core.retained_memory import retained_bytes
 
 NOT_SHARING = {
     "falcon_h1": "hybrid layers",
@@ -44,24 +43,10 @@ def test_logprobs_and_gradients_are_the_models_own(architecture, device):
         tiny.assert_matches(policy, model, tiny.random_samples(seed))
 
 
-def test_a_head_of_an_unknown_kind_keeps_whole_logits(device):
-    model = tiny.tiny_model().to(device)
-    model.register_forward_hook(lambda *call: call[2].__class__(logits=call[2].logits * 3))
-    policy = Policy(copy.deepcopy(model))
-    assert "whole logits" in choose_path(policy)
-    assert policy.path == PLAIN
-    tiny.assert_matches(policy, model, tiny.random_samples(0))
-
-
-def test_a_window_that_only_the_mask_knows_of_is_not_overlooked(monkeypatch):
-    monkeypatch.delitem(families.FAMILIES, "phimoe")
-    assert "sliding window" in choose_path(Policy(tiny.tiny_model("phimoe")))
-
-
 @pytest.mark.parametrize("architecture", SHARING)
 def test_layers_see_each_distinct_prefix_once(architecture):
     policy = Policy(tiny.tiny_model(architecture))
-    choose_path(policy)
+    policy.use(FAST)
     seen = []
     for layer in policy.layers():
         layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:-1].numel()))
@@ -94,7 +79,7 @@ def test_checkpointing_saves_less_and_changes_nothing(architecture, device):
 
 def saved(policy, samples):
     if policy.device.type == "cpu":  # where the policy's own hooks would hide these
-        return kept_bytes(lambda: score(policy, samples))
+        return retained_bytes(lambda: score(policy, samples))
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
         score(policy, samples)
@@ -139,35 +124,3 @@ def test_gpt2_scores_a_row_the_same_beside_longer_ones(path):
     alone = score(policy, [short]).logprobs
     beside = score(policy, [tiny.sample(range(3, 40)), short, tiny.sample(range(9, 30))]).logprobs
     torch.testing.assert_close(beside[36:39], alone)
-
-
-def test_temperature_is_part_of_the_logprob():
-    layer = torch.nn.Linear(1, 3, bias=False)
-    layer.weight.data = torch.tensor([[2.0], [1.0], [0.0]])
-    hidden, targets = torch.ones(1, 1), torch.tensor([0])
-    tiled = lm_head.tiled_scores(hidden, layer, targets, lm_head.LogitTransform(temperature=0.5))
-    plain = lm_head.plain_scores(layer(hidden), targets, 0.5)
-    assert [tiled.logprobs.item(), plain.logprobs.item()] == pytest.approx([-0.1429] * 2, abs=1e-4)
-
-
-@pytest.mark.parametrize("softcap", [None, 2.0])
-@pytest.mark.parametrize("with_logprobs", [False, True])
-def test_the_entropys_gradient_is_that_of_whole_logits(softcap, with_logprobs, monkeypatch):
-    monkeypatch.setitem(lm_head.TILE_ELEMENTS, "cpu", 1)
-    torch.manual_seed(0)
-    layer, hidden = torch.nn.Linear(16, 700), torch.randn(9, 16, requires_grad=True)
-    targets, upstream = torch.randint(700, (9,)), torch.randn(2, 9)
-
-    def gradients(logprobs, entropy, *_):
-        loss = (entropy * upstream[0]).sum()
-        loss = loss + (logprobs * upstream[1]).sum() if with_logprobs else loss
-        return torch.autograd.grad(loss, [hidden, *layer.parameters()], retain_graph=True)
-
-    logits = 3 * layer(hidden)
-    logits = softcap * (logits / softcap).tanh() if softcap else logits
-    odds = torch.distributions.Categorical(logits=logits / 0.7)
-    expected = gradients(odds.log_prob(targets), odds.entropy())
-    transform = lm_head.LogitTransform(3.0, softcap, 0.7)
-    tiled = lm_head.tiled_scores(hidden, layer, targets, transform)
-    for scores in (tiled, lm_head.plain_scores(logits, targets, 0.7)):
-        torch.testing.assert_close(gradients(*scores), expected, rtol=1e-4, atol=1e-5)

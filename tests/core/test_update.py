@@ -119,11 +119,13 @@ def test_an_empty_step_has_a_zero_gradient():
 
 
 def test_core_imports_without_the_cluster_libraries():
-    code = (
-        "import sys\n"
-        "sys.modules.update(dict.fromkeys(['ray', 'vllm', 'gymnasium', 'datasets']))\n"
-        "import learner.core.update, learner.core.forward.startup_probe\n"
-        "import learner.core.parallel.load_balancing\n"
-        "import benchmarks.update, tests.tiny\n"
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    code = """
+import sys
+absent = ["ray", "vllm", "gymnasium", "datasets"]
+absent += [name for name in sys.modules if name.partition(".")[0] in absent]
+sys.modules.update(dict.fromkeys(absent))
+import learner.core.update, learner.core.forward.startup_probe
+import learner.core.parallel.load_balancing
+import benchmarks.update, tests.tiny
+"""
+    subprocess.run([sys.executable, "-X", "preloaded", "-c", code], check=True)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from learner.core.forward import compiling
-from tests.core.streams import Runtime
+from tests.core.simulated_streams import Runtime
 
 CUDA = torch.device("cuda:0")
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ def pretend():
 def compiling_with(backend="aot_eager_decomp_partition"):
     """By default, with Inductor's choice of what to keep for the backward pass, but no kernels."""
     torch.compiler.reset()
-    compiling._compile.cache_clear()
+    compiling.compiled.cache_clear()
     with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
         yield
 

@@ -68,7 +68,7 @@ def attention_needs(capability, dtype, head_size, softcap=None, has_sinks=False)
             torch.empty(1, len(layout.ends), heads, head_size, **options).transpose(1, 2)
             for heads in (4, 2, 2)
         ]
-        with compiling.naming_the_remedy():
+        with compiling.explain_kernel_errors():
             attend = compiling.compiled(flex_attention.attend)
             sinks = torch.empty(4, **options) if has_sinks else None
             attend(*inputs, sinks, masks, 0.1, None, None, softcap).sum().backward()

@@ -21,7 +21,7 @@ from tests.cuda import fake
 @contextmanager
 def learner_on_gpu(config, settings, model, ranks=1, **planned):
     """Yields the GPU and the first of `ranks` sharded learners. The others only seem to exist."""
-    plain = {"max_tokens": 4096, "recomputes": False, "offloads": False, "parks": False}
+    plain = {"max_tokens": 4096, "recomputes": False, "offloads": False, "offloads_frozen": False}
     fixed = {"pictured": (), "sharded": ranks > 1, "shares_gpu": False, "threads": 1}
     spec = LearnerSpec(settings, model, Objective(beta=settings.beta), **plain | fixed | planned)
     rllibs = GRPOConfig().replaced(num_learners=ranks, learner_config_dict={"spec": spec})

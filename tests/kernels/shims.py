@@ -51,7 +51,7 @@ def gpu_paths(shared_memory=227 << 10):
     with (
         mock.patch.object(compiling, "compiles_on", lambda device: True),
         mock.patch.object(flex_attention, "_shared_memory", lambda device: shared_memory),
-        mock.patch.object(recurrence, "kernels_lack", lambda device, dtype: None),
+        mock.patch.object(recurrence, "fla_obstacle", lambda device, dtype: None),
     ):
         yield launches
 

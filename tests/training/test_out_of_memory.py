@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from learner.core.oom_backoff import OomBackoff
 from learner.core.oom_errors import out_of_memory
-from learner.core.update import RankBatch, Update
+from learner.core.parallel.data_parallel import DataParallel
+from learner.core.update import RankBatch
 from learner.driver.faults import raise_if_final
 from learner.worker.learner import GRPOLearner
 from rewards.base.errors import InputError
@@ -20,7 +21,7 @@ GRADIENT_KEYS = ("loss", "entropy", "kl", "grad_norm")
 
 
 class RunsOut(TorchDispatchMode):
-    """At the given ones of the operations that make a new tensor."""
+    """Runs out of memory at chosen operations, counting those that make a new tensor."""
 
     def __init__(self, points):
         super().__init__()
@@ -64,8 +65,8 @@ def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, key
     group = build(learner_class=Starved, beta=0.1, max_tokens_per_microbatch=150, **keys)
     group, ranks = group.learner_group, keys.get("num_learners", 1)
     samples = tiny.random_samples(0, groups=4)
-    hands = [[samples[:8], samples[8:12]], [samples[12:14], samples[14:]]]
-    work = [RankBatch(hand, [1e-3, 1e-3]) for hand in hands[:ranks]]
+    shares = [[samples[:8], samples[8:12]], [samples[12:14], samples[14:]]]
+    work = [RankBatch(share, [1e-3, 1e-3]) for share in shares[:ranks]]
     start = [{n: t.clone() for n, t in chunk.items()} for chunk in group.fetch(group.state())]
 
     def each(function):
@@ -177,7 +178,7 @@ def from_an_actor(error):
 def test_a_lack_of_host_memory_gets_no_advice_about_the_gpu(role):
     allocations = [partial(torch.empty, 1 << 50), partial(bytearray, 1 << 60)]
     errors = [*map(raised_by, allocations), raised_by(mmap.mmap, -1, 1 << 60)]
-    in_an_update = Update(*[None] * 5).agree_on_oom
+    in_an_update = DataParallel().agree_on_oom
     errors += [raised_by(in_an_update, allocation) for allocation in allocations]
     for error in [*errors, *map(from_an_actor, errors), OutOfMemoryError("Ray killed it.")]:
         with pytest.raises(MemoryError, match=r"host memory \(RAM\). Give the machine") as caught:

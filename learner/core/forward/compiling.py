@@ -1,13 +1,10 @@
-"""Kernels that are compiled for a GPU. On a CPU, compiling the MLPs and norms gains nothing."""
+"""`torch.compile` as the GPU's path uses it, and the error for a kernel that fails."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar, cast
 
 import torch
-
-Function = TypeVar("Function", bound=Callable)
 
 # A layer has a graph for each kind of attention, with gradients, without, and as the reference.
 MAX_GRAPHS = 24
@@ -24,17 +21,13 @@ class KernelError(RuntimeError):
 
 
 def compiles_on(device: torch.device) -> bool:
-    """On a CPU, compiling takes minutes and a C++ compiler, and FlexAttention has no gradient."""
+    # On a CPU, compiling takes minutes and gains nothing, and FlexAttention has no gradient.
     return device.type == "cuda"
 
 
-def compiled(function: Function) -> Function:
-    return cast(Function, _compile(function))
-
-
 @cache
-def _compile(function: Callable) -> Callable:
-    """Once for all lengths. `fullgraph` turns too many recompilations into an error.
+def compiled(function: Callable) -> Callable:
+    """Compiles once for all lengths. `fullgraph` turns too many recompilations into an error.
 
     Otherwise torch would go on uncompiled, and FlexAttention would build every score of the pack.
     """
@@ -47,8 +40,8 @@ def _compile(function: Callable) -> Callable:
 
 
 @contextmanager
-def naming_the_remedy() -> Iterator[None]:
-    """Around whole passes, since a gradient's kernels are compiled when it is first needed."""
+def explain_kernel_errors() -> Iterator[None]:
+    """Turns a compiler's error into a KernelError. Backward passes compile too, on first use."""
     try:
         yield
     except Exception as error:

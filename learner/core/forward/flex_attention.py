@@ -36,7 +36,7 @@ def reach_of(positions: Tensor, window: int | None, chunk: int | None) -> Tensor
 
 
 def block_mask(positions: Tensor, ends: Tensor, window: int | None, chunk: int | None) -> BlockMask:
-    """From each block's extremes, so that no [T, T] tensor is made and the host never waits."""
+    """Builds the mask from each block's extremes, with no [T, T] tensor and no wait."""
     size, positions, ends = len(ends), positions.int(), ends.int()
     reach = reach_of(positions, window, chunk)
 
@@ -68,8 +68,8 @@ class Masks:
 
 def _shared_memory(device: torch.device) -> int:
     """The bytes that one of a kernel's blocks may use."""
-    card: Any = torch.cuda.get_device_properties(device)
-    return card.shared_memory_per_block_optin
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return gpu.shared_memory_per_block_optin
 
 
 def _rows(head_size: int, dtype: torch.dtype, shared_memory: int) -> int:
@@ -77,12 +77,12 @@ def _rows(head_size: int, dtype: torch.dtype, shared_memory: int) -> int:
 
 
 def fits(head_size: int, dtype: torch.dtype, device: torch.device) -> bool:
-    """The smallest kernels hold four tiles, and a little more."""
+    """Whether shared memory holds the smallest kernels: four tiles, and a little more."""
     return _rows(head_size, dtype, _shared_memory(device)) > 4 * MIN_TILE
 
 
 def _tiling(query: Tensor, shared_memory: int) -> dict[str, int]:
-    """torch's own tiles are tuned for large cards, and may not fit a small one."""
+    """Chooses smaller tiles where torch's own, tuned for large GPUs, may not fit."""
     rows = _rows(int(query.shape[-1]), query.dtype, shared_memory)
     if rows >= ROWS_FOR_STOCK_TILES:
         return {}
@@ -107,7 +107,7 @@ def attend(
     chunk: int | None,
     softcap: float | None,
 ) -> Tensor:
-    """Takes and returns [1, heads, T, D], with the tokens first in memory."""
+    """Attends over the tree. Tensors are [1, heads, T, D], with the tokens first in memory."""
 
     def capped(score: Tensor, *indices: Tensor) -> Tensor:
         return softcap * torch.tanh(score / softcap) if softcap else score

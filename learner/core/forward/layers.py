@@ -25,8 +25,14 @@ class PassContext(NamedTuple):
     routes: Tensor | None  # [T, layers with experts, K]
     rerouted: dict[int, Tensor]  # [T] for each of those layers, filled in as it runs
 
+    def any_rerouted(self, rows: Tensor) -> Tensor | None:
+        """Whether any layer would have chosen other experts than the sampler did."""
+        return torch.stack([*self.rerouted.values()]).any(0)[rows] if self.rerouted else None
+
 
 class TextLayer:
+    """Runs one decoder layer: compiled, on the tree, and with the sampler's routes."""
+
     def __init__(
         self, model: Any, layer: nn.Module, router: tuple[int, expert_routing.Router] | None
     ) -> None:
@@ -35,27 +41,24 @@ class TextLayer:
 
     @classmethod
     def all_of(cls, model: Any) -> dict[nn.Module, "TextLayer"]:
-        routers = {
-            one.layer: (index, one) for index, one in enumerate(expert_routing.routers(model))
-        }
+        routers = {one.layer: (n, one) for n, one in enumerate(expert_routing.routers(model))}
         layers = enumerate(text_layers(model))
         return {layer: cls(model, layer, routers.get(number)) for number, layer in layers}
 
-    def __call__(self, reading: PassContext, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, context: PassContext, *args: Any, **kwargs: Any) -> Any:
         layer, forward = self._layer, type(self._layer).forward
         if not self._mixer and not self._router:  # Layers of one class share their graphs.
-            return (compiling.compiled(forward) if reading.compiles else forward)(
-                layer, *args, **kwargs
-            )
-        with in_place(self._on_tree(reading)), in_place(self._replaying(reading)):
+            forward = compiling.compiled(forward) if context.compiles else forward
+            return forward(layer, *args, **kwargs)
+        with replace_forwards(self._on_tree(context)), replace_forwards(self._replay(context)):
             return forward(layer, *args, **kwargs)
 
-    def _on_tree(self, reading: PassContext) -> Forwards:
-        if reading.lineage is None:
+    def _on_tree(self, context: PassContext) -> Forwards:
+        if context.lineage is None:
             return {}
         forwards: Forwards = {}
         block = self._router and self._router[1].module
-        if reading.compiles:
+        if context.compiles:
             # A graph can hold neither a tree's waves nor the experts' share of its tokens.
             apart = self._mixer, block, getattr(self._layer, "experts", None)
             for part in self._layer.children():
@@ -63,29 +66,29 @@ class TextLayer:
                     forwards[part] = partial(compiling.compiled(type(part).forward), part)
         if self._mixer and (kind := self._family.mixer):
             forwards[self._mixer] = recurrent_layers.on_tree(
-                kind, self._mixer, reading.lineage, reading.compiles
+                kind, self._mixer, context.lineage, context.compiles
             )
         if block and self._family.dense_experts:
             forwards[block] = partial(experts.sparsely, block)
         return forwards
 
-    def _replaying(self, reading: PassContext) -> Forwards:
-        if self._router is None or reading.routes is None:
+    def _replay(self, context: PassContext) -> Forwards:
+        if self._router is None or context.routes is None:
             return {}
         index, router = self._router
-        theirs = reading.routes[:, index]
+        sampled = context.routes[:, index]
 
         def decide(own: Tensor) -> Tensor:
-            chosen = torch.where(theirs == expert_routing.OWN_CHOICE, own, theirs)
-            reading.rerouted[index] = (chosen.sort().values != own.sort().values).any(1)
+            chosen = torch.where(sampled == expert_routing.OWN_CHOICE, own, sampled)
+            context.rerouted[index] = (chosen.sort().values != own.sort().values).any(1)
             return chosen
 
         return {router.module: expert_routing.deciding(router, decide)}
 
 
 @contextmanager
-def in_place(forwards: Forwards) -> Iterator[None]:
-    """For the modules' own forward passes."""
+def replace_forwards(forwards: Forwards) -> Iterator[None]:
+    """Replaces some modules' forward passes for a while."""
     before = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():

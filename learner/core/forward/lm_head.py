@@ -3,7 +3,7 @@
 Slicing the vocabulary, not the tokens, writes each row of the head's gradient once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class LogitTransform(NamedTuple):
 
     @classmethod
     def of(cls, config: Any, temperature: float) -> "LogitTransform":
-        """The start-up probe catches a model that does something else."""
+        """Reads a model's config. The start-up probe catches a model that does something else."""
         caps = (getattr(config, key, None) for key in LOGIT_CAPS)
         return cls(family(config).logit_scale(config), next(filter(None, caps), None), temperature)
 
@@ -41,17 +41,17 @@ class LogitTransform(NamedTuple):
         return logits if factor == 1.0 else logits.mul_(factor)
 
     def slope(self, transformed: Tensor) -> Tensor:
-        """The cap's derivative, where there is one."""
+        """The soft cap's derivative."""
         assert self.softcap is not None
         return 1.0 - (transformed * (self.temperature / self.softcap)).square()
 
 
 class _Tile(NamedTuple):
-    """W words of the vocabulary."""
+    """W rows of the head's matrix."""
 
     weight: Tensor  # [W, H]
     bias: Tensor | None
-    targets: Tensor  # [N, 1] counted from the tile's first word
+    targets: Tensor  # [N, 1] counted from the tile's first row
 
     def product(self, hidden: Tensor, transform: LogitTransform) -> Tensor:
         return transform.apply_(linear(hidden, self.weight, self.bias).float())
@@ -59,7 +59,7 @@ class _Tile(NamedTuple):
     def logits(
         self, hidden: Tensor, transform: LogitTransform, rows: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """In fp32 [N, W], with each target's column, and whether it is in this tile at all."""
+        """Returns fp32 logits [N, W], each target's column, and whether it is in this tile."""
         column = self.targets.clamp(0, self.weight.shape[0] - 1)
         if rows is None:
             logits = self.product(hidden, transform)
@@ -104,7 +104,7 @@ def _filtered(
     token_filter: TokenFilter,
     rows: int,
 ) -> list[Tensor]:
-    """`Cutoff.scores` and the cutoff itself, from the whole logits of a few rows at a time.
+    """Returns `Cutoff.scores` and the cutoff, from the whole logits of a few rows at a time.
 
     The backward pass multiplies the very same blocks. Others could round a logit across the cutoff.
     """
@@ -137,10 +137,6 @@ def _logit_gradient(
     return (grad if bonus is None else grad.sub_(bonus)).to(hidden.dtype)
 
 
-def _kernel(function: Callable[..., Tensor], fused: bool) -> Callable[..., Tensor]:
-    return compiling.compiled(function) if fused else function
-
-
 class _TiledHead(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -155,7 +151,8 @@ class _TiledHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         tiles = (tile for _, tile in _tiles(hidden, weight, bias, targets))
         if token_filter is None:
-            sums, fold = torch.zeros(4, len(hidden), 1, device=hidden.device), _kernel(_fold, fused)
+            fold = compiling.compiled(_fold) if fused else _fold
+            sums = torch.zeros(4, len(hidden), 1, device=hidden.device)
             sums[0].fill_(-torch.inf)
             for tile in tiles:
                 sums = fold(sums, hidden.detach(), tile, transform)
@@ -177,7 +174,8 @@ class _TiledHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        transform, gradient = ctx.transform, _kernel(_logit_gradient, ctx.fused)
+        transform = ctx.transform
+        gradient = compiling.compiled(_logit_gradient) if ctx.fused else _logit_gradient
         factor, (own, bonus) = transform.scale / transform.temperature, gradients
         upstream = torch.zeros_like(normaliser) if own is None else own[:, None] * factor
         of_entropy = None if bonus is None else (bonus[:, None] * factor, entropy.detach()[:, None])
@@ -224,7 +222,7 @@ def _plain_filtered(
 def plain_scores(
     logits: Tensor, targets: Tensor, temperature: float, token_filter: TokenFilter | None = None
 ) -> Likelihoods:
-    """The same from whole logits [N, V]."""
+    """Scores targets [N] from whole logits [N, V]."""
     if token_filter is not None:
         rows = rows_at_once(logits.shape[1], logits.device)
         parts = [

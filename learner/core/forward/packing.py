@@ -16,7 +16,7 @@ from learner.core.samples import MicroBatch, Sample
 
 # Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
 # On a CPU, twice as many are barely faster, and take a tenth more memory in all.
-ENOUGH = {"cpu": 512, "cuda": math.inf}
+BUSY_TOKENS = {"cpu": 512, "cuda": math.inf}
 WORTH_SHARING = 1 / 8  # of a group's tokens
 
 
@@ -45,7 +45,7 @@ def _split_trees(
         for run in [group] if fits else [[sample] for sample in group]:
             alone = tree_size([sample.keys for sample in run])
             added = cost(run) if parts else alone
-            wanted = used < ENOUGH[device.type] or alone - added >= WORTH_SHARING * alone
+            wanted = used < BUSY_TOKENS[device.type] or alone - added >= WORTH_SHARING * alone
             if parts and wanted and used + added <= budget:
                 parts[-1] += run
                 used += added
@@ -88,7 +88,7 @@ def _pack_padded(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
 def _assemble(
     samples: Sequence[Sample], paths: list[np.ndarray], shape: tuple[int, int], obs: dict[str, Any]
 ) -> MicroBatch:
-    """`paths` say where each sample's inputs go among the flattened ids."""
+    """Builds the columns. `paths` say where each sample's inputs go among the flattened ids."""
     ids = np.zeros(shape, dtype=np.int64)
     for member, path in zip(samples, paths, strict=True):
         ids.flat[path] = member.inputs

@@ -1,23 +1,16 @@
 """A causal language model as a function from a micro-batch to log-probs and entropy."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from env_runners.models.introspection import set_text_attention, text_layers
-from learner.core.forward import (
-    compiling,
-    packing,
-    selective_recompute,
-    tree_attention,
-    weight_casting,
-)
-from learner.core.forward.layers import PassContext, TextLayer, in_place
+from learner.core.forward import compiling, packing, selective_recompute, tree_attention, vision
+from learner.core.forward.layers import PassContext, TextLayer, replace_forwards
 from learner.core.forward.lm_head import LogitTransform, plain_scores, tiled_scores
 from learner.core.objective import stop_tokens
 from learner.core.objective.token_filter import TokenFilter
@@ -29,7 +22,7 @@ class ComputePath(NamedTuple):
 
     tree: bool
     tiled_head: bool
-    whole_layers: bool = True  # Where the tree is compiled: they are, or only their attention.
+    whole_layers: bool = True  # on a GPU: compile whole layers, or only their attention
 
 
 FAST = ComputePath(tree=True, tiled_head=True)
@@ -37,7 +30,7 @@ PLAIN = ComputePath(tree=False, tiled_head=False)
 
 
 class Policy(nn.Module):
-    """Starts on the plain path, which is the model's own forward pass; see `probe.choose_path`."""
+    """Wraps a transformers model. It runs its own forward pass until `use` picks a faster path."""
 
     def __init__(
         self, model: Any, temperature: float = 1.0, dtype: torch.dtype = torch.float32
@@ -51,17 +44,10 @@ class Policy(nn.Module):
         self.token_filter: TokenFilter | None = None  # the sampler's
         self.recomputes = False  # each layer, in the backward pass
         self._own_attention = model.config.get_text_config()._attn_implementation
-        language = {*model.get_decoder().modules(), model.get_output_embeddings()}
-        # By module and name, since FSDP swaps the parameters themselves.
-        self.vision_parameters = [
-            (module, name)
-            for module in model.modules()
-            if module not in language
-            for name, _ in module.named_parameters(recurse=False)
-        ]
+        self.vision_parameters = vision.parameter_slots(model)
         self._text_layers = TextLayer.all_of(model)
-        self._reading: PassContext | None = None  # during a pass
-        for layer in self.layers(vision_too=True):
+        self._context: PassContext | None = None  # during a pass
+        for layer in text_layers(model, vision_too=True):
             layer.forward = partial(self._run_layer, layer)
         tree_attention.note_spans(model)
 
@@ -88,24 +74,13 @@ class Policy(nn.Module):
         set_text_attention(self.model, tree_attention.NAME if path.tree else self._own_attention)
         self.path = path
 
-    def layers(self, vision_too: bool = False) -> list[nn.Module]:
-        return text_layers(self.model, vision_too)
-
-    def cast_once(self) -> AbstractContextManager[None]:
-        return weight_casting.cast_once(self.model, self.dtype)
-
-    @contextmanager
-    def unfiltered(self) -> Iterator[None]:
-        own, self.token_filter = self.token_filter, None
-        try:
-            yield
-        finally:
-            self.token_filter = own
+    def layers(self) -> list[nn.Module]:
+        return list(self._text_layers)
 
     def _run_layer(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         forward = partial(type(layer).forward, layer)
-        if self._reading is not None and layer in self._text_layers:
-            forward = partial(self._text_layers[layer], self._reading)
+        if self._context is not None and layer in self._text_layers:
+            forward = partial(self._text_layers[layer], self._context)
         if self.recomputes:  # The model's own switch needs train mode.
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
         return forward(*args, **kwargs)
@@ -113,9 +88,8 @@ class Policy(nn.Module):
     def forward(self, batch: MicroBatch) -> Likelihoods:
         tree = batch["obs"].get("prefix_tree")
         compiles = self.compiles and self.path.whole_layers
-        self._reading = reading = PassContext(
-            tree and tree.lineage, compiles, batch.get("routes"), {}
-        )
+        context = PassContext(tree and tree.lineage, compiles, batch.get("routes"), {})
+        self._context = context
         try:
             if "stops" in batch:
                 scores = self._score(batch["obs"], *stop_tokens.with_stop_rows(batch))
@@ -123,26 +97,9 @@ class Policy(nn.Module):
             else:
                 scores = self._score(batch["obs"], batch["rows"], batch["targets"])
         finally:
-            self._reading = None
-        # With images or without, all ranks must have gradients for the same parameters.
-        vision = (getattr(module, name) for module, name in self.vision_parameters)
-        if touched := [
-            p.flatten()[0] for p in vision if p.requires_grad and scores.logprobs.requires_grad
-        ]:
-            scores = scores._replace(logprobs=scores.logprobs + 0.0 * torch.stack(touched).sum())
-        if not reading.rerouted:
-            return scores
-        rerouted = torch.stack([*reading.rerouted.values()]).any(0)
-        return scores._replace(rerouted=rerouted[batch["rows"]])
-
-    def as_teacher(self, batch: MicroBatch) -> Likelihoods:
-        """Scores another model's samples. It chooses its own experts, and may have fewer ids."""
-        last = self.vocabulary - 1
-        obs = batch["obs"] | {"input_ids": batch["obs"]["input_ids"].clamp(max=last)}
-        own = {name: value for name, value in batch.items() if name != "routes"}
-        own |= {"obs": obs, "targets": batch["targets"].clamp(max=last)}
-        scores = self(cast(MicroBatch, own))
-        return scores._replace(logprobs=scores.logprobs.where(batch["targets"] <= last, -torch.inf))
+            self._context = None
+        logprobs = vision.with_zero_gradients(scores.logprobs, self.vision_parameters)
+        return scores._replace(logprobs=logprobs, rerouted=context.any_rerouted(batch["rows"]))
 
     def _score(self, obs: dict[str, Any], rows: torch.Tensor, targets: torch.Tensor) -> Likelihoods:
         if self.compiles:
@@ -152,14 +109,14 @@ class Policy(nn.Module):
 
         def no_logits(hidden: torch.Tensor) -> torch.Tensor:
             states.append(hidden)
-            return hidden[:, :0]
+            return hidden.new_empty(len(hidden), 0, len(head.weight))
 
         # On a CPU, fresh pages cost as much time as recomputing does.
         lean = rows.is_cpu and not self.recomputes
         with (
             torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32),
             selective_recompute.cheap_results() if lean else nullcontext(),
-            in_place({head: no_logits} if self.path.tiled_head else {}),
+            replace_forwards({head: no_logits} if self.path.tiled_head else {}),
         ):
             logits = self.model(**obs, use_cache=False).logits
         # Rows repeat, and on a CPU indexing would sum their gradients in the order threads arrive.

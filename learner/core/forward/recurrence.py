@@ -20,12 +20,13 @@ from learner.core.forward.prefix_tree import Tree
 
 CHUNK = 64  # the most tokens in a piece, without flash-linear-attention
 ROOT = -1
-FORGOTTEN = -20.0  # the logarithm of a share that is below the rounding of fp32
+NEGLIGIBLE = -20.0  # the logarithm of a share that is below the rounding of fp32
 
 
 class Steps(NamedTuple):
-    """For each token: `state = exp(decay) * state + key ⊗ value`, and `query @ state` comes out.
+    """The recurrence's inputs.
 
+    For each token, `state = exp(decay) * state + key ⊗ value`, and `query @ state` comes out.
     With `beta`, queries and keys are normalised, and what is written is that share of the value's
     difference from `key @ state`.
     """
@@ -51,14 +52,14 @@ class Schedule(NamedTuple):
 
 
 class Lineage:
-    """A tree's tokens by descent. Worked out when first needed, as most models never do."""
+    """Each token's parent, and the waves. Computed lazily, as most models need neither."""
 
     def __init__(self, layout: Tree, device: torch.device) -> None:
         self._layout, self._device = layout, device
 
     @cached_property
     def _parents(self) -> np.ndarray:
-        """Of the tokens that are on a path. Padding comes after them."""
+        """The parent of each token that is on a path. Padding comes after them."""
         parents = np.full(max(path[-1] for path in self._layout.paths) + 1, ROOT)
         for path in self._layout.paths:
             parents[path[1:]] = path[:-1]
@@ -66,7 +67,7 @@ class Lineage:
 
     @cached_property
     def parents(self) -> Tensor:
-        """[T + 1], where the last place stands for what comes before a path's first token."""
+        """Each token's parent, [T + 1]. The last index stands for what precedes a path."""
         total = len(self._layout.ends)
         parents = np.pad(self._parents, (0, total + 1 - len(self._parents)), constant_values=ROOT)
         return self._sent(parents % (total + 1))
@@ -110,7 +111,7 @@ class Lineage:
         return Schedule(waves, self._sent(order), self._sent(writes[:total]))
 
 
-def kernels_lack(device: torch.device, dtype: torch.dtype) -> str | None:
+def fla_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why flash-linear-attention's kernels can't be used."""
     if device.type != "cuda":
         return "they need a GPU"
@@ -120,9 +121,9 @@ def kernels_lack(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def scan(steps: Steps, lineage: Lineage) -> Tensor:
-    """What comes out for each token, [T, heads, V]."""
+    """Runs the recurrence, and returns each token's output [T, heads, V]."""
     value = steps.value
-    fused = kernels_lack(value.device, value.dtype) is None
+    fused = fla_obstacle(value.device, value.dtype) is None
     waves, reads, writes = lineage.unpadded if fused else lineage.in_chunks
 
     def by_wave(column: Tensor) -> tuple[Tensor, ...]:
@@ -162,13 +163,13 @@ def _fused(wave: Wave, state: Tensor, query: Tensor, key: Tensor, *rest: Tensor)
     return output[0], state
 
 
-def _flushed(logarithm: Tensor) -> Tensor:
-    """Products of the tiniest shares would be denormal, which a CPU is many times slower on."""
-    return logarithm.masked_fill(logarithm < FORGOTTEN, -torch.inf).exp()
+def _exp_flushed(logarithm: Tensor) -> Tensor:
+    """`exp`, but with tiny results set to zero: a CPU is many times slower on denormals."""
+    return logarithm.masked_fill(logarithm < NEGLIGIBLE, -torch.inf).exp()
 
 
 def _chunks(state: Tensor, query: Tensor, key: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    """N pieces of C steps each, from their states [N, heads, K, V], by matrix products in fp32."""
+    """Runs N pieces of C steps from their states [N, heads, K, V], by matrix products in fp32."""
     columns = (*_for_each_head(query, key, state.shape[1]), *rest)
     q, k, v, decay, *beta = (
         x.unflatten(0, (len(state), -1)).transpose(1, 2).contiguous().float() for x in columns
@@ -176,8 +177,8 @@ def _chunks(state: Tensor, query: Tensor, key: Tensor, *rest: Tensor) -> tuple[T
     since_start = decay.cumsum(-1)[..., None]  # [N, heads, C, 1]
     identity = torch.eye(since_start.shape[2], device=q.device)
     later = torch.ones_like(identity, dtype=torch.bool).triu(1)
-    between = _flushed((since_start - since_start.mT).masked_fill(later, -torch.inf))
-    left = _flushed(since_start)  # of the state that the piece starts from
+    between = _exp_flushed((since_start - since_start.mT).masked_fill(later, -torch.inf))
+    left = _exp_flushed(since_start)  # of the state that the piece starts from
     if beta:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         q, share = q * q.shape[-1] ** -0.5, beta[0][..., None]

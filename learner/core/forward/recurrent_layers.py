@@ -101,7 +101,7 @@ def has_recurrence(config: Any) -> bool:
 
 
 def on_tree(kind: MixerKind, mixer: Any, lineage: Lineage, compiles: bool) -> Callable[..., Tensor]:
-    """What takes the place of the module's forward pass."""
+    """Returns a forward pass for `mixer` that follows the tree."""
     kernel: Any = compiling.compiled if compiles else lambda function: function
     before, after = KINDS[kind]
 

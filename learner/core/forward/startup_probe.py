@@ -1,4 +1,4 @@
-"""The start-up probe: which fast paths give this model's own log-probs?"""
+"""Chooses a model's compute path at start-up, by comparing each with the model's own log-probs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,12 @@ from env_runners.models.families import family
 from env_runners.models.introspection import head_size, is_recurrent, layer_configs
 from learner.core.device_check import to_device
 from learner.core.forward import compiling, flex_attention
-from learner.core.forward.compiling import KernelError, naming_the_remedy
+from learner.core.forward.compiling import KernelError, explain_kernel_errors
 from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy
-from learner.core.forward.recurrence import kernels_lack
+from learner.core.forward.recurrence import fla_obstacle
 from learner.core.forward.recurrent_layers import has_recurrence
+from learner.core.forward.tree_attention import CannotShare
+from learner.core.forward.weight_casting import cast_once
 from learner.core.oom_errors import out_of_memory
 from learner.core.samples import Sample
 
@@ -27,6 +29,16 @@ RECURRENT_LAYERS = {"linear_attention", "conv"}
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
 Pictured = Sequence[tuple[list[int], Any]]  # prompts with images, as ids and their `ImageInputs`
+
+
+class ProbeError(KernelError):
+    """The model raised an unknown error on the prefix tree."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} failed on the prefix tree: {self.args[1]}\nSet share_prefixes: false "
+            "to train on padded batches, which is slower."
+        )
 
 
 def obstacle(model: Any, pictured: Pictured = ()) -> str | None:
@@ -53,7 +65,7 @@ def choose_path(policy: Policy, pictured: Pictured = (), share: bool = True) -> 
     A run with images gives some prompts that have them, as `pictured`.
     """
     samples = _branching_samples(policy.model, pictured)
-    with policy.cast_once():
+    with cast_once(policy.model, policy.dtype):
         # Uncompiled first, so that a kernel's fault can't pass for the model's.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             expected = _logprobs(policy, PLAIN, samples)
@@ -66,30 +78,30 @@ def choose_path(policy: Policy, pictured: Pictured = (), share: bool = True) -> 
 
 
 def _choose(
-    policy: Policy,
-    pictured: Pictured,
-    share: bool,
-    samples: list[Sample],
-    expected: Tensor,
+    policy: Policy, pictured: Pictured, share: bool, samples: list[Sample], expected: Tensor
 ) -> str | None:
-    def fault(path: ComputePath) -> str | None:
+    """Leaves a fast path only for a known obstacle or a measured mismatch."""
+
+    def mismatch(path: ComputePath) -> str | None:
+        return _mismatch(_logprobs(policy, path, samples), expected, policy.dtype)
+
+    name, reason = type(policy.model).__name__, None
+    if share:
         try:
-            return _mismatch(_logprobs(policy, path, samples), expected, policy.dtype)
+            reason = obstacle(policy.model, pictured) or _too_wide(policy) or mismatch(FAST)
+        except CannotShare as known:
+            reason = str(known)
         except Exception as error:  # Any model's code runs here, and may raise anything.
             if out_of_memory(error):
                 raise
-            return _first_line(error)
-
-    tree_fault = share and (obstacle(policy.model, pictured) or _too_wide(policy) or fault(FAST))
-    if tree_fault is None:
-        return None
-    name = type(policy.model).__name__
-    if (head_fault := fault(ComputePath(tree=False, tiled_head=True))) is None:
-        note = f"{name} can't share prefixes ({tree_fault}), so it trains on padded batches."
-        return note if share else None
+            raise ProbeError(name, f"{type(error).__name__}: {_first_line(error)}") from error
+        if reason is None:
+            return None
+    if (of_head := mismatch(ComputePath(tree=False, tiled_head=True))) is None:
+        return reason and f"{name} can't share prefixes ({reason}), so it trains on padded batches."
     policy.use(PLAIN)
     return (
-        f"{name} has an output head of its own kind ({head_fault}), so it trains on padded "
+        f"{name} has an output head of its own kind ({of_head}), so it trains on padded "
         "batches with whole logits, which takes more memory."
     )
 
@@ -99,13 +111,13 @@ def _too_wide(policy: Policy) -> str | None:
     if compiling.compiles_on(policy.device) and not flex_attention.fits(
         size, policy.dtype, policy.device
     ):
-        return f"heads of size {size} don't fit this card's shared memory"
+        return f"heads of size {size} don't fit this GPU's shared memory"
     return None
 
 
-@naming_the_remedy()
+@explain_kernel_errors()
 def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | None:
-    """Forward and backward, which leaves the kernels ready for the first update."""
+    """Compiles and checks the kernels, forward and backward, before the first update."""
     note = None
     try:
         actual = _logprobs(policy, FAST, samples)
@@ -123,7 +135,7 @@ def _compile(policy: Policy, samples: list[Sample], expected: Tensor) -> str | N
 
 
 def _slow_recurrence(policy: Policy) -> str | None:
-    if has_recurrence(policy.model.config) and (lack := kernels_lack(policy.device, policy.dtype)):
+    if has_recurrence(policy.model.config) and (lack := fla_obstacle(policy.device, policy.dtype)):
         return (
             f"Recurrent layers run without flash-linear-attention's kernels, since {lack}. "
             "That is slower."

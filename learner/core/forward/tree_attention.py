@@ -1,6 +1,6 @@
 """Attention over a prefix tree, as an implementation that transformers' models can select.
 
-A GPU runs `fused_attention`. Elsewhere queries go in blocks. Depth first, all that a block can
+A GPU runs `flex_attention`. Elsewhere queries go in blocks. Depth first, all that a block can
 see outside itself is on the path to its first token, so its keys number that path plus the block,
 whatever the size of the tree.
 """
@@ -27,6 +27,10 @@ BLOCK_SIZE = 128  # Each query also pays for the rest of its block.
 SPAN_KEYS = ("sliding_window", "attention_chunk_size")
 
 
+class CannotShare(NotImplementedError):
+    """The model's attention does something that is known not to work on a tree."""
+
+
 class Block(NamedTuple):
     start: int
     stop: int
@@ -38,11 +42,11 @@ class PrefixTree(NamedTuple):
     positions: Tensor  # [T]
     ends: Tensor  # [T]
     lineage: Lineage  # for recurrent layers
-    blocks: list[Block]  # for this module
-    masks: flex_attention.Masks | None = None  # or for that one
+    blocks: list[Block]  # on a CPU
+    masks: flex_attention.Masks | None = None  # on a GPU
 
     def with_masks(self, config: Any) -> "PrefixTree":
-        """Once it is on its GPU. Inside a compiled layer, every layer would make them again."""
+        """Adds FlexAttention's masks once for all layers. The tree must be on its GPU."""
         window, chunk = (getattr(config, key, None) for key in SPAN_KEYS)
         spans = {(None, None), (window, None), (None, chunk)}
         return self._replace(masks=flex_attention.Masks(self.positions, self.ends, spans))
@@ -87,7 +91,7 @@ _KERNEL_GRADIENT = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_ba
 
 
 class _BlockAttention(torch.autograd.Function):
-    """Computes in fp32, in which the kernels are several times faster than in bf16."""
+    """Attention by blocks on a CPU. It computes in fp32, several times faster than in bf16."""
 
     @staticmethod
     def forward(
@@ -161,24 +165,23 @@ def tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    prefix_tree: PrefixTree,
+    prefix_tree: PrefixTree | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # [heads] the sinks
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if prefix_tree is None:
+        raise CannotShare("its layers don't pass their arguments on to attention")
     if attention_mask is not None:
-        raise NotImplementedError("it has attention biases")
+        raise CannotShare("it has attention biases")
     window, chunk = getattr(module, "cohort_span", (None, None))
+    window = sliding_window or window
     # A probe shorter than the window wouldn't notice. Compiled, this would tell the layers apart.
-    if (
-        not torch.compiler.is_compiling()
-        and _declared(module)[0]
-        and not (sliding_window or window)
-    ):
-        raise NotImplementedError("it applies its sliding window through the mask")
-    options = Options(scaling or query.shape[-1] ** -0.5, sliding_window or window, chunk, softcap)
+    if not window and not torch.compiler.is_compiling() and _declared(module)[0]:
+        raise CannotShare("it applies its sliding window through the mask")
+    options = Options(scaling or query.shape[-1] ** -0.5, window, chunk, softcap)
     query = by_position(module, query, key.shape[2], prefix_tree.positions[None])
     # Under autocast, rotary positions leave queries and keys in fp32.
     inputs = query.to(value.dtype), key.to(value.dtype), value, s_aux

@@ -39,7 +39,7 @@ class Gaps(NamedTuple):
         probes: Mapping[int, Sequence[Sample]],
         logprobs: Mapping[int, Tensor],
     ) -> "Gaps":
-        """`logprobs` are the learner's, by each sample's id."""
+        """Measures one rank's gaps. `logprobs` are the learner's, by each sample's id."""
         own = differences(batch, logprobs)
         fresh = np.concatenate([np.zeros(0, bool), *(sample.fresh for sample in batch)])
         by_runner = {slot: Gap.of(differences(one, logprobs)) for slot, one in probes.items()}
@@ -52,7 +52,7 @@ class Gaps(NamedTuple):
 
 
 def differences(samples: Sequence[Sample], logprobs: Mapping[int, Tensor]) -> Tensor:
-    """For each trained token, on the host."""
+    """Returns each trained token's absolute gap, on the host."""
     if not samples:
         return torch.zeros(0)
     learners = torch.cat([logprobs[id(sample)] for sample in samples]).cpu()

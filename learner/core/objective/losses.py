@@ -89,7 +89,7 @@ LOSSES = {
 
 
 class Correction(NamedTuple):
-    """How the learner's probability over the sampler's weighs the loss."""
+    """How the importance ratio between learner and sampler weighs the loss."""
 
     whole_samples: bool
     masks: bool  # where it is over the cap, rather than truncating it
@@ -120,14 +120,14 @@ class Objective:
 
     @property
     def needs_advantage(self) -> bool:
-        """Whether a token without one adds nothing."""
+        """Whether a token with zero advantage adds nothing to the loss."""
         others = self.beta or self.entropy_coef or self.teacher_weight is not None
         return not others and self.loss in LOSSES.values()
 
     def __call__(
         self, scores: Likelihoods, batch: MicroBatch, accumulator: MetricAccumulator
     ) -> Tensor:
-        """This micro-batch's part of the step's loss."""
+        """Returns this micro-batch's part of the step's loss."""
         old = batch.get("old_logprobs", scores.logprobs.detach())
         policy_ratio = (scores.logprobs.detach() - old).exp()
         gap = old - batch["sampler_logprobs"]
@@ -145,16 +145,14 @@ class Objective:
         if self.teacher_weight is not None:
             now = scores.logprobs.detach()
             own = old + (pooled(now, scores, batch) - now)
-            accumulator.add(
-                metrics.TEACHER_KL, behind := teacher_gap(own, batch["teacher_logprobs"])
-            )
-            usable &= behind.isfinite()
-            advantages = advantages - self.teacher_weight * behind.where(usable, 0.0)
+            teacher_kl = teacher_gap(own, batch["teacher_logprobs"])
+            accumulator.add(metrics.TEACHER_KL, teacher_kl)
+            usable &= teacher_kl.isfinite()
+            advantages = advantages - self.teacher_weight * teacher_kl.where(usable, 0.0)
         logprobs, old, gap = (x.where(usable, 0.0) for x in (scores.logprobs, old, gap))
         log_ratio = (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-        ratio = (
-            _by_sequence(log_ratio, advantages, batch) if self.sequence_ratio else log_ratio
-        ).exp()
+        averaged = _by_sequence(log_ratio, advantages, batch) if self.sequence_ratio else log_ratio
+        ratio = averaged.exp()
         highs = (self.epsilon_high, self.loss.epsilon_high, self.epsilon)
         epsilon_high = next(high for high in highs if high is not None)
         named = scores.entropy, batch["targets"], batch["sample"]
@@ -162,8 +160,8 @@ class Objective:
 
         losses = self.loss.term(tokens)
         if self.off_policy_threshold is not None:
-            fallen = _sample_means(old - gap - logprobs.detach(), batch)
-            masked = (advantages < 0) & (fallen > self.off_policy_threshold)
+            kl_from_sampler = _sample_means(old - gap - logprobs.detach(), batch)
+            masked = (advantages < 0) & (kl_from_sampler > self.off_policy_threshold)
             accumulator.add(metrics.OFF_POLICY_MASKED, masked)
             losses = losses.where(~masked, 0.0)
         if self.sampler_cap is not None:
@@ -193,12 +191,12 @@ class Objective:
 
 
 def teacher_gap(own: Tensor, teachers: Tensor) -> Tensor:
-    """Over the model's own samples, its mean is the reverse KL."""
+    """The clamped log-ratio. Over the student's own samples, its mean is the reverse KL."""
     return (own - teachers).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
 def _by_sequence(log_ratio: Tensor, advantages: Tensor, batch: MicroBatch) -> Tensor:
-    """Each sample's mean. Its gradient is spread evenly, unless the advantages differ by token."""
+    """GSPO's mean log-ratio of each sample. Advantages by token give gradients by token."""
     means, sample = _sample_means(log_ratio, batch), batch["sample"]
     changes = (advantages != advantages.roll(1)) & (sample == sample.roll(1))
     own = means.detach() + (log_ratio - log_ratio.detach())

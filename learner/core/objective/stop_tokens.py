@@ -15,15 +15,15 @@ class StopTokens(NamedTuple):
     teacher: frozenset[int]
 
     def mark(self, batch: MicroBatch, for_teacher: bool, vocabulary: int) -> None:
-        """Has a model also say how likely it is to stop, wherever the student did."""
+        """Adds the columns that make a model score stopping, wherever the student stopped."""
         ids = self.student | self.teacher if for_teacher else self.student
         own = torch.tensor(sorted(self.student), dtype=torch.int64)
         batch["stops"] = torch.isin(batch["targets"], own).nonzero()[:, 0]
         batch["stop_ids"] = own.new_tensor(sorted(token for token in ids if token < vocabulary))
 
-    def teachers(self, scores: Likelihoods, batch: MicroBatch) -> Tensor:
-        """Its own stop tokens count as stopping, so the student mustn't write one and go on."""
-        logprobs = pooled(scores.logprobs, scores, batch)
+    def for_teacher(self, logprobs: Tensor, scores: Likelihoods, batch: MicroBatch) -> Tensor:
+        """Pools the teacher's stop tokens, and forbids the student to write one and go on."""
+        logprobs = pooled(logprobs, scores, batch)
         for token in self.teacher - self.student:
             logprobs = logprobs.masked_fill(batch["targets"] == token, -torch.inf)
         return logprobs
@@ -37,7 +37,7 @@ def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor]:
 
 
 def split_off_stops(scores: Likelihoods, batch: MicroBatch) -> Likelihoods:
-    """From the scores of `with_stop_rows`."""
+    """Separates the scores of `with_stop_rows` into the tokens' own and those of stopping."""
     count, shape = len(batch["targets"]), (len(batch["stops"]), len(batch["stop_ids"]))
     # A filter keeps whichever token is scored, so together they may come to more than 1.
     stopping = scores.logprobs[count:].detach().view(shape).logsumexp(1).clamp(max=0.0)
@@ -45,7 +45,7 @@ def split_off_stops(scores: Likelihoods, batch: MicroBatch) -> Likelihoods:
 
 
 def pooled(logprobs: Tensor, scores: Likelihoods, batch: MicroBatch) -> Tensor:
-    """`logprobs`, with that of stopping in the place of each stop token's."""
+    """Replaces each stop token's log-prob with that of stopping by any token."""
     if scores.stopping is None:
         return logprobs
     return logprobs.index_put((batch["stops"],), scores.stopping)

@@ -50,14 +50,14 @@ class TokenFilter(NamedTuple):
     splits_ties: bool = False  # whether top-k keeps exactly k, or also all that tie with the last
 
     @classmethod
-    def of(cls, keys: Any, splits_ties: bool = False) -> "TokenFilter | None":
-        """From a run's settings. None if they filter nothing."""
-        own = cls(keys.top_p, keys.top_k or 0, keys.min_p or 0.0)
+    def of(cls, settings: Any, splits_ties: bool = False) -> "TokenFilter | None":
+        """Reads a run's settings. Returns None if they filter nothing."""
+        own = cls(settings.top_p, settings.top_k or 0, settings.min_p or 0.0)
         return None if own == cls() else own._replace(splits_ties=splits_ties)
 
     @torch.no_grad()
     def cutoff(self, logits: Tensor, targets: Tensor) -> Cutoff:
-        """For logits [N, V], after the temperature.
+        """Finds each row's cutoff, for logits [N, V] after the temperature.
 
         The sampled token is ranked first. That changes nothing if it would be kept anyway. If
         rounding or a tie has put it outside, it takes the last one's place: adding it to them
@@ -86,5 +86,5 @@ class TokenFilter(NamedTuple):
 
 
 def _sorted(logits: Tensor) -> Tensor:
-    """torch's sort also works out the indices, and on a CPU isn't vectorised."""
+    """Sorts each row. torch's sort also works out the indices, and on a CPU isn't vectorised."""
     return torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values

@@ -19,7 +19,7 @@ SMALLEST_IN_8_BITS = 4096  # Smaller tensors, such as norms, are sensitive and s
 
 
 class Adam(torch.optim.Optimizer):
-    """Decays no biases or norms. Each step brings its own learning rate.
+    """AdamW that allocates its state up front, can offload it, and decays no biases or norms.
 
     torch's and bitsandbytes' own make their state in the first step, where running out of memory
     would leave some weights changed. The latter also waits for the GPU after every tensor.
@@ -41,19 +41,21 @@ class Adam(torch.optim.Optimizer):
         super().__init__([g for g in groups if g["params"]], {"lr": 0.0, "betas": betas})
         self._device = local(trained[0]).device
         self._offloads = offloads and cpu_offload.can_offload(local(trained[0]))
-        self._prefetch: cpu_offload.Prefetch | None = None  # between `come` and `leave`
-        self._stepped = False  # since `come`. Until then, `state` holds the host's tensors.
+        self._prefetch: cpu_offload.Prefetch | None = None  # between `onload` and `offload`
+        self._stepped = False  # since `onload`. Until then, `state` holds the host's tensors.
         for parameter in trained:
-            coded = eight_bit and parameter.numel() >= SMALLEST_IN_8_BITS
-            self.state[parameter] = _template(local(parameter), coded)
+            quantised = eight_bit and parameter.numel() >= SMALLEST_IN_8_BITS
+            self.state[parameter] = _template(local(parameter), quantised)
         templates = [state[kind] for state, kind in self._on_device()]
         if self._offloads:
-            self._hold(cpu_offload.pinned_zeros(templates))
+            self._set_state_tensors(cpu_offload.pinned_zeros(templates))
         else:
-            self._hold([torch.zeros_like(one, device=self._device) for one in templates])
+            self._set_state_tensors(
+                [torch.zeros_like(one, device=self._device) for one in templates]
+            )
 
     def reset(self) -> None:
-        """To the state before any step, in the same memory."""
+        """Zeroes the state in place."""
         self.offload()
         for state in self.state.values():
             for tensor in state.values():
@@ -71,22 +73,22 @@ class Adam(torch.optim.Optimizer):
             copies = self._prefetch.wait()
             if self._stepped:
                 cpu_offload.download(copies, self._prefetch.pinned)
-                self._hold(self._prefetch.pinned)
+                self._set_state_tensors(self._prefetch.pinned)
             self._prefetch, self._stepped = None, False
 
     def _on_device(self) -> Iterator[tuple[dict[str, Tensor], str]]:
-        """Where each tensor is that a step needs there. The 8-bit kernel's step is a number."""
+        """Yields the state that a step needs on the device: all but the 8-bit kernel's `step`."""
         for state in self.state.values():
-            yield from ((state, kind) for kind in state if kind != "step" or not _is_coded(state))
+            yield from ((state, kind) for kind in state if kind != "step" or not _is_8_bit(state))
 
-    def _hold(self, tensors: Sequence[Tensor]) -> None:
+    def _set_state_tensors(self, tensors: Sequence[Tensor]) -> None:
         for (state, kind), tensor in zip(self._on_device(), tensors, strict=True):
             state[kind] = tensor
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         if self._prefetch is not None and not self._stepped:
-            self._hold(self._prefetch.wait())
+            self._set_state_tensors(self._prefetch.wait())
             self._stepped = True
         for group in self.param_groups:
             (beta1, beta2), plain = group["betas"], []
@@ -94,7 +96,7 @@ class Adam(torch.optim.Optimizer):
             common["weight_decay"] = group["weight_decay"]
             for parameter in (p for p in group["params"] if p.grad is not None):
                 state, own = self.state[parameter], (local(parameter), local(parameter.grad))
-                if _is_coded(state):
+                if _is_8_bit(state):
                     _step_in_8_bits(*own, state, common)
                 else:
                     plain.append((*own, *(state[kind] for kind in MOMENTS), state["step"]))
@@ -105,40 +107,40 @@ class Adam(torch.optim.Optimizer):
                 torch._fused_adamw_(weights, gradients, means, squares, (), steps, **common)
 
     def copy(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Of a parameter's state, on the host. `entries` reads it."""
+        """Copies a parameter's state to the host, for `entries` to read."""
         return {kind: own.to("cpu", copy=True) for kind, own in self.state[parameter].items()}
 
     def load(self, parameter: Tensor, kind: str, values: Tensor) -> None:
-        """Takes back one of `entries`."""
+        """Loads one tensor that `entries` gave."""
         state = self.state[parameter]
-        if kind != "step" and _is_coded(state):
+        if kind != "step" and _is_8_bit(state):
             values, scales = _encode(values.cpu(), _code(kind, torch.device("cpu")))
             state[f"{kind}_scales"].copy_(scales)
         state[kind].copy_(values)
 
 
 def entries(state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A parameter's state in fp32 on the host, so that any layout and `optim` can load it."""
+    """Yields a parameter's state in fp32 on the host, which any layout and `optim` can load."""
     yield "step", state["step"].cpu()
     for kind in MOMENTS:
         values = state[kind].cpu()
-        if _is_coded(state):
+        if _is_8_bit(state):
             scales = state[f"{kind}_scales"].cpu().repeat_interleave(BLOCK)[: values.numel()]
             values = _code(kind, values.device)[values.int()] * scales.view_as(values)
         yield kind, values
 
 
-def _template(own: Tensor, coded: bool) -> dict[str, Tensor]:
+def _template(own: Tensor, quantised: bool) -> dict[str, Tensor]:
     """The shapes and dtypes of a parameter's state. Only its step takes any memory."""
-    state, dtype = {"step": torch.zeros((), device="cpu")}, torch.uint8 if coded else own.dtype
+    state, dtype = {"step": torch.zeros((), device="cpu")}, torch.uint8 if quantised else own.dtype
     for kind in MOMENTS:
         state[kind] = torch.empty(own.shape, dtype=dtype, device="meta")
-        if coded:
+        if quantised:
             state[f"{kind}_scales"] = torch.empty(-(-own.numel() // BLOCK), device="meta")
     return state
 
 
-def _is_coded(state: dict[str, Tensor]) -> bool:
+def _is_8_bit(state: dict[str, Tensor]) -> bool:
     return state["exp_avg"].dtype == torch.uint8
 
 
@@ -151,7 +153,7 @@ def _code(kind: str, device: torch.device) -> Tensor:
 
 
 def _encode(values: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
-    """Undoes `entries`. bitsandbytes' own would shrink each block whose extreme is negative."""
+    """Quantises by blocks. bitsandbytes' own would shrink a block whose extreme is negative."""
     blocks = pad(values.flatten(), (0, -values.numel() % BLOCK)).view(-1, BLOCK)
     low, high = blocks.aminmax(dim=1)
     scales = torch.maximum(high, low / code[0]) if code[0] < 0 else high

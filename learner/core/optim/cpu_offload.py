@@ -16,7 +16,7 @@ PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU of the process
 
 
 def can_offload(tensor: Tensor) -> bool:
-    """Whether there is anything to gain: a CPU's tensors are in host memory already."""
+    """Whether offloading gains anything: a CPU's tensors are in host memory already."""
     return tensor.is_cuda
 
 
@@ -32,10 +32,8 @@ def pinned_zeros(templates: Sequence[Tensor]) -> list[Tensor]:
     memory, tensors = _pinned_bytes(total), []
     for template, start in zip(templates, starts, strict=True):
         # Not a view of the whole: pickling one would take all the others along.
-        count, strides = (
-            max(1, template.numel()),
-            torch.empty_like(template, device="meta").stride(),
-        )
+        count = max(1, template.numel())
+        strides = torch.empty_like(template, device="meta").stride()
         flat = torch.frombuffer(memory, dtype=template.dtype, count=count, offset=start)
         tensors.append(flat.as_strided(template.shape, strides))
     return tensors
@@ -87,5 +85,5 @@ class Prefetch:
 
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same: torch hands out a few in turn, so a new one could be FSDP's or NCCL's."""
+    """The one stream for prefetching. torch reuses a few, so a new one could be FSDP's."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""What the ranks of an update do together. None waits for ever when another runs out of memory."""
+"""Data parallelism: the ranks' collectives, and each rank's rows of a sharded tensor."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from learner.core import oom_errors
 from learner.core.samples import Sample
 
 # A rank with less to do must still take part in the others' collectives. This trains nothing.
@@ -20,27 +21,27 @@ WHOLE = (0, 1)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor that may be sharded."""
+    """Returns what this rank holds of a tensor that may be sharded."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def rows_of(length: int, part: Part) -> range:
-    """As FSDP divides them, which may leave the last ranks none."""
+    """Returns a rank's rows as FSDP divides them, which may leave the last ranks none."""
     rank, ranks = part
     each = -(-length // ranks)
     return range(length)[each * rank : each * (rank + 1)]
 
 
 def own_part(whole: Tensor, like: Any) -> Tensor:
-    """The rows that this rank holds, if the parameter `like` is sharded. Adam's step has none."""
-    if local(like) is like or not whole.ndim:
+    """Cuts this rank's rows out of `whole`, if the parameter `like` is sharded."""
+    if local(like) is like or not whole.ndim:  # Adam's step is a scalar.
         return whole
     rows = rows_of(len(whole), (like.device_mesh.get_local_rank(), like.device_mesh.size()))
     return whole[rows.start : rows.stop]
 
 
 class DataParallel:
-    """Each holds the whole model, and they exchange nothing until all have their gradients.
+    """Ranks that each hold the whole model, and sum their gradients once all have them.
 
     DDP starts to exchange inside the last backward pass, which can't be taken back. It also keeps
     a second copy of the gradients. `host` is a group for CPU tensors, or None for a lone rank.
@@ -63,12 +64,30 @@ class DataParallel:
         return [int(number) for number in self._reduce(numbers, dist.ReduceOp.MAX)]
 
     def gather(self, own: T) -> list[T]:
-        """Every rank's, on every rank."""
+        """Returns every rank's object, on every rank."""
         if self.host is None:
             return [own]
         everyones = [own] * self.host.size()
         dist.all_gather_object(everyones, own, self.host)
         return everyones
+
+    def agree_on_oom(self, action: Callable[..., T], *args: Any) -> T:
+        """Calls `action`, and raises on all ranks if any ran out of memory, so that none hangs."""
+        message, on_host = None, False
+        try:
+            result = action(*args)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, oom_errors.UnrecoverableOOM) or not oom_errors.out_of_memory(
+                error
+            ):
+                raise
+            message = str(error)  # The error itself holds on to the pass's tensors.
+            on_host = oom_errors.out_of_host_memory(error)
+        anywhere, on_any_host = self.all_max(message is not None, on_host)
+        if anywhere:
+            kind = oom_errors.CollectiveHostOOM if on_any_host else oom_errors.CollectiveOOM
+            raise kind(message or "Another learner ran out of memory.")
+        return result
 
     def run_micro_batches(self, parts: list[list[Sample]], run: Pass) -> None:
         for part in parts or [FILLER]:
@@ -82,15 +101,15 @@ class DataParallel:
                 parameter.grad = torch.zeros_like(parameter)
 
     def reduce_gradients(self, gradients: Sequence[Tensor]) -> None:
-        """In place, so that it can't run out of memory."""
+        """Sums them over the ranks in place, which can't run out of memory."""
         if self.host is not None:
             for pending in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
                 pending.wait()
 
     def norm(self, squares: float) -> float:
-        """The whole gradient's, from the sum of the squares here. All ranks get the same."""
+        """Returns the whole gradient's norm, alike on all ranks, from this rank's squared norm."""
         return self._reduce([squares], dist.ReduceOp.MAX)[0] ** 0.5
 
     def on_host(self, own: Tensor, like: Tensor) -> Tensor:
-        """A tensor that is laid out as the parameter `like`, whole. It takes no room on a GPU."""
+        """Gathers a tensor that is sharded as the parameter `like`, using only host memory."""
         return own.detach().cpu()

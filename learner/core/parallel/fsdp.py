@@ -25,40 +25,38 @@ def shard(part: torch.nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
     fully_shard(part, mesh=mesh, mp_policy=mixed, reshard_after_forward=True)
 
 
-class _Routed:
-    """One of FSDP's collectives, made to go through `route`."""
+class _Intercepted:
+    """One of FSDP's collectives, called through `intercept`."""
 
-    def __init__(self, stock: Any, route: Callable[..., Any]) -> None:
-        self._stock, self._route, self.allocate = stock, route, stock.allocate
+    def __init__(self, stock: Any, intercept: Callable[..., Any]) -> None:
+        self._stock, self._intercept, self.allocate = stock, intercept, stock.allocate
 
     def __call__(self, **arguments: Any) -> Any:
-        return self._route(self._stock, **arguments)
+        return self._intercept(self._stock, **arguments)
 
 
 class FullySharded(DataParallel):
-    """A rank that runs out of memory owes the others the rest of their collectives.
+    """Ranks that each hold a shard of the model, and recover together from running out of memory.
 
-    Every pass makes the same ones in the same order. So that rank goes on with fillers, and in the
-    first of them leaves out as many as its broken pass had made.
+    Every pass makes the same collectives in the same order. So a rank that runs out goes on with
+    empty passes, and in the first of them skips as many as its broken pass had made.
     """
 
     def __init__(self, host: dist.ProcessGroup, roots: Sequence[Any]) -> None:
         super().__init__(host)
         self.loss_scale = host.size()  # FSDP averages, where the weights already divide.
         self._roots, self._host_mesh = roots, DeviceMesh.from_group(host, "cpu")
-        self._made = self._to_leave_out = 0
+        self._made = self._to_skip = 0
+        gather: Any = _Intercepted(DefaultAllGather(), self._collective)
+        scatter: Any = _Intercepted(DefaultReduceScatter(), self._collective)
         for root in roots:
             for unit in (module for module in root.modules() if isinstance(module, FSDPModule)):
-                routed: Any = [
-                    _Routed(stock(), self._collective)
-                    for stock in (DefaultAllGather, DefaultReduceScatter)
-                ]
-                unit.set_custom_all_gather(routed[0])
-                unit.set_custom_reduce_scatter(routed[1])
+                unit.set_custom_all_gather(gather)
+                unit.set_custom_reduce_scatter(scatter)
 
     def _collective(self, stock: Any, output_tensor: Tensor, **arguments: Any) -> Any:
-        if self._to_leave_out:
-            self._to_leave_out -= 1
+        if self._to_skip:
+            self._to_skip -= 1
             output_tensor.zero_()
             return None
         pending = stock(output_tensor=output_tensor, **arguments)
@@ -76,10 +74,10 @@ class FullySharded(DataParallel):
                 if not out_of_memory(error):
                     raise
                 message = str(error)  # The error itself holds on to the pass's tensors.
-            self._pay_off(count - done, run)
+            self._finish_collectives(count - done, run)
             raise torch.OutOfMemoryError(message)
 
-    def _pay_off(self, passes: int, run: Pass) -> None:
+    def _finish_collectives(self, passes: int, run: Pass) -> None:
         if not hasattr(FSDPModule, "reset_iter_state"):
             raise UnrecoverableOOM("FSDP can go on after a broken pass only from torch 2.13 on.")
         for root in self._roots:
@@ -87,7 +85,7 @@ class FullySharded(DataParallel):
                 root.reset_iter_state()
             root.zero_grad()
         gc.collect()
-        self._to_leave_out = self._made
+        self._to_skip = self._made
         try:
             for _ in range(passes):
                 run(FILLER)
@@ -97,10 +95,10 @@ class FullySharded(DataParallel):
             raise
 
     def fill_missing_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Each pass has done this, and `add_up` too."""
+        """FSDP has done this in each pass."""
 
     def reduce_gradients(self, gradients: Sequence[Tensor]) -> None:
-        pass
+        """FSDP has done this in each pass."""
 
     def norm(self, squares: float) -> float:
         return self._reduce([squares], dist.ReduceOp.SUM)[0] ** 0.5

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ BATCHES_TO_BALANCE = 4  # for each rank
 
 
 class GroupSlice(NamedTuple):
-    """Some of a group's episodes. Their tree has the `stem`, and a branch for each."""
+    """Some of a group's episodes. Their tree has the shared tokens, and a branch for each."""
 
     group: int
     episodes: Sequence[int]
@@ -23,45 +24,40 @@ class GroupSlice(NamedTuple):
         return self.shared_tokens + sum(map(self.own_tokens.__getitem__, self.episodes))
 
 
-class _Unit(NamedTuple):
-    tokens: int
-    slices: Sequence[GroupSlice]
-
-    @classmethod
-    def of(cls, *slices: GroupSlice) -> "_Unit":
-        return cls(sum(group_slice.tokens for group_slice in slices), slices)
-
-    @property
-    def divisible(self) -> bool:
-        return len(self.slices) > 1 or len(self.slices[0].episodes) > 1
-
-    def halves(self) -> list["_Unit"]:
-        if len(self.slices) > 1:
-            return [_Unit.of(*self.slices[start::2]) for start in (0, 1)]
-        (one,) = self.slices
-        return [_Unit.of(one._replace(episodes=one.episodes[start::2])) for start in (0, 1)]
+Unit = Sequence[GroupSlice]  # what goes to one rank as a whole
 
 
-def balance(task_batches: Sequence[Sequence[GroupSlice]], ranks: int) -> list[list[GroupSlice]]:
-    """Balances tree tokens over ranks, keeping lots and groups whole where that is nearly as even.
+def _tokens(unit: Unit) -> int:
+    return sum(group_slice.tokens for group_slice in unit)
 
-    A rank has to fetch all of a lot to get at any of it.
+
+def _halves(unit: Unit) -> list[Unit]:
+    if len(unit) > 1:
+        return [unit[start::2] for start in (0, 1)]
+    return [[unit[0]._replace(episodes=unit[0].episodes[start::2])] for start in (0, 1)]
+
+
+def balance(task_batches: Sequence[Unit], ranks: int) -> list[list[GroupSlice]]:
+    """Balances tree tokens over ranks, splitting task batches and groups only where it must.
+
+    A rank has to fetch all of a task batch to get at any of it.
     """
     if len(task_batches) < BATCHES_TO_BALANCE * ranks:
-        task_batches = [[group_slice] for task_batch in task_batches for group_slice in task_batch]
-    units, tried = [_Unit.of(*task_batch) for task_batch in task_batches], []
+        task_batches = [[group_slice] for group_slice in chain(*task_batches)]
+    units, tried = [(_tokens(unit), unit) for unit in task_batches], []
     while True:
-        hands: list[list[_Unit]] = [[] for _ in range(ranks)]
+        shares: list[list[Unit]] = [[] for _ in range(ranks)]
         lightest = [(0, rank) for rank in range(ranks)]
-        for one in sorted(units, key=lambda one: -one.tokens):
+        for tokens, unit in sorted(units, key=itemgetter(0), reverse=True):
             load, rank = lightest[0]
-            hands[rank].append(one)
-            heapq.heapreplace(lightest, (load + one.tokens, rank))
+            shares[rank].append(unit)
+            heapq.heapreplace(lightest, (load + tokens, rank))
         loads = [load for load, _ in sorted(lightest, key=itemgetter(1))]
-        tried.append(([loads.count(0), *sorted(loads, reverse=True)], hands))
-        divisible = [one for one in hands[loads.index(max(loads))] if one.divisible]
+        tried.append(([loads.count(0), *sorted(loads, reverse=True)], shares))
+        heaviest = shares[loads.index(max(loads))]
+        divisible = [unit for unit in heaviest if len(unit) > 1 or len(unit[0].episodes) > 1]
         if not divisible or max(loads) <= TOLERATED_LOAD * sum(loads) / ranks:
             _, best = min(tried, key=itemgetter(0))
-            return [[group_slice for one in hand for group_slice in one.slices] for hand in best]
-        whole = divisible[-1]
-        units = [one for one in units if one is not whole] + whole.halves()
+            return [[*chain(*share)] for share in best]
+        units = [(tokens, unit) for tokens, unit in units if unit is not divisible[-1]]
+        units += [(_tokens(half), half) for half in _halves(divisible[-1])]

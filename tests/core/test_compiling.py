@@ -22,7 +22,7 @@ def compilations(monkeypatch):
     counter = CompileCounter()
     monkeypatch.setattr(compiling, "compiles_on", lambda device: True)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    monkeypatch.setattr(compiling, "_compile", functools.cache(compiling._compile.__wrapped__))
+    monkeypatch.setattr(compiling, "compiled", functools.cache(compiling.compiled.__wrapped__))
     monkeypatch.setattr(flex_attention, "_shared_memory", lambda device: 1 << 20)
     torch.compiler.reset()
     return counter

@@ -10,7 +10,7 @@ from learner.core.forward import selective_recompute
 from learner.core.forward.policy import Policy
 from learner.core.forward.startup_probe import choose_path
 from tests import tiny
-from tests.core.kept import kept_bytes
+from tests.core.retained_memory import retained_bytes
 
 
 def forward_pass(architecture, dtype):
@@ -37,9 +37,9 @@ def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monk
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
 def test_less_is_kept(architecture, monkeypatch):
     _, loss = forward_pass(architecture, torch.bfloat16)
-    lean = kept_bytes(loss)
+    lean = retained_bytes(loss)
     monkeypatch.setattr(selective_recompute, "cheap_results", nullcontext)
-    assert lean < 0.7 * kept_bytes(loss)
+    assert lean < 0.7 * retained_bytes(loss)
 
 
 def changed_behind_autograds_back(a, b):
@@ -75,4 +75,4 @@ def test_the_next_operation_gets_back_what_it_saved(result):
 
 def test_a_pass_that_is_dropped_leaves_nothing_behind():
     _, loss = forward_pass("llama", torch.bfloat16)
-    assert kept_bytes(lambda: loss().item()) == 0
+    assert retained_bytes(lambda: loss().item()) == 0

@@ -9,7 +9,7 @@ def _storages(values):
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
 
 
-def kept_bytes(function):
+def retained_bytes(function):
     """The memory that `function` allocates on behalf of tensors, and that its result holds."""
     made = {}
 

@@ -35,7 +35,7 @@ def bytes_of_a_sync(ranks):
     config, exported = tiny.tiny_model("llama", num_hidden_layers=LAYERS).config, []
     with (
         learner_on_gpu(config, Settings(), ModelSpec("", "bf16"), ranks) as (gpu, learner),
-        mock.patch("learner.worker.learner.chunked", partial(chunked, limit=20_000)),
+        mock.patch("learner.worker.weight_streaming.chunked", partial(chunked, limit=20_000)),
         mock.patch.object(torch.cuda, "synchronize"),
         mock.patch.object(ipc, "gpu_id", lambda device: "GPU-0"),
         mock.patch.object(ipc, "reduce_tensor", lambda t: (None, (t.nbytes * t.is_cuda,))),

@@ -1,7 +1,5 @@
 """vLLM's real config and start-up checks, as its CUDA platform makes them for each card."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import chain
 from types import SimpleNamespace
@@ -24,6 +22,7 @@ from learner.settings.config_files import read_file
 from learner.settings.validation import Settings
 from scripts import fit_page
 from tests.cuda import vllm_startup
+from tests.cuda.process import patched_process
 from tests.folders import save_tiny_model
 from tests.product.installing import ROOT
 from tests.product.test_guides import save_files
@@ -44,9 +43,8 @@ H100S = {"multi_node": 16, "node": 8, "cluster": 32}
 
 @pytest.fixture(scope="module")
 def process():
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, vllm_startup.pretend_cuda) as pool:
-        yield pool
+    with patched_process(vllm_startup.pretend_cuda) as call:
+        yield call
 
 
 def configs(folder, hybrid):
@@ -90,7 +88,7 @@ def configs(folder, hybrid):
 def test_an_h100_gets_its_own_batch_limits_and_all_that_cohort_relies_on(process, tmp_path):
     folder = save_tiny_model(tmp_path / "plain", head_dim=64)
     hybrid = save_tiny_model(tmp_path / "hybrid", "qwen3_5_moe_text", head_dim=64)
-    made = process.submit(configs, folder, hybrid).result()
+    made = process(configs, folder, hybrid)
     plain = {
         "device": "cuda",
         "limits": (1024, 16_384),
@@ -129,7 +127,7 @@ def folders(tmp_path, model_folder):
 
 
 def cells(folders):
-    """Of docs/fit.md: a name, as much of a plan as an engine's spec needs, its budget and card."""
+    """Yields each cell of the table of GPUs: its name, a partial plan, its budget and GPU."""
     for size, folder in folders.items():
         for column, (gpus, card) in fit_page.CARDS.items():
             if found := fit_page.first_way(size, gpus, card):
@@ -142,7 +140,7 @@ def cells(folders):
 
 
 def examples(folders, tmp_path):
-    """Those of the examples and the guides, which use Qwen's models where they mean a GPU."""
+    """Yields the same for the examples and pages that mean a GPU, which use Qwen's models."""
     for page in ("gpus", "clusters"):
         save_files(page, tmp_path)
     for path in sorted([*(ROOT / "examples").glob("*.yaml"), *tmp_path.glob("*.yaml")]):
@@ -160,7 +158,6 @@ def examples(folders, tmp_path):
 def test_vllm_starts_for_each_cell_and_example_with_the_cache_that_was_planned(
     process, folders, tmp_path
 ):
-    process.submit(int)  # It imports vLLM while the plans are made.
     starts, problems = {}, {}
     for name, plan, budget, card in chain(cells(folders), examples(folders, tmp_path)):
         engine, spec = budget.engine, runner_spec(plan, budget.placement, budget).engine
@@ -170,17 +167,20 @@ def test_vllm_starts_for_each_cell_and_example_with_the_cache_that_was_planned(
         # An engine that replaces another starts beside the idle learner.
         taken = CONTEXT + (budget.learner.idle + OVERHEAD) * budget.placement.shared
         memory = taken, engine.weights - base + engine.workspace
-        starts[name] = engine, base, process.submit(vllm_startup.start, spec, GPUS[card], *memory)
+        starts[name] = engine, base, (spec, GPUS[card], *memory)
 
-    for name, (engine, base, start) in starts.items():
-        if error := start.exception():
+    for name, (engine, base, arguments) in starts.items():
+        try:
+            started = process(vllm_startup.start, *arguments)
+        except Exception as error:
             problems[name] = repr(error)
-        elif (started := start.result()) is None or not engine.is_vllm:
+            continue
+        if started is None or not engine.is_vllm:
             assert (started is not None) == engine.is_vllm, name
         else:
             sequences = engine.cache / engine.sequence_bytes(engine.work.context)
             ratios = started.weights / base, started.sequences / sequences
-            print(f"{name}: vLLM has {ratios[0]:.3f} of the weights, {ratios[1]:.3f} of the room.")
+            print(f"{name}: vLLM has {ratios[0]:.3f} of the weights, {ratios[1]:.3f} of the cache.")
             if not (0.98 < ratios[0] < 1.02 and 0.98 < ratios[1] < 1.2):
                 problems[name] = ratios
     assert not problems

@@ -15,19 +15,19 @@ from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
 from learner.core.optim import cpu_offload
 from learner.core.optim.adam import Adam, entries
 from learner.worker.frozen_offload import FrozenOffload
-from tests.core import streams
+from tests.core import simulated_streams
 
 
 @pytest.fixture
 def gpu(device):
     """The real one, or the CPU in its place."""
-    with streams.simulated() if device.type == "cpu" else nullcontext():
+    with simulated_streams.simulated() if device.type == "cpu" else nullcontext():
         yield device
 
 
 @pytest.fixture
 def simulated():
-    with streams.simulated() as own:
+    with simulated_streams.simulated() as own:
         yield own
 
 
@@ -39,15 +39,15 @@ def trainer(device, offloads, small=False, width=64):
         pytest.importorskip("bitsandbytes")
         base = Nf4Linear(base, device)
     model = nn.Sequential(base, nn.Linear(width, width + 7), nn.Linear(width + 7, 3)).to(device)
-    parking = FrozenOffload(model.parameters() if offloads else ())
-    parking.offload()
-    return model, Adam(model, weight_decay=0.1, eight_bit=small, offloads=offloads), parking
+    frozen = FrozenOffload(model.parameters() if offloads else ())
+    frozen.offload()
+    return model, Adam(model, weight_decay=0.1, eight_bit=small, offloads=offloads), frozen
 
 
-def update(model, adam, parking, steps):
+def update(model, adam, frozen, steps):
     """Returns what a checkpoint would hold straight afterwards."""
     adam.onload()
-    parking.onload()
+    frozen.onload()
     for step in range(steps):
         weight = model[1].weight
         inputs = torch.arange(weight.shape[1], device=weight.device).add(step).sin()[None]
@@ -57,21 +57,21 @@ def update(model, adam, parking, steps):
         adam.step()
         adam.zero_grad()
     adam.offload()
-    parking.offload()
+    frozen.offload()
     state = [dict(entries(adam.copy(parameter))) for parameter in model[1:].parameters()]
     return state, [parameter.to("cpu", copy=True) for parameter in model.parameters()]
 
 
-def history(model, adam, parking):
+def history(model, adam, frozen):
     """Updates of several steps and of none, then a restore and a start afresh."""
-    saved = [update(model, adam, parking, steps) for steps in (2, 0, 1)]
+    saved = [update(model, adam, frozen, steps) for steps in (2, 0, 1)]
     adam.reset()
     for parameter, state in zip(model[1:].parameters(), saved[0][0], strict=True):
         for kind, values in state.items():
             adam.load(parameter, kind, values)
-    saved.append(update(model, adam, parking, 1))
+    saved.append(update(model, adam, frozen, 1))
     adam.reset()
-    return [*saved, update(model, adam, parking, 1)]
+    return [*saved, update(model, adam, frozen, 1)]
 
 
 def assert_equal(actual, expected):
@@ -91,23 +91,23 @@ def test_a_missing_wait_is_seen(simulated, wait):
 
 
 def test_the_state_is_still_on_its_way_until_the_first_step(simulated):
-    model, adam, parking = trainer(torch.device("cpu"), offloads=True)
+    model, adam, frozen = trainer(torch.device("cpu"), offloads=True)
     under_way = []
     adam.register_step_pre_hook(lambda *_: under_way.append(len(simulated.second.copies)))
-    update(model, adam, parking, steps=2)
+    update(model, adam, frozen, steps=2)
     assert under_way == [4 * 3, 0]
 
 
 def test_host_memory_is_pinned_once_at_the_tensors_size_and_given_back(simulated):
-    model, adam, parking = trainer(torch.device("cpu"), offloads=True, width=130)
-    history(model, adam, parking)
+    model, adam, frozen = trainer(torch.device("cpu"), offloads=True, width=130)
+    history(model, adam, frozen)
     runtime = simulated.runtime
     held = [*model[0].parameters(), *chain(*(state.values() for state in adam.state.values()))]
     assert all(map(runtime.holds, held))
     assert runtime.allocations == 2
     assert sum(runtime.pinned.values()) == pytest.approx(sum(t.nbytes for t in held), rel=0.01)
     adam.state.clear()  # as a learner that shuts down does
-    del model, parking, held
+    del model, frozen, held
     adam.param_groups.clear()
     gc.collect()
     assert not runtime.pinned
@@ -142,10 +142,10 @@ def test_a_host_that_cannot_pin_is_not_taken_for_a_full_gpu(simulated):
 
 
 def test_a_learner_on_a_cpu_keeps_one_copy():
-    model, adam, parking = trainer(torch.device("cpu"), offloads=True)
+    model, adam, frozen = trainer(torch.device("cpu"), offloads=True)
     before = model[0].weight.data_ptr(), adam.state[model[1].weight]["exp_avg"]
     adam.onload()
-    parking.onload()
+    frozen.onload()
     adam.step()
     assert model[0].weight.data_ptr() == before[0]
     assert adam.state[model[1].weight]["exp_avg"] is before[1]
@@ -156,10 +156,10 @@ def test_large_copies_are_waited_for_and_leave_the_gpu_empty():
     """At this size the copies outlast the passes."""
     device = torch.device("cuda:0")
     expected = history(*trainer(device, offloads=False, width=4096))
-    model, adam, parking = trainer(device, offloads=True, width=4096)
+    model, adam, frozen = trainer(device, offloads=True, width=4096)
     gc.collect()
     idle = torch.cuda.memory_allocated()
-    assert_equal(history(model, adam, parking), expected)
+    assert_equal(history(model, adam, frozen), expected)
     assert torch.cuda.memory_allocated() == idle
     assert model[0].weight.is_pinned()
     assert all(t.is_pinned() for state in adam.state.values() for t in state.values())

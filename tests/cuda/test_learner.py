@@ -138,7 +138,7 @@ def costs_of_offloading(**options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"lora": ADAPTER, "four_bit": True, "parks": True},
+        {"lora": ADAPTER, "four_bit": True, "offloads_frozen": True},
         {"keys": {"optim": "adamw_8bit"}, "ranks": 2},
     ],
     ids=["4-bit base", "8-bit shards"],
