@@ -11,7 +11,7 @@ from benchmarks.checks.differences import KERNEL_TOLERANCES, relative_error
 from benchmarks.checks.records import Difference
 from env_runners.models import nf4
 from learner.core.optim.adam import Adam
-from learner.worker.frozen_offload import FrozenOffload
+from learner.core.optim.cpu_offload import FrozenOffload
 
 STEPS, LR = 4, 1e-3
 # On a GPU the copies must take long enough for a missing wait to show.

@@ -12,11 +12,11 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
 from env_runners.quiet_logging import quiet_libraries
 from learner.core.optim.adam import Adam
+from learner.core.optim.cpu_offload import FrozenOffload
 from learner.core.parallel.data_parallel import DataParallel
 from learner.core.parallel.fsdp import FullySharded
 from learner.models import tensor_streams
 from learner.records import LearnerInfo, LearnerSpec
-from learner.worker.frozen_offload import FrozenOffload
 from learner.worker.module import GRPOModule
 from learner.worker.network import bind_gloo_to_node_address
 

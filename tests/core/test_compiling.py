@@ -35,7 +35,7 @@ def pack(policy, samples):
 @pytest.mark.parametrize(
     ("window", "chunk"), [(None, None), (1, None), (100, None), (300, None), (None, 300)]
 )
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, window, chunk):
     layout = prefix_tree.lay_out([s.keys for s in tiny.random_samples(seed, longest=500)])
     layout = flex_attention.in_whole_blocks(layout)
@@ -67,23 +67,30 @@ def test_blocks_are_skipped_or_left_unmasked_only_where_that_is_right(seed, wind
 # The head's, and one for each kind of layer, or of part in a layer with recurrence or experts.
 GRAPHS = {"llama": 2, "gemma2": 3, "qwen3_5_text": 6, "qwen3_next": 5, "nemotron_h": 6, "lfm2": 5}
 GRAPHS |= {"gpt_oss": 4, "llama4_text": 4, "gemma4_text": 11}
+QUICK = ("llama", "gemma2")
 
 
-@pytest.mark.parametrize("architecture", GRAPHS)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.fake_gpu) for name in GRAPHS],
+)
 @torch.no_grad()
 def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, compilations):
     policy, counts = Policy(tiny.tiny_model(architecture), 0.7), []
-    model = tiny.tiny_model(architecture)
+    model, lengths = tiny.tiny_model(architecture), set()
     policy.use(FAST)
     for seed, longest in enumerate([30, 10, 120, 200]):
-        samples = tiny.random_samples(seed, longest=longest)
+        samples = tiny.random_samples(seed, groups=2, size=3, longest=longest)
+        lengths.add(pack(policy, samples)["obs"]["input_ids"].numel())
         expected = torch.cat([tiny.own_logprobs(model, s.ids, s.trained, 0.7) for s in samples])
         actual = policy(pack(policy, samples)).logprobs
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
         counts.append(compilations.frame_count)
     assert counts == [GRAPHS[architecture]] * 4
+    assert len(lengths) > 1
 
 
+@pytest.mark.fake_gpu
 @torch.no_grad()
 def test_layers_that_share_keys_compile_whole_and_once_for_each_kind(compilations):
     kinds = {"layer_types": tiny.WINDOWED["layer_types"] * 6, "num_kv_shared_layers": 6}

@@ -14,7 +14,7 @@ from env_runners.models.nf4 import Nf4Linear
 from learner.core.oom_errors import out_of_gpu_memory, out_of_host_memory
 from learner.core.optim import cpu_offload
 from learner.core.optim.adam import Adam, entries
-from learner.worker.frozen_offload import FrozenOffload
+from learner.core.optim.cpu_offload import FrozenOffload
 from tests.core import simulated_streams
 
 

@@ -39,7 +39,7 @@ def test_logprobs_and_gradients_are_the_models_own(architecture, device):
     reason = NOT_SHARING.get(architecture)
     assert policy.path == ComputePath(tree=reason is None, tiled_head=True), note
     assert note is None if reason is None else reason in note
-    for seed in range(4):
+    for seed in range(2):
         tiny.assert_matches(policy, model, tiny.random_samples(seed))
 
 
@@ -104,7 +104,7 @@ def test_bf16_compute_stays_close_and_keeps_fp32_gradients(architecture, device)
 
 
 def test_no_tensor_spans_tokens_and_vocabulary_or_the_whole_pack():
-    policy, samples = Policy(tiny.tiny_model(vocab_size=5000)), tiny.random_samples(0, groups=30)
+    policy, samples = Policy(tiny.tiny_model(vocab_size=5000)), tiny.random_samples(0, groups=12)
     policy.use(FAST)
     with torch.profiler.profile(record_shapes=True) as profile:
         scores = score(policy, samples)

@@ -7,16 +7,16 @@ import torch
 from torch.nn.functional import gelu, silu
 
 from learner.core.forward import selective_recompute
-from learner.core.forward.policy import Policy
-from learner.core.forward.startup_probe import choose_path
+from learner.core.forward.policy import ComputePath, Policy
+from learner.core.forward.startup_probe import obstacle
 from tests import tiny
 from tests.core.retained_memory import retained_bytes
 
 
-def forward_pass(architecture, dtype):
+def forward_pass(architecture, dtype, groups=8):
     policy = Policy(tiny.tiny_model(architecture), dtype=dtype)
-    choose_path(policy)
-    batch = policy.packer.pack(tiny.random_samples(0, groups=8), policy.device)
+    policy.use(ComputePath(tree=obstacle(policy.model) is None, tiled_head=True))
+    batch = policy.packer.pack(tiny.random_samples(0, groups), policy.device)
     return policy, lambda: policy(batch).logprobs.sum()
 
 
@@ -26,7 +26,7 @@ def test_a_models_gradient_is_the_same_to_the_last_bit(architecture, dtype, monk
     # Threads would add up the gradient of gpt-oss's biases in any order.
     torch.use_deterministic_algorithms(True)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
-    policy, loss = forward_pass(architecture, dtype)
+    policy, loss = forward_pass(architecture, dtype, groups=2)
     loss().backward()
     actual = tiny.gradient(policy)
     monkeypatch.setattr(selective_recompute, "cheap_results", nullcontext)

@@ -22,6 +22,8 @@ from tests.core.simulated_streams import Runtime
 
 CUDA = torch.device("cuda:0")
 aten = torch.ops.aten
+# Inductor's choice of what to keep for the backward pass, but no kernels.
+INDUCTORS_PARTITION = "aot_eager_decomp_partition"
 
 # By compute capability: the T4, the RTX 3090 and the H100. From NVIDIA's programming guide.
 SHARED_MEMORY = {75: 64 << 10, 86: 99 << 10, 90: 227 << 10}
@@ -45,7 +47,7 @@ def properties(device=None):
 
 
 def _let_autograd_run():
-    """It asks the driver whether the device is in use, through a C++ object's fifth method."""
+    """Makes the device seem in use, which autograd asks through a C++ object's fifth method."""
     get_hooks = ctypes.CDLL("libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
     get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
     hooks, header = get_hooks(), 2 * ctypes.sizeof(ctypes.c_void_p)
@@ -57,7 +59,7 @@ def _let_autograd_run():
 
 
 def _convert(module, function, recurse=True):
-    """For `Module.to`, which would swap fake tensors in place, and can't while they are watched."""
+    """Replaces `Module._apply`, which can't swap fake tensors in place while they're watched."""
     for part in module.modules():
         for name, tensor in [*part._parameters.items(), *part._buffers.items()]:
             with torch.no_grad():
@@ -93,8 +95,8 @@ def pretend():
 
 
 @contextmanager
-def compiling_with(backend="aot_eager_decomp_partition"):
-    """By default, with Inductor's choice of what to keep for the backward pass, but no kernels."""
+def compiling_with(backend):
+    """Compiles afresh, with `backend` in Inductor's place."""
     torch.compiler.reset()
     compiling.compiled.cache_clear()
     with mock.patch("torch.compile", functools.partial(torch.compile, backend=backend)):
@@ -203,7 +205,7 @@ class Gpu(TorchDispatchMode):
 
 
 def fake_model(config, dtype=torch.float32):
-    """Inside a `Gpu`."""
+    """Makes a model without values. Call it inside a `Gpu`."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model.to_empty(device=CUDA).tie_weights()

@@ -19,7 +19,7 @@ from tests.cuda import fake
 
 
 @contextmanager
-def learner_on_gpu(config, settings, model, ranks=1, **planned):
+def learner_on_gpu(config, settings, model, ranks=1, backend=fake.INDUCTORS_PARTITION, **planned):
     """Yields the GPU and the first of `ranks` sharded learners. The others only seem to exist."""
     plain = {"max_tokens": 4096, "recomputes": False, "offloads": False, "offloads_frozen": False}
     fixed = {"pictured": (), "sharded": ranks > 1, "shares_gpu": False, "threads": 1}
@@ -41,7 +41,7 @@ def learner_on_gpu(config, settings, model, ranks=1, **planned):
             mock.patch.object(dist, "new_group", lambda **_: dist.group.WORLD),
             # Its table goes straight to the driver, and only the kernels would read it.
             mock.patch("bitsandbytes.functional.get_4bit_type"),
-            fake.compiling_with(),
+            fake.compiling_with(backend),
         ):
             stack.enter_context(patch)
         gpu = stack.enter_context(fake.Gpu())
@@ -52,6 +52,6 @@ def learner_on_gpu(config, settings, model, ranks=1, **planned):
 
 
 def long_samples(count, tokens):
-    """That share nothing and train all, which takes the most memory."""
+    """Makes samples that share nothing and train every token, which takes the most memory."""
     ids = np.arange(tokens + 1) % tiny.VOCABULARY
     return [tiny.sample(ids + n, advantage=1.0, weight=1.0, group=n) for n in range(count)]

@@ -8,6 +8,8 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 
 @contextmanager
 def patched_process(patch):
@@ -41,9 +43,11 @@ def serve():
         function, args, kwargs = pickle.load(sys.stdin.buffer)
         try:
             answer = function(*args, **kwargs), None
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             traceback.print_exc()
-            from_torch = type(error).__module__.startswith("torch")  # These can't be pickled.
-            answer = None, RuntimeError(str(error)) if from_torch else error
+            unpicklable = type(error).__module__.startswith("torch") or not isinstance(
+                error, Exception
+            )
+            answer = None, RuntimeError(str(error)) if unpicklable else error
         pickle.dump(answer, answers)
         answers.flush()

@@ -1,7 +1,6 @@
 """Whole updates by the real Learner, on tensors that have a device and a size but no values."""
 
 import gc
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
@@ -26,20 +25,26 @@ pytestmark = pytest.mark.fake_gpu
 ADAPTER = {"r": 8, "target_modules": ["q_proj", "up_proj"]}
 
 
+def tiny_config(architecture="qwen3"):
+    """Each layer costs seconds of fake dispatch, so there is one of each kind."""
+    layers = {} if "layer_types" in tiny.ARCHITECTURES[architecture] else {"num_hidden_layers": 1}
+    return tiny.tiny_model(architecture, **layers).config
+
+
 def tiny_learner(keys=None, lora=None, four_bit=False, architecture="qwen3", **planned):
     model = ModelSpec("", "bf16", lora=lora, four_bit=four_bit)
-    return learner_on_gpu(
-        tiny.tiny_model(architecture).config, Settings(**keys or {}), model, **planned
-    )
+    # Inductor's decompositions would only multiply the operations, and change no wait.
+    config, settings = tiny_config(architecture), Settings(**keys or {})
+    return learner_on_gpu(config, settings, model, backend="aot_eager", **planned)
 
 
 def work(longest):
     """Two steps, so that old log-probs are computed too."""
     samples = [
         replace(s, routes=Routes([np.zeros((len(s.inputs), 2, 2), np.uint8)]))
-        for s in tiny.random_samples(longest, groups=2, longest=longest)
+        for s in tiny.random_samples(longest, groups=2, size=2, longest=longest)
     ]
-    return RankBatch([samples[:4], samples[4:]], [1e-3, 1e-3])
+    return RankBatch([samples[:2], samples[2:]], [1e-3, 1e-3])
 
 
 def _reading_the_loss(learner, batch, train=GRPOLearner._train):
@@ -51,52 +56,59 @@ def _leaving_a_column(learner, batch, place=GRPOLearner._place):
     return {**place(learner, batch), "advantages": batch["advantages"]}
 
 
-FAULTS = {
-    None: nullcontext,
-    "wait": lambda: mock.patch.object(GRPOLearner, "_train", _reading_the_loss),
-    "device": lambda: mock.patch.object(GRPOLearner, "_place", _leaving_a_column),
-    "one block": lambda: mock.patch.object(flex_attention, "MIN_BLOCKS", 1),
-}
-
-
-def waits_of_later_updates(fault=None, **options):
-    """The first one compiles, and the others may not."""
-    with FAULTS[fault](), tiny_learner(max_tokens=400, **options) as (gpu, learner):
-        learner.update(work(100))
-        waits = []
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for longest in (12, 200):
-                before = gpu.waits
-                learner.update(work(longest))
-                waits.append(gpu.waits - before)
+def waits_of_later_updates(gpu, learner):
+    waits = []
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for longest in (12, 250):
+            before = gpu.waits
+            learner.update(work(longest))
+            waits.append(gpu.waits - before)
     return waits
+
+
+def waits_once_compiled(**options):
+    with tiny_learner(max_tokens=400, **options) as (gpu, learner):
+        learner.update(work(100))
+        return waits_of_later_updates(gpu, learner)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {},
         {"keys": {"beta": 0.1}, "lora": ADAPTER, "four_bit": True, "recomputes": True},
         {
             "architecture": "qwen3_5_moe_text",
             "lora": ADAPTER | {"target_parameters": ["gate_up_proj", "down_proj"]},
         },
     ],
+    ids=["4-bit base with a reference", "recurrence and experts"],
 )
-def test_a_step_waits_for_the_gpu_once_and_no_tree_recompiles(on_fake_gpu, options):
-    assert on_fake_gpu(waits_of_later_updates, **options) == [2, 2]
+def test_a_step_with_lora_waits_for_the_gpu_once_and_no_tree_recompiles(on_fake_gpu, options):
+    assert on_fake_gpu(waits_once_compiled, **options) == [2, 2]
 
 
-def test_a_wait_inside_a_step_is_seen(on_fake_gpu):
-    assert min(on_fake_gpu(waits_of_later_updates, "wait")) > 2
+def waits_and_faults():
+    """Returns the waits without a fault, then plants each fault in the same compiled learner."""
+    with tiny_learner(max_tokens=400) as both:
+        both[1].update(work(100))
+        waits = waits_of_later_updates(*both)
+        with mock.patch.object(GRPOLearner, "_train", _reading_the_loss):
+            assert min(waits_of_later_updates(*both)) > 2
+        with (
+            mock.patch.object(GRPOLearner, "_place", _leaving_a_column),
+            pytest.raises(RuntimeError, match="two devices, cuda:0 and cpu"),
+        ):
+            waits_of_later_updates(*both)
+        with (
+            mock.patch.object(flex_attention, "MIN_BLOCKS", 1),
+            pytest.raises(RuntimeError, match="recompile"),
+        ):
+            waits_of_later_updates(*both)
+    return waits
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"), [("device", "two devices, cuda:0 and cpu"), ("one block", "recompile")]
-)
-def test_a_tensor_left_on_the_host_and_a_recompilation_are_seen(on_fake_gpu, fault, message):
-    with pytest.raises(RuntimeError, match=message):
-        on_fake_gpu(waits_of_later_updates, fault)
+def test_a_step_waits_once_and_a_wait_a_host_tensor_or_a_recompilation_would_be_seen(on_fake_gpu):
+    assert on_fake_gpu(waits_and_faults) == [2, 2]
 
 
 def bytes_between_updates(fetching=False, **options):
@@ -112,8 +124,8 @@ def bytes_between_updates(fetching=False, **options):
         return held, gpu.peak - held
 
 
-def test_offloaded_state_stays_off_the_card_even_while_it_is_saved(on_fake_gpu):
-    weights = 4 * sum(p.numel() for p in tiny.tiny_model("qwen3").parameters())
+def test_offloaded_state_stays_off_the_gpu_even_while_it_is_saved(on_fake_gpu):
+    weights = 4 * sum(p.numel() for p in tiny.tiny_model("qwen3", num_hidden_layers=1).parameters())
     kept, offloaded = (on_fake_gpu(bytes_between_updates, offloads=o) for o in (False, True))
     assert kept == (pytest.approx(3 * weights, rel=0.03), 0)
     assert offloaded == (pytest.approx(weights, rel=0.03), 0)
@@ -121,7 +133,7 @@ def test_offloaded_state_stays_off_the_card_even_while_it_is_saved(on_fake_gpu):
 
 
 def costs_of_offloading(**options):
-    """Of a later update: waits and pinned allocations. Then other bytes than weights on the GPU."""
+    """Returns a later update's waits and pinned allocations, and the GPU's bytes but weights."""
     one_step = RankBatch(work(12).minibatches[:1], [1e-3])
     with tiny_learner(max_tokens=400, offloads=True, **options) as (gpu, learner):
         learner.update(one_step)

@@ -1,10 +1,11 @@
-"""The plan's estimate against the peak of an update, at real models' full size."""
+"""The plan's estimate against the peak of an update, at real models' width."""
 
 import gc
+from unittest import mock
 
 import pytest
 
-from benchmarks.shapes import config_of
+from benchmarks.shapes import FIELDS, SIZES, config_of
 from learner.core.update import RankBatch
 from learner.models.shape import Part
 from learner.plan.memory_estimate import LearnerMemory
@@ -14,7 +15,12 @@ from tests.cuda.learners import learner_on_gpu, long_samples
 pytestmark = pytest.mark.fake_gpu
 
 LORA = {"lora_rank": 16}
-# The same ways to train as below, at other sizes.
+WAYS = [
+    ("1.5B", {"optim": "adamw_8bit"}, 1, False, 2048),
+    ("8B", LORA | {"load_in_4bit": True}, 1, False, 2048),
+    ("32B", {}, 8, True, 4096),
+]
+# The same ways to train, at other sizes.
 MORE = [
     ("1.5B", LORA, 1, False, 8192),
     ("1.5B", {}, 4, False, 16_384),
@@ -25,33 +31,38 @@ MORE = [
 ]
 
 
-def tracked_peak(size, keys, shards, recomputes, tokens):
-    """The second micro-batch runs while the first one's gradient is held."""
+def model_and_workload(size, layers, keys):
+    """Keeps only `layers` of the model's layers, unless that is None."""
+    family, *values = SIZES[size]
+    sizes = dict(zip(FIELDS, values, strict=True))
+    sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+    with mock.patch.dict(SIZES, {(name := f"{size}, {layers}"): (family, *sizes.values())}):
+        return config_of(name), workload(name, **keys)
+
+
+def tracked_peak(size, layers, keys, shards, recomputes, tokens):
+    """Runs two micro-batches, so that the second has the first one's gradient beside it."""
     gc.collect()
-    work, planned = workload(size, **keys), {"max_tokens": tokens, "recomputes": recomputes}
-    with learner_on_gpu(config_of(size), work.settings, work.model, shards, **planned) as both:
-        gpu, learner = both
+    config, work = model_and_workload(size, layers, keys)
+    planned = {"max_tokens": tokens, "recomputes": recomputes}
+    with learner_on_gpu(config, work.settings, work.model, shards, **planned) as (gpu, learner):
         learner.update(RankBatch([long_samples(2, tokens)], [1e-6]))
     return gpu.peak
 
 
 @pytest.mark.parametrize(
-    ("size", "keys", "shards", "recomputes", "tokens"),
+    ("layers", "size", "keys", "shards", "recomputes", "tokens"),
     [
-        ("1.5B", {"optim": "adamw_8bit"}, 1, False, 2048),
-        ("8B", LORA | {"load_in_4bit": True}, 1, False, 2048),
-        ("32B", {}, 8, True, 4096),
-        *(pytest.param(*case, marks=pytest.mark.thorough) for case in MORE),
+        *((4, *case) for case in WAYS),
+        *(pytest.param(None, *case, marks=pytest.mark.thorough) for case in WAYS + MORE),
     ],
     ids=str,
 )
 def test_the_estimate_is_never_under_and_at_most_15_percent_over(
-    on_fake_gpu, size, keys, shards, recomputes, tokens
+    on_fake_gpu, layers, size, keys, shards, recomputes, tokens
 ):
-    peak, work = (
-        on_fake_gpu(tracked_peak, size, keys, shards, recomputes, tokens),
-        workload(size, **keys),
-    )
+    peak = on_fake_gpu(tracked_peak, size, layers, keys, shards, recomputes, tokens)
+    _, work = model_and_workload(size, layers, keys)
     estimate = LearnerMemory(work, 2, True, shards, recomputes).peak(tokens)
     print(f"The estimate is {estimate / peak:.3f} of {peak / 2**30:.1f} GiB.")
     assert peak <= estimate <= 1.15 * peak

@@ -23,7 +23,7 @@ def branching_tree(stem_length):
 
 
 def attention_errors(dtype, shared_memory, window, chunk, softcap, has_sinks):
-    """Of the output and of each gradient, on two trees for which it compiles once."""
+    """Returns the errors of the output and each gradient, on two trees, compiled once."""
     config = SimpleNamespace(model_type="", attention_chunk_size=chunk, sliding_window=window)
     module, errors = SimpleNamespace(config=config, cohort_span=(window, chunk)), []
 
@@ -35,11 +35,15 @@ def attention_errors(dtype, shared_memory, window, chunk, softcap, has_sinks):
         return [x.float() for x in (output, *torch.autograd.grad(output, inputs, upstream))]
 
     torch.manual_seed(0)
+    # Small tiles take the interpreter many more steps, so they get fewer heads.
+    wide, narrow = (4, 2) if shared_memory > 1 << 17 else (2, 1)
     # The longer stem has a block that needs no mask, and one that a window skips.
     for stem_length, stance in (30, "default"), (290, "fail_on_recompile"):
         layout = branching_tree(stem_length)
-        inputs = [torch.randn(1, len(layout.ends), heads, 64) for heads in (4, 4, 2, 2)]
-        inputs += [torch.randn(4) + 3] * has_sinks
+        inputs = [
+            torch.randn(1, len(layout.ends), heads, 64) for heads in (wide, wide, narrow, narrow)
+        ]
+        inputs += [torch.randn(wide) + 3] * has_sinks
         inputs = [x.to(dtype).requires_grad_() for x in inputs]
         expected = attend(tree_attention.plan(layout, CPU), *(x.float() for x in inputs))
         with gpu_paths(shared_memory) as launches, torch.compiler.set_stance(stance):
@@ -54,7 +58,7 @@ def recurrence_errors(dtype, has_beta):
 
 
 def update_errors(architecture, dtype):
-    """Of each parameter's gradient, against the model's own forward pass in fp32."""
+    """Returns each gradient's error, against the model's own forward pass in fp32."""
     model = tiny.tiny_model(architecture)
     samples = tiny.random_samples(0, groups=2, size=3)
     expected, _ = gradient_of(model, samples, PLAIN, 1000)

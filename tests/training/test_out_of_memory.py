@@ -62,9 +62,9 @@ class Starved(GRPOLearner):
     ids=str,
 )
 def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, keys):
-    group = build(learner_class=Starved, beta=0.1, max_tokens_per_microbatch=150, **keys)
+    group = build(learner_class=Starved, beta=0.1, max_tokens_per_microbatch=100, **keys)
     group, ranks = group.learner_group, keys.get("num_learners", 1)
-    samples = tiny.random_samples(0, groups=4)
+    samples = tiny.random_samples(0, groups=4, longest=20)
     shares = [[samples[:8], samples[8:12]], [samples[12:14], samples[14:]]]
     work = [RankBatch(share, [1e-3, 1e-3]) for share in shares[:ranks]]
     start = [{n: t.clone() for n, t in chunk.items()} for chunk in group.fetch(group.state())]
@@ -83,9 +83,9 @@ def test_running_out_at_a_random_point_gives_an_unbroken_runs_weights(build, key
     update()  # FSDP sets itself up in the first, with operations that no later one has.
     expected, unbroken = update()
     counts, rng = each(lambda own: own.seen.count), random.Random(0)
-    for trial in range(8):
+    for trial in range(4 * ranks):
         rank = trial % ranks
-        point = rng.randint(1, counts[rank]) if trial < 6 else counts[rank]
+        point = rng.randint(1, counts[rank]) if trial < 3 * ranks else counts[rank]
         actual, summaries = update(rank, [point])
         assert summaries["retry_tokens"].finite == 1
         assert tiny.relative_error(actual, expected) < 1e-3

@@ -1,9 +1,9 @@
-"""Pinned host memory for tensors that leave the GPU between updates, and the copies to and fro."""
+"""Keeps tensors in pinned host memory between updates, to leave a shared GPU to its engine."""
 
 import errno
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -87,3 +87,21 @@ class Prefetch:
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     """The one stream for prefetching. torch reuses a few, so a new one could be FSDP's."""
     return torch.cuda.Stream(device)
+
+
+class FrozenOffload:
+    """Swaps frozen weights between the GPU and a host copy, which never needs refreshing."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        frozen = [p for p in parameters if not p.requires_grad and can_offload(p)]
+        download(frozen, pinned := pinned_zeros(frozen))
+        self._places = [(p, p.device, copy) for p, copy in zip(frozen, pinned, strict=True)]
+
+    def onload(self) -> None:
+        """Queues the copies on the current stream, since the first pass needs them."""
+        for parameter, device, copy in self._places:
+            parameter.data = copy.to(device, non_blocking=True)
+
+    def offload(self) -> None:
+        for parameter, _, copy in self._places:
+            parameter.data = copy
