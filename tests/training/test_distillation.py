@@ -69,6 +69,7 @@ def test_the_mean_gradient_is_that_of_each_tokens_exact_reverse_kl(path, max_tok
     assert report["loss"] == pytest.approx(weight * exact.item(), rel=1e-4)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("keys", [{"lr": 3e-3}, {"lora_rank": 8, "lr": 2e-2}], ids=["full", "lora"])
 def test_a_teacher_alone_lowers_the_held_out_kl(build, teacher, keys, said):
     held_out = [{"question": f"What is {n}?"} for n in range(40)]

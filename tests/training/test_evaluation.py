@@ -93,6 +93,7 @@ def test_a_run_evaluates_when_it_is_asked_to_and_at_its_end(build, tmp_path, key
     assert evaluated(tmp_path) == expected
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(("greater", "best"), [(None, 3), (False, 5)])
 def test_the_best_model_is_kept_through_a_crash_and_a_resume(build, tmp_path, greater, best):
     keys = scripted(0.3, 0.2, 0.5, 0.9, 0.9, 0.1, 0.4) | {"output_dir": tmp_path}

@@ -243,6 +243,7 @@ def test_held_out_failures_are_shown_never_end_the_run_and_never_win_best(build,
     assert any("18 of 24 completions failed at iteration 1" in line for line in said())
 
 
+@pytest.mark.cluster
 def test_a_grader_that_fails_one_time_in_five_stops_neither_training_nor_evaluation(build):
     def grader(completions, answer):
         return [1 / (int(answer[0]) % 5 > 0)] * len(completions)

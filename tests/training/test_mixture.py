@@ -96,6 +96,7 @@ def test_each_part_is_sampled_scored_evaluated_and_reported_by_its_own_keys(buil
     assert "Part sums: 75.0%" in shown and "system==Add.<|end|>" in shown and "user:None" in shown
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_a_resumed_mixture_has_the_prompts_of_an_unbroken_run(build, tmp_path, staleness):
     mixture = {"few": {"dataset": ROWS[:2] + LONG, "weight": 0.7}, "many": {"weight": 0.4}}

@@ -45,6 +45,7 @@ def test_a_merged_export_is_the_4_bit_base_that_was_trained_on(build, model_fold
         torch.testing.assert_close(merged, tiny.own_logprobs(model, IDS, TRAINED))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     "keys", [FOUR_BIT | {"lora_rank": 16, "lr": 5e-2}, {"optim": "adamw_8bit", "lr": 2e-2}], ids=str
 )

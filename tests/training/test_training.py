@@ -33,6 +33,7 @@ def test_reward_rises(build, engine_name):
     assert gain(build(engine=engine_name, **LEARNING)) > 0.15
 
 
+@pytest.mark.cluster
 def test_reward_falls_if_the_advantages_sign_is_flipped(build):
     assert gain(build(advantage_fn=lambda rewards: -group_advantages(rewards), **LEARNING)) < -0.15
 
