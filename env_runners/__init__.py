@@ -1,4 +1,4 @@
-"""Prompts in, scored groups out."""
+"""Tasks in, scored groups out: the runner, its engines and its episodes. Imports `rewards`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

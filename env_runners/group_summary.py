@@ -1,4 +1,4 @@
-"""What runners tell the driver. Nothing here grows with a completion's length."""
+"""The summaries that runners send to the driver. None grows with a completion's length."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from env_runners.records import Dropped, Ending, Group
 from env_runners.shared_prefixes import shared_length, tree_size
+from rewards.failure_score import with_failure_score
 from rewards.records import Scores
 
 ENV = "env"  # stands for the env's or the agent's reward, among the functions' names
@@ -36,9 +37,8 @@ class GroupSummary(NamedTuple):
     own_tokens: Sequence[int]  # what each episode adds to those in a prefix tree
     version_sum: int  # over the sampled tokens
     oldest_version: int  # 0, if there are none
-    # These two are episodes' indices.
-    failed: Collection[int] = ()
-    unrewarded: Collection[int] = ()
+    failed: Collection[int] = ()  # episodes' indices
+    unrewarded: Collection[int] = ()  # episodes' indices
 
     @classmethod
     def of(cls, group: Group) -> "GroupSummary":
@@ -50,12 +50,15 @@ class GroupSummary(NamedTuple):
         turn_lengths = tuple(tuple(len(places) for _, places in e.spans) for e in episodes)
         failed = group.failed
         steps = (() if n in failed else tuple(e.turn_rewards) for n, e in enumerate(episodes))
+        given = [episode.env_reward for episode in episodes]
+        # A function's failure doesn't give a reward to an env that has none, as a dataset's.
+        pays = any(e.env_reward is not None or e.ending == "failed" for e in episodes)
         return cls(
             group.task.part,
             source if isinstance(source, str) else "",
             replace(group.scores, by_function=group.by_function, extras={}),
             rewards=tuple(group.rewards),
-            env_rewards=tuple(group.env_rewards),
+            env_rewards=tuple(with_failure_score(given, failed) if pays else given),
             endings=tuple(episode.ending for episode in episodes),
             cut=tuple(episode.cut for episode in episodes),
             lengths=tuple(map(sum, turn_lengths)),
@@ -81,19 +84,23 @@ class GroupSummary(NamedTuple):
 
     @property
     def all_scores(self) -> dict[str, Sequence[float | None]]:
-        """Each function's, and the env's or agent's."""
+        """The scores of each reward function, and of the env or agent."""
         return {ENV: self.env_rewards, **self.scores.by_function}
 
     def varies(self, name: str | None = None) -> bool:
-        """Whether the episodes differ in one of those, or else in their rewards."""
+        """Whether the episodes differ in the score `name`, or by default in their rewards."""
         return len(set(self.all_scores[name] if name else self.rewards) - {None}) > 1
 
 
 class RunnerReport(NamedTuple):
-    """A runner's answer: a finished lot, or a sign of life."""
+    """A runner's answer to `sample`: a finished batch of tasks, or only a heartbeat."""
 
     advanced: bool  # since the last report; or it is waiting for code that has a time limit
-    busy_s: float  # for how long it has had any group in hand, since its last report
+    busy_s: float  # for how long it has had any task running, since its last report
     engine_s: float  # how much of that its engine spent computing
     node: str  # whose object store has the groups
-    outcomes: dict[int, GroupSummary | Dropped]  # by ticket
+    outcomes: dict[int, GroupSummary | Dropped]  # by task id
+
+
+def summarise(outcome: Group | Dropped) -> GroupSummary | Dropped:
+    return GroupSummary.of(outcome) if isinstance(outcome, Group) else outcome

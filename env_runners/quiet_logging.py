@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quiet_libraries(log_level: str | None) -> Iterator[None]:
-    """Unless RLlib's `log_level` asks for more."""
+    """Hide warnings inside the block, unless RLlib's `log_level` is INFO or DEBUG."""
     before, quiet = logging.root.manager.disable, log_level not in ("INFO", "DEBUG")
     logging.disable(logging.WARNING if quiet else before)
     try:

@@ -23,11 +23,6 @@ class Sampling:
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
 
-    @property
-    def draw(self) -> tuple[float, ...]:
-        """All that decides the next token, as against when to end."""
-        return self.temperature, self.top_p, self.top_k, self.min_p
-
 
 @dataclass(frozen=True)
 class Task:
@@ -38,15 +33,14 @@ class Task:
     row: Row
     size: int
     sampling: Sampling
-    part: str = MAIN  # names the episode rules and the rewards that apply, which runners hold
+    part: str = MAIN  # names the `EpisodeConfig` that applies, which runners hold
     # How far training has come, for reward functions that ask.
     step: int = 0
     max_steps: int = 0
     epoch: float = 0.0
 
 
-TaskBatch = dict[int, Task]  # by ticket: tasks that go to a runner, and come back, together
-
+TaskBatch = dict[int, Task]  # by task id: tasks that go to a runner, and come back, together
 
 # The first two are gymnasium's. See docs/environments.md.
 Ending = Literal["terminated", "truncated", "turn_limit", "context", "placeholder", "failed"]
@@ -54,7 +48,7 @@ Ending = Literal["terminated", "truncated", "turn_limit", "context", "placeholde
 
 @dataclass(frozen=True)
 class TokenPath:
-    """Exactly the ids that the engine read and sampled, in one call or in several that go on."""
+    """The exact ids that the engine read and sampled, in one call or in consecutive calls."""
 
     ids: np.ndarray  # [L]
     sampled: np.ndarray  # [N] indices into `ids`
@@ -66,7 +60,7 @@ class TokenPath:
 
 
 class AgentCall(NamedTuple):
-    """One reply to an agent. The first three count along its episode's prompt and messages."""
+    """One call of an agent's. The first three fields index its episode's prompt plus messages."""
 
     start: int  # the first message that no earlier call had
     follows: int | None  # the one before that in this call's history
@@ -90,13 +84,11 @@ class Episode:
     # An agent writes its own prompt, and may go back to any message.
     prompt: Sequence[Message] = ()
     calls: Sequence[AgentCall] = ()
-    unrewarded: bool = (
-        False  # A limit ended it before any reward, and `env_reward` stands in for one.
-    )
+    unrewarded: bool = False  # A limit ended it before any reward, so `env_reward` is filled in.
 
     @property
     def turns(self) -> list[Message]:
-        """What the model said. An agent may also have put words into its mouth."""
+        """The messages that the model sampled, without any that an agent wrote for it."""
         sampled = [self.messages[call.reply - len(self.prompt)] for call in self.calls]
         return sampled or [message for message in self.messages if message["role"] == "assistant"]
 
@@ -106,12 +98,12 @@ class Episode:
 
     @property
     def versions(self) -> np.ndarray:
-        """One for each sampled token."""
+        """The weight version of each sampled token."""
         return np.concatenate([np.zeros(0, int), *(path.versions for path in self.paths)])
 
     @property
     def spans(self) -> list[tuple[int, np.ndarray]]:
-        """For each reply in turn: its path's number, and its places in that path's `sampled`."""
+        """Each reply's path number, and its indices into that path's `sampled`."""
         spans: list[tuple[int, np.ndarray]] = []
         turns: list[int] = []
         for number, path in enumerate(self.paths):
@@ -122,14 +114,14 @@ class Episode:
 
     @property
     def replies(self) -> list[list[int]]:
-        """The sampled ids of each."""
+        """The sampled ids of each reply."""
         paths = self.paths
         return [paths[n].ids[paths[n].sampled[places]].tolist() for n, places in self.spans]
 
 
 @dataclass(frozen=True)
 class Group:
-    """`episodes` and `scores` have what was given, and the properties have what counts."""
+    """A task's episodes and their raw scores. The properties apply the score for failures."""
 
     task: Task
     prompt: str | list[Message]
@@ -155,23 +147,15 @@ class Group:
     @property
     def by_function(self) -> dict[str, list[float | None]]:
         failed, weights = self.failed, self.scores.weights
-        each = self.scores.by_function.items()
         return {
             name: with_failure_score(scores, failed, weights.get(name, 1.0))
-            for name, scores in each
+            for name, scores in self.scores.by_function.items()
         }
-
-    @property
-    def env_rewards(self) -> list[float | None]:
-        given = [episode.env_reward for episode in self.episodes]
-        # A function's failure doesn't give a reward to an env that has none, as a dataset's.
-        pays = any(e.env_reward is not None or e.ending == "failed" for e in self.episodes)
-        return with_failure_score(given, self.failed) if pays else given
 
 
 @dataclass(frozen=True)
 class Dropped:
-    """In place of a group, for what only a runner can find out."""
+    """A task that got no group, for a reason that only a runner can detect."""
 
     task: Task
     reason: Literal["too_long"]
@@ -179,6 +163,6 @@ class Dropped:
 
 
 def derive_seed(*parts: int) -> int:
-    """An unrelated 63-bit seed for each distinct tuple."""
+    """Return an unrelated 63-bit seed for each distinct tuple."""
     # SeedSequence pads with zeros, so (1,) and (1, 0) would be alike without the length.
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> 1)

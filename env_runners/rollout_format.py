@@ -1,4 +1,4 @@
-"""A group as it is stored: plain data, which can be written without importing this package."""
+"""Converts a group to the plain data that is stored under a run's rollouts/."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Rollout = tuple[dict[str, Any], dict[str, bytes]]  # a line of rollouts/, and th
 
 
 def rollout(group: Group) -> Rollout:
-    """Advantages are known only once the batch is, and are filled in then."""
+    """Convert a group to its stored form. Advantages are filled in once the batch is known."""
     rewards, by_function, failed = group.rewards, group.by_function, group.failed
     asked = [] if isinstance(group.prompt, str) else group.prompt
     completions = [
@@ -41,7 +41,7 @@ def _file(key: int) -> str:
 
 
 def _calls(episode: Episode, asked: list[Message]) -> dict[str, Any]:
-    """An agent's, and its own prompt if that isn't the group's."""
+    """Return an agent's calls, and its own prompt if that isn't the group's."""
     if not episode.calls:
         return {}
     own = {} if episode.prompt == asked else {"prompt": _with_files([*episode.prompt], episode)}
@@ -49,20 +49,20 @@ def _calls(episode: Episode, asked: list[Message]) -> dict[str, Any]:
 
 
 def _with_files(messages: list[Message], episode: Episode) -> list[Message]:
-    """Points each image part at its thumbnail. An agent's name theirs, and others come in order."""
+    """Point each image part at its thumbnail: by key for an agent, and otherwise in order."""
     visual = episode.paths[-1].visual if episode.paths else None
     keys = (picture.key for picture in (visual.pictures if visual else ()))
 
-    def filed(part: dict[str, Any]) -> dict[str, Any]:
+    def part_with_file(part: dict[str, Any]) -> dict[str, Any]:
         if part["type"] != "image":
             return part
         key = part["key"] if "key" in part else next(keys, None)  # The model may have seen none.
         return {"type": "image"} if key is None else {"type": "image", "file": _file(key)}
 
-    def shown(message: Message) -> Message:
+    def message_with_files(message: Message) -> Message:
         content = message.get("content", "")
-        return (
-            message if isinstance(content, str) else message | {"content": [*map(filed, content)]}
-        )
+        if isinstance(content, str):
+            return message
+        return message | {"content": [*map(part_with_file, content)]}
 
-    return list(map(shown, messages))
+    return list(map(message_with_files, messages))

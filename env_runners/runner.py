@@ -4,8 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import ray
@@ -21,18 +19,19 @@ from env_runners.engines.selection import ENGINES, choose_engine
 from env_runners.engines.spec import EngineSpec
 from env_runners.episodes.envs import PromptEnv
 from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.episodes.rollout_worker import RolloutWorker, gather_or_cancel, rollout_workers
-from env_runners.group_summary import GroupSummary, RunnerReport
+from env_runners.episodes.rollout_worker import RolloutWorker
+from env_runners.episodes.task_queue import TaskQueue
+from env_runners.group_summary import RunnerReport, summarise
 from env_runners.quiet_logging import quiet_libraries
 from env_runners.records import Dropped, Group, Task, TaskBatch
 from env_runners.rollout_format import Rollout, rollout
 from env_runners.secret_masking import masked_outcome, masked_rollout
 from rewards.base.errors import masking_errors
 from rewards.base.output_masking import flush_output, mask_secrets
+from rewards.scorer import Pools
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-RunningBatch = asyncio.Task[dict[int, Group | Dropped]]  # a lot
 
 
 class RunnerSpec(NamedTuple):
@@ -49,9 +48,9 @@ class EngineInfo(NamedTuple):
 
 
 class GRPOEnvRunner(EnvRunner):
-    """Does nothing until `start`, so that the driver decides who loads first on a shared GPU.
+    """Turns tasks into scored groups, on an event loop whose thread samples between calls.
 
-    The loop has a thread of its own, and goes on sampling between calls.
+    It loads nothing before `start`, so the driver decides who loads first on a shared GPU.
     """
 
     def __init__(self, *, config: Any, **kwargs: Any) -> None:
@@ -59,8 +58,7 @@ class GRPOEnvRunner(EnvRunner):
         self._has_secrets = mask_secrets(config.secrets())  # Its children inherit its output.
         self.engine: Engine
         self._workers: dict[str, RolloutWorker] = {}
-        self._task_batches: set[RunningBatch] = set()
-        self._finished: SimpleQueue[RunningBatch | None] = SimpleQueue()
+        self._tasks = TaskQueue(self._run_task)
         self._node = ray.get_runtime_context().get_node_id()
         self._active = 0
         self._busy_s, self._clock = 0.0, time.monotonic()
@@ -80,71 +78,45 @@ class GRPOEnvRunner(EnvRunner):
             name, reason = choose_engine(spec.engine)
             self._on_loop(set_num_threads, spec.threads)
             self.engine = self._on_loop(ENGINES[name], spec.engine)
-        self._workers = rollout_workers(spec.parts, self.engine)
+        pools: Pools = {}
+        for part, config in spec.parts.items():
+            self._workers[part] = RolloutWorker(config, self.engine, pools)
         return EngineInfo(name, reason, self.engine.dtype, self.engine.takes_checkpoint_names)
 
     def begin(self, task_batches: list[TaskBatch]) -> None:
         dismiss_workers()  # A learner in this process computes on the calling thread.
         # In one turn of the loop, so that the engine's batches don't depend on timing.
-        self._on_loop(self._begin, task_batches)
+        self._on_loop(self._tasks.start, task_batches)
 
     @masking_errors()
     def sample(
         self, wait_s: float = 0.0
     ) -> tuple[RunnerReport, dict[int, Group], dict[int, Rollout]]:
-        """The next lot to finish within `wait_s`, if any. Other calls may go on meanwhile.
+        """Return the next batch to finish within `wait_s`, if any. Other calls may run meanwhile.
 
-        The driver reads the report. The other two stay in the object store, by ticket.
+        The driver reads the report. Groups and rollouts, by task id, stay in the object store.
         """
-        try:
-            finished = self._finished.get(timeout=wait_s)
-        except Empty:
-            finished = None
-        outcomes = finished.result() if finished else {}
+        outcomes = self._tasks.next_finished(wait_s)
         groups = {task_id: one for task_id, one in outcomes.items() if isinstance(one, Group)}
-        told = {
-            t: GroupSummary.of(one) if isinstance(one, Group) else one
-            for t, one in outcomes.items()
-        }
+        summaries = {task_id: summarise(one) for task_id, one in outcomes.items()}
         rollouts = {task_id: rollout(group) for task_id, group in groups.items()}
         if self._has_secrets:  # The groups stay as they were sampled: they are trained on.
-            told = {task_id: masked_outcome(one) for task_id, one in told.items()}
+            summaries = {task_id: masked_outcome(one) for task_id, one in summaries.items()}
             rollouts = {task_id: masked_rollout(one) for task_id, one in rollouts.items()}
         before, self._reported = self._reported, (self._busy_s, self.engine.compute_s)
         busy_s, engine_s = (now - then for now, then in zip(self._reported, before, strict=True))
         waiting = any(worker.deadline > time.monotonic() for worker in self._workers.values())
-        report = RunnerReport(bool(told or engine_s or waiting), busy_s, engine_s, self._node, told)
-        return report, groups, rollouts
-
-    def _begin(self, task_batches: list[TaskBatch]) -> None:
-        for task_batch in task_batches:
-            self._task_batches.add(running := self._loop.create_task(self._run_batch(task_batch)))
-            running.add_done_callback(self._hand_in)
-
-    def _hand_in(self, running: RunningBatch) -> None:
-        if running in self._task_batches:
-            self._task_batches.remove(running)
-            self._finished.put(running)
-        elif not running.cancelled():
-            running.exception()  # It failed as it was cancelled, which asyncio would complain of.
-
-    async def _run_batch(self, task_batch: TaskBatch) -> dict[int, Group | Dropped]:
-        return dict(
-            zip(
-                task_batch,
-                await gather_or_cancel(map(self._run_task, task_batch.values())),
-                strict=True,
-            )
-        )
+        advanced = bool(outcomes or engine_s or waiting)
+        return RunnerReport(advanced, busy_s, engine_s, self._node, summaries), groups, rollouts
 
     async def _run_task(self, task: Task) -> Group | Dropped:
-        self._count(+1)
+        self._count_active(+1)
         try:
             return await self._workers[task.part].rollout_group(task)
         finally:
-            self._count(-1)
+            self._count_active(-1)
 
-    def _count(self, change: int) -> None:
+    def _count_active(self, change: int) -> None:
         before, self._clock = self._clock, time.monotonic()
         self._busy_s += self._clock - before if self._active else 0.0
         self._active += change
@@ -152,20 +124,11 @@ class GRPOEnvRunner(EnvRunner):
             dismiss_workers()
 
     def cancel(self) -> None:
-        """Drops all lots, and ends a `sample` that is waiting."""
-        self._on_loop(self._cancel)
-
-    def _cancel(self) -> None:
-        while self._task_batches:
-            self._task_batches.pop().cancel()
-        with suppress(Empty):
-            while True:
-                if dropped := self._finished.get_nowait():
-                    self._hand_in(dropped)
-        self._finished.put(None)
+        """Drop all tasks, and end a `sample` that is waiting."""
+        self._on_loop(self._tasks.cancel)
 
     def on_engine(self, method: Callable[[Any, *Ts], T], *args: *Ts) -> T:
-        """Calls one of `Engine`'s methods, between two decoding steps."""
+        """Call one of `Engine`'s methods, between two decoding steps."""
         return self._on_loop(getattr(self.engine, method.__name__), *args)
 
     def stop(self) -> None:
@@ -187,5 +150,5 @@ class GRPOEnvRunner(EnvRunner):
         return {INPUT_ENV_SPACES: spaces, DEFAULT_MODULE_ID: spaces}
 
     def get_metrics(self) -> dict[str, Any]:
-        """Nothing: the driver measures the groups that it trains on."""
+        """Return no metrics: the driver measures the groups that it trains on."""
         return {}

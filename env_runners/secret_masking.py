@@ -14,7 +14,7 @@ USERS_FIELDS = ("extras", "arguments")
 
 
 def masked_outcome(outcome: GroupSummary | Dropped) -> GroupSummary | Dropped:
-    """Without secrets in its messages, or in the names of its metrics."""
+    """Mask the secrets in a summary's messages and in the names of its metrics."""
     if isinstance(outcome, Dropped):
         return replace(outcome, detail=hidden(outcome.detail))
     metrics: dict[str, list[float]] = {}
@@ -26,12 +26,12 @@ def masked_outcome(outcome: GroupSummary | Dropped) -> GroupSummary | Dropped:
 
 
 def masked_rollout(rollout: Rollout) -> Rollout:
-    """Masks each string by itself, before it is encoded, so that the line stays valid JSON."""
+    """Mask each string before it is encoded, so that the line stays valid JSON."""
     return _masked(rollout[0], from_user=False), rollout[1]
 
 
 def _masked(value: Any, from_user: bool) -> Any:
-    """In what is `from_user`, names and numbers may be secrets too."""
+    """Mask nested data. In data `from_user`, keys and numbers may be secrets too."""
     if isinstance(value, str):
         return hidden(value)
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""How much token sequences have in common."""
+"""Measures the prefixes that token sequences share."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def depth_first(sequences: Sequence[np.ndarray]) -> list[int]:
-    """An order in which each sequence shares its longest prefix with the one before."""
+    """Order the sequences so that each shares its longest prefix with the one before."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
@@ -17,7 +17,7 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def new_tokens(sequences: Sequence[np.ndarray]) -> list[int]:
-    """How many tokens each of some sequences, given depth first, adds to their tree."""
+    """Count the tokens that each sequence, in depth-first order, adds to their prefix tree."""
     return [
         len(sequence) - (shared_length(sequences[index - 1], sequence) if index else 0)
         for index, sequence in enumerate(sequences)

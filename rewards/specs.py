@@ -38,7 +38,7 @@ class Reward:
     name: str
     weight: float
     format: str
-    frozen: bytes = field(repr=False)  # (function, options)
+    pickled: bytes = field(repr=False)  # (function, options)
     options: frozenset[str]  # keywords that are already bound; no column replaces them
     named: frozenset[str]  # the other parameters
     required: frozenset[str]
@@ -151,12 +151,12 @@ def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
     free = {key: p for key, p in named.items() if key not in args}
     codes: list[CodeType] = [function.__code__] if inspect.isfunction(function) else []
     takes_text = takes_any or "prompts" in free or "completions" in free
-    frozen = serialize((function, dict(args)), name, codes)
+    pickled = serialize((function, dict(args)), name, codes)
     return Reward(
         name=name,
         weight=float(weight),
         format=form,
-        frozen=frozen,
+        pickled=pickled,
         options=frozenset(args),
         named=frozenset(free),
         required=frozenset(key for key, p in free.items() if p.default is p.empty),

@@ -16,9 +16,8 @@ _CONSTANTS = {"None": "null", "True": "true", "False": "false"}
 
 
 class Span(NamedTuple):
-    """The offsets of a call's body, between its opening and closing markers, and of its end."""
+    """The offsets at which a call's closing marker begins and ends."""
 
-    body_start: int
     body_end: int
     end: int
 
@@ -48,7 +47,7 @@ class JsonSyntax:
                     break
             reached |= dict.fromkeys(path, closing)
             if closing:
-                found[opening.start()] = Span(opening.end(), *closing.span())
+                found[opening.start()] = Span(*closing.span())
         return found
 
     def to_json(self, body: str) -> str:
@@ -105,7 +104,7 @@ class TagSyntax:
             if self.key.match(text, _after_space(text, opening.end())):
                 openings.append(opening)
             elif closing := self._closing_at(text, opening.end()):
-                found[opening.start()] = Span(opening.end(), *closing.span())
+                found[opening.start()] = Span(*closing.span())
         if not openings:
             return found
         value_ends = re.finditer(re.escape(self.value_end), text)
@@ -124,7 +123,7 @@ class TagSyntax:
             if index in paired or (
                 starts[index + 1] not in after_a_call and _TAG_OR_END.match(text, closing.end())
             ):
-                found[opening.start()] = Span(opening.end(), *closing.span())
+                found[opening.start()] = Span(*closing.span())
         return found
 
     def arguments(self, body: str, known: Collection[str]) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Samplers of token ids, behind one interface. Imports the records, `prompts` and `weights`."""
+"""vLLM and transformers behind one interface. Imports the records and all that they import."""

@@ -1,79 +1,25 @@
-"""The interface to an engine, and all that the two engines have in common."""
+"""`Engine`: decodes requests on the event loop, and pauses them for new weights."""
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import count
-from typing import ClassVar, Literal, Protocol
 
-import numpy as np
-
-from env_runners.engines import weight_probe
+from env_runners.engines.backend import Backend
+from env_runners.engines.requests import Completion, Request
 from env_runners.engines.spec import EngineSpec
+from env_runners.engines.weight_probe import probe_path, probe_requests
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.image_inputs import ImageInputs
-from env_runners.records import Sampling, TokenPath, derive_seed
+from env_runners.records import Sampling, TokenPath
 from env_runners.weight_sync.chunks import Chunk
 
 
-@dataclass
-class Completion:
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    cut: bool = False  # at the token limit, rather than ended by the model or a stop string
-    routes: Routes = NO_ROUTES  # of the prompt and of all but the last id, if the engine tells
-
-
-@dataclass(eq=False)
-class Request:
-    prompt: list[int]
-    sampling: Sampling
-    base_seed: int
-    done: asyncio.Future[Completion]
-    visual: ImageInputs | None = None
-    completion: Completion = field(default_factory=Completion)
-    owner: object = None
-
-    @property
-    def ids(self) -> list[int]:
-        return self.prompt + self.completion.ids
-
-    @property
-    def tokens_left(self) -> int:
-        return self.sampling.max_tokens - len(self.completion.ids)
-
-    @property
-    def seed(self) -> int:
-        """Differs once a request is taken up again, or it would draw the same noise twice."""
-        return derive_seed(self.base_seed, len(self.completion.ids))
-
-
-class Generating(Protocol):
-    """All of an engine that an episode needs."""
-
-    async def generate(
-        self,
-        ids: list[int],
-        sampling: Sampling,
-        seed: int,
-        visual: ImageInputs | None,
-        routes: Routes,
-        owner: object,
-    ) -> Completion: ...
-
-
-class Engine(ABC):
+class Engine(Backend):
     """Samples token ids for many requests at once, one decoding step per turn of the event loop.
 
     All methods run on that loop, so weights can only change between steps. An engine starts out
     paused, and samples nothing until it has been given a whole version of the weights.
     """
-
-    # Whether weights should arrive under their names on disk, or those in transformers' memory.
-    takes_checkpoint_names: ClassVar[bool]
 
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
@@ -95,9 +41,9 @@ class Engine(ABC):
         routes: Routes = NO_ROUTES,
         owner: object = None,
     ) -> Completion:
-        """`routes` are those already known, of the first `ids`.
+        """Sample a completion of `ids`. `routes` are the known expert routes of the first ids.
 
-        For as long as `owner` lives, it may come back to go on from these ids.
+        The engine may keep their KV cache for `owner`'s next request, while `owner` lives.
         """
         done = asyncio.get_running_loop().create_future()
         request = Request(ids, sampling, seed, done, visual, Completion(routes=routes), owner)
@@ -107,7 +53,7 @@ class Engine(ABC):
         return await request.done
 
     def pause(self) -> None:
-        """Takes requests back. They go on from their ids so far, with no stale cache."""
+        """Requeue the running requests. They resume from their ids so far, with no stale cache."""
         self._paused = True
         for key in self._running:
             self._keep_routes(key)
@@ -120,14 +66,14 @@ class Engine(ABC):
         self._schedule()
 
     def sleep(self) -> None:
-        """Gives up the GPU until the next weights arrive."""
+        """Release the GPU until the next weights arrive."""
         self.pause()
         if not self._asleep:
             self._sleep()
         self._asleep, self.version = True, None
 
     def keep_weights(self) -> None:
-        """Samples from the weights that were loaded at the start, for when nothing trains."""
+        """Sample from the weights that were loaded at the start, in a run that doesn't train."""
         self.version = 0
         self.resume()
 
@@ -144,7 +90,7 @@ class Engine(ABC):
         self.load_weights(chunk)
 
     def finish_weights(self, version: int, temperature: float | None = None) -> list[TokenPath]:
-        """Returns a probe of them, if the spec or a `temperature` asks for one."""
+        """Resume on the new weights. Return a probe, if the spec or `temperature` asks for one."""
         if missing := sorted(self._finish_weights()):
             raise RuntimeError(f"The engine got no new weights for {', '.join(missing[:5])}.")
         if self._asleep:
@@ -156,13 +102,8 @@ class Engine(ABC):
         return paths
 
     def _probe(self, version: int, temperature: float) -> list[TokenPath]:
-        """Samples ahead of all other requests, and with no filter, which would magnify rounding."""
-        prompt, length = weight_probe.request(
-            self.spec.chat, self._latest_prompt, self.spec.context
-        )
-        sampling, loop = Sampling(length, temperature), asyncio.get_running_loop()
-        seeds = (derive_seed(version, number) for number in range(weight_probe.COMPLETIONS))
-        requests = [Request(prompt, sampling, seed, loop.create_future()) for seed in seeds]
+        """Sample a few tokens ahead of all other requests, for the learner to check."""
+        requests = probe_requests(self.spec, self._latest_prompt, version, temperature)
         held, self._waiting = self._waiting, list(requests)
         try:
             while self._waiting or self._running:
@@ -170,16 +111,7 @@ class Engine(ABC):
         finally:
             unfinished, self._waiting, self._running = list(self._running), held, {}
             self._remove(unfinished)
-        return [
-            TokenPath(
-                np.array(request.ids),
-                np.arange(len(prompt), len(request.ids)),
-                np.array(request.completion.logprobs, np.float32),
-                np.array(request.completion.versions),
-                routes=request.completion.routes,
-            )
-            for request in requests
-        ]
+        return list(map(probe_path, requests))
 
     def _schedule(self) -> None:
         if not self._scheduled and (self._waiting or self._running):
@@ -203,6 +135,7 @@ class Engine(ABC):
         self._schedule()
 
     def _advance(self, version: int) -> None:
+        """Admit the waiting requests, decode one step, and answer those that have finished."""
         arrivals = {next(self._keys): r for r in self._waiting if not r.done.cancelled()}
         self._waiting = []
         self._running |= arrivals
@@ -214,7 +147,7 @@ class Engine(ABC):
             request.completion.ids.append(token)
             request.completion.logprobs.append(logprob)
             request.completion.versions.append(version)
-            if (ended := self._has_ended(request)) or not request.tokens_left:
+            if (ended := request.has_stopped(self.spec.chat)) or not request.tokens_left:
                 request.completion.cut = not ended
                 self._keep_routes(key)
                 request.done.set_result(request.completion)
@@ -226,47 +159,3 @@ class Engine(ABC):
     def _keep_routes(self, key: str) -> None:
         completion = self._running[key].completion
         completion.routes = completion.routes.then(self._routes(key))
-
-    def _has_ended(self, request: Request) -> bool:
-        ids, stops = request.completion.ids, request.sampling.stop
-        if ids[-1] in self.spec.chat.stop_ids:
-            return True
-        if not stops:
-            return False
-        # A token holds at least a byte. One more, as decoders trim the first one's space.
-        reach = max(len(stop.encode()) for stop in stops) + 1
-        tail = self.spec.chat.tokenizer.decode(ids[-reach:])
-        return any(stop in tail for stop in stops)
-
-    @abstractmethod
-    def _add(self, key: str, request: Request) -> None: ...
-
-    @abstractmethod
-    def _step(self) -> Iterable[tuple[str, int, float]]:
-        """Decodes once: the key, id and log-prob of each new token."""
-
-    @abstractmethod
-    def _routes(self, key: str) -> list[np.ndarray]:
-        """Of the ids that were read for a request, after those that it had when it was added."""
-
-    @abstractmethod
-    def _remove(self, keys: list[str]) -> None: ...
-
-    @abstractmethod
-    def _begin_weights(self) -> None: ...
-
-    @abstractmethod
-    def load_weights(self, chunk: Chunk) -> None: ...
-
-    @abstractmethod
-    def _finish_weights(self) -> set[str]:
-        """Returns the names of the tensors that should have arrived and didn't."""
-
-    @abstractmethod
-    def _sleep(self) -> None: ...
-
-    @abstractmethod
-    def _wake(self, part: Literal["weights", "kv_cache"]) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The threads that torch computes with on a CPU."""
+"""Releases the OpenMP threads that torch computes with on a CPU."""
 
 import ctypes
 
@@ -8,7 +8,7 @@ SOFT = 1  # OpenMP's `omp_pause_soft`, which keeps settings such as the number o
 
 
 def dismiss_workers() -> None:
-    """Ends the calling thread's OpenMP workers, until it next computes something.
+    """End the calling thread's OpenMP workers, until it next computes something.
 
     Each thread that computes gets its own. While a process has more than it has cores, idle or
     not, they all sleep between operations, and waking them slows a step by about a fifth.

@@ -19,8 +19,8 @@ NAME = "cohort_decoding"
 MAX_QUERIES = 16  # With many more, the mask that is repeated here would outweigh those copies.
 
 
-def use_in(model: Any) -> None:
-    """Leaves alone a model that needs another kind of attention."""
+def install(model: Any) -> None:
+    """Make a model use this attention, unless it needs another kind than SDPA."""
     text = model.config.get_text_config()
     if model._supports_attention_backend and text._attn_implementation == "sdpa":
         set_text_attention(model, NAME)
@@ -29,7 +29,7 @@ def use_in(model: Any) -> None:
 
 
 def _with_positions(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Layers keep `position_ids` from their attention, but pass on what they don't know."""
+    """Copy `position_ids` to a keyword that layers pass on to their attention."""
     return args, kwargs | {"positions": kwargs.get("position_ids")}
 
 

@@ -14,9 +14,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
-from env_runners.engines.base import Request
 from env_runners.engines.episode_kv_cache import CachedPrefix, EpisodeKvCache, as_cache
 from env_runners.engines.kv_cache import GrowingLayer
+from env_runners.engines.requests import Request
 from env_runners.engines.sampling import draw
 from env_runners.models.expert_routing import NO_ROUTES, Recorder, Routes
 from env_runners.prompts.image_inputs import POSITIONS, model_inputs
@@ -35,23 +35,23 @@ def _identity(request: Request) -> tuple[int, ...]:
 
 @torch.inference_mode()
 def has_plain_cache(model: Any) -> bool:
-    """Whether a mask alone decides what a token sees. Windows and recurrent state go by order."""
+    """Whether a mask alone decides what a token sees: no sliding window or recurrent state."""
     ids = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     cache = model(input_ids=ids, use_cache=True).past_key_values
     layers = getattr(cache, "layers", [None])
     return model._supports_attention_backend and all(type(x) is DynamicLayer for x in layers)
 
 
-def _stem(requests: list[Request]) -> list[int]:
-    """The text that several requests all start with, short of any one's last token."""
+def _common_prefix(requests: list[Request]) -> list[int]:
+    """Return the ids that several text requests all start with, short of any one's last."""
     if len(requests) == 1 or any(request.visual for request in requests):
         return []
     columns = zip(*(request.ids[:-1] for request in requests), strict=False)
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
-def _padded(requests: list[Request], cached: list[int]) -> dict[str, Any]:
-    """Inputs for all but the first `cached` ids of each. Padding goes between the two parts."""
+def _padded_inputs(requests: list[Request], cached: list[int]) -> dict[str, Any]:
+    """Build inputs for each request's ids after its `cached` ones, padded on the left."""
     rests = [request.ids[length:] for request, length in zip(requests, cached, strict=True)]
     width, lengths = max(map(len, rests)), torch.tensor(cached)[:, None]
     ids, mask = torch.zeros(2, len(requests), width, dtype=torch.int64)
@@ -68,30 +68,30 @@ def _padded(requests: list[Request], cached: list[int]) -> dict[str, Any]:
     return text | model_inputs([request.visual for request in requests], paths, ids.shape)
 
 
-def _pasts(
-    run: Recorder, requests: list[Request], kept: EpisodeKvCache
+def _cached_prefixes(
+    run: Recorder, requests: list[Request], kept: EpisodeKvCache | None
 ) -> tuple[list[CachedPrefix], Any]:
-    """What is known of each request, and a cache of that: its episode's own, or else the stem."""
-    pasts = [kept.find(request) for request in requests]
+    """Return each request's cached prefix (its episode's, or a common one), and their cache."""
+    pasts = [kept.find(request) for request in requests] if kept else []
     # A model takes images only with the start of a sequence.
     if any(past.length for past in pasts) and not any(request.visual for request in requests):
         return pasts, as_cache(pasts)
-    if not (stem := _stem(requests)):
+    if not (kept and (common := _common_prefix(requests))):
         return [CachedPrefix()] * len(requests), None
-    ids = torch.tensor([stem], device=run.model.device)
-    positions = torch.arange(len(stem), device=ids.device)[None]
+    ids = torch.tensor([common], device=run.model.device)
+    positions = torch.arange(len(common), device=ids.device)[None]
     output, routes = run(input_ids=ids, position_ids=positions, logits_to_keep=1)
     output.past_key_values.batch_repeat_interleave(len(requests))
-    shared = CachedPrefix(len(stem), routes=NO_ROUTES if routes is None else Routes(routes))
+    shared = CachedPrefix(len(common), routes=NO_ROUTES if routes is None else Routes(routes))
     return [shared] * len(requests), output.past_key_values
 
 
 def _prefill(
     run: Recorder, requests: list[Request], kept: EpisodeKvCache | None
 ) -> tuple[dict[str, Any], Any, list[Routes]]:
-    """Returns the inputs that had to be computed, the model's output, and all the routes."""
-    pasts, cache = _pasts(run, requests, kept) if kept else ([CachedPrefix()] * len(requests), None)
-    inputs = _padded(requests, [past.length for past in pasts])
+    """Run the prompts. Return the uncached inputs, the model's output and the expert routes."""
+    pasts, cache = _cached_prefixes(run, requests, kept)
+    inputs = _padded_inputs(requests, [past.length for past in pasts])
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(run.model.device), inputs)
     if cache is not None:
         inputs["past_key_values"] = cache
@@ -103,12 +103,12 @@ def _prefill(
 
 
 class DecodingBatch:
-    """Requests go by their numbers in `requests`. `_rows` lists those left in each cache row."""
+    """Decodes requests together. `_rows` has the numbers of those left in each cache row."""
 
     def __init__(
         self, run: Recorder, requests: dict[str, Request], kept: EpisodeKvCache | None
     ) -> None:
-        """`kept` comes with a plain cache. In any other, nothing is shared."""
+        """Prefill. `kept` is None unless the model has a plain cache, which sharing needs."""
         self._requests, self._kept, plain = requests, kept, kept is not None
         self._run, self._model, model = run, run.model, run.model
         self._keys, members = list(requests), list(requests.values())
@@ -121,7 +121,7 @@ class DecodingBatch:
 
         distinct = [members[group[0]] for group in groups]
         inputs, output, routes = _prefill(run, distinct, kept)
-        # For each request: the routes of its prompt that are news to it, and those of its steps.
+        # By request: the routes of its prompt that it lacks, and those of its steps.
         self._routes = {
             self._keys[n]: (own.split(members[n].completion.routes.length)[1], list[np.ndarray]())
             for group, own in zip(groups, routes, strict=True)
@@ -137,7 +137,7 @@ class DecodingBatch:
         self._width = min(MAX_WIDTH, len(members) // len(groups)) if plain else 1
         starts = [(i, s) for i, g in enumerate(groups) for s in range(0, len(g), self._width)]
         self._rows = [groups[index][start : start + self._width] for index, start in starts]
-        self._keep([index for index, _ in starts])
+        self._select_rows([index for index, _ in starts])
         prompts = [index for (index, _), row in zip(starts, self._rows, strict=True) for _ in row]
         self._first_logits: torch.Tensor | None = output.logits[prompts, -1]
 
@@ -182,26 +182,21 @@ class DecodingBatch:
     def drop(self, keys: set[str]) -> None:
         for row, numbers in enumerate(self._rows):
             for number in (number for number in numbers if self._keys[number] in keys):
-                self._set_aside(self._requests.pop(self._keys[number]), row, number)
+                self._save_prefix(self._requests.pop(self._keys[number]), row, number)
         rows = [[n for n in row if self._keys[n] not in keys] for row in self._rows]
         self._rows = [row for row in rows if row]
         if 0 < len(self._rows) < len(rows):
-            self._keep([index for index, row in enumerate(rows) if row])
+            self._select_rows([index for index, row in enumerate(rows) if row])
 
-    def _set_aside(self, request: Request, row: int, number: int) -> None:
+    def _save_prefix(self, request: Request, row: int, number: int) -> None:
         answered = request.done.done() and not request.done.cancelled()
-        if (
-            answered
-            and not request.done.exception()
-            and self._kept
-            and self._kept.has_room(request)
-        ):
+        if answered and not request.done.exception() and self._kept and self._kept.fits(request):
             own = (self._viewers[row] == EVERYBODY) | (self._viewers[row] == number)
             places = own.nonzero()[:, 0]
             held = (tensor for layer in self._cache.layers for tensor in (layer.keys, layer.values))
             self._kept.keep(request, tuple(t[row].transpose(0, 1)[places] for t in held))
 
-    def _keep(self, rows: list[int]) -> None:
+    def _select_rows(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._model.device)
         self._cache.reorder_cache(index)
         self._viewers, self._positions = self._viewers[index], self._positions[index]

@@ -10,7 +10,7 @@ SECTION = 256
 
 
 def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens [B] and their log-probs, from logits [B, V] and one number in [0, 1) for each row."""
+    """Sample tokens [B], with log-probs, from logits [B, V] and uniforms [B] in [0, 1)."""
     scaled = logits.float() / sampling.temperature if sampling.temperature not in (0, 1) else logits
     logprobs = _filter(scaled.float(), sampling).log_softmax(-1)
     if sampling.temperature == 0:
@@ -28,7 +28,7 @@ def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, 
 
 
 def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """With each row's masses laid end to end: in which one its share falls, and how far into it."""
+    """Invert each row's CDF: return the index that its share falls in, and how far into it."""
     # In fp32 the running sum would round rare tokens away.
     edges = pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
     point = shares * edges[:, -1:]

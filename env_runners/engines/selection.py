@@ -1,4 +1,4 @@
-"""Which engine a runner uses."""
+"""Chooses between vLLM and transformers."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -21,16 +21,14 @@ ENGINES: dict[str, type[Engine]] = {
 
 
 def choose_engine(spec: EngineSpec) -> tuple[str, str]:
-    """The engine's name and why. Runs on the runner, whose machine may be unlike the driver's."""
+    """Return the engine's name and the reason. Call it on the runner's own machine."""
     if spec.name == "transformers":
         name, reason = spec.name, "as configured"
     elif (obstacle := _vllm_obstacle(spec)) is None:
-        return (
-            "vllm",
-            "as configured" if spec.name == "vllm" else "it is installed and can run here",
-        )
+        reason = "as configured" if spec.name == "vllm" else "it is installed and can run here"
+        return "vllm", reason
     elif spec.name == "vllm":
-        raise InputError(f"engine is vllm, but {obstacle}. Mend that, or set engine: transformers.")
+        raise InputError(f"engine is vllm, but {obstacle}. Fix that, or set engine: transformers.")
     else:
         name, reason = "transformers", obstacle
     if spec.gpus > 1 or spec.args:
@@ -40,6 +38,7 @@ def choose_engine(spec: EngineSpec) -> tuple[str, str]:
 
 
 def _vllm_obstacle(spec: EngineSpec) -> str | None:
+    """Return why vLLM can't run this model here, or None if it can."""
     if find_spec("vllm") is None:
         return "vLLM isn't installed (it is Cohort's `vllm` extra)"
     vllm_config.prepare_environment()
@@ -56,14 +55,14 @@ def _vllm_obstacle(spec: EngineSpec) -> str | None:
         return f"the installed vLLM has no kernels for this runner's device, {spec.device.type}"
     config = (skeleton := spec.model.skeleton()).config
     has_experts, in_fp32 = experts.blocks(skeleton), spec.model.dtype(spec.device) == torch.float32
-    if not (theirs := vllm_config.model_class(config)[1]):
+    if not (vllm_class := vllm_config.model_class(config)[1]):
         return f"vLLM doesn't implement {config.model_type} models"
-    if spec.in_driver and theirs.__name__.startswith("Transformers"):
+    if spec.in_driver and vllm_class.__name__.startswith("Transformers"):
         return (
             f"vLLM runs {config.model_type} models by changing transformers' own classes, so it "
             "needs a process to itself (num_env_runners: 1)"
         )
-    if spec.model.lora and not supports_lora(theirs):
+    if spec.model.lora and not supports_lora(vllm_class):
         return f"vLLM has no LoRA for {config.model_type} models"
     if spec.gpus and spec.model.lora and in_fp32:
         return "vLLM's LoRA kernels need bf16"

@@ -1,4 +1,4 @@
-"""What an engine is told when it starts."""
+"""The settings that an engine starts with."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,7 @@ class EngineSpec:
     gpus: int = 0
     shares_gpu: bool = False  # with a learner, so it must be able to sleep
     memory_share: float = 0.9  # of each GPU
-    cache_tokens: int | None = None  # that this share leaves room for
+    cache_tokens: int | None = None  # that fit in this share
     max_sequences: int | None = None  # that vLLM may run at once
     args: dict[str, Any] = field(default_factory=dict)  # for vLLM
     images: bool = False  # whether any prompt may have one

@@ -6,20 +6,27 @@ import numpy as np
 import torch
 
 from env_runners.engines import cpu_linear, decode_attention
-from env_runners.engines.base import Engine, Request
+from env_runners.engines.base import Engine
 from env_runners.engines.decoding import DecodingBatch, has_plain_cache
 from env_runners.engines.episode_kv_cache import EpisodeKvCache
+from env_runners.engines.requests import Request
 from env_runners.engines.spec import EngineSpec
 from env_runners.models import nf4
 from env_runners.models.expert_routing import Recorder
 from env_runners.models.introspection import adapter_tensors, is_recurrent, stored_tensors
 from env_runners.models.loading import cast_parameters
+from env_runners.records import Sampling
 from env_runners.weight_sync.chunks import Chunk
 from env_runners.weight_sync.pinned_copies import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
 STATE_TOKENS = 512  # whose keys and values take about as much as a recurrent state
+
+
+def _distribution(sampling: Sampling) -> tuple[float, ...]:
+    """Return the settings that requests must share to be in one batch."""
+    return sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p
 
 
 class TransformersEngine(Engine):
@@ -31,20 +38,19 @@ class TransformersEngine(Engine):
         super().__init__(spec)
         # To be quantised, the weights must be the stored ones, not rounded first.
         self.model = spec.model.load("auto" if spec.model.four_bit else self.dtype)
-        decode_attention.use_in(self.model)
+        decode_attention.install(self.model)
         if spec.model.lora:
             spec.model.with_adapter(self.model)
         if spec.model.four_bit:
             nf4.quantise(self.model, spec.device)
             cast_parameters(self.model, self.dtype)
         if not spec.gpus:
-            cpu_linear.use_in(self.model)
+            cpu_linear.install(self.model)
         self.model.to(spec.device)
         self._cache_tokens = spec.cache_tokens or 3 * MAX_BATCH_TOKENS
-        self._kept = (
-            EpisodeKvCache(self._cache_tokens // 3) if has_plain_cache(self.model) else None
-        )
-        self._least = STATE_TOKENS if is_recurrent(self.model) else 0
+        plain = has_plain_cache(self.model)
+        self._kept = EpisodeKvCache(self._cache_tokens // 3) if plain else None
+        self._min_tokens = STATE_TOKENS if is_recurrent(self.model) else 0
         self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}
         self._batch: DecodingBatch | None = None
@@ -62,13 +68,13 @@ class TransformersEngine(Engine):
     def _admit(self) -> dict[str, Request]:
         first = next(iter(self._queue.values()))
         keys: list[str] = []
-        # Half, since the cache is copied when rows leave it.
         free = self._cache_tokens - (self._kept.tokens if self._kept else 0)
-        longest, room = self._least, min(MAX_BATCH_TOKENS, free / 2)
+        # Half, since the cache is copied when rows leave it.
+        longest, budget = self._min_tokens, min(MAX_BATCH_TOKENS, free / 2)
         for key, request in self._queue.items():
-            if request.sampling.draw == first.sampling.draw:
+            if _distribution(request.sampling) == _distribution(first.sampling):
                 longest = max(longest, len(request.prompt) + request.sampling.max_tokens)
-                if keys and (len(keys) + 1) * longest > room:
+                if keys and (len(keys) + 1) * longest > budget:
                     break
                 keys.append(key)
         return {key: self._queue.pop(key) for key in keys}

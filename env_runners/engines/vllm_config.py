@@ -10,11 +10,11 @@ from env_runners.models.families import family
 from env_runners.models.introspection import is_recurrent, kv_bytes_per_token, parts_beside_text
 from rewards.base.errors import InputError, suggestion
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM makes room for
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM accepts as a maximum
 
 
 def prepare_environment() -> None:
-    """Must run before vLLM is first imported."""
+    """Set vLLM's environment variables, which it reads when it is first imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -22,7 +22,7 @@ def prepare_environment() -> None:
 
 
 def model_class(config: Any) -> tuple[str, Any]:
-    """The name that a model's config gives, and vLLM's class for it if it has one."""
+    """Return the model's architecture name and vLLM's class for it, if vLLM has one."""
     from vllm import ModelRegistry
 
     name = next((n for n in config.architectures or () if n in ModelRegistry.models), "")
@@ -107,7 +107,7 @@ def engine_config(spec: EngineSpec) -> Any:
     known = [field.name for field in fields(EngineArgs)]
     for key in spec.args.keys() - known:
         raise InputError(f"engine_args: vLLM has no {key!r}.{suggestion(key, known)}")
-    # Without a context, every card gets 128 sequences and 2,048 tokens a step.
+    # Without a context, every GPU gets 128 sequences and 2,048 tokens a step.
     config = EngineArgs(**engine_arguments(spec)).create_engine_config(UsageContext.LLM_CLASS)
     if spec.model.four_bit:  # The plugin would quantise a vision tower too.
         config.quant_config.llm_int8_skip_modules = parts_beside_text(spec.model.skeleton())

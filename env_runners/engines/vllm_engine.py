@@ -18,10 +18,11 @@ from safetensors.torch import save_file
 from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
 from env_runners.engines import vllm_worker
-from env_runners.engines.base import Engine, Request
+from env_runners.engines.base import Engine
+from env_runners.engines.requests import Request
 from env_runners.engines.spec import EngineSpec
 from env_runners.engines.vllm_config import engine_config, model_class
-from env_runners.engines.vllm_lora import for_vllm
+from env_runners.engines.vllm_lora import convert_adapter
 from env_runners.models import experts, nf4
 from env_runners.models.introspection import parts_beside_text
 from env_runners.weight_sync import ipc, nccl
@@ -35,7 +36,7 @@ _closed: list[Any] = []
 
 @cache
 def _first_engines_threads() -> int:
-    """What every CPU engine in this process must use, or its products come out as garbage.
+    """Return the thread count that every CPU engine of this process must use to be correct.
 
     vLLM keeps its kernels for the life of a process, by shape alone, while the layout that it
     packs weights in also depends on the number of threads.
@@ -126,7 +127,7 @@ class VllmEngine(Engine):
                 yield output.request_id, token, logprobs[token].logprob
 
     def _routes(self, key: str) -> list[np.ndarray]:
-        """vLLM returns them only for a request that it ends itself, not at a pause or a stop."""
+        """Read routes from vLLM's state. Its outputs have them only when it ends a request."""
         outputs = self.llm.output_processor
         states = (outputs.request_states[own] for own in outputs.external_req_ids.get(key, ()))
         pieces = [piece for state in states for piece in state.routed_experts_chunks]
@@ -145,19 +146,19 @@ class VllmEngine(Engine):
             self.llm.step()  # On GPUs vLLM runs one batch ahead, which must end first.
 
     def join(self, group: nccl.Rendezvous, first_rank: int) -> None:
-        """From now on `load_weights` may also be given announcements."""
+        """Join the NCCL group, after which `load_weights` also takes announcements."""
         self.llm.collective_rpc(vllm_worker.join, args=(group, first_rank))
 
     def gpu_ids(self) -> list[str]:
         return list(self.llm.collective_rpc(vllm_worker.gpu_id))
 
     def try_handles(self, handles: dict[str, ipc.Handle]) -> str | None:
-        """Has each worker open its GPU's trial chunk. Returns why one couldn't."""
+        """Have each worker open its GPU's trial chunk. Return the first error, if any."""
         errors = self.llm.collective_rpc(vllm_worker.try_handle, args=(handles,))
         return next((error for error in errors if error is not None), None)
 
     def take_handles(self, handles: dict[str, ipc.Handle], first: bool) -> None:
-        """Loads a chunk that lies on each worker's GPU. Its senders may free it afterwards."""
+        """Load a chunk that lies on each worker's GPU. Its senders may free it afterwards."""
         if first:
             self.begin_weights()
         for corrupted in self.llm.collective_rpc(vllm_worker.load_handle, args=(handles,)):
@@ -193,14 +194,13 @@ class VllmEngine(Engine):
         return set().union(*missing)
 
     def _swap_adapter(self, lora: dict[str, Any]) -> None:
-        """vLLM reads adapters from folders only, and ignores a change under a known id."""
+        """Load the new adapter. vLLM needs a folder, and a new id for each version."""
         from vllm.lora.request import LoRARequest
 
         self._drop_adapter()
         folder, number = Path(tempfile.mkdtemp(prefix="cohort-adapter-")), next(self._adapter_ids)
-        save_file(
-            for_vllm(self._skeleton, self._adapter_tensors), folder / "adapter_model.safetensors"
-        )
+        tensors = convert_adapter(self._skeleton, self._adapter_tensors)
+        save_file(tensors, folder / "adapter_model.safetensors")
         (folder / "adapter_config.json").write_text(json.dumps(lora))
         self._adapter = LoRARequest(str(number), number, str(folder), is_3d_lora_weight=True)
         self.llm.add_lora(self._adapter)

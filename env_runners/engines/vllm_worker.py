@@ -22,12 +22,12 @@ FALSE_ALARMS = {
 }
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_real_warning(record: logging.LogRecord) -> bool:
     return not str(record.msg).startswith(FALSE_ALARMS[record.name])
 
 
 for _name in FALSE_ALARMS:
-    logging.getLogger(_name).addFilter(_is_news)
+    logging.getLogger(_name).addFilter(_is_real_warning)
 
 
 def count_quantised(worker: Any) -> int:
@@ -35,14 +35,14 @@ def count_quantised(worker: Any) -> int:
 
 
 def unapplied(worker: Any, adapter_id: int) -> list[str]:
-    """The layers of an adapter that vLLM has no place for, which it would pass over."""
+    """List the layers of an adapter that vLLM would silently skip."""
     manager = worker.model_runner.lora_manager._adapter_manager
     return sorted(manager.get_adapter(adapter_id).loras.keys() - manager.modules.keys())
 
 
 @torch.no_grad()
 def merge_bypassed(worker: Any, adapter_id: int) -> None:
-    """Adds an adapter to the weight of a layer that is called past its wrapper.
+    """Merge an adapter into the weight of any layer that is called without its LoRA wrapper.
 
     That is the gate of Qwen's shared expert, which has a second name that vLLM doesn't wrap.
     """
@@ -104,7 +104,7 @@ def gpu_id(worker: Any) -> str:
 
 
 def try_handle(worker: Any, handles: dict[str, ipc.Handle]) -> str | None:
-    """Opens a trial chunk, which isn't loaded. Returns why that failed, if it did."""
+    """Open a trial chunk without loading it. Return the error, if any."""
     handle = handles[gpu_id(worker)]
     try:
         chunk = ipc.receive(handle, worker.vllm_config, worker.device)
@@ -114,7 +114,7 @@ def try_handle(worker: Any, handles: dict[str, ipc.Handle]) -> str | None:
 
 
 def load_handle(worker: Any, handles: dict[str, ipc.Handle]) -> list[str]:
-    """Loads the chunk on this worker's GPU, unless some tensors are corrupted. Returns those."""
+    """Load the chunk on this worker's GPU, or else list its corrupted tensors."""
     handle = handles[gpu_id(worker)]
     chunk = ipc.receive(handle, worker.vllm_config, worker.device)
     if not (corrupted := ipc.corrupted(chunk, handle)):
@@ -133,7 +133,7 @@ def _experts_singly(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str
 
 @torch.no_grad()
 def finish(worker: Any) -> set[str]:
-    """Returns what was not loaded, which vLLM itself only warns about."""
+    """Finish a reload, and return the missing weights, which vLLM itself only warns about."""
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -141,7 +141,7 @@ def finish(worker: Any) -> set[str]:
 
     model = worker.get_model()
     # A fused layer counts as loaded once any one of its parts is. So does one whose weights were
-    # copied to the stand-in that a reload puts in their place, and are lost.
+    # copied to the placeholder that a reload puts in their place, and are lost.
     incomplete = set()
     for name, layer in model.named_modules():
         info = layerwise.get_layerwise_info(layer)

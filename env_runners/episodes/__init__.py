@@ -1,1 +1,1 @@
-"""Runs episodes of envs, tools and agents. Imports `engines`, `prompts`, records and `rewards`."""
+"""Runs episodes of envs, tools and agents. Imports `engines`, the layers below, and `rewards`."""

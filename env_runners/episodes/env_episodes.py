@@ -1,17 +1,13 @@
 """The episode loop: the model and an env take turns."""
 
-import math
-from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from env_runners.engines.base import Completion, Engine
-from env_runners.episodes import env_info
-from env_runners.episodes.envs import TURN, EnvFailure, EnvThread, group_seed
-from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_with_prompt
-from env_runners.episodes.observations import to_turn
+from env_runners.engines.requests import Completion, TokenGenerator
+from env_runners.episodes.env_calls import reset, step
+from env_runners.episodes.envs import EnvFailure, EnvThread
+from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.chat import Context, TooLong, Turn
 from env_runners.prompts.row import Message
@@ -20,18 +16,10 @@ from env_runners.records import Dropped, Ending, Episode, Task, TokenPath, deriv
 from rewards.base.errors import InputError, error_context
 
 
-class _Step(NamedTuple):
-    turn: Turn
-    reward: float | None
-    ending: Ending | None
-    message: Message | None  # the reply, with its calls read
-    invalid: bool
-    tool_errors: int
-    metrics: dict[str, float]
-
-
 @dataclass(eq=False)
 class _Trajectory:
+    """An episode in progress."""
+
     first: Turn
     context: Context
     sampled: list[int] = field(default_factory=list)
@@ -67,8 +55,8 @@ class _Trajectory:
 
 
 class EnvEpisodes:
-    def __init__(self, episode_config: EpisodeConfig, engine: Engine) -> None:
-        self._config, self._chat, self._engine = episode_config, episode_config.chat, engine
+    def __init__(self, config: EpisodeConfig, engine: TokenGenerator) -> None:
+        self._config, self._chat, self._engine = config, config.chat, engine
         self._envs: set[EnvThread] = set()
 
     @property
@@ -90,70 +78,51 @@ class EnvEpisodes:
                     context = self._chat.begin(first, memo, self._config.max_prompt_length)
             except TooLong:
                 return Dropped(task, "too_long", f"{task.row.origin} has more tokens")
-            play, failed = _Trajectory(first, context, metrics=metrics), ""
+            state, failed = _Trajectory(first, context, metrics=metrics), ""
             try:
-                play.ending = await self._take_turns(env, play, task, index, memo)
+                state.ending = await self._take_turns(env, state, task, index, memo)
             except EnvFailure as failure:
                 failed = f"The env's step, on {task.row.origin}, {failure}"
-            return EpisodeResult(play.episode(), self._chat.complete(first), play.metrics, failed)
+            return EpisodeResult(state.episode(), self._chat.complete(first), state.metrics, failed)
         finally:
             self._envs.remove(env)
             env.close()
 
     async def _take_turns(
-        self, env: EnvThread, play: _Trajectory, task: Task, index: int, memo: Memo
+        self, env: EnvThread, state: _Trajectory, task: Task, index: int, memo: Memo
     ) -> Ending:
         """Alternate replies and env steps. Ids are only appended, so nothing is re-tokenised."""
         turns, limit = self._config.max_turns, self._config.max_prompt_length
         for number in range(1, turns + 1):
-            seed, (ids, visual) = derive_seed(task.seed, index, number), play.context
-            owner = play if turns > 1 else None
+            seed, (ids, visual) = derive_seed(task.seed, index, number), state.context
+            owner = state if turns > 1 else None
             reply = await self._engine.generate(
-                ids, task.sampling, seed, visual, play.routes, owner
+                ids, task.sampling, seed, visual, state.routes, owner
             )
-            prefill = play.first.prefill if number == 1 else None
-            play.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
+            prefill = state.first.prefill if number == 1 else None
+            state.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
 
-            step = await env.run(lambda own: _step(own, action))
-            play.rewards.append(step.reward)
-            play.invalid_actions += step.invalid
-            play.tool_errors += step.tool_errors
-            play.metrics |= step.metrics
-            play.messages[-1] = step.message or play.messages[-1]
-            if step.ending:
-                return step.ending
+            result = await env.run(lambda own: step(own, action))
+            state.rewards.append(result.reward)
+            state.invalid_actions += result.invalid
+            state.tool_errors += result.tool_errors
+            state.metrics |= result.metrics
+            state.messages[-1] = result.message or state.messages[-1]
+            if result.ending:
+                return result.ending
             if reply.ids[-1] in self._chat.stop_ids - self._chat.eos_ids:
                 return "placeholder"
             if number == turns:
                 break
-            shown = step.turn._replace(template_kwargs=play.first.template_kwargs)
+            shown = result.turn._replace(template_kwargs=state.first.template_kwargs)
             try:
-                play.context = self._chat.append_turn(play.context, shown, memo, limit)
+                state.context = self._chat.append_turn(state.context, shown, memo, limit)
             except TooLong:
                 return "context"
             except InputError as error:
                 raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
-            play.messages += step.turn.messages
+            state.messages += result.turn.messages
         return "turn_limit"
 
     def close(self) -> None:
         """Do nothing: each env is closed with its episode."""
-
-
-def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
-    own = getattr(env, "shows_prompt", False)
-    options = {TURN: shown} if own else deepcopy(row_with_prompt(task.row, shown)) or None
-    observation, info = env.reset(seed=group_seed(task), options=options)
-    first = to_turn(observation)._replace(template_kwargs=shown.template_kwargs)
-    return first, env_info.metrics_in(env_info.as_mapping(info))
-
-
-def _step(env: Any, action: str) -> _Step:
-    """Step the env in its thread, and copy the result so that no object of the env's escapes."""
-    observation, given, terminated, truncated, info = env.step(action)
-    if (reward := None if given is None else float(given)) and not math.isfinite(reward):
-        raise ValueError(f"The reward is {reward}.")
-    ending: Ending | None = "terminated" if terminated else "truncated" if truncated else None
-    turn, info = Turn("") if ending else to_turn(observation), env_info.as_mapping(info)
-    tools = info.get(env_info.MESSAGE), env_info.is_invalid(info), info.get(env_info.TOOL_ERRORS, 0)
-    return _Step(turn, reward, ending, *tools, env_info.metrics_in(info))

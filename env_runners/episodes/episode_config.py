@@ -24,7 +24,7 @@ class EpisodeConfig:
     make_env: Callable[[], Any] = PromptEnv
     timeout_s: float | None = None  # for each call to the env, or between an agent's calls
     max_turns: int = 1
-    agent: bytes | None = None  # frozen, in place of the env
+    agent: bytes | None = None  # pickled, in place of the env
 
 
 class EpisodeResult(NamedTuple):
@@ -41,7 +41,7 @@ def row_turn(row: Row) -> Turn:
 
 def row_columns(row: Row, shown: Turn) -> dict[str, Any]:
     """Return the row's columns for users' code, with images decoded as the model sees them."""
-    images = [decoded_image.image for decoded_image in shown.decoded_images]
+    images = [decoded.image for decoded in shown.images]
     decoded = {"image": images[0], "images": images} if images else {}
     return row.columns | {name: decoded[name] for name in decoded if name in row.columns}
 

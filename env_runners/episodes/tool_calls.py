@@ -221,9 +221,7 @@ RESPONSE_TEMPLATES = {
 
 
 def _as_call(call: Any) -> Call:
-    arguments = (
-        call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
-    )
+    arguments = isinstance(call, dict) and call.get("arguments", call.get("parameters", {}))
     if not isinstance(arguments, dict) or not isinstance(call.get("name"), str):
         raise ValueError('write it as {"name": ..., "arguments": {...}}')
     return call["name"], arguments

@@ -33,7 +33,7 @@ PROBE_SCHEMAS = {name: {"parameters": _PARAMETERS} for name, _ in PROBE_CALLS}
 
 
 def find_call_parser(chat: Chat, schemas: Schemas) -> ToolCallParser:
-    """Find a reader that parses the calls that the template writes, or raise InputError."""
+    """Find a parser that parses the calls that the template writes, or raise InputError."""
     with error_context("tools"):
         prompt = chat.render([QUESTION])
     # Many templates leave tools or their results out in silence.
@@ -46,21 +46,18 @@ def find_call_parser(chat: Chat, schemas: Schemas) -> ToolCallParser:
     end = next((index for index, token in enumerate(ids) if token in chat.eos_ids), len(ids))
     text, closer = chat.decode(ids[:end]), chat.tokenizer.decode(ids[end : end + 1])
     own = getattr(chat.tokenizer, "response_template", None)
-    readers: list[ToolCallParser] = (
-        [ResponseTemplateParser(own, closer)] if own and "tool_calls" in own["fields"] else []
-    )
-    readers += [
-        ToolCallParser(),
-        *(ResponseTemplateParser(t, closer) for t in RESPONSE_TEMPLATES.values()),
-    ]
-    reader = next((reader for reader in readers if _read_back(reader, text) == repr(calls)), None)
-    if reader is None:
+    parsers = [ToolCallParser()]
+    parsers += [ResponseTemplateParser(known, closer) for known in RESPONSE_TEMPLATES.values()]
+    if own and "tool_calls" in own["fields"]:
+        parsers.insert(0, ResponseTemplateParser(own, closer))
+    parser = next((parser for parser in parsers if _read_back(parser, text) == repr(calls)), None)
+    if parser is None:
         raise _unsupported(
             f"writes calls in a form that Cohort can't read back ({written[-300:]!r})"
         )
     if "0result0" not in chat.tokenizer.decode(answered.ids):
         raise _unsupported("leaves out tools' results")
-    return reader
+    return parser
 
 
 def _unsupported(problem: str) -> InputError:
@@ -94,10 +91,10 @@ def _render_calls(chat: Chat, calls: list[Call]) -> str:
     return (opening[0] if opening else "") + written
 
 
-def _read_back(reader: ToolCallParser, text: str) -> str | None:
+def _read_back(parser: ToolCallParser, text: str) -> str | None:
     """Parse a reply's calls and return their `repr`, in which True and 1 differ."""
     try:
-        calls = [call for one in reader.split(text)[1] for call in reader.parse(one, PROBE_SCHEMAS)]
+        calls = [call for one in parser.split(text)[1] for call in parser.parse(one, PROBE_SCHEMAS)]
     except ValueError:
         return None
     return repr(calls)

@@ -49,22 +49,22 @@ class ToolEnv:
         self,
         tools: Mapping[str, Callable[..., Any]],
         schemas: Schemas,
-        reader: ToolCallParser,
+        parser: ToolCallParser,
         make_env: Callable[[], gym.Env] = PromptEnv,
     ) -> None:
-        self._tools, self._schemas, self._reader = tools, schemas, reader
+        self._tools, self._schemas, self._parser = tools, schemas, parser
         self._awaited: Future[Any] = Future()
         self._env = make_env()
         self.reset, self.shows_prompt = self._env.reset, isinstance(self._env, PromptEnv)
 
     def step(self, action: str) -> tuple[Any, ...]:
-        text, attempts = self._reader.split(action)
+        text, attempts = self._parser.split(action)
         calls: list[Call] = []
         results: list[Message] = []
         invalid, errors = False, 0
         for attempt in attempts:
             try:
-                parsed = self._reader.parse(attempt, self._schemas)
+                parsed = self._parser.parse(attempt, self._schemas)
                 checked = [self._validate_call(*call) for call in parsed]
             except (ValueError, TypeError) as error:
                 invalid, feedback = True, f"Error: the call is malformed: {error}"

@@ -1,1 +1,1 @@
-"""Loading and inspecting a model, for engine and learner alike. Imports only `rewards.base`."""
+"""Loads and inspects a model, for engine and learner alike. Imports only `rewards.base`."""

@@ -1,4 +1,4 @@
-"""Which experts each token went to: noted in an engine, and used again in the learner."""
+"""Records which experts each token went to in an engine, for the learner to replay."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ OWN_CHOICE = -1  # in place of an expert's number
 
 
 class Routes(tuple[np.ndarray, ...]):
-    """For the tokens that a model read, in pieces [tokens, layers with experts, experts chosen].
+    """The experts chosen for a sequence, in pieces [tokens, layers with experts, top-k].
 
     Paths that share a prompt share its piece, which is then stored and sent once.
     """
@@ -41,10 +41,6 @@ class Routes(tuple[np.ndarray, ...]):
 NO_ROUTES = Routes()
 
 
-def compact(numbers: np.ndarray) -> np.ndarray:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
-
-
 class Router(NamedTuple):
     layer: int
     module: Any  # within whose forward pass the choice is made
@@ -60,8 +56,8 @@ def routers(model: Any) -> list[Router]:
     return found
 
 
-class _Choosing(TorchFunctionMode):
-    """Finds a router's choice, as its first `topk` over the experts.
+class _TopkInterceptor(TorchFunctionMode):
+    """Intercepts a router's choice, which is its first `topk` over the experts.
 
     What it then makes of the scores differs from family to family, and stays its own code.
     """
@@ -79,33 +75,33 @@ class _Choosing(TorchFunctionMode):
 
 
 def deciding(router: Router, decide: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
-    """The router's forward pass, where `decide` gets its choice [T, K] and returns what to use."""
+    """Wrap a router's forward pass so that `decide` maps its choice [T, K] to the one used."""
     forward = router.module.forward
 
     def decided(*args: Any, **kwargs: Any) -> Any:
-        with _Choosing(router.experts, decide):
+        with _TopkInterceptor(router.experts, decide):
             return forward(*args, **kwargs)
 
     return decided
 
 
 class Recorder:
-    """Runs a model, and notes the choices that it makes."""
+    """Runs a model, and records its routers' choices."""
 
     def __init__(self, model: Any) -> None:
         self.model, self._choices = model, list[Tensor]()
         for router in routers(model):
-            router.module.forward = deciding(router, self._note)
+            router.module.forward = deciding(router, self._record)
 
-    def _note(self, chosen: Tensor) -> Tensor:
+    def _record(self, chosen: Tensor) -> Tensor:
         self._choices.append(chosen)
         return chosen
 
     def __call__(self, **inputs: Any) -> tuple[Any, np.ndarray | None]:
-        """The model's output, and any routes [rows, tokens, layers with experts, K]."""
+        """Return the model's output, and any routes [rows, tokens, layers with experts, K]."""
         self._choices.clear()
         output = self.model(**inputs, use_cache=True)
         if not self._choices:
             return output, None
-        routes = torch.stack(self._choices, 1).unflatten(0, inputs["input_ids"].shape)
-        return output, compact(routes.cpu().numpy())
+        routes = torch.stack(self._choices, 1).unflatten(0, inputs["input_ids"].shape).cpu().numpy()
+        return output, routes.astype(np.min_scalar_type(routes.max(initial=0)))

@@ -1,4 +1,4 @@
-"""What a family of models needs beyond what its config says. Most need nothing."""
+"""A table of the model families that need more than their config says."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -21,9 +21,7 @@ def _llama4_query_scale(module: Any, positions: Tensor) -> Tensor | None:
 
 
 class Family(NamedTuple):
-    mixer: MixerKind | None = (
-        None  # what its recurrent layers are: see `learner.core.forward.recurrent_layers`
-    )
+    mixer: MixerKind | None = None  # the kind of its recurrent layers
     window_in_mask: bool = False  # Its attention isn't told of its sliding window.
     logit_scale: Callable[[Any], float] = _usual_logit_scale
     # A factor that its attention takes from a token's index, which isn't always its position.
@@ -62,7 +60,7 @@ def family(config: Any) -> Family:
 
 
 def by_position(module: Any, query: Tensor, keys: int, positions: Tensor | None) -> Tensor:
-    """Queries [rows, heads, Q, D] as the model makes them for a sequence that is alone in a row."""
+    """Rescale queries [rows, heads, Q, D] by position, where the model scaled them by index."""
     scale = FAMILIES.get(module.config.model_type, Family()).query_scale
     if scale is None or positions is None or (right := scale(module, positions)) is None:
         return query

@@ -1,4 +1,4 @@
-"""The parts of a transformers model that engines and learners both look for."""
+"""Finds the layers, tensors and sizes of a transformers model."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def set_text_attention(model: Any, name: str) -> None:
-    """A vision tower keeps its own."""
+    """Set the language model's attention implementation. A vision tower keeps its own."""
     composite = model.config.get_text_config() is not model.config
     model.set_attn_implementation({"text_config": name} if composite else name)
 
@@ -18,7 +18,7 @@ def text_layers(model: Any, vision_too: bool = False) -> list[torch.nn.Module]:
 
 
 def mixer_of(layer: torch.nn.Module) -> torch.nn.Module | None:
-    """A layer's recurrent part. Every kind of it has a convolution."""
+    """Find a layer's recurrent part, by the convolution that every kind has."""
     convolving = (
         m for m in layer.modules() for c in m.children() if isinstance(c, torch.nn.Conv1d)
     )
@@ -30,7 +30,7 @@ def is_recurrent(model: Any) -> bool:
 
 
 def linear_layers(model: Any, kinds: Any = torch.nn.Linear) -> dict[str, Any]:
-    """The language model's, but for its head and any adapter."""
+    """Find the language model's linear layers, without its head and any adapter."""
     inner = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     return {
         name: layer
@@ -40,20 +40,20 @@ def linear_layers(model: Any, kinds: Any = torch.nn.Linear) -> dict[str, Any]:
 
 
 def parts_beside_text(model: Any) -> list[str]:
-    """The names of a vision tower, its projector and the like."""
+    """List the names of a vision tower, its projector and the like."""
     if (decoder := model.get_decoder()) is model.base_model:
         return []
     return [name for name, part in model.base_model.named_children() if part is not decoder]
 
 
 def stored_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and persistent buffers, with tied ones under their first name only."""
+    """Return parameters and persistent buffers, with tied ones under their first name only."""
     first = {id(t): (name, t) for name, t in reversed(model.state_dict(keep_vars=True).items())}
     return dict(reversed(first.values()))
 
 
 def adapter_tensors(model: torch.nn.Module, adapter: str = "default") -> dict[str, torch.Tensor]:
-    """An adapter's parameters, under the names that peft's files and vLLM use."""
+    """Return an adapter's parameters, under the names that peft's files and vLLM use."""
     return {
         f"base_model.model.{name.replace(f'.{adapter}.', '.')}": parameter
         for name, parameter in model.named_parameters()
@@ -62,7 +62,7 @@ def adapter_tensors(model: torch.nn.Module, adapter: str = "default") -> dict[st
 
 
 def layer_configs(config: Any) -> list[Any]:
-    """Some models' sizes differ from layer to layer, and their own config refuses to give one."""
+    """List each layer's config, since some models' sizes differ from layer to layer."""
     text = config.get_text_config()
     return list(text.per_layer_config) if text.is_heterogeneous else [text] * text.num_hidden_layers
 
@@ -76,5 +76,5 @@ def kv_heads(layer: Any) -> int:
 
 
 def kv_bytes_per_token(config: Any, element_bytes: int) -> int:
-    """A recurrent layer counts as one of attention, which stands in for its state."""
+    """Size a token's KV cache. A recurrent layer counts as an attention layer."""
     return 2 * element_bytes * sum(kv_heads(one) * head_size(one) for one in layer_configs(config))

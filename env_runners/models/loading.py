@@ -25,20 +25,20 @@ class ModelSpec:
     trust_remote_code: bool = False
     lora: dict[str, Any] | None = None  # arguments of peft's LoraConfig
     adapter_id: str | None = None  # an existing adapter to start from
-    four_bit: bool = False  # whether the base is to be `quantised`
+    four_bit: bool = False  # whether the base is to be quantised to NF4
     revision: str | None = None  # the commit of `model_id`, unless that is a folder
     adapter_revision: str | None = None
 
     @property
     def loading(self) -> dict[str, Any]:
-        """For everything that reads `model_id`."""
+        """The keyword arguments of every `from_pretrained` on `model_id`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def config(self) -> Any:
         return AutoConfig.from_pretrained(self.model_id, **self.loading)
 
     def dtype(self, device: torch.device) -> torch.dtype:
-        """What to compute in. `auto` takes bf16 only where that is the faster."""
+        """Return the compute dtype. `auto` takes bf16 only where that is the faster."""
         if self.precision != "auto":
             return DTYPES[self.precision]
         if device.type == "cuda":
@@ -50,7 +50,7 @@ class ModelSpec:
         return torch.bfloat16 if native else torch.float32
 
     def load(self, dtype: torch.dtype | str) -> Any:
-        """The base model, on the CPU."""
+        """Load the base model on the CPU."""
         config = self.config()
         # The default attention ignores a cap on the scores, which vLLM applies.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -69,13 +69,13 @@ class ModelSpec:
         return model.eval()
 
     def skeleton(self) -> Any:
-        """The base model without weights."""
+        """Build the base model on the meta device, without weights."""
         config = self.config()
         with torch.device("meta"):
             return _auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
 
     def with_adapter(self, model: Any) -> Any:
-        """Adds new LoRA layers to `model` in place, and returns peft's wrapper around it."""
+        """Add new LoRA layers to `model` in place, and return peft's wrapper around it."""
         import peft  # Takes seconds, which runs without LoRA needn't pay.
 
         assert self.lora is not None
@@ -85,7 +85,7 @@ class ModelSpec:
 
 
 def cast_parameters(part: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Frozen ones to `dtype`. Trained ones and adapters are kept in fp32."""
+    """Cast frozen parameters to `dtype`, and trained ones and adapters to fp32."""
     for name, parameter in part.named_parameters():
         exact = parameter.requires_grad or "lora_" in name or name.endswith(SCALES)
         wanted = torch.float32 if exact else dtype

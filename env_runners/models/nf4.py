@@ -18,23 +18,24 @@ def count(model: Any) -> int:
 
 
 def quantise(model: Any, device: torch.device) -> None:
-    """After any adapter is added, which peft puts only on layers that it knows."""
+    """Quantise the linear layers. Add any adapter first: peft doesn't know `Nf4Linear`."""
     for name, layer in linear_layers(model).items():
         model.set_submodule(name, Nf4Linear(layer, device))
 
 
 def restored(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The model's stored tensors, with quantised ones as the fp32 numbers that they stand for."""
+    """Yield the model's stored tensors, with quantised ones dequantised to fp32."""
     for name, tensor in stored_tensors(model).items():
         owner, _, leaf = name.rpartition(".")
         if leaf == "weight" and isinstance(layer := model.get_submodule(owner), Nf4Linear):
-            yield name, _numbers(tensor.cpu(), layer.nf4_scales.cpu(), layer.shape, torch.float32)
+            scales = layer.nf4_scales.cpu()
+            yield name, _dequantise(tensor.cpu(), scales, layer.shape, torch.float32)
         elif leaf != SCALES:
             yield name, tensor
 
 
 class Nf4Linear(nn.Module):
-    """bitsandbytes' own layer repacks its weight on some CPUs, after which it has no gradient."""
+    """A frozen NF4 layer. On some CPUs bitsandbytes' own repacks, and loses its gradient."""
 
     def __init__(self, layer: nn.Linear, device: torch.device) -> None:
         from bitsandbytes import functional
@@ -52,12 +53,12 @@ class Nf4Linear(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_autocast_enabled(kind := inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(kind))
-        outputs = _Nf4Product.apply(inputs, self.weight, self.nf4_scales, self.shape)
+        outputs = _Nf4Matmul.apply(inputs, self.weight, self.nf4_scales, self.shape)
         return outputs if self.bias is None else outputs + self.bias
 
 
-class _Nf4Product(torch.autograd.Function):
-    """Keeps only the packed weight for the backward pass."""
+class _Nf4Matmul(torch.autograd.Function):
+    """A matmul that saves only the packed weight for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, packed: Tensor, scales: Tensor, shape: Any) -> Tensor:
@@ -68,8 +69,8 @@ class _Nf4Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         packed, scales = ctx.saved_tensors
-        return gradient @ _numbers(packed, scales, ctx.shape, gradient.dtype), None, None, None
+        return gradient @ _dequantise(packed, scales, ctx.shape, gradient.dtype), None, None, None
 
 
-def _numbers(packed: Tensor, scales: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
+def _dequantise(packed: Tensor, scales: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
     return torch.ops.bitsandbytes.dequantize_4bit(packed, scales, BLOCK, "nf4", shape, dtype)

@@ -1,1 +1,1 @@
-"""Turns rows, messages and images into token ids. Imports `weights` and `rewards`."""
+"""Turns rows, messages and images into token ids. Imports `models` and `rewards`."""

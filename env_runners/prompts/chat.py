@@ -29,7 +29,7 @@ class Turn(NamedTuple):
     """The next input to the model. A string is used as it is, without the chat template."""
 
     content: str | list[Message]
-    decoded_images: Sequence[DecodedImage] = ()
+    images: Sequence[DecodedImage] = ()
     template_kwargs: Mapping[str, Any] = {}  # the row's, which override the run's
 
     @property
@@ -42,13 +42,10 @@ class Turn(NamedTuple):
     def messages(self) -> list[Message]:
         if not isinstance(self.content, str):
             return self.content
-        parts = [
-            *({"type": "image"} for _ in self.decoded_images),
-            {"type": "text", "text": self.content},
-        ]
+        parts = [*({"type": "image"} for _ in self.images), {"type": "text", "text": self.content}]
         if IMAGE_MARK in self.content:
             parts = marked_parts(self.content)
-        return [{"role": "user", "content": parts if self.decoded_images else self.content}]
+        return [{"role": "user", "content": parts if self.images else self.content}]
 
 
 class Context(NamedTuple):
@@ -82,7 +79,7 @@ class Chat:
         """Add the system prompt and the images' places to a first turn."""
         content = turn.content
         if isinstance(content, str):
-            if not turn.decoded_images or (self.vision and self.vision.placeholder in content):
+            if not turn.images or (self.vision and self.vision.placeholder in content):
                 return turn
             if IMAGE_MARK in content and self._is_templated(content):
                 return turn._replace(content=content.replace(IMAGE_MARK, self._image_text))
@@ -93,7 +90,7 @@ class Chat:
 
     def begin(self, turn: Turn, memo: Memo | None = None, limit: int | None = None) -> Context:
         """Encode an episode's first turn. Raises TooLong past `limit` tokens."""
-        content, decoded_images, own = self.complete(turn)
+        content, images, own = self.complete(turn)
         if not isinstance(content, str):  # A template writes its own special tokens.
             if turn.prefill is not None and not self.prefills:
                 raise InputError(
@@ -107,16 +104,14 @@ class Chat:
                 without_tools = self._with_kwargs({**own, "tools": None})
                 bare = without_tools.render(content, continues=continues)
                 self._check_tools(own["tools"], text, bare)
-            return self.append(Context([]), text, decoded_images, memo, limit)
+            return self.append(Context([]), text, images, memo, limit)
         if not all(tool["function"]["name"] in content for tool in own.get("tools", ())):
             raise InputError(
                 "the prompt is a string that is used as it is, so the column 'tools' would be "
                 "left out. Give the prompt as messages."
             )
         opened = content.startswith(self.tokenizer.decode(self._bos_ids))
-        return self.append(
-            Context([] if opened else self._bos_ids), content, decoded_images, memo, limit
-        )
+        return self.append(Context([] if opened else self._bos_ids), content, images, memo, limit)
 
     def append_turn(
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
@@ -126,7 +121,7 @@ class Chat:
         answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
         before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
-        return self.append(context, text, turn.decoded_images, memo, limit)
+        return self.append(context, text, turn.images, memo, limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode without BOS, EOS and padding. Other special tokens mark thoughts and calls."""
@@ -187,23 +182,23 @@ class Chat:
         self,
         context: Context,
         text: str,
-        decoded_images: Sequence[DecodedImage],
+        images: Sequence[DecodedImage],
         memo: Memo | None,
         limit: int | None,
     ) -> Context:
         """Tokenise a text and its images onto `context`. Raises TooLong past `limit` tokens."""
         if limit is not None and self._prefix_too_long(text, limit - len(context.ids)):
             raise TooLong
-        if self.vision is None and decoded_images:
+        if self.vision is None and images:
             raise InputError("there is an image, but model_id isn't a vision-language model.")
-        if self.vision and (places := text.count(self.vision.placeholder)) != len(decoded_images):
+        if self.vision and (places := text.count(self.vision.placeholder)) != len(images):
             raise InputError(
                 f"the prompt has {places} of the placeholder {self.vision.placeholder} and "
-                f"{len(decoded_images)} images. Give one image for each placeholder."
+                f"{len(images)} images. Give one image for each placeholder."
             )
         memo = {} if memo is None else memo
-        if self.vision and decoded_images:
-            longer = Context(*self.vision.append(*context, text, decoded_images, memo))
+        if self.vision and images:
+            longer = Context(*self.vision.append(*context, text, images, memo))
         else:
             if text not in memo:
                 memo[text] = self._ids(text)

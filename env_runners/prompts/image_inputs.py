@@ -49,9 +49,7 @@ def model_inputs(
     visuals: Sequence[ImageInputs | None], paths: Sequence[np.ndarray], shape: tuple[int, ...]
 ) -> dict[str, Any]:
     """Build a model's image arguments, for sequences at `paths` in flattened ids of `shape`."""
-    pictures: dict[
-        int, ProcessedImage
-    ] = {}  # by place, so that sequences which share one give it once
+    pictures: dict[int, ProcessedImage] = {}  # by place, so that a shared one is given once
     columns: dict[str, np.ndarray] = {}
     for visual, path in zip(visuals, paths, strict=True):
         if visual is not None:

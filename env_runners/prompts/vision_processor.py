@@ -46,22 +46,18 @@ class Vision:
         ids: list[int],
         visual: ImageInputs | None,
         text: str,
-        decoded_images: Sequence[DecodedImage],
+        images: Sequence[DecodedImage],
         memo: Memo,
     ) -> tuple[list[int], ImageInputs]:
         """Append `text` to `ids`, with each placeholder expanded for its image."""
-        new, columns, inputs = self._process(text, decoded_images, memo)
-        if len(decoded_images) == 1:
-            pictures = [self._picture(decoded_images[0], new, inputs, memo)]
+        new, columns, inputs = self._process(text, images, memo)
+        if len(images) == 1:
+            pictures = [self._processed_image(images[0], new, inputs, memo)]
         else:  # How the inputs of several images divide is up to each processor.
-            alone = [
-                self._process(self.placeholder, [decoded_image], memo)
-                for decoded_image in decoded_images
-            ]
-            pictures = [
-                self._picture(p, a[0], a[2], memo)
-                for p, a in zip(decoded_images, alone, strict=True)
-            ]
+            pictures = []
+            for decoded in images:
+                own_ids, _, own_inputs = self._process(self.placeholder, [decoded], memo)
+                pictures.append(self._processed_image(decoded, own_ids, own_inputs, memo))
         places = np.flatnonzero(np.array(new) == self._config.image_token_id) + len(ids)
         counts = np.cumsum([0] + [picture.tokens for picture in pictures])
         if counts[-1] != len(places):
@@ -81,15 +77,15 @@ class Vision:
         return ids + new, ImageInputs(len(ids + new), everything, starts, columns, compact)
 
     def _process(
-        self, text: str, decoded_images: Sequence[DecodedImage], memo: Memo
+        self, text: str, images: Sequence[DecodedImage], memo: Memo
     ) -> tuple[list[int], dict[str, np.ndarray], dict[str, Any]]:
         """Run the processor. Return the ids, the per-token outputs and the other outputs."""
-        key = text, *(decoded_image.key for decoded_image in decoded_images)
+        key = text, *(decoded.key for decoded in images)
         if key not in memo:
-            images = [[decoded_image.image for decoded_image in decoded_images]]
+            batch = [[decoded.image for decoded in images]]
             options = {"add_special_tokens": False, "return_tensors": "pt", **self.options}
             try:
-                outputs = dict(self.processor(text=[text], images=images, **options))
+                outputs = dict(self.processor(text=[text], images=batch, **options))
             except ValueError as error:  # its way to refuse an image, such as a very thin one
                 raise InputError(f"the model's processor refused the images: {error}") from error
             ids = outputs.pop("input_ids")
@@ -99,15 +95,15 @@ class Vision:
             memo[key] = ids[0].tolist(), columns, outputs
         return memo[key]
 
-    def _picture(
-        self, decoded_image: DecodedImage, ids: list[int], inputs: dict[str, Any], memo: Memo
+    def _processed_image(
+        self, decoded: DecodedImage, ids: list[int], inputs: dict[str, Any], memo: Memo
     ) -> ProcessedImage:
-        if decoded_image.key not in memo:
+        if decoded.key not in memo:
             tokens = ids.count(self._config.image_token_id)
-            memo[decoded_image.key] = ProcessedImage(
-                decoded_image.key, inputs, tokens, decoded_image.thumbnail(), decoded_image.image
+            memo[decoded.key] = ProcessedImage(
+                decoded.key, inputs, tokens, decoded.thumbnail(), decoded.image
             )
-        return memo[decoded_image.key]
+        return memo[decoded.key]
 
     def _positions(
         self, ids: list[int], columns: dict[str, np.ndarray], pictures: Sequence[ProcessedImage]

@@ -1,1 +1,1 @@
-"""Moving weights between processes and devices. Imports nothing else of Cohort's."""
+"""Moves weights between processes and devices. Imports nothing else of Cohort's."""

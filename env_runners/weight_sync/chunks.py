@@ -1,4 +1,4 @@
-"""Tensors in bounded pieces, for the object store."""
+"""Groups named tensors into chunks of bounded size, for the object store."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ CHUNK_BYTES = 256 << 20
 
 
 class Chunk(dict[str, torch.Tensor]):
-    """Pickles as numpy bytes, which Ray maps into the reader where it would copy a tensor."""
+    """Named tensors that pickle as NumPy bytes, which Ray maps into a reader without a copy."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, ({name: _flatten(tensor) for name, tensor in self.items()},)
@@ -36,7 +36,7 @@ def _rebuild(flat: dict[str, _Flat]) -> Chunk:
 def chunked(
     tensors: Iterable[tuple[str, torch.Tensor]], limit: int = CHUNK_BYTES
 ) -> Iterator[Chunk]:
-    """A tensor larger than `limit` travels alone."""
+    """Group tensors into chunks of up to `limit` bytes. A larger tensor gets its own chunk."""
     chunk, size = Chunk(), 0
     for name, tensor in tensors:
         if chunk and size + tensor.nbytes > limit:

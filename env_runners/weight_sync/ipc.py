@@ -1,4 +1,4 @@
-"""Chunks from one process to another on the same GPU, through vLLM's CUDA IPC transfer.
+"""Moves chunks between processes on the same GPU, through vLLM's CUDA IPC transfer.
 
 The receiver is vLLM's. Its sender isn't used: it takes either all tensors at once or none larger
 than a fixed buffer, and sends to every GPU whether or not an engine is there to release them.
@@ -31,18 +31,18 @@ class Handle(NamedTuple):
 
 
 def gpu_id(device: torch.device) -> str:
-    """Names the physical GPU, whose index differs from process to process."""
+    """Name the physical GPU, whose index differs from process to process."""
     return str(torch.cuda.get_device_properties(device.index).uuid)
 
 
 def _byte_sizes(layout: Layout) -> dict[str, int]:
-    """In the buffer's order. Wider types go first, to be aligned where vLLM allows no padding."""
+    """Size the tensors in buffer order: wider types first, to be aligned with no padding."""
     ordered = sorted(layout.items(), key=lambda pair: -pair[1][1].itemsize)
     return {name: shape.numel() * dtype.itemsize for name, (shape, dtype) in ordered}
 
 
 def export(chunk: Chunk, device: torch.device, with_checksums: bool) -> tuple[Tensor, Handle]:
-    """Packs a chunk into a new buffer, which the caller keeps until the receiver has returned."""
+    """Pack a chunk into a new buffer, which the caller keeps until the receiver has returned."""
     layout = {name: (tensor.shape, tensor.dtype) for name, tensor in chunk.items()}
     sizes = _byte_sizes(layout)
     buffer = torch.empty(sum(sizes.values()), dtype=torch.uint8, device=device)
@@ -54,7 +54,7 @@ def export(chunk: Chunk, device: torch.device, with_checksums: bool) -> tuple[Te
 
 
 def receive(handle: Handle, vllm_config: Any, device: torch.device) -> Chunk:
-    """Copies a chunk out of the sender's buffer, and closes the handle.
+    """Copy a chunk out of the sender's buffer, and close the handle.
 
     They must be copies, since a reload holds a layer's tensors until its last one has come.
     """
@@ -85,7 +85,7 @@ def receive(handle: Handle, vllm_config: Any, device: torch.device) -> Chunk:
 
 
 def checksums(chunk: Chunk) -> dict[str, int]:
-    """Sums each tensor's bytes times their positions, exactly and on the tensor's own device."""
+    """Sum each tensor's bytes times their positions, exactly and on the tensor's own device."""
     sums = {}
     for name, tensor in chunk.items():
         data = tensor.contiguous().view(-1).view(torch.uint8)
@@ -99,7 +99,7 @@ def checksums(chunk: Chunk) -> dict[str, int]:
 
 
 def corrupted(chunk: Chunk, handle: Handle) -> list[str]:
-    """Names the tensors that differ from the sender's, if it gave checksums."""
+    """Name the tensors that differ from the sender's, if it gave checksums."""
     if handle.checksums is None:
         return []
     return [name for name, own in checksums(chunk).items() if own != handle.checksums[name]]

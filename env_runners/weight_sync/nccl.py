@@ -1,4 +1,4 @@
-"""Chunks from GPU to GPU, over the NCCL communicator of vLLM's weight transfer.
+"""Broadcasts chunks from GPU to GPU, over the NCCL communicator of vLLM's weight transfer.
 
 vLLM's own sender gives every engine the same rank, and its receiver doesn't say what it loaded.
 """
@@ -19,7 +19,7 @@ class Rendezvous(NamedTuple):
 
 
 def connect(group: Rendezvous, rank: int, device: torch.device) -> Any:
-    """Returns once all ranks have called it."""
+    """Join the group and return its communicator. Blocks until all ranks have joined."""
     from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
 
     torch.cuda.set_device(device)  # It is set for each thread.
@@ -34,7 +34,7 @@ def _broadcast(communicator: Any, chunk: Chunk, device: torch.device) -> None:
 
 @dataclass(frozen=True)
 class Announcement:
-    """What the sender has begun to broadcast."""
+    """The shapes and dtypes of a chunk that the sender has begun to broadcast."""
 
     tensors: dict[str, tuple[torch.Size, torch.dtype]]
 
@@ -48,7 +48,7 @@ class Announcement:
 
 
 class Sender:
-    """Works in a thread, since the driver can tell the receivers only after a call has returned."""
+    """Broadcasts in a thread, since the driver tells the receivers only once `send` returns."""
 
     def __init__(self, group: Rendezvous, device: torch.device) -> None:
         self.group, self._device = group, device

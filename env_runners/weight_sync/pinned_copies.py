@@ -1,4 +1,4 @@
-"""Copies between a GPU and the host that neither waits for, through pinned memory."""
+"""Non-blocking copies between a GPU and the host, through pinned memory."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,14 +9,14 @@ from env_runners.weight_sync.chunks import Chunk
 
 
 def sent_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From pageable memory, the host would wait until the GPU had done all that it was given."""
+    """Copy a tensor to a device. Without pinning, the host would wait for the GPU's queue."""
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def downloaded(chunks: Iterable[Chunk], device: torch.device, keep: bool) -> Iterator[Chunk]:
-    """The GPU casts and copies the next chunk while the caller is busy with this one.
+    """Yield chunks on the host, while the GPU casts and copies the next.
 
     Without `keep` the chunks come out empty, but are made at the same pace.
     """

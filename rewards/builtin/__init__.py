@@ -1,1 +1,1 @@
-"""The built-in reward functions. They may import the rest of `rewards`."""
+"""The built-in reward functions. Imports any of `rewards` but the scorer."""

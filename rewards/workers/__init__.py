@@ -1,1 +1,1 @@
-"""The processes that run reward functions. They import the records, specs and `user_code`."""
+"""The processes that run reward functions. Imports `base`, `records` and `specs`."""

@@ -1,4 +1,4 @@
-"""Strings and messages that notice how a function uses them, even if it swallows its errors."""
+"""Strings and messages that record how a function uses them, even if it swallows its errors."""
 
 import sys
 from collections.abc import Iterator
@@ -37,11 +37,11 @@ class _Watched(str):
 
 
 class Probe(_Watched):
-    """A prompt or completion."""
+    """A prompt or completion that records any use of it as a message list."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` looks here before it answers no."""
+        """Record who tests for a list. `isinstance` reads this before it returns False."""
         if "list" in (caller := sys._getframe(1)).f_code.co_names:
             module = caller.f_globals.get("__name__", ""), caller.f_code.co_filename
             self.findings.askers.add(module)
@@ -66,7 +66,7 @@ class Probe(_Watched):
 
 
 class _Character(_Watched):
-    """What stands where the function may expect one message."""
+    """A character of a `Probe`, which the function may take for a message."""
 
     get = items = keys = values = _Watched._notice
 
@@ -78,7 +78,7 @@ class _Character(_Watched):
 
 
 class WatchedMessage(dict[str, Any]):
-    """A message of the argument `keyword`."""
+    """A message of the argument `keyword`, which records being read."""
 
     def __init__(self, message: dict[str, Any], keyword: str, findings: Findings) -> None:
         super().__init__(message)
@@ -108,7 +108,7 @@ class WatchedMessage(dict[str, Any]):
 
 
 def text_of(completion: str | list[dict]) -> str:
-    """Lets a built-in be called from a function that was given messages."""
+    """Return a completion's text, whether a built-in was given a string or messages."""
     if isinstance(completion, str):
         return str(completion)
     return completion[-1].get("content") or "" if completion else ""

@@ -14,7 +14,7 @@ from rewards.specs import Reward
 
 
 def trl_arguments(reward: Reward, request: RewardRequest, as_messages: bool) -> dict[str, Any]:
-    """Those that the function takes, but for the two that log."""
+    """Build the TRL arguments that the function takes, except `log_metric` and `log_extra`."""
     answers = request.completions
     prompt = request.prompt_messages if as_messages else request.prompt
     shared = {**request.columns, "prompts": prompt, "prompt_messages": request.prompt_messages}
@@ -38,7 +38,7 @@ def trl_arguments(reward: Reward, request: RewardRequest, as_messages: bool) -> 
 
 
 def verl_arguments(request: RewardRequest, answer: ScoredCompletion) -> dict[str, Any]:
-    """For one completion, in the order in which verl's `prime` manager passes them."""
+    """Build one completion's arguments, in the order of verl's `prime` manager."""
     columns = _copy(request.columns)
     nested = columns.get("reward_model")
     gold = nested.get("ground_truth") if isinstance(nested, Mapping) else columns.get("answer")
@@ -56,13 +56,13 @@ def verl_arguments(request: RewardRequest, answer: ScoredCompletion) -> dict[str
 
 
 def _turns(answer: ScoredCompletion) -> int:
-    """verl counts the prompt, each reply, and each round of messages that follows a reply."""
+    """Count turns as verl does: the prompt, each reply, and each round of messages after one."""
     runs = groupby(message["role"] == "assistant" for message in answer.messages)
     return 1 + sum(len(list(run)) if is_reply else 1 for is_reply, run in runs)
 
 
 def copy_option(value: Any) -> Any:
-    """Copies lists, dicts and sets. An option from Python may also hold a model or a client."""
+    """Copy lists, dicts and sets, but no other object, which may be a model or a client."""
     if type(value) is dict:
         return {key: copy_option(item) for key, item in value.items()}
     return type(value)(map(copy_option, value)) if type(value) in (list, set, tuple) else value
@@ -73,7 +73,7 @@ def _copy(value: Any) -> Any:
 
 
 def _copies(value: Any, count: int) -> list[Any]:
-    """By pickle, which brought the value here and is several times as fast as `deepcopy`."""
+    """Copy a value `count` times by pickle, which is several times as fast as `deepcopy`."""
     if value is None or type(value) in (str, int, float, bool):
         return [value] * count
     data = pickle.dumps(value)

@@ -1,4 +1,4 @@
-"""One call of one reward function, inside a worker: its format, and checks on its result."""
+"""Calls a reward function inside a worker: detects its format, and validates its result."""
 
 import asyncio
 import inspect
@@ -17,7 +17,7 @@ from rewards.workers.argument_probe import Findings, Probe, WatchedMessage
 from rewards.workers.arguments import copy_option, trl_arguments, verl_arguments
 from rewards.workers.outage_wait import GaveUp
 
-_settled: dict[Callable[..., Any], str] = {}  # the formats that `_Call.compare` has found
+_detected_formats: dict[Callable[..., Any], str] = {}  # the formats that `_Call.compare` has found
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Outcome:
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
     failure: str = ""  # it raised, hung or crashed, which another completion may not cause
-    mistake: str = ""  # it broke the convention, which no retry will mend
+    mistake: str = ""  # it broke the convention, which no retry will fix
     call_again_as: str = ""  # a format
 
     def log_metric(self, name: str, value: float) -> None:
@@ -46,7 +46,7 @@ def call(
 ) -> Outcome:
     own = _Call(function, reward, request, loop)
     with truncation.scoring(request.completions):
-        form = _settled.get(function, form) if form == "auto" else form
+        form = _detected_formats.get(function, form) if form == "auto" else form
         return own.find_format() if form == "auto" else own.run(form)
 
 
@@ -59,7 +59,7 @@ class _Call:
     findings: Findings = field(default_factory=Findings)
 
     def find_format(self) -> Outcome:
-        """Calls with strings that notice being used as message lists."""
+        """Detect the format, by calling with strings that record any use as message lists."""
         outcome, findings = self.run("text", watched=True), self.findings
         if findings.wants_messages:
             return Outcome(call_again_as="messages")
@@ -71,12 +71,12 @@ class _Call:
         return Outcome(call_again_as="text") if findings.pretended else outcome
 
     def compare(self, asked: bool) -> Outcome:
-        """Tries messages on a function that tests types, since a string may fail that test."""
+        """Call a function that tests types with messages and with strings, and choose a format."""
         messages = self.run("messages", watched=True)
         reads = "completions" in self.findings.read
         misused = self.findings.searched or "'list' object" in messages.failure.rpartition("\n")[2]
         if reads and not misused:
-            _settled[self.function] = "messages"
+            _detected_formats[self.function] = "messages"
             return messages
         text = self.run("text")
         if reads:  # It may take either kind of completion, but only a string for a prompt.
@@ -90,10 +90,9 @@ class _Call:
                 f"but message lists {messages.scores}. Say which it takes: write "
                 "{fn: ..., format: messages}, as TRL gives on chats, or format: text."
             )
-        if (
-            only_text or misused or len(set(text.scores)) > 1
-        ):  # Otherwise a later row may show more.
-            _settled[self.function] = "text"
+        # If all scores are alike, a later row may show more.
+        if only_text or misused or len(set(text.scores)) > 1:
+            _detected_formats[self.function] = "text"
         return text
 
     def run(self, form: str, watched: bool = False) -> Outcome:
@@ -116,7 +115,7 @@ class _Call:
         for name in {"prompts", "completions"} & arguments.keys() if watched else ():
             arguments[name] = [self._watched(name, value) for value in arguments[name]]
         logs = {"log_metric": outcome.log_metric, "log_extra": outcome.log_extra}
-        return self._whole(self._invoke(arguments | logs))
+        return self._resolve(self._invoke(arguments | logs))
 
     def _watched(self, keyword: str, value: str | list[dict]) -> Any:
         if isinstance(value, str):
@@ -124,11 +123,13 @@ class _Call:
         return [WatchedMessage(message, keyword, self.findings) for message in value]
 
     def _verl(self, outcome: Outcome) -> Any:
-        """In the way of verl's `batch` manager, of `prime`, or of the others."""
+        """Call as verl does: once for the batch, or for each completion by position or keyword."""
         each = [verl_arguments(self.request, one) for one in self.request.completions]
         if self.reward.takes_verl_batches:
             lists = map(list, zip(*(arguments.values() for arguments in each), strict=True))
-            results = self._whole(self._invoke(dict(zip(VERL_BATCH_KEYWORDS, lists, strict=True))))
+            results = self._resolve(
+                self._invoke(dict(zip(VERL_BATCH_KEYWORDS, lists, strict=True)))
+            )
             return _verl_scores(results, outcome) if isinstance(results, list | tuple) else results
         count = self.reward.positional
         results = [self._invoke({} if count else one, *[*one.values()][:count]) for one in each]
@@ -141,7 +142,7 @@ class _Call:
         taken = {name: value for name, value in keywords.items() if self.reward.takes(name)}
         return self.function(*positional, **taken, **options)
 
-    def _whole(self, returned: Any) -> Any:
+    def _resolve(self, returned: Any) -> Any:
         if inspect.isawaitable(returned):
             [returned] = self.loop.run(wait_for_all([returned]))
         is_lazy = inspect.isgenerator(returned) or isinstance(returned, map)
@@ -158,7 +159,7 @@ async def wait_for_all(awaitables: Iterable[Any]) -> list[Any]:
 
 
 def _verl_scores(results: Iterable[Any], outcome: Outcome) -> list[Any]:
-    """A verl function may return {"score": ..., other values to record}, or (score, details)."""
+    """Extract scores from {"score": ..., other values to log} or from (score, details)."""
     results = [r[0] if isinstance(r, tuple) and r else r for r in results]
     rows = [r if isinstance(r, Mapping) and "score" in r else {"score": r} for r in results]
     for key in dict.fromkeys(key for row in rows for key in row if key != "score"):
@@ -197,7 +198,7 @@ def _score(value: Any) -> float | None:
 
 
 def _json_safe(value: Any) -> Any:
-    """Exact built-in types only: the owner of the worker can't unpickle the user's classes."""
+    """Convert to exact built-in types, since the runner can't unpickle the user's classes."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class GaveUp(RuntimeError):
-    """A service is away for good. That says nothing of a completion, so it stops the run."""
+    """A service stays unavailable. That says nothing of a completion, so it stops the run."""
 
 
 class Delay(NamedTuple):
@@ -14,11 +14,11 @@ class Delay(NamedTuple):
     reason: str
 
 
-listeners: list[Callable[[Delay], None]] = []  # A worker tells its owner, who holds the clock.
+listeners: list[Callable[[Delay], None]] = []  # A worker tells its owner, which enforces the limit.
 
 
 async def wait(seconds: float, reason: str) -> None:
-    """The time limit starts afresh once this is over."""
+    """Sleep, and restart the call's time limit afterwards."""
     for listener in listeners:
         listener(Delay(seconds, reason))
     await asyncio.sleep(seconds)

@@ -42,7 +42,7 @@ class Worker:
         self.deadline = 0.0  # when the call that is now open will time out
 
     def load(self, reward: Reward) -> int:
-        """Returns the function's number. There is no time limit, since it may download a model."""
+        """Load a function and return its number. It has no time limit, as it may download."""
         with self._lock:
             if self.closed:
                 raise RuntimeError("The scorer is closed.")
@@ -56,7 +56,7 @@ class Worker:
                 theirs.close()
                 self._process, self._loaded = process, {}
         # The parts of a mixture may give one name to different functions.
-        if (key := (reward.name, reward.format, reward.frozen)) not in self._loaded:
+        if (key := (reward.name, reward.format, reward.pickled)) not in self._loaded:
             if failure := self._ask(reward, None).failure:
                 raise InputError(f"Reward {reward.name} could not be loaded. It {failure}")
             self._loaded[key] = len(self._loaded)
@@ -78,9 +78,8 @@ class Worker:
             while self._pipe.poll(timeout_s and self.deadline - time.monotonic()):
                 if not isinstance(answer := self._pipe.recv(), outage_wait.Delay):
                     return answer
-                self.deadline = max(
-                    self.deadline, time.monotonic() + answer.seconds + (timeout_s or 0)
-                )
+                extended = time.monotonic() + answer.seconds + (timeout_s or 0)
+                self.deadline = max(self.deadline, extended)
                 _warn_once(answer.reason)
             failure = f"took longer than reward_timeout_s ({timeout_s:g} s) and was killed."
         except (EOFError, OSError):
@@ -97,7 +96,7 @@ class Worker:
 
 
 class Pool:
-    """Lends workers while the costs of the loans fit its capacity."""
+    """Hands out workers while the total cost of the running calls fits its capacity."""
 
     def __init__(self, capacity: int) -> None:
         self._free = capacity
@@ -108,8 +107,8 @@ class Pool:
         self._warming = threading.Lock()
 
     def warm_up(self, reward: Reward) -> None:
-        """Loads a function ahead of its first call. One at a time, so that one process does."""
-        # That call meets the same error again, and has someone to tell.
+        """Load a function ahead of its first call. The lock makes all use one process."""
+        # The first call meets any error again, and reports it.
         with self._warming, contextlib.suppress(InputError, RuntimeError), self.borrow(1) as worker:
             worker.load(reward)
 
@@ -175,7 +174,7 @@ def _serve(pipe: Connection, owner: int) -> None:
 
 def _load(reward: Reward, loaded: list[tuple[Callable[..., Any], Reward]]) -> Outcome:
     try:
-        function, options = deserialize(reward.frozen)
+        function, options = deserialize(reward.pickled)
         if hasattr(function, "_cohort_warm_up"):  # a built-in's slow or fallible start
             function._cohort_warm_up(**options)
     except Exception as error:

@@ -18,7 +18,7 @@ def scoring(group: Sequence[ScoredCompletion]) -> Iterator[None]:
 
 
 def cut_off(texts: Sequence[str]) -> list[bool]:
-    """For the whole group in order, or for any texts that its completions end with."""
+    """Tell which texts were cut off: the whole group in order, or any of its suffixes."""
     ends = [(one.text.rstrip(), _ends_cut(one)) for one in _group]
     texts = [text.rstrip() for text in texts]
     if len(texts) == len(ends) and all(map(str.endswith, (end for end, _ in ends), texts)):
@@ -30,6 +30,6 @@ def cut_off(texts: Sequence[str]) -> list[bool]:
 
 
 def _ends_cut(answer: ScoredCompletion) -> bool:
-    """A reply that was cut is at the limit, so a shorter one after it ended by itself."""
+    """Whether the last reply is the cut one. A cut reply is at the limit, so is the longest."""
     lengths = [len(reply) for reply in answer.replies] or [0]
     return answer.cut and lengths[-1] == max(lengths)

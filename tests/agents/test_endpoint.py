@@ -12,7 +12,7 @@ import httpx
 import openai
 import pytest
 
-from env_runners.engines.base import Completion
+from env_runners.engines.requests import Completion
 from env_runners.episodes.agents.endpoint import Endpoint
 from env_runners.episodes.agents.session import ChatSetup, Session
 from env_runners.episodes.episode_config import EpisodeConfig

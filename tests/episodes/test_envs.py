@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from env_runners import TextActions
+from env_runners.engines.requests import Request
 from env_runners.episodes.observations import to_turn
 from learner.cli.check import findings
 from learner.worker.learner_assignment import rank_batch_of
@@ -177,7 +178,7 @@ def test_nested_observations_become_text_and_images():
     turn = to_turn({"view": image, "state": {"hand": (14, np.int64(10), 0.5), "board": board}})
     text = "".join(part.get("text", "[image]") for part in turn.content[0]["content"])
     assert text == "view: [image]\nstate: hand: (14, 10, 0.5)\nboard: [[1, 0], [0, 1]]"
-    assert len(turn.decoded_images) == 1
+    assert len(turn.images) == 1
 
 
 def test_stock_blackjack_trains_through_actors(build):
@@ -230,16 +231,20 @@ def test_waiting_within_a_time_limit_is_no_stall(build, slow):
     assert (result["recoveries"], result["episodes/failed"]) == (0, 0)
 
 
-def test_a_replys_length_limit_is_not_held_against_a_whole_episode(build):
+def test_a_replys_length_limit_is_not_held_against_a_whole_episode(build, monkeypatch):
+    def stop_at(length):
+        monkeypatch.setattr(
+            Request, "has_stopped", lambda own, _: len(own.completion.ids) == length
+        )
+
     whole = {"fn": "soft_length_penalty", "name": "whole", "args": {"max_length": 60}}
     keys = {"env": Counting, "dataset": None, "max_completion_length": 60}
     algorithm = build(rewards=["soft_length_penalty", whole], **keys)
-    engine = algorithm.env_runner.engine
-    engine._has_ended = lambda request: len(request.completion.ids) == 30
+    stop_at(30)
     result = algorithm.train()
     assert result["completions/mean_length"] == 90
     assert (result["rewards/soft_length_penalty/mean"], result["rewards/whole/mean"]) == (0, -1)
-    engine._has_ended = lambda request: len(request.completion.ids) == 54
+    stop_at(54)
     assert algorithm.train()["rewards/soft_length_penalty/mean"] == -0.5
 
 

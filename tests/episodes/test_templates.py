@@ -113,7 +113,7 @@ def test_a_form_of_call_is_refused_unless_the_tokenizer_declares_it():
     field |= {"close_pattern": r"(?=\[TOOL_CALLS\]\w+\[ARGS\]|</s>|$)", "transform": call}
     declared = {"start_anchor": "[/INST]", "fields": {"tool_calls": field | {"repeats": True}}}
     assert (
-        tool_env(chat_of("mistral_medium_3_5", declared, tools=[book]))._reader.template == declared
+        tool_env(chat_of("mistral_medium_3_5", declared, tools=[book]))._parser.template == declared
     )
 
 
@@ -233,8 +233,8 @@ def test_a_closer_that_is_no_token_is_warned_of(build, said):
 )
 def test_an_image_mark_in_a_string_is_the_images_place(vlm_folder, prompt, expected):
     chat = source.inspect_model(Settings(model_id=vlm_folder("qwen3_vl"))).chat
-    decoded_images = [decode_image(noise(seed)) for seed in range(2)]
-    shown = chat.tokenizer.decode(chat.begin(Turn(prompt, decoded_images)).visual.compact)
+    images = [decode_image(noise(seed)) for seed in range(2)]
+    shown = chat.tokenizer.decode(chat.begin(Turn(prompt, images)).visual.compact)
     assert shown == expected.format("<|vision_start|><|image_pad|><|vision_end|>")
     with pytest.raises(InputError, match=r"has 2 of the placeholder .* and 1 images"):
-        chat.begin(Turn(prompt, decoded_images[:1]))
+        chat.begin(Turn(prompt, images[:1]))

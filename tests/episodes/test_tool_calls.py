@@ -84,29 +84,29 @@ FORMS = {
 ONE_CALL_A_REPLY = ("bare json", "gpt-oss")
 
 
-def received(reply, reader, schemas=SCHEMAS):
+def received(reply, parser, schemas=SCHEMAS):
     """What a function in `tools` is called with. An agent must be sent the same."""
     seen = []
-    ToolEnv({"run": lambda **given: seen.append(given)}, schemas, reader).step(reply)
-    said = read_reply(reply, (), reader, schemas, 0)
+    ToolEnv({"run": lambda **given: seen.append(given)}, schemas, parser).step(reply)
+    said = read_reply(reply, (), parser, schemas, 0)
     assert [call["function"]["arguments"] for call in said.tool_calls] == seen
     return seen
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_an_argument_that_holds_a_marker_arrives_whole(form):
-    write, reader = FORMS[form]
+    write, parser = FORMS[form]
     for marker in MARKERS:
         for value in (f"grep {marker} log", marker, f"a\n{marker}\nb"):
             arguments = {"cmd": value, "note": value}
-            assert received(write(arguments), reader) == [arguments]
-            said = read_reply(f"<think>So.</think>{write(arguments)}", (), reader, SCHEMAS, 0)
+            assert received(write(arguments), parser) == [arguments]
+            said = read_reply(f"<think>So.</think>{write(arguments)}", (), parser, SCHEMAS, 0)
             assert said[:2] == ("<think>So.</think>", "") and len(said.tool_calls) == 1
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_random_calls_are_read_back_as_written_and_drafts_are_not(form):
-    (write, reader), rng = FORMS[form], random.Random(0)
+    (write, parser), rng = FORMS[form], random.Random(0)
     pieces = [*MARKERS, "word", "7", "  indented", "\n", '"', "\\", "é", "<", "{"]
 
     def arguments():
@@ -120,19 +120,19 @@ def test_random_calls_are_read_back_as_written_and_drafts_are_not(form):
         draft = "" if form in ONE_CALL_A_REPLY else write(arguments())
         thought = rng.choice(["", f"{opener}Try {draft}?{closer}", f"Try {draft}?{closer}"])
         reply = "\n".join(map(write, calls))
-        assert received(thought + reply, reader) == calls, thought + reply
-        assert received(f"{opener}Try {reply}", reader) == [], reply
+        assert received(thought + reply, parser) == calls, thought + reply
+        assert received(f"{opener}Try {reply}", parser) == [], reply
         assert after_thinking(f"{opener}Try {reply}") == ""
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "gemma"])
 def test_an_argument_may_quote_whole_calls(form):
-    write, reader = FORMS[form]
+    write, parser = FORMS[form]
     inner = write({"note": "a", "cmd": "b"})
     for value in (inner, f"Either {inner} or\n{inner}."):
         arguments = {"cmd": value, "note": "outer"}
-        assert received(write(arguments), reader) == [arguments]
-    assert received(write({"cmd": f"Either {inner} or {inner} or none"})[:-50], reader) == []
+        assert received(write(arguments), parser) == [arguments]
+    assert received(write({"cmd": f"Either {inner} or {inner} or none"})[:-50], parser) == []
 
 
 @pytest.mark.parametrize(
@@ -217,10 +217,10 @@ TYPED = [
 
 @pytest.mark.parametrize("form", ["xml", "glm", "declared xml"])
 def test_an_unquoted_values_type_follows_the_whole_schema(form):
-    write, reader = FORMS[form]
+    write, parser = FORMS[form]
     for schema, text, value in TYPED:
         schemas = {"run": {"parameters": {"properties": {"cmd": schema}, "$defs": DEFINITIONS}}}
-        assert repr(received(write({"cmd": text}), reader, schemas)) == repr([{"cmd": value}]), (
+        assert repr(received(write({"cmd": text}), parser, schemas)) == repr([{"cmd": value}]), (
             schema
         )
 

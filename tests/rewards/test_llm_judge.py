@@ -73,7 +73,7 @@ def ask(server, *completions, **options):
 def test_the_limit_is_reached_and_kept_across_groups_whatever_the_workers(server):
     server.together = threading.Barrier(4)
     entry = {"fn": "judge", "args": {**server.options, "max_concurrency": 4}}
-    assert KEY.encode() not in prepare([entry])[0].frozen
+    assert KEY.encode() not in prepare([entry])[0].pickled
     with scoring(entry, timeout_s=120, workers=1) as scorer, ThreadPoolExecutor(4) as threads:
         scores = list(threads.map(scorer.score, [group("Score: 10", "Score: 2.5")] * 4))
     assert [each.totals for each in scores] == [[1, 0.25]] * 4

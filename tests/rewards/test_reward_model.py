@@ -77,6 +77,6 @@ def test_workers_load_the_commit_of_a_reward_model_that_was_planned(tmp_path, mo
     entry = {"fn": "reward_model", "args": {"model_id": "nobody/rm"}}
     [reward] = checked_rewards(Settings.parse({"dataset": [], "rewards": [entry]}), True)
     (repository / "refs/main").write_text(new)
-    function, options = deserialize(reward.frozen)
+    function, options = deserialize(reward.pickled)
     reply = [{"role": "assistant", "content": "4"}]
     assert function([CHAT[1:]], [reply], **options) == [expected(4, 5)]

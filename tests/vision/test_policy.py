@@ -24,8 +24,8 @@ def asking(*parts):
     content = [
         {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
     ]
-    decoded_images = [decode_image(part) for part in parts if not isinstance(part, str)]
-    return Turn([{"role": "user", "content": content}], decoded_images)
+    images = [decode_image(part) for part in parts if not isinstance(part, str)]
+    return Turn([{"role": "user", "content": content}], images)
 
 
 def prepared(folder, device="cpu"):
@@ -62,10 +62,7 @@ def test_logprobs_and_gradients_are_the_models_own(vlm_folder, family, device):
     ]
     samples, expected = [], []
     for seed, turn in enumerate(turns):
-        text, images = (
-            chat.render(turn.content),
-            [decoded_image.image for decoded_image in turn.decoded_images],
-        )
+        text, images = chat.render(turn.content), [decoded.image for decoded in turn.images]
         for sample in replies_to(chat, turn, seed):
             reply = sample.ids[sample.trained].tolist()
             expected.append(own_logprobs(model, chat.vision.processor, text, images, reply))

@@ -1,1 +1,1 @@
-"""Runs the user's agent as an episode: its process, its endpoint and its token paths."""
+"""An agent's process, its HTTP endpoint and its token paths. Imports what `episodes` may."""

@@ -5,7 +5,7 @@ import time
 from functools import lru_cache, partial
 from typing import Any
 
-from env_runners.engines.base import Generating
+from env_runners.engines.requests import TokenGenerator
 from env_runners.episodes.agents.fork_client import AgentProcesses, Running
 from env_runners.episodes.agents.fork_server import GRACE_S, STOPPED, Job, Returned
 from env_runners.episodes.agents.session import ChatSetup, Session
@@ -20,11 +20,11 @@ SETUPS_KEPT = 256
 
 
 class AgentEpisodes:
-    """Runs an agent's episodes. The first one starts the endpoint and the host on its loop."""
+    """Runs an agent's episodes. The first one starts the endpoint and the fork server."""
 
-    def __init__(self, episode_config: EpisodeConfig, engine: Generating) -> None:
-        self._config, self._engine = episode_config, engine
-        self._setups = lru_cache(SETUPS_KEPT)(partial(ChatSetup, episode_config.chat))
+    def __init__(self, config: EpisodeConfig, engine: TokenGenerator) -> None:
+        self._config, self._engine = config, engine
+        self._setups = lru_cache(SETUPS_KEPT)(partial(ChatSetup, config.chat))
         self._endpoint: Any = None
         self._processes: AgentProcesses | None = None
         self._deadlines: dict[Session, float] = {}

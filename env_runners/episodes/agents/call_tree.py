@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from env_runners.engines.base import Completion
+from env_runners.engines.requests import Completion
 from env_runners.episodes.agents.replies import ParsedReply
 from env_runners.prompts.chat import Context
 from env_runners.prompts.row import Message
@@ -26,7 +26,7 @@ class Exchange:
     setup: str
     asked: list[Message]
     nodes: list[int]  # one for each of those messages, and one for the reply
-    parent: "Exchange | None"  # whose `onward` ids the prompt starts with
+    parent: "Exchange | None"  # whose `next_context` the prompt starts with
     prompt: Context
     completion: Completion
     parsed: ParsedReply

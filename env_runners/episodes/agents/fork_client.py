@@ -1,4 +1,4 @@
-"""The runner's side of an agent's host process."""
+"""Starts an agent's fork server, and asks it for a process for each episode."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ class Running:
 
 
 class AgentProcesses:
-    """Lives on one event loop. Threads do the reading and writing, which may block."""
+    """The fork server's client, on one event loop. Threads do its blocking reads and writes."""
 
     def __init__(self, agent: bytes) -> None:
         self._loop = asyncio.get_running_loop()
@@ -45,7 +45,7 @@ class AgentProcesses:
                 env=os.environ | {"no_proxy": direct},
                 start_new_session=True,  # Ctrl-C is for the driver, which may yet want these.
             )
-        self.ready = asyncio.Event()  # Either the agent is loaded, or the host has ended.
+        self.ready = asyncio.Event()  # Either the agent is loaded, or the server has ended.
         self.failure = ""
         self._keys = count()
         self._running: dict[int, Running] = {}
@@ -63,7 +63,7 @@ class AgentProcesses:
         return running
 
     def stop(self, running: Running) -> None:
-        """Its result is then `STOPPED`, unless it has returned already."""
+        """Stop an episode. Its result is then `STOPPED`, unless it has returned already."""
         if running.key in self._running and not self.failure:
             self._writer.submit(self._pipe.send, (running.key, None))
 
@@ -89,7 +89,7 @@ class AgentProcesses:
             self._take_answer(key, Returned(failure=self.failure))
 
     def close(self) -> None:
-        """The host stops its episodes when it reads the end of its input."""
+        """Close the server's input, at which it stops its episodes and exits."""
         self.failure = self.failure or STOPPED.failure
         self._writer.shutdown(wait=False, cancel_futures=True)
         with socket(fileno=os.dup(self._pipe.fileno())) as ours, suppress(OSError):

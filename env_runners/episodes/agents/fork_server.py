@@ -1,9 +1,9 @@
-"""A process that has loaded an agent, and forks once for each episode.
+"""A server process that loads an agent, and forks once for each episode.
 
 Forked, an episode starts in milliseconds and shares what the agent's file has loaded. In a process
-of its own it can be killed, and can't hold the runner's lock on the interpreter.
+of its own it can be killed, and can't hold the runner's GIL.
 
-An episode adopts its own orphans while it lives. So any other process that comes to be the host's
+An episode adopts its own orphans while it lives. So any other process that comes to be the server's
 child was left by an episode that has ended, and is killed.
 """
 
@@ -52,19 +52,19 @@ class _Child:
     returned: Returned | None = None
     deadline: float = math.inf
 
-    def settle(self, returned: Returned) -> None:
-        """Keeps the first outcome. From then on, the process only has time to clean up."""
+    def finish(self, returned: Returned) -> None:
+        """Record the first outcome. From then on, the process only has time to clean up."""
         if self.returned is None:
             self.returned, self.deadline = returned, time.monotonic() + GRACE_S
 
     def stop(self, pipe: Any) -> None:
         if self.returned is None and not pipe.poll():  # or it has just returned
-            self.settle(STOPPED)
+            self.finish(STOPPED)
             with suppress(ProcessLookupError):  # It has left its group.
                 os.killpg(self.pid, signal.SIGTERM)
 
 
-class _Host:
+class _Server:
     def __init__(self, runner: Connection) -> None:
         adopt_orphans()
         self._runner, self._agent = runner, deserialize(runner.recv())
@@ -76,7 +76,7 @@ class _Host:
 
     def serve(self) -> None:
         runner, episodes = self._runner, self._episodes
-        self._tell(None)
+        self._send(None)
         while episodes or not runner.closed:
             for pipe in wait([*episodes] if runner.closed else [runner, *episodes], GRACE_S / 4):
                 if pipe is runner:
@@ -102,7 +102,7 @@ class _Host:
 
     def _take_result(self, pipe: Any) -> None:
         try:
-            self._episodes[pipe].settle(pipe.recv())
+            self._episodes[pipe].finish(pipe.recv())
         except (EOFError, OSError):
             self._end(pipe)
 
@@ -110,11 +110,11 @@ class _Host:
         ours, theirs = Pipe()
         if not (pid := os.fork()):
             inherited = [self._runner, ours, *self._episodes]
-            _be_episode(self._agent, self._generators, job, theirs, inherited)
+            _run_episode(self._agent, self._generators, job, theirs, inherited)
         os.setpgid(pid, pid)
         theirs.close()
         self._episodes[ours] = _Child(key, pid)
-        self._tell((key, pid))
+        self._send((key, pid))
 
     def _end(self, pipe: Any) -> None:
         child = self._episodes.pop(pipe)
@@ -123,42 +123,42 @@ class _Host:
         pipe.close()
         kill_children(self._shared | {other.pid for other in self._episodes.values()})
         crashed = Returned(failure=f"crashed its process, with exit status {status}.")
-        self._tell((child.key, child.returned or crashed))
+        self._send((child.key, child.returned or crashed))
 
-    def _tell(self, message: Any) -> None:
+    def _send(self, message: Any) -> None:
         with suppress(OSError):  # The runner has gone, as the next read will show.
             self._runner.send(message)
 
 
 def serve(descriptor: str) -> None:
-    """Takes `(key, job)`, or `(key, None)` to stop one.
+    """Serve a runner, which sends `(key, job)` to start an episode and `(key, None)` to stop it.
 
     Answers `(key, pid)` as an episode starts, and `(key, Returned)` once its processes are gone.
     """
     try:
-        _Host(Connection(int(descriptor))).serve()
+        _Server(Connection(int(descriptor))).serve()
     finally:
         kill_children()
 
 
 def _warm_up() -> None:
-    """The stock client loads a third of a second's worth of modules when it is first used."""
+    """Import the modules that OpenAI's client loads on first use, which takes about 0.3 s."""
     import openai
 
     with openai.OpenAI(base_url="http://127.0.0.1", api_key="none") as client:
         _ = client.chat.completions
 
 
-def _be_episode(
-    agent: Any, generators: list[Any], job: Job, host: Connection, inherited: list[Any]
+def _run_episode(
+    agent: Any, generators: list[Any], job: Job, server: Connection, inherited: list[Any]
 ) -> NoReturn:
     try:
         os.setpgid(0, 0)
         adopt_orphans()
         for pipe in inherited:
             pipe.close()
-        os.register_at_fork(after_in_child=host.close)  # or a fork could hide a crash, or answer
-        threading.Thread(target=_end_with, args=(host,), daemon=True).start()
+        os.register_at_fork(after_in_child=server.close)  # or a fork could hide a crash, or answer
+        threading.Thread(target=_exit_with, args=(server,), daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("the episode was stopped"))
         seed_process(job.seed, generators)
         loop = asyncio.Runner()
@@ -169,20 +169,20 @@ def _be_episode(
         except BaseException as error:
             returned = Returned(failure=f"raised:\n{user_traceback(error)}")
         sys.stdout.flush()
-        host.send(returned)
+        server.send(returned)
         loop.close()  # Last, since it waits for the agent's tasks and threads, which may hang.
         sys.stdout.flush()
     finally:
         _exit()
 
 
-def _end_with(host: Connection) -> None:
-    host.poll(None)  # The host sends nothing, so this is its end.
+def _exit_with(server: Connection) -> None:
+    server.poll(None)  # The server sends nothing, so this is its end.
     _exit()
 
 
 def _exit() -> NoReturn:
-    """Leaves no process behind, even if the host is gone."""
+    """Exit and leave no process behind, even if the server is gone."""
     try:
         kill_children()
     finally:

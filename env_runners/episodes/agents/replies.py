@@ -34,13 +34,13 @@ class ParsedReply(NamedTuple):
 
 
 def read_reply(
-    text: str, stops: tuple[str, ...], reader: ToolCallParser | None, schemas: Schemas, seed: int
+    text: str, stops: tuple[str, ...], parser: ToolCallParser | None, schemas: Schemas, seed: int
 ) -> ParsedReply:
     end = min((text.index(stop) for stop in stops if stop in text), default=None)
     text, stopped = text[:end], end is not None
-    own, attempts = reader.split(text) if reader else (text, [])
+    own, attempts = parser.split(text) if parser else (text, [])
     try:
-        calls = [call for one in attempts for call in reader.parse(one, schemas)] if reader else []
+        calls = [call for one in attempts for call in parser.parse(one, schemas)] if parser else []
     except ValueError:  # It stays in the content, where the agent can see it.
         own, calls = text, []
     thought, content = split_thought(own)[0], after_thinking(own)

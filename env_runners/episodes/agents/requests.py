@@ -30,7 +30,6 @@ UNSUPPORTED: dict[str, Any] = {
     "top_logprobs": 0,
     "logit_bias": {},
 }
-ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 Count = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -148,7 +147,8 @@ class ChatRequest(BaseModel, extra="forbid"):
         names: dict[str | None, str] = {}  # Templates want a result's tool by name.
         history = []
         for given in self.messages:
-            message: Message = {"role": ROLES[given.role], "content": _content(given.content)}
+            role = "system" if given.role == "developer" else given.role
+            message: Message = {"role": role, "content": _content(given.content)}
             if given.tool_calls:
                 message["tool_calls"] = [_as_template_call(call) for call in given.tool_calls]
                 names |= {call.id: call.function.name for call in given.tool_calls}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from env_runners.engines.base import Completion, Generating
+from env_runners.engines.requests import Completion, TokenGenerator
 from env_runners.episodes.agents import replies
 from env_runners.episodes.agents.call_tree import ROOT, Exchange, History
 from env_runners.episodes.agents.requests import ChatRequest, RequestError, read_request
@@ -36,7 +36,7 @@ class ChatSetup:
         self.chat = replace(chat, template_kwargs=options)
 
     @cached_property
-    def reader(self) -> ToolCallParser | None:
+    def parser(self) -> ToolCallParser | None:
         return find_call_parser(self.chat, self.schemas) if self.schemas else None
 
 
@@ -46,7 +46,7 @@ class _Prompt(NamedTuple):
     nodes: list[int]
     parent: Exchange | None
     context: Context
-    reader: ToolCallParser | None
+    parser: ToolCallParser | None
     opening: str  # the start of a call that `tool_choice` requires
     prefill: str  # the start of the reply, if the agent wrote one
 
@@ -64,14 +64,14 @@ class Attempt:
 class Session:
     def __init__(
         self,
-        episode_config: EpisodeConfig,
+        config: EpisodeConfig,
         setups: Callable[[str], ChatSetup],
-        engine: Generating,
+        engine: TokenGenerator,
         sampling: Sampling,
         seed: int,
         memo: Memo,
     ) -> None:
-        self._config, self._setups, self._engine = episode_config, setups, engine
+        self._config, self._setups, self._engine = config, setups, engine
         self._sampling, self._seed, self._memo = sampling, seed, memo
         self._attempts: dict[bytes, list[Attempt]] = {}  # by the hash of their body
         self._images: dict[str, DecodedImage] = {}
@@ -142,7 +142,7 @@ class Session:
 
     def _prompt(self, request: ChatRequest) -> _Prompt:
         setup, limit = self._setups(request.setup), self._config.max_prompt_length
-        chat, history, reader = setup.chat, self.history, setup.reader
+        chat, history, parser = setup.chat, self.history, setup.parser
         asked = chat.complete(Turn(request.history())).messages
         nodes = history.nodes(asked)
         prefill = Turn(asked).prefill if chat.prefills else None
@@ -150,26 +150,23 @@ class Session:
             asked, nodes = asked[:-1], nodes[:-1]
         parent = history.find_parent(setup.text, asked, nodes)
         known = len(parent.nodes) if parent else 0
-        decoded_images = [self._decode_images(message) for message in asked]
-        turn = Turn(
-            asked[known:],
-            [decoded_image for own in decoded_images[known:] for decoded_image in own],
-        )
+        images = [self._decode_images(message) for message in asked]
+        turn = Turn(asked[known:], [image for own in images[known:] for image in own])
         if parent:
             context = chat.append_turn(parent.next_context, turn, self._memo, limit)
         else:  # A new reply follows, even if the last message is the assistant's.
             text = chat.render(turn.messages)
-            context = chat.append(Context([]), text, turn.decoded_images, self._memo, limit)
+            context = chat.append(Context([]), text, turn.images, self._memo, limit)
         required = request.required_tools(list(setup.schemas))
         opening = call_opening(chat, required) if required and not prefill else ""
         if begun := opening or prefill:
             context = chat.append(context, begun, (), None, limit)
-        reader = None if request.tool_choice == "none" else reader
-        return _Prompt(setup, asked, nodes, parent, context, reader, opening, prefill or "")
+        parser = None if request.tool_choice == "none" else parser
+        return _Prompt(setup, asked, nodes, parent, context, parser, opening, prefill or "")
 
     def _decode_images(self, message: Message) -> list[DecodedImage]:
         """Decode a message's images, and replace each one's URL with its key."""
-        decoded_images = []
+        images = []
         for part in () if isinstance(message["content"], str) else message["content"]:
             if (url := part.pop("url", None)) is None:
                 continue
@@ -177,9 +174,9 @@ class Session:
                 raise InputError(f"images aren't fetched. Send {url[:80]} as a data: URL.")
             if url not in self._images:
                 self._images[url] = decode_image(read_image(url))
-            decoded_images.append(self._images[url])
-            part["key"] = decoded_images[-1].key
-        return decoded_images
+            images.append(self._images[url])
+            part["key"] = images[-1].key
+        return images
 
     async def _answer(
         self, request: ChatRequest, prompt: _Prompt, seed: int
@@ -207,10 +204,10 @@ class Session:
     def _exchange(
         self, request: ChatRequest, prompt: _Prompt, completion: Completion, seed: int
     ) -> Exchange:
-        setup, asked, nodes, parent, context, reader, opening, prefill = prompt
+        setup, asked, nodes, parent, context, parser, opening, prefill = prompt
         chat = setup.chat
         text = chat.reply(context.ids, completion.ids, opening or prefill)
-        parsed = replies.read_reply(text, request.stops, reader, setup.schemas, seed)
+        parsed = replies.read_reply(text, request.stops, parser, setup.schemas, seed)
         if not request.parallel_tool_calls:
             parsed = parsed._replace(tool_calls=parsed.tool_calls[:1])
         nodes = nodes + self.history.nodes([parsed.message], nodes[-1] if nodes else ROOT)

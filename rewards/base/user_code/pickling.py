@@ -118,7 +118,7 @@ def serialize(obj: Any, name: str = "", codes: list[CodeType] | None = None) -> 
 
 
 def deserialize(data: bytes) -> Any:
-    """Unpickle the result of `freeze`, and make the modules that came with it importable."""
+    """Unpickle the result of `serialize`, and make the modules that came with it importable."""
     sources, payload = pickle.loads(data)
     _importer.sources.update(sources)
     if _importer not in sys.meta_path:
@@ -195,7 +195,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _SourceImporter(importlib.abc.Loader):
-    """Imports the modules whose source came with a frozen object."""
+    """Imports the modules whose source came with a pickled object."""
 
     def __init__(self) -> None:
         self.sources: dict[str, tuple[str, str]] = {}
