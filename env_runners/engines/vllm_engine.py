@@ -4,6 +4,7 @@ vLLM's own async engine lives in a child process. That one would run an unguarde
 again, outlive a killed runner, and need every weight serialised once more.
 """
 
+import gc
 import json
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.torch import save_file
 from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
@@ -31,7 +33,6 @@ from rewards.base.errors import InputError
 
 # Engines in one process share vLLM's process groups, which shutting any one down would end.
 _open: list[Any] = []
-_closed: list[Any] = []
 
 
 @cache
@@ -230,7 +231,25 @@ class VllmEngine(Engine):
         if self._adapter is not None:
             shutil.rmtree(self._adapter.lora_path)
         _open.remove(self.llm)
-        _closed.append(self.llm)
+        _shut_down(self.llm, is_last=not _open)
         del self.llm
-        while _closed and not _open:
-            _closed.pop().engine_core.shutdown()
+        gc.unfreeze()  # vLLM freezes all that it has made, and its model is full of cycles.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _shut_down(llm: Any, is_last: bool) -> None:
+    """Remove vLLM's global references to an engine, and spare what other engines share."""
+    from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
+
+    model = llm._get_driver_model_for_cleanup()  # None if the workers are other processes
+    # After a reload, these entries refer to their own weak keys, and so keep all the weights.
+    for layer in () if model is None else model.modules():
+        LAYERWISE_INFO.pop(layer, None)
+    if is_last:
+        llm.engine_core.shutdown()
+        return
+    llm.engine_core._finalizer.detach()  # It holds the engine, and would end the process groups.
+    llm.vllm_config.compilation_config.static_forward_context.clear()
+    if model is None:
+        llm.model_executor.shutdown()
