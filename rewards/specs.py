@@ -10,8 +10,6 @@ from numbers import Real
 from types import CodeType
 from typing import Any
 
-import pydantic
-
 import rewards as built_ins
 from rewards.base.errors import InputError, error_context, suggestion
 from rewards.base.user_code.isinstance_checks import tests_types
@@ -221,6 +219,8 @@ def _built_in_options(
     name: str, parameters: Mapping[str, inspect.Parameter], args: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Validate a built-in's options against its annotations, and fill in the defaults."""
+    import pydantic  # here, since every reward worker imports this module
+
     options = {key: p for key, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     for key in args:
         if key not in options:

@@ -142,11 +142,11 @@ def test_name_of():
     assert [name_of(each) for each in callables] == ["write", "Grader", "lambda"]
 
 
-def test_the_driver_imports_nothing_heavy():
+def test_the_driver_and_the_workers_import_nothing_heavy():
     code = (
         "import sys, rewards.records, rewards.specs, rewards.base.user_code.loading\n"
         "import rewards.scorer\n"
-        "print({'torch', 'transformers', 'math_verify', 'openai'} & set(sys.modules))"
+        "print({'torch', 'transformers', 'math_verify', 'openai', 'pydantic'} & set(sys.modules))"
     )
     assert python(code).strip() == b"set()"
 

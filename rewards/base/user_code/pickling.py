@@ -46,6 +46,7 @@ def user_modules() -> dict[str, Path]:
     return found
 
 
+@functools.cache
 def is_user_module(module: str, file: str) -> bool:
     """Whether a module is neither Python's, nor Cohort's, nor an installed package's."""
     package = module.partition(".")[0]
@@ -58,7 +59,6 @@ def is_user_module(module: str, file: str) -> bool:
     )
 
 
-@functools.cache
 def _is_installed(file: str) -> bool:
     """Whether an installer put the file into any folder, as `pip install --target` does."""
     path = Path(file).absolute()
