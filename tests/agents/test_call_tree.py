@@ -20,6 +20,8 @@ from tests.core.test_update import gradient_of
 from tests.engines.driving import Rig
 from tests.folders import save_tiny_model
 
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in (3, 4, 5)]
+
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
 def rig(request, tmp_path_factory):
@@ -62,7 +64,7 @@ def sample(ids, trained, logprobs, routes):
     return Sample(np.array(ids), trained, np.array(logprobs), ones > 0, ones, ones, routes=routes)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, *MORE_SEEDS])
 def test_the_tree_of_an_agents_calls_has_the_gradient_of_each_call_alone(rig, seed):
     calls = []
 

@@ -85,12 +85,6 @@ def swallowing(base_url, api_key):
 """
 
 
-@pytest.fixture
-def agent(tmp_path):
-    (tmp_path / "mine.py").write_text(AGENTS)
-    return lambda name: {"agent": f"{tmp_path}/mine.py:{name}", "rewards": []}
-
-
 def ways(*names, **columns):
     rows = [{"way": name, **columns} for name in names]
     return {"dataset": rows, "prompts_per_iteration": len(rows)}
@@ -106,18 +100,21 @@ def test_a_groups_agents_draw_one_problem_and_the_next_groups_another(build, age
     assert len({*problems[0], *problems[1]}) == 12
 
 
+@pytest.mark.cluster
 def test_waiting_for_a_core_is_not_held_against_an_agent(build, agent):
     keys = ways("itself", "in a subprocess") | {"num_generations": 8, "env_timeout_s": 1}
     result = build(**agent("crowded"), **keys).train()
     assert (result["episodes/failed"], result["reward"]) == (0, 1)
 
 
+@pytest.mark.cluster
 def test_an_agent_that_returns_while_a_thread_or_task_hangs_has_its_reward(build, agent):
     keys = ways("thread", "task") | {"num_generations": 2, "env_timeout_s": 1}
     result = build(**agent("lingering"), **keys).train()
     assert (result["episodes/failed"], result["reward"]) == (0, 1)
 
 
+@pytest.mark.cluster
 def test_processes_in_sessions_of_their_own_end_with_the_episode(build, agent, tmp_path):
     (folder := tmp_path / "pids").mkdir()
     keys = ways("returns", "is killed", "hangs", "starts processes for ever", folder=str(folder))

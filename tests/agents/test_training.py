@@ -26,13 +26,16 @@ WAYS = ["plain", "awaited", "streaming", "framework", "streamed_framework"]
 AGENTS = """
 import asyncio, os, random, subprocess, sys, time, urllib.request, json
 from pathlib import Path
-from openai import OpenAI
+
+def create(base_url, api_key, messages):
+    body, headers = json.dumps({"messages": messages}), {"Authorization": f"Bearer {api_key}"}
+    request = urllib.request.Request(f"{base_url}/chat/completions", body.encode(), headers)
+    return json.load(urllib.request.urlopen(request))["choices"][0]["message"]
 
 def ask(base_url, api_key, *texts):
     roles = ["user", "assistant"] * len(texts)
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts)]
-    client = OpenAI(base_url=base_url, api_key=api_key)
-    return client.chat.completions.create(model="m", messages=messages).choices[0].message.content
+    return create(base_url, api_key, messages)["content"]
 
 def first_to(row, name):
     try:
@@ -66,10 +69,7 @@ def crowd(row, base_url, api_key):
     (here / api_key).touch()
     while len(os.listdir(here)) < 256:
         time.sleep(1)
-    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
-    headers = {"Authorization": f"Bearer {api_key}"}
-    request = urllib.request.Request(f"{base_url}/chat/completions", body, headers)
-    return len(urllib.request.urlopen(request).read())
+    return len(ask(base_url, api_key, "Hi"))
 
 def endless(row, base_url, api_key):
     texts = ["x" * row["size"]]
@@ -95,20 +95,14 @@ def picky(base_url, api_key):
 def seeing(row, base_url, api_key):
     def shown(url):
         return {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
-    create = OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
     messages = [shown(row["first"])]
-    messages.append(create(model="m", messages=messages).choices[0].message)
-    create(model="m", messages=[*messages, shown(row["second"])])
-    return len(create(model="m", messages=[shown(row["second"])]).choices[0].message.content)
+    messages.append(create(base_url, api_key, messages))
+    create(base_url, api_key, [*messages, shown(row["second"])])
+    return len(create(base_url, api_key, [shown(row["second"])])["content"])
 """
 
 
-@pytest.fixture
-def agent(tmp_path):
-    (tmp_path / "mine.py").write_text(AGENTS)
-    return lambda name: {"agent": f"{tmp_path}/mine.py:{name}", "rewards": []}
-
-
+@pytest.mark.cluster
 def test_stock_clients_and_a_framework_train_and_every_call_agrees(
     build, engine_name, tmp_path, said
 ):
@@ -148,13 +142,14 @@ def test_stock_clients_and_a_framework_train_and_every_call_agrees(
     assert sum("The agent sets temperature" in line for line in said()) == 1
 
 
+@pytest.mark.cluster
 def test_an_agent_that_fails_in_any_way_fails_alone_and_leaves_nothing(
     build, agent, tmp_path, said
 ):
     before = set(psutil.Process().children(recursive=True))
     keys = {"dataset": [{"folder": str(tmp_path)}], "output_dir": tmp_path / "run"}
     keys |= {"prompts_per_iteration": 1, "num_generations": 9, "stall_timeout_s": 20}
-    algorithm = build(**agent("moody"), env_timeout_s=5, **keys)
+    algorithm = build(**agent("moody"), env_timeout_s=3, **keys)
     result = algorithm.train()
     assert (result["episodes/failed"], result["episodes/terminated"]) == (6, 3)
     assert any("The agent, on" in line and "lowest reward" in line for line in said())

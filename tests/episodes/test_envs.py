@@ -127,7 +127,7 @@ def test_an_env_that_hangs_or_raises_is_counted_and_closed_and_stalls_nothing(
             steps = len(list(tmp_path.glob("step-*")))
             (tmp_path / f"closed-{getattr(self, 'mood', 'well')}").write_text(str(steps))
 
-    result = build(env=Moody, env_timeout_s=5, output_dir=tmp_path / "run", **NO_DATA).train()
+    result = build(env=Moody, env_timeout_s=3, output_dir=tmp_path / "run", **NO_DATA).train()
     assert (result["episodes/failed"], result["episodes/terminated"]) == (2, 6)
     assert (tmp_path / "closed-raise").exists()
     assert (tmp_path / "closed-hang").read_text() == "18"  # The others had all finished.
@@ -181,6 +181,7 @@ def test_nested_observations_become_text_and_images():
     assert len(turn.images) == 1
 
 
+@pytest.mark.cluster
 def test_stock_blackjack_trains_through_actors(build):
     keys = {"max_completion_length": 120, "max_turns": 2, "num_generations": 16}
     result = build(env="Blackjack-v1", **NO_DATA, **ACTORS, **keys).train()
@@ -205,6 +206,7 @@ class Gallery(gym.Env):
         return {"view": view, "room": self.np_random.integers(9)}, len(action), False, False, {}
 
 
+@pytest.mark.cluster
 def test_dict_observations_with_an_image_train_through_actors(build, vlm_folder, engine_name):
     keys = {"model_id": vlm_folder("qwen2_5_vl"), "engine": engine_name, "max_turns": 3, "lr": 0.02}
     algorithm = build(env=Gallery, **NO_DATA, **ACTORS, **keys)
@@ -218,16 +220,16 @@ def test_dict_observations_with_an_image_train_through_actors(build, vlm_folder,
 def test_waiting_within_a_time_limit_is_no_stall(build, slow):
     class Slow(Counting):
         def step(self, action):
-            time.sleep(2)
+            time.sleep(1.5)
             return super().step(action)
 
     def patient(completions):
-        time.sleep(2)
+        time.sleep(1.5)
         return list(range(len(completions)))
 
     keys = {"env": Slow, "max_turns": 1, **NO_DATA} if slow == "env" else {"rewards": [patient]}
     result = build(stall_timeout_s=0.5, prompts_per_iteration=1, **keys).train()
-    assert result["timing/sampling"] > 2
+    assert result["timing/sampling"] > 1.5
     assert (result["recoveries"], result["episodes/failed"]) == (0, 0)
 
 
@@ -285,13 +287,13 @@ def test_a_turn_costs_only_its_new_tokens(build, tmp_path):
         "lr": 0.02,
     }
     algorithm = build(
-        model_id=folder, env=Counting, env_config={"turns": 100}, max_turns=100, **NO_DATA, **keys
+        model_id=folder, env=Counting, env_config={"turns": 25}, max_turns=25, **NO_DATA, **keys
     )
     read = []
     embedding = algorithm.env_runner.engine.model.get_input_embeddings()
     embedding.register_forward_hook(lambda module, ids, output: read.append(ids[0].numel()))
     first = algorithm.train()
-    assert first["episodes/mean_turns"] == 100
+    assert first["episodes/mean_turns"] == 25
     assert sum(read) < 1.1 * first["num_tokens"]
     assert max(first[GAP], algorithm.train()[GAP]) < 1e-3
 

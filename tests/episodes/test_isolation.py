@@ -146,6 +146,7 @@ def test_an_env_gets_its_own_row_and_config_and_cannot_change_what_it_showed(bui
     assert rollouts(tmp_path / "run")[0][0]["prompt"][0]["content"] == "Draw."
 
 
+@pytest.mark.cluster
 def test_waiting_for_the_interpreter_is_not_held_against_an_env(build, env):
     keys = {"dataset": [{"way": "works"}], "num_generations": 12, "env_timeout_s": 1}
     result = build(**env("Busy"), **keys, prompts_per_iteration=1, max_completion_length=1).train()

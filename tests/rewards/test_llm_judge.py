@@ -141,6 +141,7 @@ def test_options_reach_the_judge_and_its_reasoning_is_kept_even_without_a_score(
     assert server.request == {"model": "m", "temperature": 0, "max_tokens": 50, "top_k": 5}
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("status", "seconds", "timeout_s"),
     [

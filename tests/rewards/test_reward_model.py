@@ -32,6 +32,7 @@ def save(folder, model_class, template=TEMPLATE):
     return lambda *ids: pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-6)
 
 
+@pytest.mark.cluster
 def test_trl_rewards_tensors_and_a_reward_model_run_in_a_worker(tmp_path):
     expected = save(tmp_path, LlamaForSequenceClassification)
     with scoring(

@@ -141,6 +141,7 @@ def test_a_hang_or_crash_takes_the_lowest_negative_score_and_spares_the_rest():
     assert (other.totals, other.failures["fragile"]) == ([6, 7], 0)
 
 
+@pytest.mark.cluster
 def test_a_power_tower_is_killed_and_counted():
     with scoring("math_answer", timeout_s=2) as scorer:
         scores = scorer.score(group("4", r"\boxed{9^{9^{9^{9}}}}", "5", answer="4"))
