@@ -25,8 +25,9 @@ no effect, such as `epsilon` under `loss_type: sapo`, draws a warning.
 Files are UTF-8 YAML 1.2 of up to 1 MiB, so `2e-5` is a number, `no` is a word and a repeated key is
 an error. With its aliases written out, a file may hold 100,000 values, nested 100 deep.
 [Secrets](storage.md#secrets) in it aren't stored. The column "Resuming" says whether a key may
-change when a run [resumes](storage.md#resuming). A part of a [mixture](data.md#mixtures) may have its
-own value of a key that is marked with †.
+change when a run [resumes](storage.md#resuming). A part of a [mixture](data.md#mixtures) may have
+its own value of a key that is marked with †. A list of one may be given as its value, as in
+`report_to=wandb`.
 """
 HEADER = "| Key | Default | Values | Resuming | Meaning |\n|---|---|---|---|---|"
 NOUNS = {int: "integer", float: "number", str: "text", dict: "mapping", Any: "any"}

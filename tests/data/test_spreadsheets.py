@@ -124,11 +124,12 @@ def test_the_only_sheet_with_prompts_is_read_and_the_others_are_named(tmp_path, 
     [
         ("<row/>" * 2_000_000, "unpacks to 11 MiB"),
         ('<row r="999999999"><c><v>1</v></c></row>', "has over"),
-        ('<row r="1000000"><c r="XFD1000000"><v>1</v></c></row>', "has over"),
+        ('<row r="1000"><c r="XFD1000"><v>1</v></c></row>', "has over"),
     ],
     ids=["packed tightly", "too long", "too wide"],
 )
-def test_a_small_file_of_a_huge_sheet_is_refused(tmp_path, rows, cause):
+def test_a_small_file_of_a_huge_sheet_is_refused(tmp_path, monkeypatch, rows, cause):
+    monkeypatch.setattr("learner.data.spreadsheets.MAX_ROWS", 10_000)  # A million take seconds.
     path = edited(workbook(tmp_path / "a.xlsx", Sums=TABLE), "</sheetData>", f"{rows}</sheetData>")
     with pytest.raises(InputError, match=cause):
         load_rows(path)

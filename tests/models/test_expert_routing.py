@@ -74,7 +74,9 @@ def test_given_experts_are_weighed_by_the_learners_own_gates(recomputes):
 
 
 @pytest.mark.parametrize("agreed", [with_shared_routes, list], ids=["one_group", "several"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 2))]
+)
 def test_no_split_changes_the_update_where_routes_of_a_prefix_disagree(seed, agreed):
     rng, gradients = np.random.default_rng(seed), []
     samples = [

@@ -48,6 +48,7 @@ def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray
     assert (kept, added["training_iteration"]) == (recorded, 3)
 
 
+@pytest.mark.cluster  # Formats 2 and 3 were written by two learner actors, and start them again.
 def test_a_stored_checkpoint_builds_its_algorithm(project, local_ray):
     moved = {
         "model_id": project / "base",

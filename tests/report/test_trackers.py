@@ -162,6 +162,7 @@ tracking.close()
 """
 
 
+@pytest.mark.cluster
 def test_no_tracker_changes_the_environment_from_its_own_thread():
     # A new process, since libraries do it when they are first imported.
     command = [sys.executable, "-c", WHO_SETS_VARIABLES]

@@ -29,22 +29,26 @@ def iterations(run):
     return [line["training_iteration"] for line in lines(run / "metrics.jsonl")]
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(build, tmp_path, said, damage):
-    first = build(output_dir=tmp_path, checkpoint_interval=1)
+def test_a_run_goes_on_from_the_checkpoint_before_a_damaged_one(
+    build, tmp_path, said, caplog, subtests
+):
+    first = build(output_dir=tmp_path / "whole", checkpoint_interval=1)
     train(first, 2)
     expected = weights(first, "state")
     first.stop()
-    DAMAGE[damage](next((tmp_path / "checkpoints" / "000002").rglob("*.safetensors")))
-
-    second = build(output_dir=tmp_path, checkpoint_interval=1)
-    assert second.iteration == 1
-    assert any("000002" in message and "is damaged" in message for message in said())
-    second.train()
-    assert_equal(weights(second, "state"), expected)
-    second.stop()
-    assert iterations(tmp_path) == [1, 2]
-    assert build(output_dir=tmp_path).iteration == 2
+    for name, damage in DAMAGE.items():
+        with subtests.test(name):
+            run = shutil.copytree(tmp_path / "whole", tmp_path / name)
+            damage(next((run / "checkpoints" / "000002").rglob("*.safetensors")))
+            caplog.clear()
+            second = build(output_dir=run, checkpoint_interval=1)
+            assert second.iteration == 1
+            assert any("000002" in message and "is damaged" in message for message in said())
+            second.train()
+            assert_equal(weights(second, "state"), expected)
+            second.stop()
+            assert iterations(run) == [1, 2]
+            assert build(output_dir=run).iteration == 2
 
 
 def test_a_run_whose_only_checkpoint_is_damaged_is_refused_and_kept(build, tmp_path):

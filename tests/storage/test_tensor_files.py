@@ -1,11 +1,15 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 
 from env_runners.weight_sync.chunks import Chunk
 from learner.core.parallel.data_parallel import WHOLE, rows_of
 from learner.records import Progress
+from learner.storage import tensor_files
 from learner.storage.checkpoints import Checkpoint, PendingCheckpoint
 from learner.storage.folder import Folder
 from learner.storage.tensor_files import CorruptCheckpoint
@@ -62,6 +66,24 @@ def test_torchs_own_reader_opens_the_shards(tmp_path):
     reader = dcp.HuggingFaceStorageReader(str(next(tmp_path.glob("tensors-*"))))
     dcp.load(loaded, storage_reader=reader, no_dist=True)
     assert_equal(loaded, state)
+
+
+def test_a_shard_is_as_torchs_own_writer_made_it(tmp_path):
+    """The stored checkpoint came from that writer, on two ranks."""
+
+    def contents(path):
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+        metadata["DCP_SHARDING_INFO"] = json.loads(metadata["DCP_SHARDING_INFO"])
+        data = path.read_bytes()
+        return metadata, data[8 + int.from_bytes(data[:8], "little") :]
+
+    stored = Path(__file__).parents[1] / "stored/3/full/checkpoints/000002"
+    checkpoint = Checkpoint.open(Folder.at(stored))
+    for file in checkpoint.files:
+        chunk = Chunk(tensor_files.load(checkpoint.folder, file))
+        tensor_files.write(Folder.at(tmp_path), file.name, chunk, checkpoint.shapes, file.part)
+        assert contents(tmp_path / file.name) == contents(stored / file.name)
 
 
 def test_one_changed_bit_is_found(tmp_path):
