@@ -77,7 +77,7 @@ def test_a_rows_template_keywords_win_over_the_runs(tmp_path):
 
 def test_a_rows_keywords_hold_in_later_turns():
     turn = Turn(user("More"), template_kwargs={"enable_thinking": True})
-    assert chat().tokenizer.decode(chat().follow(Context([END]), turn).ids).endswith("<think>")
+    assert chat().tokenizer.decode(chat().append_turn(Context([END]), turn).ids).endswith("<think>")
 
 
 def test_a_template_that_ignores_tools_is_refused_even_if_the_question_names_them():
