@@ -11,7 +11,6 @@ import pytest
 import ray
 from safetensors.torch import load_file
 
-from learner import GRPOConfig
 from tests.cluster.test_recovery import pids, runner_pids
 from tests.runs import assert_equal, cohort, command, lines, rollouts, write_project
 
@@ -52,14 +51,11 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
         inside_a_save += bool(unfinished(killed))
     assert inside_a_save
     iterations = len(list(killed.glob("rollouts/??????.jsonl"))) + 3
-    assert cohort("train", config, f"iterations={iterations}").returncode == 0
+    # Both as commands, since another number of threads would round differently.
+    for run in (killed, whole := tmp_path / "unbroken"):
+        ended = cohort("train", config, f"iterations={iterations}", f"output_dir={run}")
+        assert ended.returncode == 0, ended.stderr
 
-    whole = tmp_path / "unbroken"
-    unbroken = GRPOConfig.from_yaml(config).training(output_dir=whole, iterations=iterations)
-    algorithm = unbroken.build_algo()
-    while not algorithm.train()["done"]:
-        pass
-    algorithm.stop()
     assert_equal(*(load_file(run / "model" / "model.safetensors") for run in (killed, whole)))
     assert rollouts(killed) == rollouts(whole)
     assert [m["training_iteration"] for m in lines(killed / "metrics.jsonl")] == [
