@@ -106,6 +106,7 @@ def test_trls_gsm8k_config_imports_checks_and_trains(model_folder, local_ray):
     assert [r["learning_rate"] for r in results][::3] == pytest.approx([1e-5, 5e-6])
 
 
+@pytest.mark.cluster  # Two trainers take seconds.
 @pytest.mark.parametrize("changes", [{}, {"loss_type": "dapo", "scale_rewards": "batch"}], ids=str)
 def test_an_imported_configs_first_step_is_trls(tmp_path, local_ray, changes):
     """TRL's own training loop takes the step, on what Cohort sampled."""

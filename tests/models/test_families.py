@@ -85,6 +85,7 @@ def cases():
         yield pytest.param(name, True, id=f"{name}-lora", marks=marks)
 
 
+@pytest.mark.cluster  # A whole run for each family takes seconds.
 @pytest.mark.parametrize(("name", "lora"), [*cases()])
 def test_a_family_trains_agrees_with_its_sampler_and_exports(
     build, said, vlm_folder, tmp_path, engine_name, name, lora
