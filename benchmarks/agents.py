@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import torch
-from env_runners.episodes.config import EpisodeConfig
+from env_runners.episodes.episode_config import EpisodeConfig
 
 from benchmarks.padded import padded_update
 from benchmarks.timing import in_turns, print_table, seconds, spread

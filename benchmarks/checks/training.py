@@ -20,7 +20,8 @@ from benchmarks.checks.differences import worst_error
 from benchmarks.checks.records import Difference
 from benchmarks.padded import padded_update
 from benchmarks.workloads import save_with_tokenizer, varied
-from env_runners.engines.base import Completion, Engine
+from env_runners.engines.base import Engine
+from env_runners.engines.requests import Completion
 from env_runners.records import Sampling
 from learner import GRPOConfig
 from learner.core.update import RankBatch

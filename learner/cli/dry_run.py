@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from env_runners.engines.base import Completion
+from env_runners.engines.requests import Completion
 from env_runners.episodes.agents.agent_episodes import AgentEpisodes
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_turn
-from env_runners.episodes.rollout_worker import reward_request
+from env_runners.episodes.postprocessing import reward_request
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.records import Episode, Sampling, Task, TokenPath
 from learner.plan.task_parts import TaskPart

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from env_runners.episodes.env_episodes import reset
+from env_runners.episodes.env_calls import reset
 from env_runners.episodes.envs import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, row_turn
 from env_runners.group_summary import ENV, GroupSummary
