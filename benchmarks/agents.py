@@ -16,7 +16,6 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import torch
-from env_runners.episodes.episode_config import EpisodeConfig
 
 from benchmarks.padded import padded_update
 from benchmarks.timing import in_turns, print_table, seconds, spread
@@ -24,6 +23,7 @@ from benchmarks.update import LR, tree_update
 from env_runners.episodes.agents.call_tree import History
 from env_runners.episodes.agents.endpoint import Endpoint
 from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.prompts.chat import Chat
 from env_runners.records import Sampling
 from learner.cli.dry_run import MockEngine

@@ -19,7 +19,8 @@ from env_runners.group_summary import GroupSummary, RunnerReport
 from env_runners.records import Task, TaskBatch
 from env_runners.runner import EngineInfo
 from learner.core.metric_accumulator import Stats
-from learner.records import LearnerAssignment, LearnerInfo
+from learner.learner_spec import LearnerInfo
+from learner.records import LearnerAssignment
 from learner.worker.learner import STATS
 from rewards.records import Scores
 

@@ -19,10 +19,11 @@ from learner.driver.state_machine import Driver, State
 from learner.driver.workers import Workers
 from learner.models.rounding import carried_over
 from learner.monitoring import logs
-from learner.records import Progress, Snapshot
+from learner.records import Progress
 from learner.storage import model_folder
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.folder import Folder
+from learner.storage.snapshot import Snapshot
 
 T = TypeVar("T")
 Address = str | os.PathLike[str]

@@ -17,6 +17,7 @@ from env_runners.runner import GRPOEnvRunner
 from learner.settings import config_files, tune_secrets
 from learner.settings.key_hints import KEY_HINTS, refuse_unknown
 from learner.settings.validation import KEYS, USER_OBJECTS, Settings
+from learner.storage.configs import read_config
 from learner.worker.learner import GRPOLearner
 from learner.worker.module import GRPOModule
 from rewards.base.errors import InputError
@@ -68,7 +69,7 @@ class GRPOConfig(AlgorithmConfig):
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a config file. Paths in it are relative to the file."""
-        return cls().update_from_dict(config_files.read_file(path))
+        return cls().update_from_dict(read_config(path))
 
     training = _builder(AlgorithmConfig.training)
     env_runners = _builder(AlgorithmConfig.env_runners)

@@ -4,7 +4,6 @@ peft would add each adapter to its weights in every pass. That rounds a small up
 second copy of all experts for the backward pass, and costs as much as training them whole.
 """
 
-import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -64,11 +63,6 @@ def adapters(experts: Any) -> Iterator[Any]:
     while hasattr(experts, "lora_A"):
         yield experts
         experts = experts.base_layer
-
-
-def on_experts(name: str) -> bool:
-    """Whether a parameter is of an adapter on fused experts. Older states have none."""
-    return re.search(r"\.experts\.(base_layer\.)?lora_", name) is not None
 
 
 def factors(adapter: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -65,10 +65,11 @@ def _with_config(function: Callable[..., None]) -> click.Command:
 def _read_config(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings import config_files
     from learner.settings.validation import Settings
+    from learner.storage.configs import read_config
     from rewards.base.output_masking import mask_secrets
     from rewards.base.secrets import known
 
-    values = config_files.read_file(config) | config_files.read_arguments(overrides)
+    values = read_config(config) | config_files.read_arguments(overrides)
     config_files.refuse_placeholders(values)
     Settings.parse(values)
     mask_secrets(known())
@@ -99,7 +100,8 @@ def check(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> Non
 @_with_config
 def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None:
     """Print the reward and pass@k on eval_dataset, of model_id or of a run's model."""
-    from learner.settings.config_files import read_arguments, read_file
+    from learner.settings.config_files import read_arguments
+    from learner.storage.configs import read_config
 
     given = read_arguments(overrides)
     if not config.is_dir():
@@ -110,7 +112,7 @@ def eval(terminal: "Terminal", config: Path, overrides: tuple[str, ...]) -> None
     if config.is_dir():
         eval_command.evaluate_run(terminal, config, given)
     else:
-        eval_command.evaluate(terminal, read_file(config), given)
+        eval_command.evaluate(terminal, read_config(config), given)
 
 
 @_with_config

@@ -17,8 +17,9 @@ from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.settings.config_files import read_file
 from learner.settings.validation import Settings
+from learner.storage import migration
+from learner.storage.configs import read_config
 from learner.storage.folder import Folder
 from learner.storage.run_files import (
     CONFIG,
@@ -46,7 +47,7 @@ def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:
     if not is_run(run):
         raise InputError(f"{run} isn't a run's output_dir. Name one, or a config file.")
     checkpoint, stamp = last_checkpoint(str(run)), read_stamp(run / MODEL)
-    stored: dict[str, Any] = read_file(run / CONFIG) | {"output_dir": str(run.absolute())}
+    stored: dict[str, Any] = read_config(run / CONFIG) | {"output_dir": str(run.absolute())}
     if checkpoint:
         trained = checkpoint.settings_with_templates()
         stored["chat_template"] = trained["chat_template"]
@@ -56,8 +57,7 @@ def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:
     stored = {key: value for key, value in stored.items() if key not in unused}
     with tempfile.TemporaryDirectory(prefix="cohort-model-") as scratch:
         model = run / MODEL
-        # Before format 3, which stamps the precision, model/ held the master weights.
-        current = "precision" in stamp and (
+        current = migration.holds_policy(stamp) and (
             checkpoint is None or checkpoint.progress.iteration == stamp["iteration"]
         )
         if not current and "model_id" not in given:

@@ -15,11 +15,11 @@ from learner.models.identity import Commits
 from learner.models.rounding import Precisions
 from learner.models.source import inspect_model
 from learner.models.tensor_streams import Named
-from learner.settings import config_files
 from learner.settings.keys import Trait
 from learner.settings.validation import Settings, keys_with
 from learner.storage import model_folder
 from learner.storage.checkpoints import MANIFEST, Checkpoint, CheckpointSeries
+from learner.storage.configs import read_config
 from learner.storage.folder import Folder
 from learner.storage.run_files import CONFIG, is_run, read_record
 from learner.storage.run_folder import checkpoint_folder
@@ -76,8 +76,7 @@ def export(run: str, address: str | Path, as_adapter: bool, keys: Mapping[str, A
 def _precision(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> str:
     """Returns the policy's precision. Before format 3, it may have to be given in `keys`."""
     given = None if keys.get("precision") == "auto" else keys.get("precision")
-    known = checkpoint.contents or checkpoint.settings["precision"] != "auto"
-    if given and known and given != checkpoint.precision:
+    if given and not checkpoint.precision_inferred and given != checkpoint.precision:
         raise InputError(
             f"precision is {given}, but the run computed in {checkpoint.precision}. To choose what "
             "is written, set save_precision."
@@ -97,7 +96,7 @@ def last_checkpoint(run: str) -> Checkpoint | None:
     if folder.has(MANIFEST):
         return Checkpoint.open(folder)
     if is_run(path := Path(run)):
-        elsewhere = config_files.read_file(path / CONFIG).get("checkpoint_dir")
+        elsewhere = read_config(path / CONFIG).get("checkpoint_dir")
         folder = checkpoint_folder(path, elsewhere, read_record(path).get("trial"))
     return None if path.is_file() else CheckpointSeries(folder, None).latest()
 

@@ -9,8 +9,8 @@ from learner.core.parallel.data_parallel import WHOLE
 from learner.driver.faults import LearnerLost
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.monitoring.logs import activity, logger
-from learner.records import Snapshot
 from learner.storage.checkpoints import MANIFEST, Checkpoint, PendingCheckpoint
+from learner.storage.snapshot import Snapshot
 from learner.worker.learner import GRPOLearner
 
 

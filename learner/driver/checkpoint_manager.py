@@ -9,11 +9,13 @@ from learner.driver.learner_group import GRPOLearnerGroup
 from learner.models.tensor_streams import change_precision
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.records import Progress, Snapshot
+from learner.records import Progress
 from learner.settings.config_files import describe
+from learner.storage import migration
 from learner.storage.checkpoints import Checkpoint, PendingCheckpoint
 from learner.storage.folder import Folder
 from learner.storage.run_folder import RunFolder
+from learner.storage.snapshot import Snapshot
 from learner.storage.tensor_files import CorruptCheckpoint
 from learner.worker.learner import GRPOLearner
 
@@ -105,6 +107,7 @@ class CheckpointManager:
         while (latest := self.latest) is not None:
             iteration = latest.progress.iteration
             logger.info(f"Going on from iteration {iteration}, in {latest.origin}.")
+            latest = migration.upgrade_adapters(latest, learners.info.shapes)
             latest.check_shapes(learners.info.shapes)
             try:
                 read(learners, latest, loads=True)
@@ -157,6 +160,7 @@ class CheckpointManager:
     def restore(self, snapshot: Snapshot, learners: GRPOLearnerGroup) -> None:
         """Checks the user's snapshot, and only then picks it for the next `load`."""
         self.writer.close()
+        snapshot = migration.upgrade_adapters(snapshot, learners.info.shapes)
         snapshot.check_shapes(learners.info.shapes)
         if isinstance(snapshot, Checkpoint):
             settings = self._plan.settings

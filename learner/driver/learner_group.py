@@ -20,10 +20,11 @@ from learner.core.oom_errors import CollectiveOOM
 from learner.driver.cluster import Reservation
 from learner.driver.dispatcher import POLL_S
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
+from learner.learner_spec import LearnerSpec
 from learner.models import tensor_streams
 from learner.models.rounding import Precisions
 from learner.monitoring.logs import activity
-from learner.records import LearnerAssignment, LearnerSpec
+from learner.records import LearnerAssignment
 from learner.worker.learner import STATS, GRPOLearner, LossError
 
 P = ParamSpec("P")

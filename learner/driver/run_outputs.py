@@ -13,11 +13,12 @@ from learner.driver.model_saver import ModelSaver
 from learner.driver.rollout_writer import RolloutWriter
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.records import Progress, SampledGroup, Snapshot, TrainBatch
+from learner.records import Progress, SampledGroup, TrainBatch
 from learner.settings.validation import Settings
 from learner.storage.checkpoints import Checkpoint
 from learner.storage.run_files import ROLLOUTS
 from learner.storage.run_folder import RunFolder, earlier_start
+from learner.storage.snapshot import Snapshot
 from rewards.base.errors import InputError
 
 Trial = tuple[Path, str]  # a Tune trial's folder and name

@@ -23,7 +23,8 @@ from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.iteration_metrics import Metrics
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.records import Progress, SampledGroup, Snapshot, TrainBatch
+from learner.records import Progress, SampledGroup, TrainBatch
+from learner.storage.snapshot import Snapshot
 
 T = TypeVar("T")
 

@@ -116,15 +116,6 @@ def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def begin_state(model: Any, optimizer: Adam) -> None:
-    """An adapter that the state turns out not to have must add nothing."""
-    optimizer.reset()
-    for name, parameter in trained(model).items():
-        if experts.on_experts(name) and ".lora_B." in name:
-            local(parameter).zero_()
-
-
-@torch.no_grad()
 def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
     """Loads weights and Adam's state from a chunk of this rank's own rows."""
     parameters = trained(model)

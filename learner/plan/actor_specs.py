@@ -6,10 +6,10 @@ from env_runners.engines.spec import EngineSpec
 from env_runners.runner import EngineInfo, RunnerSpec
 from learner.core.objective.stop_tokens import StopTokens
 from learner.core.objective.token_filter import TokenFilter
+from learner.learner_spec import LearnerSpec
 from learner.plan.memory_budget import MemoryBudget
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
-from learner.records import LearnerSpec
 from learner.settings.validation import USER_OBJECTS
 
 

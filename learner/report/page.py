@@ -14,8 +14,8 @@ from learner.report.comparison import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
 from learner.report.runs import find_runs
-from learner.settings.config_files import read_file
 from learner.settings.validation import SCORING_KEYS
+from learner.storage.configs import read_config
 from learner.storage.folder import Folder
 from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_stamp
 from rewards.base.errors import InputError
@@ -53,7 +53,7 @@ def _refuse_other_file(output: Path) -> None:
 
 
 def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
-    settings = read_file(run / CONFIG)
+    settings = read_config(run / CONFIG)
     lines = [
         {key: value for key, value in line.items() if isinstance(value, int | float)}
         for line in read_metrics(run)

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from learner.settings import yaml_text
-from learner.settings.key_hints import refuse_unknown
 from learner.settings.keys import Trait
 from learner.settings.validation import DATA_KEYS, KEYS, Settings, keys_with, marks, without_secrets
 from rewards.base import secrets
-from rewards.base.errors import InputError, error_context
+from rewards.base.errors import InputError
 from rewards.base.user_code.loading import is_reference
 from rewards.base.user_code.pickling import name_of
 
@@ -46,30 +45,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
             raise InputError("a config must be lines of the form `key: value`")
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    return values
-
-
-def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Reads a config's keys, and makes their paths absolute."""
-    values = read_yaml(path := Path(path))
-    check_version(version := values.pop("format_version", FORMAT_VERSION), path)
-    with error_context(path):
-        refuse_unknown(values, KEYS)
-    return resolve_paths(migrated(values, version), path.resolve().parent)
-
-
-def check_version(version: Any, where: object) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise InputError(
-            f"{where} has format_version {version!r}, and this Cohort reads up to "
-            f"{FORMAT_VERSION}. Upgrade Cohort."
-        )
-
-
-def migrated(values: dict[str, Any], version: int) -> dict[str, Any]:
-    """Updates stored keys to this format. Before format 3, `save_precision` defaulted to fp32."""
-    if version < 3 and values.get("save_precision") == "fp32":
-        return values | {"save_precision": "auto"}
     return values
 
 

@@ -86,7 +86,6 @@ _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
 _NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss has no lower clip")
 _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
 
-_SCALE = BeforeValidator(lambda v: ("group" if v else "none") if isinstance(v, bool) else v)
 _GREEDY_TOO = Limits(f"0, which is greedy, or {TEMPERATURES}")
 _RUNNER_GPUS = Limits("a whole number or auto; to share a GPU, set share_gpus")
 _LEARNER_GPUS = Limits("0, 1 or auto; for more GPUs raise num_learners, for less set share_gpus")
@@ -218,9 +217,7 @@ class Keys(BaseModel):
     """One of the [losses](losses.md) `dapo`, `grpo`, `dr_grpo`, `cispo` and `sapo`, or your own."""
     advantage_fn: Annotated[Code | None, Trait.CODE] = None
     """A function in place of the group-relative advantage."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], _SCALE, _OWN_ADVANTAGE, _GDPO] = (
-        "group"
-    )
+    scale_rewards: Annotated[Literal["group", "batch", "none"], _OWN_ADVANTAGE, _GDPO] = "group"
     """Whose standard deviation advantages are divided by."""
     multi_objective_aggregation: Annotated[
         Literal["sum_then_normalize", "normalize_then_sum"], _OWN_ADVANTAGE

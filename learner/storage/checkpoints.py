@@ -5,18 +5,19 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from env_runners.weight_sync.chunks import Chunk
-from learner.core.parallel.data_parallel import WHOLE, Part
+from learner.core.parallel.data_parallel import Part
 from learner.models.identity import differ
-from learner.records import Progress, Snapshot
+from learner.records import Progress
 from learner.settings.config_files import FORMAT_VERSION
 from learner.storage import migration, tensor_files
 from learner.storage.folder import Folder
+from learner.storage.snapshot import Snapshot
 from learner.storage.tensor_files import CorruptCheckpoint, TensorFile
 from rewards.base.errors import InputError
 
@@ -54,7 +55,7 @@ class Checkpoint(Snapshot):
             fields = migration.upgrade_manifest(json.loads(folder.read(MANIFEST)), folder.path)
             fields["progress"] = Progress(**fields["progress"])
             fields["files"] = [TensorFile(**file) for file in fields["files"]]
-            chunks = partial(tensor_files.read, folder, fields["files"], fields["shapes"], WHOLE)
+            chunks = partial(tensor_files.read, folder, fields["files"], fields["shapes"])
             return cls(str(folder), chunks=chunks, folder=folder, **fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise CorruptCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from None
@@ -86,9 +87,6 @@ class Checkpoint(Snapshot):
         parts = self.settings.get("mixture", {})
         mixture = {name: filled(keys, f"mixture.{name}.") for name, keys in parts.items()}
         return filled(self.settings, "") | {"mixture": mixture}
-
-    def read(self, part: Part) -> Iterator[Chunk]:
-        return tensor_files.read(self.folder, self.files, self.shapes, part)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks the checksums of one rank's share of the files."""

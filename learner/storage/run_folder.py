@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from learner.settings import config_files
 from learner.settings.validation import Settings
 from learner.storage.checkpoints import SHARED_FOLDER, Checkpoint, CheckpointSeries
+from learner.storage.configs import read_config
 from learner.storage.folder import Folder
 from learner.storage.model_folder import finish_replacing
 from learner.storage.run_files import (
@@ -128,7 +129,7 @@ class RunFolder:
                 f"output_dir: {self.path} holds {', '.join(found)}, but no checkpoint to go on "
                 "from. Choose another folder, so that nothing is overwritten."
             )
-        stored = latest.settings if latest else config_files.read_file(self.path / CONFIG)
+        stored = latest.settings if latest else read_config(self.path / CONFIG)
         changes = config_files.resume_conflicts(stored, self._settings)
         if latest:
             # A template is the same by its text, whichever file holds it.

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from env_runners.weight_sync.chunks import Chunk
-from learner.core.parallel.data_parallel import Part, rows_of
+from learner.core.parallel.data_parallel import WHOLE, Part, rows_of
 from learner.records import Shapes
 from learner.storage.folder import Folder
 from rewards.base.errors import InputError
@@ -69,7 +69,7 @@ def _shared_rows(length: int, first: Part, second: Part) -> range:
 
 
 def read(
-    folder: Folder, files: Iterable[TensorFile], shapes: Shapes, part: Part
+    folder: Folder, files: Iterable[TensorFile], shapes: Shapes, part: Part = WHOLE
 ) -> Iterator[Chunk]:
     """Yields `part` of each tensor once all its rows are read. Skips files with none of them."""
     lengths = {shape[0] for shape in shapes.values() if shape}

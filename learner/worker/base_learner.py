@@ -15,8 +15,8 @@ from learner.core.optim.adam import Adam
 from learner.core.optim.cpu_offload import FrozenOffload
 from learner.core.parallel.data_parallel import DataParallel
 from learner.core.parallel.fsdp import FullySharded
+from learner.learner_spec import LearnerInfo, LearnerSpec
 from learner.models import tensor_streams
-from learner.records import LearnerInfo, LearnerSpec
 from learner.worker.module import GRPOModule
 from learner.worker.network import bind_gloo_to_node_address
 

@@ -32,8 +32,8 @@ class CheckpointingMixin(BaseLearner):
             if not loads:
                 checkpoint.verify(self._learner_index, self.config.num_learners)
                 return None
-            tensor_streams.begin_state(self.own_module.model, self.optimizer)
-            for chunk in checkpoint.read(self._saver.part):
+            self.optimizer.reset()
+            for chunk in checkpoint.chunks(self._saver.part):
                 tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
         except (CorruptCheckpoint, OSError) as error:
             return error  # Raised, it would count as this learner's failure, not the storage's.
@@ -46,7 +46,7 @@ class CheckpointingMixin(BaseLearner):
         """Loads a chunk of whole tensors from `state`."""
         model = self.own_module.model
         if first:
-            tensor_streams.begin_state(model, self.optimizer)
+            self.optimizer.reset()
         tensor_streams.load_state(model, self.optimizer, tensor_streams.own_rows(model, chunk))
 
     def whole_state(self, components: Any, not_components: Any) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from learner.core.forward.startup_probe import choose_path
 from learner.core.parallel.data_parallel import local, own_part
 from learner.core.parallel.fsdp import shard
 from learner.core.samples import Likelihoods, MicroBatch, without_routes
+from learner.learner_spec import LearnerSpec
 from learner.models import lora, tensor_streams
-from learner.records import LearnerSpec
 
 
 class GRPOModule(TorchRLModule):

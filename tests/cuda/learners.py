@@ -12,7 +12,7 @@ from env_runners.models.loading import ModelSpec
 from learner import GRPOConfig
 from learner.core.forward.policy import FAST
 from learner.core.objective.losses import Objective
-from learner.records import LearnerSpec
+from learner.learner_spec import LearnerSpec
 from learner.worker.learner import GRPOLearner
 from tests import tiny
 from tests.cuda import fake

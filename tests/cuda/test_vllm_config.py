@@ -18,8 +18,8 @@ from learner.plan.actor_specs import runner_spec
 from learner.plan.memory_budget import CONTEXT, OVERHEAD
 from learner.plan.memory_estimate import base_bytes
 from learner.plan.plan import Plan
-from learner.settings.config_files import read_file
 from learner.settings.validation import Settings
+from learner.storage.configs import read_config
 from scripts import fit_page
 from tests.cuda import vllm_startup
 from tests.cuda.process import patched_process
@@ -146,7 +146,7 @@ def examples(folders, tmp_path):
     for path in sorted([*(ROOT / "examples").glob("*.yaml"), *tmp_path.glob("*.yaml")]):
         if "model_id: Qwen/" not in path.read_text():
             continue
-        values = read_file(path)
+        values = read_config(path)
         size = values["model_id"].removeprefix("Qwen/Qwen").removeprefix("3-")
         values |= {"model_id": folders[size], "dataset": ROWS[3:], "eval_dataset": ROWS[:3]}
         plan = Plan.of(Settings.parse(values))

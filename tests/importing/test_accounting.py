@@ -86,6 +86,7 @@ def test_what_cohort_has_is_carried_over_from_verl(text, expected):
     ("text", "expected"),
     [
         ("use_peft: true", {"lr": 1e-6}),
+        ("scale_rewards: false", {"scale_rewards": "none"}),
         ("use_peft: true\nuse_rslora: true", {"lora_alpha": 128}),
         ("generation_kwargs: {top_k: 5, stop: [x]}\ntop_k: 9", {"top_k": 5, "stop": ["x"]}),
         ("model_init_kwargs: {revision: v2}", {"model_revision": "v2"}),

@@ -12,9 +12,10 @@ from learner import GRPOConfig
 from learner.cli.check import findings
 from learner.cli.importing import trl
 from learner.cli.importing.command import imported
-from learner.settings import config_files, yaml_text
+from learner.settings import yaml_text
 from learner.settings.key_hints import RENAMED
 from learner.settings.validation import KEYS, Settings
+from learner.storage.configs import read_config
 from rewards.base.errors import InputError
 from tests import learner_assignments, tiny
 from tests.folders import save_tiny_model, tiny_tokenizer
@@ -63,7 +64,7 @@ def converted(text, name="config.yaml", *arguments):
 
 def checked(text):
     Path("run.yaml").write_text(text)
-    assert list(findings(config_files.read_file("run.yaml")))[-1] == "No mistakes found."
+    assert list(findings(read_config("run.yaml")))[-1] == "No mistakes found."
     return GRPOConfig.from_yaml("run.yaml").training(**ON_A_CPU)
 
 
@@ -95,7 +96,7 @@ def test_verls_gsm8k_script_imports_checks_and_trains(model_folder, local_ray):
     train_to_the_end(checked(ran.stdout).training(output_dir="out"))
     metrics = lines("out/metrics.jsonl")
     assert [m["training_iteration"] for m in metrics if "evaluation/reward" in m] == [0, 4]
-    assert config_files.read_file("out/config.yaml")["dataset"][1].endswith("train-1.parquet")
+    assert read_config("out/config.yaml")["dataset"][1].endswith("train-1.parquet")
 
 
 def test_trls_gsm8k_config_imports_checks_and_trains(model_folder, local_ray):

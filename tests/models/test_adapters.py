@@ -19,6 +19,7 @@ from learner.cli.export import export
 from learner.core.forward.policy import FAST, Policy
 from learner.models.source import inspect_model
 from learner.settings.validation import Settings
+from learner.storage.migration import EXPERT_ADAPTER
 from rewards.base.errors import InputError
 from tests import tiny
 from tests.engines import interpreted
@@ -41,7 +42,7 @@ def test_adapters_on_experts_give_pefts_own_values_and_gradients(tmp_path, archi
     for (name, one), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
         if "lora_" in name:
             other.data.copy_(one.data.normal_(0, 0.05))
-    assert sum(map(experts.on_experts, dict(ours.named_parameters()))) >= 4
+    assert len([*filter(EXPERT_ADAPTER.search, dict(ours.named_parameters()))]) >= 4
     policy = Policy(ours)
     policy.use(FAST)
     tiny.assert_matches(policy, theirs, tiny.random_samples(0, groups=1))

@@ -21,7 +21,7 @@ from benchmarks.shapes import config_of
 from learner.cli.check import findings
 from learner.plan.memory_budget import GpuInfo
 from learner.plan.memory_estimate import GIB
-from learner.settings.config_files import read_file
+from learner.storage.configs import read_config
 from tests.folders import save_tiny_model
 from tests.product.installing import ROOT, installed, variables
 from tests.runs import ROWS, lines
@@ -164,7 +164,7 @@ def test_a_gpu_guide_passes_the_check_on_its_own_cards(
 ):
     """The model has its real shape but no weights, and a few rows stand in for the Hub's."""
     save_files(page, tmp_path)
-    values = read_file(tmp_path / f"{name}.yaml")
+    values = read_config(tmp_path / f"{name}.yaml")
     config_of(values["model_id"].removeprefix("Qwen/Qwen3-")).save_pretrained(tmp_path / "model")
     AutoTokenizer.from_pretrained(model_folder).save_pretrained(tmp_path / "model")
     save_file({}, tmp_path / "model" / "model.safetensors")

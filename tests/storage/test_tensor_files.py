@@ -41,7 +41,7 @@ def written(path, shapes, ranks):
 
 
 def read(checkpoint, part):
-    return {name: tensor for chunk in checkpoint.read(part) for name, tensor in chunk.items()}
+    return {name: tensor for chunk in checkpoint.chunks(part) for name, tensor in chunk.items()}
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -63,6 +63,8 @@ REWARDS: dict[str, dict[str, Any]] = {
 def convert(config: Converter) -> None:
     keys = config.keys
     config.copy(*COPIED.split(), lr=1e-6, seed=42, save_total_limit=None)
+    if isinstance(scales := config.keys.get("scale_rewards"), bool):
+        config.keys["scale_rewards"] = "group" if scales else "none"
     for key, names in SYNONYMS.items():
         keys |= {} if (value := config.take(names)) is None else {key: value}
     keys["chat_template_kwargs"] = config.take_all("chat_template_kwargs")
