@@ -29,7 +29,7 @@ from env_runners.records import Sampling
 from learner.cli.dry_run import MockEngine
 from learner.core.forward import tree_attention
 from learner.core.samples import Sample
-from learner.models.source import ModelSource, inspect_model
+from learner.models.model_info import ModelSource, inspect_model
 from learner.settings.validation import Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -90,8 +90,8 @@ def fake_actors(pace: Pace) -> Iterator[None]:
             self.info = self.call(GRPOLearner.describe)[0]
 
     with (
-        mock.patch("learner.driver.workers.GRPORunnerGroup", Runners),
-        mock.patch("learner.driver.workers.GRPOLearnerGroup", Learners),
+        mock.patch("learner.driver.actor_lifecycle.GRPORunnerGroup", Runners),
+        mock.patch("learner.driver.actor_lifecycle.GRPOLearnerGroup", Learners),
         mock.patch("ray.kill", Handle.kill),
     ):
         yield

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.padded import padded_update
 from benchmarks.shapes import config_of
 from benchmarks.timing import GIB, in_turns, print_table, seconds, spread
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward import prefix_tree, tree_attention
 from learner.core.forward.policy import FAST, Policy
 from learner.core.forward.startup_probe import choose_path

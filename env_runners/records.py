@@ -9,7 +9,7 @@ import numpy as np
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.row import MAIN, Message, Row
+from env_runners.prompts.row_records import MAIN, Message, Row
 from rewards.failure_score import with_failure_score
 from rewards.records import Scores
 

@@ -14,17 +14,17 @@ from ray.rllib.env.env_runner import EnvRunner
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
 from env_runners.engines.base import Engine
-from env_runners.engines.cpu_threads import dismiss_workers
+from env_runners.engines.openmp_pool import dismiss_workers
 from env_runners.engines.selection import ENGINES, choose_engine
 from env_runners.engines.spec import EngineSpec
-from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.env_thread import PromptEnv
 from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.episodes.rollout_worker import RolloutWorker
+from env_runners.episodes.group_rollout import RolloutWorker
 from env_runners.episodes.task_queue import TaskQueue
 from env_runners.group_summary import RunnerReport, summarise
 from env_runners.quiet_logging import quiet_libraries
 from env_runners.records import Dropped, Group, Task, TaskBatch
-from env_runners.rollout_format import Rollout, rollout
+from env_runners.rollout_json import Rollout, rollout
 from env_runners.secret_masking import masked_outcome, masked_rollout
 from rewards.base.errors import masking_errors
 from rewards.base.output_masking import flush_output, mask_secrets

@@ -5,8 +5,8 @@ from typing import Any
 
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Dropped
-from env_runners.rollout_format import Rollout
-from rewards.base.secrets import MASK, hidden, known
+from env_runners.rollout_json import Rollout
+from rewards.base.secret_masker import MASK, hidden, known
 
 # A password such as `user` or `image` mustn't change the fields that readers of rollouts go by.
 FIXED_FIELDS = ("role", "type", "file", "ending")

@@ -14,12 +14,12 @@ from ray.rllib.utils import force_list
 
 from learner.checkpointable import CheckpointableAlgorithm
 from learner.config import GRPOConfig
-from learner.driver import evaluation, gpu_allocation
+from learner.driver import evaluation, usable_gpus
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.advantages import AdvantageEstimator
 from learner.driver.run_outputs import RunOutputs, Trial, resumed_settings
 from learner.driver.state_machine import Driver
-from learner.driver.workers import Workers
-from learner.models.rounding import precision_name
+from learner.models.stochastic_rounding import precision_name
 from learner.monitoring import logs
 from learner.monitoring.iteration_metrics import Metrics
 from learner.plan.plan import Plan
@@ -125,7 +125,8 @@ class GRPO(CheckpointableAlgorithm):
         self._callback("on_evaluate_start", metrics_logger=self.metrics)
         dispatcher, diagnoses = self._workers.dispatcher, self._driver.diagnoses
         metrics, sets = evaluation.evaluate(self._plan, dispatcher, diagnoses, self.iteration)
-        metrics |= self._driver.compare_with_teacher(sets)
+        version = self._driver.progress.iteration
+        metrics |= evaluation.teacher_kl(self._plan, self._workers, sets, version)
         metrics |= self._plan.overlap_metrics(self._outputs.checkpoints.untrained_rows)
         self._outputs.add_evaluation(self.learner_group, self.iteration, sets, metrics)
         self._evaluated = metrics | {"training_iteration": self.iteration}
@@ -151,7 +152,7 @@ class GRPO(CheckpointableAlgorithm):
             return tune.PlacementGroupFactory([{"CPU": 1}])
         config = cls.get_default_config().update_from_dict(values)
         config.validate()
-        placement = gpu_allocation.of_trials(config)
+        placement = usable_gpus.of_trials(config)
         cpus = max(placement.driver["CPU"], config.num_cpus_for_main_process)
         driver = {**placement.driver, "CPU": cpus}
         return tune.PlacementGroupFactory([driver, *placement.bundles], config.placement_strategy)

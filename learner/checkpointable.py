@@ -13,11 +13,11 @@ from ray.rllib.core import COMPONENT_LEARNER_GROUP, DEFAULT_MODULE_ID
 
 from env_runners.weight_sync.chunks import chunked
 from learner.config import GRPOConfig
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.faults import refusal
 from learner.driver.run_outputs import RunOutputs
 from learner.driver.state_machine import Driver, State
-from learner.driver.workers import Workers
-from learner.models.rounding import carried_over
+from learner.models.stochastic_rounding import carried_over
 from learner.monitoring import logs
 from learner.records import Progress
 from learner.storage import model_folder

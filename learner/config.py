@@ -12,7 +12,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
-from env_runners.episodes.envs import AnyText
+from env_runners.episodes.env_thread import AnyText
 from env_runners.runner import GRPOEnvRunner
 from learner.settings import config_files, tune_secrets
 from learner.settings.key_hints import KEY_HINTS, refuse_unknown
@@ -22,7 +22,7 @@ from learner.worker.learner import GRPOLearner
 from learner.worker.module import GRPOModule
 from rewards.base.errors import InputError
 from rewards.base.output_masking import mask_secrets
-from rewards.base.secrets import register, secrets_in_environment
+from rewards.base.secret_masker import register, secrets_in_environment
 
 # RLlib's own keys that work here. The others would have no effect, so setting one is an error.
 RLLIB_KEYS = (

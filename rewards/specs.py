@@ -12,7 +12,7 @@ from typing import Any
 
 import rewards as built_ins
 from rewards.base.errors import InputError, error_context, suggestion
-from rewards.base.user_code.isinstance_checks import tests_types
+from rewards.base.user_code.isinstance_scan import tests_types
 from rewards.base.user_code.loading import is_reference, load
 from rewards.base.user_code.pickling import name_of, serialize
 

@@ -20,8 +20,7 @@ os.environ["RAY_ADDRESS"] = "local"
 _paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 os.environ["OMP_NUM_THREADS"] = "1"  # On tiny models, a second thread costs more than it gives.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other worker.
+os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other processes.
 os.environ |= {
     # Idle workers would start a fork server for tests that have no actors.
     "RAY_enable_worker_prestart": "0",

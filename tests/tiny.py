@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.update import plain_passes
 from learner.core import metrics
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.metric_accumulator import MetricAccumulator
 from learner.core.micro_batch_runner import MicroBatchRunner
 from learner.core.objective.losses import Objective

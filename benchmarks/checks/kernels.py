@@ -12,7 +12,7 @@ from benchmarks import update
 from benchmarks.checks.differences import KERNEL_TOLERANCES, relative_error, worst_error
 from benchmarks.checks.records import Difference
 from env_runners.models.loading import DTYPES
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward import compiling, flex_attention, prefix_tree, recurrence, tree_attention
 
 HEADS, KEY_HEADS = 8, 2

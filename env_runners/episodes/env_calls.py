@@ -5,11 +5,11 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from env_runners.episodes import env_info
-from env_runners.episodes.envs import TURN, group_seed
+from env_runners.episodes.env_thread import TURN, group_seed
 from env_runners.episodes.episode_config import row_with_prompt
 from env_runners.episodes.observations import to_turn
 from env_runners.prompts.chat import Turn
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.records import Ending, Task
 
 

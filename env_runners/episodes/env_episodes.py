@@ -6,11 +6,11 @@ import numpy as np
 
 from env_runners.engines.requests import Completion, TokenGenerator
 from env_runners.episodes.env_calls import reset, step
-from env_runners.episodes.envs import EnvFailure, EnvThread
+from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.chat import Context, TooLong, Turn
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Dropped, Ending, Episode, Task, TokenPath, derive_seed
 from rewards.base.errors import InputError, error_context

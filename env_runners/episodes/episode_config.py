@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.env_thread import PromptEnv
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.image_loading import decode_image
-from env_runners.prompts.row import Row
+from env_runners.prompts.row_records import Row
 from env_runners.records import Episode
 from rewards.specs import Reward
 

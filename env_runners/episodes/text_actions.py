@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from env_runners.episodes.envs import AnyText
+from env_runners.episodes.env_thread import AnyText
 from rewards.base.errors import InputError
 from rewards.reasoning import after_thinking
 

@@ -14,10 +14,10 @@ import gymnasium as gym
 
 from env_runners.episodes.env_info import INVALID, MESSAGE, TOOL_ERRORS, as_mapping, is_invalid
 from env_runners.episodes.env_rng import EpisodeRngMode
-from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.env_thread import PromptEnv
 from env_runners.episodes.observations import as_content, is_message
 from env_runners.episodes.tool_calls import Call, Schemas, ToolCallParser
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import as_tool_call
 
 _loop_lock = threading.Lock()  # or the first episodes would each make a loop

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.prompts.image_loading import DecodedImage
 from env_runners.prompts.messages import IMAGE_MARK, marked_parts, text_of
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import MASK, TurnSeparators
 from env_runners.prompts.vision_processor import Memo, Vision
 from rewards.base.errors import InputError

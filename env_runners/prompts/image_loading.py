@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from env_runners.prompts.row import MAX_ROW_BYTES
+from env_runners.prompts.row_records import MAX_ROW_BYTES
 from rewards.base.errors import InputError
 
 MAX_PIXELS = 120_000_000

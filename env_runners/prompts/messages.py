@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import Any
 
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from rewards.base.errors import InputError
 
 _EXAMPLE = '{"role": "user", "content": "..."}'

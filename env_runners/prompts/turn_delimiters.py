@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from env_runners.prompts.messages import encodable
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from rewards.base.errors import InputError
 
 MASK = "COHORT0REPLY"

@@ -13,8 +13,8 @@ from learner.cli.dry_run import CheckWarning, dry_run
 from learner.cli.learnability import check_keys, check_part
 from learner.core.forward.recurrent_layers import has_recurrence
 from learner.core.forward.startup_probe import obstacle
-from learner.data.tasks import TaskSource
-from learner.driver import cluster, gpu_allocation
+from learner.data.task_stream import TaskSource
+from learner.driver import cluster, usable_gpus
 from learner.driver.advantages import AdvantageEstimator
 from learner.import_conflicts import refuse_import_conflicts
 from learner.plan.memory_budget import budget
@@ -118,14 +118,14 @@ def _placement(plan: Plan) -> Iterator[str]:
         nodes = cluster.nodes()
     work = plan.workload
     try:
-        placement = gpu_allocation.on(work, nodes, own, lambda: gpu_info)
+        placement = usable_gpus.on(work, nodes, own, lambda: gpu_info)
     except ClusterTooSmall as error:
         # A config is often checked on a laptop and run elsewhere.
         yield f"\nWarning: it can't run on {where}. {error}"
         where, gpu_info, nodes = "a larger cluster", None, []
-        placement = gpu_allocation.on(work, ROOMY_CLUSTER, False, lambda: None)
+        placement = usable_gpus.on(work, ROOMY_CLUSTER, False, lambda: None)
     refuse_import_conflicts(InputError, actors=bool(placement.bundles))
     yield f"\nPlacement on {where}: {placement}."
-    if note := gpu_allocation.idle_note(plan.settings, placement, nodes, own):
+    if note := usable_gpus.idle_note(plan.settings, placement, nodes, own):
         yield note
     yield f"Memory: {budget(work, placement, gpu_info, gpu_info)}."

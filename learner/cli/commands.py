@@ -35,7 +35,7 @@ def _command(function: Callable[..., None]) -> click.Command:
         refuse_import_conflicts(_UsageError)
         from learner.cli.terminal import Terminal
         from rewards.base.errors import InputError
-        from rewards.base.secrets import hidden
+        from rewards.base.secret_masker import hidden
 
         terminal = Terminal(verbose)
         try:
@@ -67,7 +67,7 @@ def _read_config(config: Path, overrides: tuple[str, ...]) -> dict[str, Any]:
     from learner.settings.validation import Settings
     from learner.storage.configs import read_config
     from rewards.base.output_masking import mask_secrets
-    from rewards.base.secrets import known
+    from rewards.base.secret_masker import known
 
     values = read_config(config) | config_files.read_arguments(overrides)
     config_files.refuse_placeholders(values)

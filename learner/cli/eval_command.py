@@ -12,8 +12,8 @@ from learner.cli.terminal import Terminal
 from learner.cli.train_command import LIBRARY_LOGS
 from learner.config import GRPOConfig
 from learner.driver import evaluation, rollout_entries
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.rollout_writer import RolloutWriter
-from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan

@@ -12,8 +12,8 @@ from env_runners.weight_sync.chunks import chunked
 from learner.core.parallel.data_parallel import DataParallel
 from learner.models import lora, tensor_streams
 from learner.models.identity import Commits
-from learner.models.rounding import Precisions
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
+from learner.models.stochastic_rounding import Precisions
 from learner.models.tensor_streams import Named
 from learner.settings.keys import Trait
 from learner.settings.validation import Settings, keys_with

@@ -14,11 +14,11 @@ import numpy as np
 
 from env_runners.engines.base import Engine
 from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.episodes.rollout_worker import RolloutWorker
+from env_runners.episodes.group_rollout import RolloutWorker
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
 from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning, MockEngine
-from learner.data.tasks import TaskSource
+from learner.data.task_stream import TaskSource
 from learner.driver.advantages import AdvantageEstimator
 from learner.plan.plan import Plan
 from learner.plan.task_parts import TaskPart

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from learner.monitoring import logs
 from rewards.base.errors import InputError
-from rewards.base.secrets import hidden
+from rewards.base.secret_masker import hidden
 
 # Prompts and completions may hold escape sequences, which a terminal would obey.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

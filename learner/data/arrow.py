@@ -8,7 +8,7 @@ import jiter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from env_runners.prompts.row import Shard
+from env_runners.prompts.row_records import Shard
 from rewards.base.errors import InputError
 
 _BATCH_ROWS = 512

@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from env_runners.prompts.messages import clean_prompt, image_sources, show
-from env_runners.prompts.row import MAX_COLUMNS, Message
+from env_runners.prompts.row_records import MAX_COLUMNS, Message
 from learner.data.chat_cells import chat_in, holds_chat, opens_mapping, parsed
-from learner.data.template_columns import TemplateColumns
+from learner.data.chat_template_columns import TemplateColumns
 from rewards.base.errors import InputError
 
 logger = logging.getLogger("cohort")

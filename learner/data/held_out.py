@@ -12,9 +12,9 @@ import numpy as np
 
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.row import Row
+from env_runners.prompts.row_records import Row
 from learner.data.rows import is_image_path
-from learner.data.tasks import NoRows, TaskSource
+from learner.data.task_stream import NoRows, TaskSource
 
 RowRef = tuple[str, int]  # a part or a held-out set, and the index of one of its rows
 

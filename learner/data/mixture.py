@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from env_runners.records import Task
-from learner.data.tasks import NoRows, TaskSource
+from learner.data.task_stream import NoRows, TaskSource
 from learner.records import PartCursors, Progress
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from env_runners.prompts.row import MAX_NESTING, TOO_DEEP, Shard
+from env_runners.prompts.row_records import MAX_NESTING, TOO_DEEP, Shard
 from rewards.base.errors import InputError
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})

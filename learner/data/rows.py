@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from env_runners.prompts.row import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
+from env_runners.prompts.row_records import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
 from learner.data.columns import ColumnReader
 from learner.data.sources import SourceReader, SourceSpec
 from rewards.base.errors import InputError

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from env_runners.prompts.messages import show
-from env_runners.prompts.row import Shard
+from env_runners.prompts.row_records import Shard
 from learner.data.columns import HeaderNames, fold
 from learner.data.python_rows import read_objects
 from learner.data.text_files import read_csv, read_json

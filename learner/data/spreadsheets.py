@@ -13,7 +13,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from env_runners.prompts.row import Shard
+from env_runners.prompts.row_records import Shard
 from learner.data.columns import HeaderNames
 from learner.data.decimal_commas import without_decimal_commas
 from learner.data.number_formats import as_shown

@@ -15,7 +15,7 @@ from typing import Any
 import jiter
 
 from env_runners.prompts.messages import show
-from env_runners.prompts.row import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
+from env_runners.prompts.row_records import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Shard
 from learner.data.columns import HeaderNames
 from learner.data.decimal_commas import without_decimal_commas
 from learner.data.table_headers import (

@@ -7,7 +7,7 @@ from itertools import count, islice
 from env_runners.records import Dropped
 from learner.driver.advantages import AdvantageEstimator
 from learner.driver.dispatcher import Dispatcher
-from learner.driver.task_monitor import TaskMonitor
+from learner.driver.failure_monitor import FailureMonitor
 from learner.plan.plan import Plan
 from learner.records import PartCursors, Progress, SampledGroup, TrainBatch
 
@@ -22,7 +22,7 @@ class BatchBuilder:
         self, plan: Plan, estimator: AdvantageEstimator, dispatcher: Dispatcher, start: Progress
     ) -> None:
         self._plan, self._estimator, self._dispatcher = plan, estimator, dispatcher
-        self._tasks, self._monitor = plan.training.tasks(start), TaskMonitor(plan, dispatcher)
+        self._tasks, self._monitor = plan.training.tasks(start), FailureMonitor(plan, dispatcher)
         # Each task's id, and where a mixture's parts stand after it.
         self._issued: deque[tuple[int, PartCursors | None]] = deque()
 

@@ -7,9 +7,11 @@ from statistics import fmean, stdev
 
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Dropped, Episode, Group, Task
-from env_runners.rollout_format import rollout
+from env_runners.rollout_json import rollout
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.dispatcher import Dispatcher
 from learner.driver.failure_streak import FailureStreak
+from learner.driver.minibatches import scoring_assignments
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import group_metrics, logged_metrics, source_metrics
 from learner.monitoring.health_checks import FAILED
@@ -55,6 +57,23 @@ def evaluate(
             diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
         metrics |= {f"{name}/{key}" if name else key: value for key, value in measured.items()}
     return metrics | _overall(metrics, plan), groups
+
+
+def teacher_kl(
+    plan: Plan, workers: Workers, sets: dict[str, list[SampledGroup]], version: int
+) -> dict[str, float]:
+    """Has the learners measure the KL to any teacher on an evaluation's groups."""
+    if plan.teacher is None:
+        return {}
+    workers.yield_gpus()
+    metrics: dict[str, float] = {}
+    for name, groups in sets.items():
+        workers.learners.receive(scoring_assignments(groups, workers.ranks))
+        kl = workers.learners.teacher_kl()
+        metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in kl.items()}
+    if workers.placement.shared:
+        workers.send_weights(version)
+    return metrics
 
 
 def _watcher(part: TaskPart, stops: bool) -> Callable[[SampledGroup | Dropped], None]:

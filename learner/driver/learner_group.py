@@ -22,7 +22,7 @@ from learner.driver.dispatcher import POLL_S
 from learner.driver.faults import GroupsLost, LearnerLost, raise_if_final, refusal, unwrap
 from learner.learner_spec import LearnerSpec
 from learner.models import tensor_streams
-from learner.models.rounding import Precisions
+from learner.models.stochastic_rounding import Precisions
 from learner.monitoring.logs import activity
 from learner.records import LearnerAssignment
 from learner.worker.learner import STATS, GRPOLearner, LossError

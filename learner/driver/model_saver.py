@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from learner.driver.learner_group import GRPOLearnerGroup
-from learner.models.rounding import Precisions
+from learner.models.stochastic_rounding import Precisions
 from learner.monitoring.logs import activity, logger
 from learner.plan.plan import Plan
 from learner.storage import model_folder

@@ -12,18 +12,18 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from learner.core import metrics as update_metrics
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.advantages import AdvantageEstimator
 from learner.driver.batch_builder import BatchBuilder
 from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
-from learner.driver.minibatches import Minibatcher, scoring_assignments
+from learner.driver.minibatches import Minibatcher
 from learner.driver.run_outputs import RunOutputs
-from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.iteration_metrics import Metrics
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.records import Progress, SampledGroup, TrainBatch
+from learner.records import Progress, TrainBatch
 from learner.storage.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -149,20 +149,6 @@ class Driver:
     def send_weights(self) -> None:
         self.workers.send_weights(self.progress.iteration)
         self.state = State.READY
-
-    def compare_with_teacher(self, sets: dict[str, list[SampledGroup]]) -> dict[str, float]:
-        """Has the learners measure the KL to the teacher on an evaluation's groups."""
-        if self._plan.teacher is None:
-            return {}
-        self.workers.yield_gpus()
-        metrics: dict[str, float] = {}
-        for name, groups in sets.items():
-            self.workers.learners.receive(scoring_assignments(groups, self.workers.ranks))
-            kl = self.workers.learners.teacher_kl()
-            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in kl.items()}
-        if self.workers.placement.shared:
-            self.send_weights()
-        return metrics
 
     def record(self) -> None:
         """Stores the latest update's rollouts and metrics, whatever went wrong after it."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from learner.models.identity import Commits
-from learner.models.source import ModelSource, inspect_model
+from learner.models.model_info import ModelSource, inspect_model
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 

@@ -19,7 +19,7 @@ from env_runners.weight_sync.chunks import Chunk
 from learner.core.optim.adam import Adam, entries
 from learner.core.parallel.data_parallel import DataParallel, local, own_part
 from learner.models import lora
-from learner.models.rounding import Precisions, carried_over, round_stochastically
+from learner.models.stochastic_rounding import Precisions, carried_over, round_stochastically
 
 Named = Iterator[tuple[str, Tensor]]
 FP32 = Precisions(torch.float32, torch.float32)

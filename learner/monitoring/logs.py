@@ -3,7 +3,7 @@
 import logging
 import traceback
 
-from rewards.base.secrets import hidden
+from rewards.base.secret_masker import hidden
 
 
 def _hide_secrets(record: logging.LogRecord) -> bool:

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 from learner.monitoring.logs import logger
 from rewards.base.errors import InputError
-from rewards.base.secrets import hidden
+from rewards.base.secret_masker import hidden
 
 CLOSE_TIMEOUT_S = 30.0
 ID_FILE = "tracker_id"

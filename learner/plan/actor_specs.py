@@ -5,7 +5,7 @@ from dataclasses import replace
 from env_runners.engines.spec import EngineSpec
 from env_runners.runner import EngineInfo, RunnerSpec
 from learner.core.objective.stop_tokens import StopTokens
-from learner.core.objective.token_filter import TokenFilter
+from learner.core.objective.top_p_filter import TokenFilter
 from learner.learner_spec import LearnerSpec
 from learner.plan.memory_budget import MemoryBudget
 from learner.plan.placement import Placement

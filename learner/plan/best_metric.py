@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from learner.data.tasks import TaskSource
+from learner.data.task_stream import TaskSource
 from learner.plan.fingerprints import measures
 from learner.plan.task_parts import TaskPart
 from learner.settings.validation import Settings

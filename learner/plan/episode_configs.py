@@ -11,7 +11,7 @@ import gymnasium as gym
 
 from env_runners.episodes.agents.fork_server import KEYWORDS
 from env_runners.episodes.env_rng import make_env_reseeded, patch_global_rngs, pickled_per_episode
-from env_runners.episodes.envs import PromptEnv
+from env_runners.episodes.env_thread import PromptEnv
 from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.episodes.text_actions import TextActions
 from env_runners.episodes.tool_templates import find_call_parser

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from learner.models.identity import fingerprint
-from learner.models.source import ModelSource
+from learner.models.model_info import ModelSource
 from learner.plan.task_parts import TaskPart
 from learner.settings.validation import SCORING_KEYS, Settings
 from rewards.base.user_code.digests import code_digest

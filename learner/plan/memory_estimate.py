@@ -10,7 +10,7 @@ from env_runners.models.loading import ModelSpec
 from env_runners.models.nf4 import BYTES_PER_WEIGHT
 from learner.core.forward.flex_attention import padded_length
 from learner.core.forward.lm_head import TILE_ELEMENTS
-from learner.core.objective import token_filter
+from learner.core.objective import top_p_filter
 from learner.core.optim import adam
 from learner.models.shape import Part, Shape
 from learner.settings.validation import Settings
@@ -115,9 +115,9 @@ class LearnerMemory:
     def _logits(self) -> int:
         """Returns the bytes of a logits tile or, under a filter, of a few sorted rows."""
         device = "cuda" if self.on_gpu else "cpu"
-        if token_filter.TokenFilter.of(self.work.settings) is None:
+        if top_p_filter.TokenFilter.of(self.work.settings) is None:
             return 12 * TILE_ELEMENTS[device]
-        rows = token_filter.BYTES_PER_ELEMENT * token_filter.CHUNK_ELEMENTS[device]
+        rows = top_p_filter.BYTES_PER_ELEMENT * top_p_filter.CHUNK_ELEMENTS[device]
         return max(rows, 20 * TILE_ELEMENTS[device])
 
     def _teacher_peak(self, tokens: int, tiles: int) -> float:

@@ -10,10 +10,10 @@ from typing import Any
 from learner.core.objective.losses import Objective
 from learner.data.held_out import Overlap
 from learner.data.mixture import Mixture
-from learner.data.tasks import TaskSource
+from learner.data.task_stream import TaskSource
 from learner.models import lora
 from learner.models.identity import Commits
-from learner.models.source import ModelSource, inspect_model, need_bitsandbytes
+from learner.models.model_info import ModelSource, inspect_model, need_bitsandbytes
 from learner.models.teacher import check_sight, inspect_teacher
 from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger

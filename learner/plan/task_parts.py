@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from env_runners.episodes.env_calls import reset
-from env_runners.episodes.envs import EnvFailure, EnvThread
+from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, row_turn
 from env_runners.group_summary import ENV, GroupSummary
 from env_runners.prompts.chat import CHARS_PER_TOKEN, Chat, Turn
@@ -17,7 +17,7 @@ from env_runners.prompts.messages import text_of
 from env_runners.prompts.turn_delimiters import QUESTION
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows, load_rows
-from learner.data.tasks import NoRows, TaskSource
+from learner.data.task_stream import NoRows, TaskSource
 from learner.models.identity import Commits
 from learner.monitoring.logs import logger
 from learner.plan import episode_configs

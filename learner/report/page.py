@@ -10,10 +10,10 @@ from string import Template
 from typing import Any
 
 from learner.monitoring.health_checks import FIRST, LATEST, health_warnings
-from learner.report.comparison import before_and_after
+from learner.report.before_and_after import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
-from learner.report.runs import find_runs
+from learner.report.run_discovery import find_runs
 from learner.settings.validation import SCORING_KEYS
 from learner.storage.configs import read_config
 from learner.storage.folder import Folder

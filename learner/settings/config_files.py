@@ -9,7 +9,7 @@ from typing import Any
 from learner.settings import yaml_text
 from learner.settings.keys import Trait
 from learner.settings.validation import DATA_KEYS, KEYS, Settings, keys_with, marks, without_secrets
-from rewards.base import secrets
+from rewards.base import secret_masker
 from rewards.base.errors import InputError
 from rewards.base.user_code.loading import is_reference
 from rewards.base.user_code.pickling import name_of
@@ -186,7 +186,9 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
         raise InputError(
             f"{', '.join(keys)} came from Python, and only a name was stored. Pass the same again."
         )
-    mark = {key: secrets.PROMPT_MASK if key in TEXT_KEYS else secrets.MASK for key in own}
+    mark = {
+        key: secret_masker.PROMPT_MASK if key in TEXT_KEYS else secret_masker.MASK for key in own
+    }
     if keys := [key for key in own if marked(own[key], key in DATA_KEYS, mark[key])]:
         raise InputError(f"{', '.join(keys)} held a secret, which wasn't stored. Pass it again.")
 

@@ -13,7 +13,7 @@ from ray.tune.search.sample import Categorical, Function
 
 from learner.settings.validation import DATA_KEYS, map_keys, map_value
 from rewards.base.errors import InputError
-from rewards.base.secrets import MASK, known, register, secrets_in, without_words
+from rewards.base.secret_masker import MASK, known, register, secrets_in, without_words
 
 
 class Sealed:

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError, model_validator
 
-from env_runners.prompts.row import MAIN
+from env_runners.prompts.row_records import MAIN
 from learner.settings.engine_args import check_engine_args
 from learner.settings.key_hints import refuse_unknown
 from learner.settings.keys import Ignored, Keys, Limits, Positive, Trait
 from rewards.base.errors import InputError, error_context
-from rewards.base.secrets import map_leaves, masked
+from rewards.base.secret_masker import map_leaves, masked
 
 KEYS = tuple(Keys.model_fields)
 SCORING_KEYS = ("rewards", "env", "agent", "tools")  # whose code decides what an episode scores

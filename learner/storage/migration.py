@@ -36,7 +36,9 @@ def _upgrade_keys(values: dict[str, Any], version: Any, where: object) -> dict[s
             f"{FORMAT_VERSION}. Upgrade Cohort."
         )
     if version < 3 and values.get("save_precision") == "fp32":  # which was the default
-        return values | {"save_precision": "auto"}
+        values = values | {"save_precision": "auto"}
+    if version < 3 and (metric := values.get("metric_for_best_model")):
+        values = values | {"metric_for_best_model": re.sub("^eval(_|uation/)", "", metric)}
     return values
 
 

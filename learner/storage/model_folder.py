@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 
 from env_runners.weight_sync.chunks import Chunk, chunked
-from learner.models.rounding import Precisions, precision_name
-from learner.models.source import GENERATION, ModelSource
+from learner.models.model_info import GENERATION, ModelSource
+from learner.models.stochastic_rounding import Precisions, precision_name
 from learner.settings.config_files import FORMAT_VERSION
 from learner.storage.folder import Folder
 from learner.storage.run_files import STAMP, json_line, read_stamp

@@ -17,8 +17,8 @@ from learner.core.parallel.data_parallel import DataParallel
 from learner.core.parallel.fsdp import FullySharded
 from learner.learner_spec import LearnerInfo, LearnerSpec
 from learner.models import tensor_streams
+from learner.worker.gloo_interface import bind_gloo_to_node_address
 from learner.worker.module import GRPOModule
-from learner.worker.network import bind_gloo_to_node_address
 
 
 class BaseLearner(TorchLearner):

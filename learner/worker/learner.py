@@ -12,7 +12,7 @@ from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's wit
 
 from env_runners.records import TokenPath
 from learner.core import scoring
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.metric_accumulator import MetricAccumulator, Stats
 from learner.core.micro_batch_runner import ForwardPasses, MicroBatchRunner
 from learner.core.objective.logprob_gaps import Gaps

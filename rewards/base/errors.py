@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rewards.base.secrets import hidden
+from rewards.base.secret_masker import hidden
 
 
 class InputError(ValueError):

@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from rewards.base import output_relay, secrets
+from rewards.base import masking_process, secret_masker
 
 _START = (
     "import sys; sys.path.append(sys.argv[2]); "
-    f"from {output_relay.__name__} import serve; serve(int(sys.argv[1]))"
+    f"from {masking_process.__name__} import serve; serve(int(sys.argv[1]))"
 )
 _WAIT_S = 10.0  # the longest wait for a relay, whose own reader may have stalled
 
@@ -31,7 +31,7 @@ def mask_secrets(values: Iterable[str]) -> bool:
 
     If so, descriptors 1 and 2 go through a relay process. Call it again after redirecting them.
     """
-    if not secrets.register({*values, *secrets.secrets_in_environment()}):
+    if not secret_masker.register({*values, *secret_masker.secrets_in_environment()}):
         return False
     with _lock:
         flush_output()
@@ -60,7 +60,7 @@ def flush_output() -> None:
 
 def _synchronise(relay: Connection) -> None:
     """Send the relay the known secrets, and wait until it has flushed."""
-    relay.send(secrets.known())
+    relay.send(secret_masker.known())
     if relay.poll(_WAIT_S):
         relay.recv()
 
@@ -108,5 +108,5 @@ def _mask_writes(stream: Any) -> None:
 
 
 def _write_masked(write: Callable[[str], int], text: str) -> int:
-    write(secrets.hidden(text) if isinstance(text, str) else text)
+    write(secret_masker.hidden(text) if isinstance(text, str) else text)
     return len(text)

@@ -21,7 +21,7 @@ from rewards.builtin.gold_answers import accepted
 from rewards.builtin.math_units import replace_literals, to_symbols, units_differ, without_unit
 from rewards.builtin.word_answers import gold_phrase, matches_phrase
 from rewards.reasoning import after_thinking
-from rewards.workers.argument_probe import text_of
+from rewards.workers.input_format_probe import text_of
 from rewards.workers.truncation import cut_off
 
 # Math-Verify's own time-outs work only in the main thread, and turn a hang into an uncounted 0.

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from rewards.builtin.answer_extraction import marked
 from rewards.builtin.gold_answers import accepted
 from rewards.reasoning import after_thinking, is_one_thought_and_a_reply
-from rewards.workers.argument_probe import text_of
+from rewards.workers.input_format_probe import text_of
 
 
 def exact_match(

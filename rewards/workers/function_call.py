@@ -13,8 +13,8 @@ from rewards.base.user_code.pickling import is_user_module
 from rewards.records import RewardRequest
 from rewards.specs import VERL_BATCH_KEYWORDS, Reward
 from rewards.workers import truncation
-from rewards.workers.argument_probe import Findings, Probe, WatchedMessage
 from rewards.workers.arguments import copy_option, trl_arguments, verl_arguments
+from rewards.workers.input_format_probe import Findings, Probe, WatchedMessage
 from rewards.workers.outage_wait import GaveUp
 
 _detected_formats: dict[Callable[..., Any], str] = {}  # the formats that `_Call.compare` has found

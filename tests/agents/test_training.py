@@ -241,7 +241,7 @@ def test_an_agent_that_never_gets_a_reply_stops_the_run(build, agent):
 
 
 def test_an_agent_whose_prompts_never_fit_stops_the_run_soon(build, agent, monkeypatch):
-    monkeypatch.setattr("learner.driver.task_monitor.MAX_AGENTS_TOO_LONG", 4)
+    monkeypatch.setattr("learner.driver.failure_monitor.MAX_AGENTS_TOO_LONG", 4)
     rows = [{"size": 999, "stops": 0}] * 1000
     with pytest.raises(InputError, match="no prompt fits max_prompt_length"):
         build(**agent("endless"), dataset=rows, num_generations=2).train()

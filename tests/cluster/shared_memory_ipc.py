@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from env_runners.runner import GRPOEnvRunner
 from env_runners.weight_sync import chunks, ipc
 from learner import GRPO
-from learner.worker import learner
+from learner.worker import weight_streaming
 from tests.cluster.logical_gpus import CpuLearner, gloo
 
 CHUNK_BYTES = 20_000  # less than the tiny models' embedding
@@ -114,7 +114,7 @@ class IpcLearner(CpuLearner):
         super().build()
         _show_gpu(0)
         ipc.reduce_tensor = _export
-        learner.chunked = partial(chunks.chunked, limit=CHUNK_BYTES)
+        weight_streaming.chunked = partial(chunks.chunked, limit=CHUNK_BYTES)
 
     def next_handle(self, *args):
         with HostCopies():

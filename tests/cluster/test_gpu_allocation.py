@@ -7,7 +7,7 @@ import torch
 from ray import tune
 from ray._common.utils import get_system_memory
 
-from learner.driver import cluster, gpu_allocation
+from learner.driver import cluster, usable_gpus
 from learner.plan.memory_budget import CONTEXT, GpuInfo, budget
 from learner.plan.memory_estimate import GIB
 from learner.plan.placement import place
@@ -131,7 +131,7 @@ def test_only_a_ray_that_cohort_starts_is_filled_by_default(no_ray, model_folder
         return tiny_config(model_id=model_folder, engine="auto", **AUTO | BIG | keys)
 
     def taken(**keys):
-        return gpu_allocation.of_run(config(**keys), Plan.of(config(**keys).settings()), None).gpus
+        return usable_gpus.of_run(config(**keys), Plan.of(config(**keys).settings()), None).gpus
 
     def reserved(**keys):
         return CpuGRPO.default_resource_request(config(**keys)).required_resources["GPU"]

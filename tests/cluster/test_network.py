@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from learner.worker.network import bind_gloo_to_node_address
+from learner.worker.gloo_interface import bind_gloo_to_node_address
 from tests.runs import command, lines, write_project
 
 NAMESPACES = "--user --map-root-user --net --uts --mount --pid --kill-child --mount-proc"

@@ -9,7 +9,7 @@ import safetensors.torch
 from loky import ProcessPoolExecutor
 
 from learner.cli.export import export
-from learner.driver.workers import Workers
+from learner.driver.actor_lifecycle import Workers
 from learner.settings.validation import Settings
 from learner.storage import tensor_files
 from learner.storage.run_folder import RunFolder

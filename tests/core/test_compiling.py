@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward import compiling, flex_attention, lm_head, prefix_tree
 from learner.core.forward.policy import FAST, Policy
 from learner.core.forward.startup_probe import choose_path

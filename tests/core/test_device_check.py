@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward import lm_head, recurrence, tree_attention
 from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.forward.startup_probe import choose_path

@@ -10,8 +10,8 @@ from env_runners.engines import sampling
 from env_runners.records import Sampling
 from learner.core.forward import lm_head
 from learner.core.forward.policy import FAST, Policy
-from learner.core.objective import token_filter
-from learner.core.objective.token_filter import TokenFilter
+from learner.core.objective import top_p_filter
+from learner.core.objective.top_p_filter import TokenFilter
 from tests import tiny
 
 FILTERS = [
@@ -41,7 +41,7 @@ def test_both_heads_give_the_samplers_values_and_their_gradients(
     keys, softcap, splits_ties, monkeypatch, device
 ):
     monkeypatch.setitem(lm_head.TILE_ELEMENTS, device.type, 1)
-    monkeypatch.setitem(token_filter.CHUNK_ELEMENTS, device.type, 4 * 700)
+    monkeypatch.setitem(top_p_filter.CHUNK_ELEMENTS, device.type, 4 * 700)
     torch.manual_seed(0)
     with device:
         layer, hidden = torch.nn.Linear(16, 700), torch.randn(9, 16, requires_grad=True)
@@ -66,7 +66,7 @@ def test_both_heads_give_the_samplers_values_and_their_gradients(
 @pytest.mark.parametrize("keys", FILTERS[:4], ids=str)
 def test_in_bf16_the_tiled_head_has_the_plain_ones_gradient(keys, monkeypatch):
     monkeypatch.setitem(lm_head.TILE_ELEMENTS, "cpu", 1)
-    monkeypatch.setitem(token_filter.CHUNK_ELEMENTS, "cpu", 16 * 700)
+    monkeypatch.setitem(top_p_filter.CHUNK_ELEMENTS, "cpu", 16 * 700)
     torch.manual_seed(0)
     layer = torch.nn.Linear(16, 700).bfloat16()
     layer.bias.data += 16  # where bf16's steps are an eighth, so that many logits tie
@@ -114,7 +114,7 @@ def test_a_token_that_has_fallen_out_of_the_filter_keeps_a_log_prob(keys):
 
 
 def test_a_filter_holds_only_a_few_rows_of_logits(monkeypatch):
-    monkeypatch.setitem(token_filter.CHUNK_ELEMENTS, "cpu", 50 * 5000)
+    monkeypatch.setitem(top_p_filter.CHUNK_ELEMENTS, "cpu", 50 * 5000)
     policy = Policy(copy.deepcopy(tiny.tiny_model(vocab_size=5000)))
     policy.use(FAST)
     policy.token_filter = TokenFilter(top_p=0.9)

@@ -13,7 +13,7 @@ from benchmarks.shapes import SIZES, config_of
 from env_runners.engines import vllm_config
 from env_runners.engines.spec import EngineSpec
 from env_runners.models.nf4 import BYTES_PER_WEIGHT
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
 from learner.plan.actor_specs import runner_spec
 from learner.plan.memory_budget import CONTEXT, OVERHEAD
 from learner.plan.memory_estimate import base_bytes

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from env_runners.prompts.row import MAX_NESTING
+from env_runners.prompts.row_records import MAX_NESTING
 from learner import InputError
 from learner.data.rows import load_rows
 from tests.data.files import SUFFIXES, read, user, write

@@ -3,7 +3,7 @@ import threading
 import datasets
 import pytest
 
-from env_runners.prompts.row import MAX_COLUMNS, MAX_ROW_BYTES
+from env_runners.prompts.row_records import MAX_COLUMNS, MAX_ROW_BYTES
 from learner.data.rows import load_rows
 from rewards.base.errors import InputError
 from tests.data.files import user, write

@@ -10,7 +10,7 @@ from env_runners.engines.spec import EngineSpec
 from env_runners.records import Sampling
 from env_runners.weight_sync.chunks import chunked
 from learner.models import lora, tensor_streams
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
 from learner.settings.validation import Settings
 from tests import tiny
 from tests.runs import SMALL_CACHE

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch
 
-from env_runners.engines.cpu_threads import dismiss_workers
+from env_runners.engines.openmp_pool import dismiss_workers
 
 
 def test_dismissed_workers_end_and_new_ones_come_when_needed():

@@ -8,8 +8,8 @@ import torch
 
 from env_runners.engines.sampling import draw
 from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.episodes.rollout_worker import RolloutWorker
-from env_runners.prompts.row import Row
+from env_runners.episodes.group_rollout import RolloutWorker
+from env_runners.prompts.row_records import Row
 from env_runners.records import Sampling, Task
 from learner.settings.validation import Settings
 from tests import learner_assignments

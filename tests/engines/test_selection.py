@@ -8,7 +8,7 @@ import torch
 from env_runners.engines import selection
 from env_runners.engines.spec import EngineSpec
 from env_runners.models.loading import ModelSpec
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 from tests.folders import save_tiny_model

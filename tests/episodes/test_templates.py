@@ -15,7 +15,7 @@ from env_runners.episodes.tools import ToolEnv
 from env_runners.prompts.chat import Context, Turn
 from env_runners.prompts.image_loading import decode_image
 from env_runners.prompts.turn_delimiters import QUESTION, calling
-from learner.models import source
+from learner.models import model_info
 from learner.models.tool_schemas import load_tools
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
@@ -52,7 +52,7 @@ def chat_of(name, response_template=None, **keys):
     tokenizer.response_template = response_template
     ends = ["</s>", "<|user|>", "<|observation|>"] if name.startswith("glm") else ["</s>"]
     generation = GenerationConfig(eos_token_id=tokenizer.convert_tokens_to_ids(ends))
-    return source._chat(Settings(**keys), tokenizer, None, generation)
+    return model_info._chat(Settings(**keys), tokenizer, None, generation)
 
 
 def tool_env(chat):
@@ -201,7 +201,7 @@ def test_a_last_assistant_message_is_refused_unless_it_is_a_prefill(build, tmp_p
     keys = {"dataset": rows, "continue_final_message": True}
     reward, stored = seen_by_rewards(build, tmp_path, ["2.", "<|end|>"], **keys)
     assert (reward, '["It is 42.", "user"]' in stored) == (1, True)
-    prefilling = source.inspect_model(Settings(model_id=str(tmp_path / "model"), **keys)).chat
+    prefilling = model_info.inspect_model(Settings(model_id=str(tmp_path / "model"), **keys)).chat
     assert prefilling.tokenizer.decode(prefilling.begin(Turn(chat)).ids).endswith(":It is 4")
 
 
@@ -232,7 +232,7 @@ def test_a_closer_that_is_no_token_is_warned_of(build, said):
     ],
 )
 def test_an_image_mark_in_a_string_is_the_images_place(vlm_folder, prompt, expected):
-    chat = source.inspect_model(Settings(model_id=vlm_folder("qwen3_vl"))).chat
+    chat = model_info.inspect_model(Settings(model_id=vlm_folder("qwen3_vl"))).chat
     images = [decode_image(noise(seed)) for seed in range(2)]
     shown = chat.tokenizer.decode(chat.begin(Turn(prompt, images)).visual.compact)
     assert shown == expected.format("<|vision_start|><|image_pad|><|vision_end|>")

@@ -17,7 +17,7 @@ from env_runners.prompts.image_loading import decode_image
 from learner.cli.check import findings
 from learner.cli.export import export
 from learner.core.forward.policy import FAST, Policy
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
 from learner.settings.validation import Settings
 from learner.storage.migration import EXPERT_ADAPTER
 from rewards.base.errors import InputError

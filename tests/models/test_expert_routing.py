@@ -12,7 +12,7 @@ import torch
 from env_runners.models import expert_routing
 from env_runners.models.expert_routing import Recorder, Routes
 from env_runners.records import Sampling
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward.policy import FAST, PLAIN, Policy
 from learner.core.shared_routes import with_shared_routes
 from learner.core.update import RankBatch

@@ -76,6 +76,13 @@ def test_links_lead_somewhere_and_configs_parse(path):
         Settings.parse(YAML(typ="safe").load(block))
 
 
+def test_the_reading_order_is_as_short_as_it_says():
+    order = page("architecture").partition("## Reading order")[2].partition("After those")[0]
+    files = re.findall(r"\]\(\.\./([^)]+)\)", order)
+    assert "under 2,500 lines" in order
+    assert 2000 < sum((ROOT / file).read_text().count("\n") for file in files) < 2500
+
+
 def test_no_two_classes_share_a_name():
     sources = (p for name in PACKAGES for p in (ROOT / name).rglob("*.py"))
     names = Counter(n for p in sources for n in re.findall(r"^class (\w+)", p.read_text(), re.M))

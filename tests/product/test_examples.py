@@ -98,7 +98,7 @@ def test_the_loop(run_script):
 
 @pytest.mark.cluster
 def test_the_sweep_and_its_report(run_script):
-    from learner.report.runs import find_runs
+    from learner.report.run_discovery import find_runs
 
     (best,) = re.findall(r"Best: lr .*, in (.*)", run_script("sweep.py", "run.yaml", "1"))
     assert len(find_runs([Path("runs/sweep")])) == 2

@@ -162,14 +162,14 @@ def test_one_tensor_that_the_engine_never_gets_fails_the_weight_sync(build, tmp_
 def test_each_run_is_laid_out_on_real_gpus_as_its_check_means(name, tmp_path):
     from benchmarks.checks import training
     from benchmarks.workloads import save_with_tokenizer
-    from learner.driver import gpu_allocation
+    from learner.driver import usable_gpus
     from learner.plan.memory_budget import GpuInfo
     from learner.plan.plan import Plan
 
     save_with_tokenizer(training.tiny_model(), str(tmp_path))
     keys = CHECKS[name].arguments["keys"]
     plan = Plan.of(training.config_for("cuda:0", str(tmp_path), keys).settings())
-    placement = gpu_allocation.on(
+    placement = usable_gpus.on(
         plan.workload, [{"CPU": 8, "GPU": 2}], True, lambda: GpuInfo(16 << 30)
     )
     assert placement.gpus == CHECKS[name].gpus

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from learner import GRPO, GRPOConfig
 from learner.cli.export import export
 from learner.report.page import write_report
+from learner.storage.configs import read_config
 from tests.runs import assert_equal, lines, weights
 
 VERSIONS = sorted((Path(__file__).parents[1] / "stored").iterdir())
@@ -61,3 +62,9 @@ def test_a_stored_checkpoint_builds_its_algorithm(project, local_ray):
         assert_equal(weights(algorithm), load_file(project / "full/model/model.safetensors"))
     finally:
         algorithm.stop()
+
+
+@pytest.mark.parametrize("stored", ["eval_reward", "evaluation/reward", "reward"])
+def test_a_stored_best_metric_loses_the_prefix_that_it_could_have(stored, tmp_path):
+    (tmp_path / "config.yaml").write_text(f"format_version: 2\nmetric_for_best_model: {stored}\n")
+    assert read_config(tmp_path / "config.yaml") == {"metric_for_best_model": "reward"}

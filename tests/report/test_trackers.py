@@ -10,7 +10,7 @@ import pytest
 from learner.monitoring import trackers
 from learner.monitoring.trackers import Trackers, check_installed
 from rewards.base.errors import InputError
-from rewards.base.secrets import masked
+from rewards.base.secret_masker import masked
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from learner import GRPO
 from learner.cli.export import export
-from learner.report.comparison import before_and_after
+from learner.report.before_and_after import before_and_after
 from learner.report.page import write_report
 from learner.storage.run_files import read_stamp
 from rewards.base.errors import InputError

@@ -14,9 +14,9 @@ from ray import cloudpickle, tune
 from learner import GRPO, GRPOConfig
 from learner.report.page import write_report
 from learner.settings.config_files import describe
-from rewards.base import secrets
+from rewards.base import secret_masker
 from rewards.base.errors import InputError
-from rewards.base.secrets import hidden, masked
+from rewards.base.secret_masker import hidden, masked
 from tests.runs import ROWS, assert_equal, cohort, lines, rollouts, weights, write_project
 
 CODE = """
@@ -53,7 +53,7 @@ def picky(completions, api_key, base_url):
 @pytest.fixture(autouse=True)
 def no_secrets_known(monkeypatch):
     """A process masks a secret for good, which other tests shouldn't see."""
-    monkeypatch.setattr(secrets, "_known", type(secrets._known)())
+    monkeypatch.setattr(secret_masker, "_known", type(secret_masker._known)())
 
 
 def holding(folder, secret):

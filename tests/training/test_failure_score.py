@@ -7,11 +7,11 @@ from statistics import fmean
 
 import pytest
 
+from learner.driver.actor_lifecycle import Workers
 from learner.driver.evaluation import evaluate, pass_at
-from learner.driver.workers import Workers
 from learner.monitoring.diagnoses import Diagnoses
 from learner.plan.plan import Plan
-from learner.report.comparison import before_and_after
+from learner.report.before_and_after import before_and_after
 from learner.storage.run_files import read_stamp
 from rewards.base.errors import InputError
 from tests.runs import ROWS, lines, rollouts, tiny_config

@@ -7,7 +7,7 @@ import pytest
 
 from learner.plan.plan import Plan
 from learner.records import Progress
-from learner.report.comparison import before_and_after
+from learner.report.before_and_after import before_and_after
 from tests.runs import ROWS, rollouts, tiny_config
 from tests.training.test_checkpoints import train
 from tests.vision.models import noise

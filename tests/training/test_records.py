@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from env_runners.group_summary import GroupSummary
-from env_runners.prompts.row import Row
+from env_runners.prompts.row_records import Row
 from env_runners.records import Episode, Group, Sampling, Task, TokenPath
 from learner.core.forward.policy import FAST, Policy
 from learner.core.objective.losses import LOSSES

@@ -7,7 +7,7 @@ from learner.cli.check import findings
 from learner.plan.plan import Plan
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError
-from tests.data.test_template_columns import PRICE, WEATHER, WITH_TOOLS
+from tests.data.test_chat_template_columns import PRICE, WEATHER, WITH_TOOLS
 from tests.folders import save_tiny_model, tiny_tokenizer
 from tests.runs import KEYS, reward_function
 

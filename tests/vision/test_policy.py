@@ -9,11 +9,11 @@ import torch
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.image_inputs import ImageInputs, ProcessedImage
 from env_runners.prompts.image_loading import decode_image
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward.packing import TREE
 from learner.core.forward.policy import Policy
 from learner.core.forward.startup_probe import choose_path
-from learner.models.source import inspect_model
+from learner.models.model_info import inspect_model
 from learner.settings.validation import Settings
 from tests import tiny
 from tests.vision.models import FAMILIES, noise, own_logprobs

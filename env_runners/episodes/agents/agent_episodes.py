@@ -9,7 +9,7 @@ from env_runners.engines.requests import TokenGenerator
 from env_runners.episodes.agents.fork_client import AgentProcesses, Running
 from env_runners.episodes.agents.fork_server import GRACE_S, STOPPED, Job, Returned
 from env_runners.episodes.agents.session import ChatSetup, Session
-from env_runners.episodes.envs import group_seed
+from env_runners.episodes.env_thread import group_seed
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_with_prompt
 from env_runners.episodes.timeout_clocks import UncontendedClock, poll_interval
 from env_runners.prompts.chat import Turn

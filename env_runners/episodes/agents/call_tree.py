@@ -13,7 +13,7 @@ import numpy as np
 from env_runners.engines.requests import Completion
 from env_runners.episodes.agents.replies import ParsedReply
 from env_runners.prompts.chat import Context
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.records import AgentCall, TokenPath
 
 ROOT = -1

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from env_runners.episodes.agents.replies import as_event_stream
 from env_runners.episodes.agents.requests import RequestError
 from env_runners.episodes.agents.session import Session
-from env_runners.prompts.row import MAX_ROW_BYTES
+from env_runners.prompts.row_records import MAX_ROW_BYTES
 
 MODEL = "policy"
 MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "cohort"}

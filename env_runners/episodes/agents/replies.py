@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from env_runners.episodes.tool_calls import Schemas, ToolCallParser
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import as_tool_call
 from env_runners.records import derive_seed
 from rewards.reasoning import after_thinking, split_thought, without_markers

@@ -8,7 +8,7 @@ import jiter
 from pydantic import BaseModel, Field, ValidationError
 
 from env_runners.episodes.tool_calls import tool_schema
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import as_tool_call
 from rewards.base.errors import InputError
 

@@ -19,7 +19,7 @@ from env_runners.episodes.tool_templates import call_opening, find_call_parser
 from env_runners.models.expert_routing import NO_ROUTES
 from env_runners.prompts.chat import Chat, Context, TooLong, Turn
 from env_runners.prompts.image_loading import DecodedImage, decode_image, read_image
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Ending, Sampling, derive_seed
 from rewards.base.errors import InputError

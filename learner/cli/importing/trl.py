@@ -301,3 +301,5 @@ def _checkpoints_and_evaluation(config: Converter, steps: int, rows: Rows | None
     keys["eval_temperature"] = keys.get("temperature", 1.0)
     if config.take("load_best_model_at_end", False, bool):
         keys.setdefault("metric_for_best_model", "reward")
+    if metric := keys.get("metric_for_best_model"):
+        keys["metric_for_best_model"] = metric.removeprefix("eval_")

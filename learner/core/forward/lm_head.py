@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from env_runners.models.families import LOGIT_CAPS, family
 from learner.core.forward import compiling
-from learner.core.objective.token_filter import Cutoff, TokenFilter, rows_at_once
+from learner.core.objective.top_p_filter import Cutoff, TokenFilter, rows_at_once
 from learner.core.samples import Likelihoods
 
 # Logits held at once: within a CPU's cache, and enough to fill a GPU.

@@ -13,7 +13,7 @@ from learner.core.forward import compiling, packing, selective_recompute, tree_a
 from learner.core.forward.layers import PassContext, TextLayer, replace_forwards
 from learner.core.forward.lm_head import LogitTransform, plain_scores, tiled_scores
 from learner.core.objective import stop_tokens
-from learner.core.objective.token_filter import TokenFilter
+from learner.core.objective.top_p_filter import TokenFilter
 from learner.core.samples import Likelihoods, MicroBatch
 
 

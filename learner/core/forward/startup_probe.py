@@ -10,7 +10,7 @@ from torch._dynamo.exc import Unsupported
 
 from env_runners.models.families import family
 from env_runners.models.introspection import head_size, is_recurrent, layer_configs
-from learner.core.device_check import to_device
+from learner.core.batch_to_device import to_device
 from learner.core.forward import compiling, flex_attention
 from learner.core.forward.compiling import KernelError, explain_kernel_errors
 from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy

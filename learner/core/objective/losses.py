@@ -10,7 +10,7 @@ from torch import Tensor
 from learner.core import metrics
 from learner.core.metric_accumulator import MetricAccumulator
 from learner.core.objective.stop_tokens import StopTokens, pooled
-from learner.core.objective.token_filter import TokenFilter
+from learner.core.objective.top_p_filter import TokenFilter
 from learner.core.samples import Likelihoods, MicroBatch
 
 # exp(20) is far beyond any clip, and leaves a gradient's squared norm inside fp32.

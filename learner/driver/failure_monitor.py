@@ -15,7 +15,7 @@ from learner.records import Progress, SampledGroup
 MAX_AGENTS_TOO_LONG = 100  # in a row; each group of those has started its processes to find out
 
 
-class TaskMonitor:
+class FailureMonitor:
     def __init__(self, plan: Plan, dispatcher: Dispatcher) -> None:
         self._plan, self._dispatcher = plan, dispatcher
         self._too_long: Counter[str] = Counter()  # in a row, by part

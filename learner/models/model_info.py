@@ -19,7 +19,7 @@ from env_runners.models.introspection import text_layers
 from env_runners.models.loading import ModelSpec, sees_images
 from env_runners.prompts.chat import Chat, Context, Turn
 from env_runners.prompts.image_loading import decode_image
-from env_runners.prompts.row import MAIN
+from env_runners.prompts.row_records import MAIN
 from env_runners.prompts.vision_processor import Vision
 from learner.models import lora
 from learner.models.identity import Commits, fingerprint

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from env_runners.records import Episode, Group
 
 Rollout = tuple[dict[str, Any], dict[str, bytes]]  # a line of rollouts/, and thumbnails by file

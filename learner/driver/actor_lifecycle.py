@@ -12,7 +12,7 @@ from ray.util.placement_group import PlacementGroup
 from env_runners.engines.base import Engine
 from learner.config import GRPOConfig
 from learner.core.metric_accumulator import Stats
-from learner.driver import cluster, gpu_allocation
+from learner.driver import cluster, usable_gpus
 from learner.driver.dispatcher import POLL_S, Dispatcher
 from learner.driver.faults import Failures, Interrupted
 from learner.driver.learner_group import GRPOLearnerGroup
@@ -42,7 +42,7 @@ class Workers:
     ) -> None:
         cluster.connect()
         settings = plan.settings
-        self.placement = gpu_allocation.of_run(config, plan, trial)
+        self.placement = usable_gpus.of_run(config, plan, trial)
         refuse_import_conflicts(InputError, actors=bool(self.placement.bundles))
         self.failures = Failures(settings.max_failures)
         self.ranks = max(1, self.placement.learners.actors)
@@ -68,7 +68,7 @@ class Workers:
         self._reservation.wait()
         self._budget = budget(plan.workload, self.placement, *self._reservation.gpu_infos())
         logger.info(f"Placement: {self.placement}.")
-        if note := gpu_allocation.idle_note(
+        if note := usable_gpus.idle_note(
             settings, self.placement, [ray.cluster_resources()], cluster.is_own()
         ):
             logger.warning(note)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from env_runners.prompts.messages import show, without_nulls
-from env_runners.prompts.row import Message
+from env_runners.prompts.row_records import Message
 from learner.data.chat_cells import opens_mapping, parsed
 from rewards.base.errors import InputError
 

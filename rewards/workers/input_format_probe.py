@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from rewards.base.user_code.isinstance_checks import MESSAGE_FIELDS
+from rewards.base.user_code.isinstance_scan import MESSAGE_FIELDS
 
 
 @dataclass

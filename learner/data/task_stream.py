@@ -12,7 +12,7 @@ from env_runners.episodes.episode_config import row_turn
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.image_loading import read_image
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.row import MAIN, Row
+from env_runners.prompts.row_records import MAIN, Row
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows
 from rewards.base.errors import InputError, error_context

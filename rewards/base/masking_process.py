@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from select import select
 
-from rewards.base.secrets import MASK, escaped_forms, pattern
+from rewards.base.secret_masker import MASK, escaped_forms, pattern
 
 _CONTEXT = 3  # characters kept from the last piece, to find word boundaries
 _READ_BYTES = 1 << 20  # more than a pipe holds
