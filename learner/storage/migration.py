@@ -26,15 +26,19 @@ GAP_OF_BF16 = 5e-4
 
 def upgrade_config(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """Returns a config's keys. A user's own has no format_version, and is of today's format."""
-    return _upgrade_keys(values, values.pop("format_version", FORMAT_VERSION), path)
+    return _upgrade_keys(values, _checked(values.pop("format_version", FORMAT_VERSION), path))
 
 
-def _upgrade_keys(values: dict[str, Any], version: Any, where: object) -> dict[str, Any]:
+def _checked(version: Any, where: object) -> int:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{where} has format_version {version!r}, and this Cohort reads up to "
             f"{FORMAT_VERSION}. Upgrade Cohort."
         )
+    return int(version)
+
+
+def _upgrade_keys(values: dict[str, Any], version: int) -> dict[str, Any]:
     if version < 3 and values.get("save_precision") == "fp32":  # which was the default
         values = values | {"save_precision": "auto"}
     if version < 3 and (metric := values.get("metric_for_best_model")):
@@ -44,8 +48,8 @@ def _upgrade_keys(values: dict[str, Any], version: Any, where: object) -> dict[s
 
 def upgrade_manifest(fields: dict[str, Any], folder: str) -> dict[str, Any]:
     """Returns the fields of a checkpoint's manifest, with those that its format lacks."""
-    version = fields.pop("format_version")
-    settings = fields["settings"] = _upgrade_keys(fields["settings"], version, folder)
+    version = _checked(fields.pop("format_version"), folder)  # first: a later one has other fields
+    settings = fields["settings"] = _upgrade_keys(fields["settings"], version)
     if version < 2:
         fields["files"] = [{"name": n, "sha256": None, "part": (0, 1)} for n in fields["files"]]
     if version < 3:
