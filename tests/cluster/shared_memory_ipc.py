@@ -116,9 +116,9 @@ class IpcLearner(CpuLearner):
         ipc.reduce_tensor = _export
         weight_streaming.chunked = partial(chunks.chunked, limit=CHUNK_BYTES)
 
-    def next_handle(self, *args):
+    def next_handle(self, *args, **kwargs):
         with HostCopies():
-            return super().next_handle(*args)
+            return super().next_handle(*args, **kwargs)
 
     def next_chunk(self):
         with HostCopies():

@@ -49,7 +49,7 @@ def test_each_runner_gets_its_own_rank_and_the_new_weights(
     def without_the_need_for_gpus(settings, *rest):
         return check(settings.model_copy(update={"weight_transport": "object_store"}), *rest)
 
-    check = placement._check
+    check = placement._refuse_conflicts
     keys = {
         "engine": "vllm",
         "weight_transport": "nccl",
@@ -58,7 +58,7 @@ def test_each_runner_gets_its_own_rank_and_the_new_weights(
         "num_learners": 1,
         "lr": 0.03,
     }
-    with mock.patch.object(placement, "_check", without_the_need_for_gpus):
+    with mock.patch.object(placement, "_refuse_conflicts", without_the_need_for_gpus):
         config = tiny_config(model_id=model_folder, learner_class=Host, **keys)
         algorithm = config.env_runners(env_runner_cls=Receiver).build_algo()
     request.addfinalizer(algorithm.stop)

@@ -75,6 +75,7 @@ QUICK = ("llama", "gemma2")
     [pytest.param(name, marks=() if name in QUICK else pytest.mark.fake_gpu) for name in GRAPHS],
 )
 @torch.no_grad()
+@pytest.mark.fake_gpu
 def test_the_kernels_give_the_models_logprobs_and_compile_once(architecture, compilations):
     policy, counts = Policy(tiny.tiny_model(architecture), 0.7), []
     model, lengths = tiny.tiny_model(architecture), set()

@@ -297,3 +297,9 @@ def test_nothing_that_a_file_names_is_run():
 def test_mistakes_are_named(name, text, message):
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
         converted(text, name)
+
+
+def test_trls_best_metric_loses_its_prefix():
+    text = "model_name_or_path: m\ndataset_name: gsm8k\neval_strategy: steps\neval_steps: 5\n"
+    Path("trl.yaml").write_text(text + "metric_for_best_model: eval_reward\n")
+    assert "\nmetric_for_best_model: reward\n" in imported(Path("trl.yaml"), ())

@@ -33,6 +33,7 @@ def test_the_config_page_is_what_the_declarations_give():
     assert all(field.description for field in Settings.model_fields.values())
 
 
+@pytest.mark.fake_gpu
 def test_the_table_of_models_and_cards_is_what_the_plan_gives():
     assert page("fit") == fit_page.page() + "\n", "Run `make docs`."
 

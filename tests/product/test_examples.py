@@ -36,6 +36,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.yaml")))
+@pytest.mark.cluster
 def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
     config = GRPOConfig.from_yaml(EXAMPLES / f"{name}.yaml")
     if isinstance(config.dataset, dict):  # from the Hub

@@ -159,6 +159,7 @@ def test_the_imported_config_is_as_described(follow, tmp_path):
         ("clusters", "cluster", 4, 8, GpuInfo(79 * GIB)),
     ],
 )
+@pytest.mark.fake_gpu
 def test_a_gpu_guide_passes_the_check_on_its_own_cards(
     page, name, nodes, gpus, card, model_folder, tmp_path, monkeypatch
 ):

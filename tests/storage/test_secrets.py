@@ -70,6 +70,7 @@ def project(folder, model_id, secret, **keys):
     return path
 
 
+@pytest.mark.cluster
 def test_a_secret_is_nowhere_in_a_run_and_another_resumes_it(model_folder, tmp_path, local_ray):
     ran = cohort("train", project(tmp_path, model_folder, "sk-1"))
     assert ran.returncode == 0, ran.stderr
