@@ -1,7 +1,7 @@
 """Opens a run's folder, and calls the writers of its checkpoints, metrics, rollouts and models."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -76,11 +76,11 @@ class RunOutputs:
             latest, resumed_at = self.checkpoints.latest, self.checkpoints.saved_iteration
             unwritten = latest.unwritten_metrics if isinstance(latest, Checkpoint) else []
             folder.begin(self._plan.commits, unwritten)
-            name, enter = self._trial[1] if self._trial else folder.path.name, self._resources.push
+            name = self._trial[1] if self._trial else folder.path.name
             self._metrics = MetricsWriter(folder, name, self._plan.settings, resumed_at)
-            enter(closing(self._metrics))
+            self._resources.callback(self._metrics.close)
             self._rollouts = RolloutWriter(folder.path / ROLLOUTS)
-            enter(closing(self._rollouts))
+            self._resources.callback(self._rollouts.close)
 
     def load(self, learners: GRPOLearnerGroup) -> Progress:
         self._trained = False
@@ -179,6 +179,7 @@ class RunOutputs:
 
     def warn_unsaved(self, iteration: int) -> None:
         """Says what the folder lacks, when a run stops with its weights lost."""
+        self.checkpoints.writer.close()  # A save in the background may have finished since.
         if self._folder and iteration > self._model_iteration:
             logger.warning(
                 f"The weights of iteration {iteration} were lost with the learners, so nothing is "
