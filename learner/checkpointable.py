@@ -19,6 +19,7 @@ from learner.driver.run_outputs import RunOutputs
 from learner.driver.state_machine import Driver, State
 from learner.models.stochastic_rounding import carried_over
 from learner.monitoring import logs
+from learner.plan.plan import Plan
 from learner.records import Progress
 from learner.storage import model_folder
 from learner.storage.checkpoints import Checkpoint
@@ -37,6 +38,7 @@ def _view(read: Callable[[Any], Any]) -> property:
 class CheckpointableAlgorithm(Algorithm):
     """GRPO's base class. RLlib's methods that make no sense for it say why."""
 
+    _plan: Plan
     _driver: Driver
     _workers: Workers
     _outputs: RunOutputs
@@ -126,6 +128,8 @@ class CheckpointableAlgorithm(Algorithm):
             "training_iteration": self.iteration,
             "progress": progress,
             "precision": precision,
+            "dataset_fingerprint": self._plan.training.fingerprint,
+            "row_records": self._outputs.row_history.as_stored(),
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -140,7 +144,8 @@ class CheckpointableAlgorithm(Algorithm):
         chunks = list(chunked((n, torch.asarray(a, copy=True)) for n, a in arrays.items()))
         shapes = {name: list(array.shape) for name, array in weights.items()}
         progress = Progress(**state["progress"])
-        self._driver.restore(Snapshot("memory", progress, shapes, lambda: chunks))
+        rows = state.get("dataset_fingerprint", ""), lambda: state["row_records"]
+        self._driver.restore(Snapshot("memory", progress, shapes, lambda: chunks, *rows))
         self._evaluated = {}
 
     add_module = remove_module = refusal("GRPO trains the one model of model_id")

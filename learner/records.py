@@ -10,6 +10,7 @@ from env_runners.group_summary import GroupSummary
 from env_runners.records import Task
 
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
+StoredRecords = dict[str, np.ndarray]  # of the rows that have been seen, by part
 # An episode's; or each of its turns'; or each of its tokens', reply after reply.
 Advantage = float | tuple[float, ...] | np.ndarray
 
@@ -22,13 +23,20 @@ class PartCursor(TypedDict):
 PartCursors = dict[str, PartCursor]
 
 
+class PendingTask(NamedTuple):
+    number: int
+    part: str
+    position: int  # among its part's tasks
+
+
 class Progress(NamedTuple):
     """Where a run stands. Seeds and the learning rate follow from this and the settings."""
 
     iteration: int = 0  # how many are finished, which is also the weights' version
-    cursor: int = 0  # the first task that hasn't been trained on
+    cursor: int = 0  # after the latest task that has been trained on
     num_tokens: int = 0
     parts: PartCursors | None = None  # of a mixture
+    pending: Sequence[PendingTask] | None = None  # before the cursor, and yet to be trained on
 
     def as_stored(self) -> dict[str, Any]:
         return {key: value for key, value in self._asdict().items() if value is not None}
@@ -72,6 +80,18 @@ class LearnerAssignment(NamedTuple):
     version: int = 0
 
 
+class RowResult(NamedTuple):
+    """How one task on a row went. It has no rewards if its prompt was too long."""
+
+    part: str
+    row: int  # its index
+    epoch: int
+    rewards: Sequence[float] = ()
+    tries: int = 0
+    solved: int = 0
+    length: float = 0.0
+
+
 class TrainBatch(NamedTuple):
     """An iteration's groups with their advantages, and what was left out on the way."""
 
@@ -80,6 +100,9 @@ class TrainBatch(NamedTuple):
     after: Progress  # once it has been trained on
     too_long: int  # rows passed over
     replaced: list[GroupSummary]  # by dynamic sampling
+    skipped: int  # rows that `prompt_selection` didn't choose
+    screens: list[GroupSummary]  # of rows that later batches may have
+    results: list[RowResult]  # for the rows' records
 
     @property
     def summaries(self) -> list[GroupSummary]:

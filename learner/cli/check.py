@@ -87,11 +87,11 @@ def _prompt_lengths(source: TaskSource) -> Iterator[str]:
     if not source.shown:
         return
     count = min(len(source.rows), IMAGES_MEASURED if source.rows.has_images else ROWS_MEASURED)
-    rows = [source.row(number) for number in range(count)]
+    rows = [source.task(number).row for number in range(count)]
     lengths = [source.prompt_length(row) for row in rows]
     # Decoding is much quicker than processing, so more rows get that.
     for number in range(count, min(len(source.rows), IMAGES_DECODED)):
-        with source.error_context(row := source.row(number)):
+        with source.error_context(row := source.task(number).row):
             row_turn(row)
     median, high, highest, longest = np.percentile(lengths, [50, 90, 99, 100], method="nearest")
     sample = f" (of a random {len(rows):,})" if len(rows) < len(source.rows) else ""

@@ -12,7 +12,7 @@ from learner.algorithm import GRPO
 from learner.cli.terminal import Terminal
 from learner.config import GRPOConfig
 from learner.driver.faults import Interrupted
-from learner.monitoring.health_checks import FAILED
+from learner.monitoring.health_checks import CHOSEN, FAILED
 from rewards.base.errors import InputError
 
 LIBRARY_LOGS = {"log_level": "INFO"}  # What libraries print goes to the log.
@@ -75,6 +75,7 @@ def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> st
     parts = [
         f"iteration {result['training_iteration']}/{total}",
         *([f"{key} {result[key]:.3f}" for key in SCORES if key in result] or ["no reward"]),
+        *([f"on the {result[CHOSEN]:.0%} of rows chosen"] if CHOSEN in result else []),
         *([f"failed {result[FAILED]:.0%}"] if result[FAILED] else []),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",

@@ -2,12 +2,33 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
+from typing import NamedTuple
 
 from env_runners.records import Task
 from learner.data.task_stream import NoRows, TaskSource
 from learner.records import PartCursors, Progress
+
+Chooser = Callable[[int], Iterator[int]]  # gives the numbers of a part's tasks, from one on
+
+
+class Draw(NamedTuple):
+    """A task, and where it came from."""
+
+    task: Task  # numbered within the run, skipped rows included
+    position: int  # its number within its part
+    row: int  # its row's index
+    too_long: int = 0  # rows that were passed over for it
+    parts: PartCursors | None = None  # where a mixture's parts stand after it
+
+    @classmethod
+    def of(cls, source: TaskSource, task: Task, too_long: int = 0) -> "Draw":
+        return cls(task, task.number, source.index(task.number), too_long)
+
+    def numbered(self, number: int) -> "Draw":
+        return self._replace(task=replace(self.task, number=number))
 
 
 @dataclass(frozen=True)
@@ -33,14 +54,22 @@ class Mixture:
         """How many tasks it takes to draw every row of every part."""
         total = sum(self.weights.values()) or 1
         tasks = max(
-            (len(source.rows) - len(source.skipped)) * total / self.weights.get(name, 1)
-            for name, source in self.sources.items()
-            if not isinstance(source.rows, NoRows)
+            (size - len(self.sources[name].skipped)) * total / self.weights.get(name, 1)
+            for name, size in self.sizes.items()
         )
         return math.ceil(round(tasks, 6))
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of rows of each part that has a dataset."""
+        sources = self.sources.items()
+        return {name: len(one.rows) for name, one in sources if not isinstance(one.rows, NoRows)}
+
+    def share(self, part: str) -> float:
+        return self.weights[part] / sum(self.weights.values()) if self.weights else 1.0
+
     def cursors(self, progress: Progress) -> dict[str, int]:
-        """Each part's first task that hasn't been trained on."""
+        """The number after each part's latest task that has been trained on."""
         if not self.weights:
             return dict.fromkeys(self.sources, progress.cursor)
         places = progress.parts or {}
@@ -51,24 +80,38 @@ class Mixture:
         start, end = self.cursors(before), self.cursors(after)
         return sum(source.skips(start[name], end[name]) for name, source in self.sources.items())
 
-    def tasks(self, start: Progress) -> Iterator[tuple[Task, PartCursors | None]]:
-        """Yields each task with the parts' state after it. Task numbers count skipped rows too."""
-        if not self.weights:
-            (source,) = self.sources.values()
-            return ((task, None) for task in source.tasks(start.cursor))
-        return self._mixed(start.cursor, start.parts or {})
+    def pending(self, progress: Progress) -> Iterator[Draw]:
+        """Yields the tasks before the cursor that are yet to be trained on."""
+        for number, part, position in progress.pending or ():
+            # A checkpoint may be restored with other parts, and more rows may be held out since.
+            source = self.sources.get(part)
+            if source and source.index(position) not in source.skipped:
+                yield Draw.of(source, source.task(position)).numbered(number)
 
-    def _mixed(self, cursor: int, known: PartCursors) -> Iterator[tuple[Task, PartCursors]]:
+    def draws(self, start: Progress, chosen: Mapping[str, Chooser] | None = None) -> Iterator[Draw]:
+        """Yields the tasks from the cursor on: a part's chosen ones, or by default all."""
+
+        def stream(name: str, cursor: int) -> Iterator[Draw]:
+            source, numbers = self.sources[name], (chosen or {}).get(name, count)(cursor)
+            return (Draw.of(source, *fitting) for fitting in source.fitting(numbers))
+
+        streams = {name: stream(name, cursor) for name, cursor in self.cursors(start).items()}
+        if not self.weights:
+            return next(iter(streams.values()))
+        return self._mixed(streams, start.cursor, start.parts or {})
+
+    def _mixed(
+        self, streams: Mapping[str, Iterator[Draw]], cursor: int, known: PartCursors
+    ) -> Iterator[Draw]:
         places = {name: known.get(name, {"cursor": 0, "credit": 0.0}) for name in self.sources}
-        streams = {name: self.sources[name].tasks(places[name]["cursor"]) for name in places}
         while True:
             places = {
                 name: {**place, "credit": place["credit"] + self.weights[name]}
                 for name, place in places.items()
             }
             name = max(places, key=lambda name: places[name]["credit"])
-            task, place = next(streams[name]), places[name]
-            cursor += task.number + 1 - place["cursor"]
-            place["cursor"] = task.number + 1
+            draw, place = next(streams[name]), places[name]
+            cursor += draw.position + 1 - place["cursor"]
+            place["cursor"] = draw.position + 1
             place["credit"] -= sum(self.weights.values())
-            yield replace(task, number=cursor - 1), places
+            yield draw.numbered(cursor - 1)._replace(parts=places)

@@ -1,10 +1,11 @@
 """Dataset rows as numbered tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import count, islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,15 +22,16 @@ from rewards.base.errors import InputError, error_context
 MAX_CHARACTERS_PER_TOKEN = 64
 MAX_DROPPED_IN_A_ROW = 10_000
 
+Numbers = TypeVar("Numbers", int, np.ndarray)
+
 
 def _max_tokens(row: Row) -> int:
     """An upper bound on a prompt's tokens without its template: each holds at least a byte."""
     return len(ascii(row.prompt))
 
 
-@lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+def _permutation(seed: int, size: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size).astype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -74,34 +76,56 @@ class TaskSource:
         with self.error_context(row):
             return len(self.chat.begin(row_turn(row)).ids)
 
+    @cached_property
+    def _order(self) -> Callable[[int], np.ndarray]:
+        """Gives an epoch's shuffled indices, counting epochs from 0."""
+        return lru_cache(maxsize=2)(partial(_permutation, self.seed, len(self.rows)))
+
     def index(self, number: int) -> int:
         """The index of a task's row."""
         epoch, place = divmod(number, len(self.rows))
-        return int(_order(self.seed, epoch, len(self.rows))[place])
+        return int(self._order(epoch)[place])
+
+    def indices(self, start: int, end: int) -> np.ndarray:
+        """The indices of the rows of the tasks from `start` to `end`."""
+        size = len(self.rows)
+        epochs = range(start // size, max(start, end - 1) // size + 1)
+        return np.concatenate(
+            [self._order(n)[max(0, start - n * size) : end - n * size] for n in epochs]
+        )
+
+    def epoch(self, number: Numbers) -> Numbers:
+        """Which pass over the rows a task is in, from 1."""
+        return number // len(self.rows) + 1
 
     def unreached(self, cursor: int) -> list[int]:
         """The indices of the rows that no task before `cursor` has."""
-        return list(_order(self.seed, 0, len(self.rows))[cursor:].tolist())
+        return list(self._order(0)[cursor:].tolist())
 
     def skips(self, start: int, end: int) -> int:
         """How many of the tasks from `start` to `end` are skipped as held out."""
         return sum(self.index(n) in self.skipped for n in range(start, end)) if self.skipped else 0
 
-    def row(self, number: int) -> Row:
-        """A task's row, with its images read."""
+    def task(self, number: int) -> Task:
+        """Makes a task, with its row's images read."""
         row = self.rows[self.index(number)]
-        if not row.images:
-            return row
-        with self.error_context(row):
-            return replace(row, images=tuple(map(read_image, row.images)))
+        if row.images:
+            with self.error_context(row):
+                row = replace(row, images=tuple(map(read_image, row.images)))
+        seed, epoch = derive_seed(self.seed, number), number / len(self.rows)
+        return Task(number, seed, row, self.group_size, self.sampling, self.part, epoch=epoch)
 
     def tasks(self, start: int = 0) -> Iterator[Task]:
         """Yields tasks from number `start` on. A prompt over the limit is skipped, never cut."""
+        return (task for task, _ in self.fitting(count(start)))
+
+    def fitting(self, numbers: Iterable[int]) -> Iterator[tuple[Task, int]]:
+        """Yields the tasks whose prompts fit, each with how many just before it were too long."""
         dropped, shortest = 0, self.max_prompt_length
-        for number in count(start):
+        for number in numbers:
             if self.index(number) in self.skipped:
                 continue
-            row, length = self.row(number), 0
+            row, length = (task := self.task(number)).row, 0
             # The runners measure every prompt, and only they measure those with images or an env.
             # Any prompt is longer than its template, so most needn't be tokenised here.
             # A row's tools and keywords change the template, so such a row always is.
@@ -111,11 +135,8 @@ class TaskSource:
             if self.shown and not row.images and may_be_long:
                 shortest = min(shortest, length := self.prompt_length(row))
             if length <= self.max_prompt_length:
+                yield task, dropped
                 dropped = 0
-                seed, epoch = derive_seed(self.seed, number), number / len(self.rows)
-                yield Task(
-                    number, seed, row, self.group_size, self.sampling, self.part, epoch=epoch
-                )
             elif (dropped := dropped + 1) >= self.patience:
                 raise self.too_long_error(f"{row.origin} has {length} tokens")
 

@@ -32,7 +32,7 @@ class AdvantageEstimator:
             return cls(settings, weights)
         estimator = cls(settings, weights, UserFunction("advantage_fn", own, ["rewards"], OFFERED))
         shape = settings.prompts_per_iteration, settings.num_generations
-        tasks = [task for task, _ in islice(plan.training.tasks(Progress()), shape[0])]
+        tasks = [draw.task for draw in islice(plan.training.draws(Progress()), shape[0])]
         rows = zip(tasks, torch.linspace(0, 1, math.prod(shape)).view(shape).tolist(), strict=True)
         estimator(tasks, [made_up_summary(task, weights[task.part], row) for task, row in rows])
         return estimator

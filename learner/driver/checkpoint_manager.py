@@ -4,6 +4,7 @@ import time
 from functools import partial
 from typing import Any
 
+from learner.data.row_history import RowHistory
 from learner.driver.checkpoint_io import CheckpointWriter, read
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.models.tensor_streams import change_precision
@@ -25,8 +26,8 @@ class CheckpointManager:
 
     precision: str  # that the engines compute in, known once they have started
 
-    def __init__(self, plan: Plan, folder: RunFolder | None) -> None:
-        self._plan, self._folder = plan, folder
+    def __init__(self, plan: Plan, folder: RunFolder | None, rows: RowHistory) -> None:
+        self._plan, self._folder, self._rows = plan, folder, rows
         self.writer = CheckpointWriter()
         self.latest: Snapshot | None = None  # what learners go back to; if None, the start
         self.saved_iteration = 0  # of the folder's latest checkpoint
@@ -83,9 +84,10 @@ class CheckpointManager:
     def _pending(
         self, folder: Folder, progress: Progress, learners: GRPOLearnerGroup, unwritten: list[Any]
     ) -> PendingCheckpoint:
-        return PendingCheckpoint.at(
+        return PendingCheckpoint.begin(
             folder,
             progress,
+            self._rows.as_stored(),
             settings=describe(self._plan.settings),
             dataset_fingerprint=self._plan.training.fingerprint,
             commits=self._plan.commits,
@@ -110,6 +112,8 @@ class CheckpointManager:
             latest = migration.upgrade_adapters(latest, learners.info.shapes)
             latest.check_shapes(learners.info.shapes)
             try:
+                same_rows = latest.dataset_fingerprint == self._plan.training.fingerprint
+                self._rows.load(latest.row_records() if same_rows else {})
                 read(learners, latest, loads=True)
             except CorruptCheckpoint as error:
                 if self._folder is None or self.restored or iteration != self.saved_iteration:
@@ -121,6 +125,7 @@ class CheckpointManager:
                 self._convert_precision(learners, latest)
                 self._load_evaluation_state(latest)
             return latest.progress
+        self._rows.load({})
         return Progress()
 
     def _convert_precision(self, learners: GRPOLearnerGroup, checkpoint: Checkpoint) -> None:
@@ -168,6 +173,7 @@ class CheckpointManager:
             if self._plan.model.spec.lora or settings.beta or settings.freeze_vision_tower:
                 snapshot.check_base(self._base)
             read(learners, snapshot, loads=False)
+            snapshot.row_records()
             if snapshot.dataset_fingerprint != self._plan.training.fingerprint:
                 logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
             for key in snapshot.changed_contents(self._contents):

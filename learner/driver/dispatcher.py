@@ -15,6 +15,8 @@ from learner.settings.validation import Settings
 POLL_S = 0.1
 # A task batch costs the driver a few milliseconds, however many groups it has.
 MAX_TASK_BATCHES = 256
+# A task batch is as slow as its slowest group, so training what is ready takes smaller ones.
+MAX_TASK_BATCHES_IF_STALE = 1024
 RETRY_SPLITS = 4  # of a lost task batch, so that no one runner holds up its iteration
 
 
@@ -27,7 +29,8 @@ class Dispatcher:
         self._runners, self._supervise = runners, supervise
         self._capacity = settings.max_groups_per_env_runner
         self._stall_timeout_s = settings.stall_timeout_s
-        even_share = settings.prompts_per_iteration // max(MAX_TASK_BATCHES, len(runners.slots))
+        batches = MAX_TASK_BATCHES_IF_STALE if settings.max_staleness else MAX_TASK_BATCHES
+        even_share = settings.prompts_per_iteration // max(batches, len(runners.slots))
         self._batch_size = max(1, min(even_share, self._capacity // 4))
         self._task_ids = count()
         self.busy_s = self.engine_s = 0.0  # summed over the runners
@@ -36,6 +39,9 @@ class Dispatcher:
         self._loads: Counter[int] = Counter()  # groups, by slot
         self._last_progress: dict[int, float] = {}  # the time, by busy slot, latest last
         self._finished: dict[int, SampledGroup | Dropped] = {}
+        self.version = 0  # of the engines' weights, or an earlier one
+        self._start_versions: dict[int, int] = {}  # by the id of a task that has been sent
+        self._losses = 0  # how often tasks have been queued again
 
     def submit(self, tasks: Iterable[Task]) -> list[int]:
         """Queues tasks for the next `poll`, and returns an id for each."""
@@ -44,8 +50,19 @@ class Dispatcher:
         return [task_id for task_id, _ in new]
 
     def _queue(self, tasks: list[tuple[int, Task]], size: int) -> None:
-        for start in range(0, len(tasks), size):
-            self.unsent[tasks[start][0]] = dict(tasks[start : start + size])
+        """Deals the tasks out to a batch for each runner in turn, since the first are longest."""
+        at_once = size * max(1, len(self._runners.slots))
+        for start in range(0, len(tasks), at_once):
+            dealt = tasks[start : start + at_once]
+            for first in range(batches := -(-len(dealt) // size)):
+                self.unsent[dealt[first][0]] = dict(dealt[first::batches])
+
+    def start_version(self, task_id: int) -> int:
+        """The oldest weights that a task's tokens can be from."""
+        return self._start_versions.get(task_id, self.version)
+
+    def finished(self, task_ids: Iterable[int]) -> list[int]:
+        return [task_id for task_id in task_ids if task_id in self._finished]
 
     def collect(
         self,
@@ -59,20 +76,30 @@ class Dispatcher:
             while unwatched and unwatched[0] in self._finished:
                 watch(self._finished[unwatched.popleft()])
 
+        while not self.wait(task_ids, len(task_ids), notify):
+            pass
+        notify()
+        for task_id in task_ids:
+            del self._start_versions[task_id]
+        return [self._finished.pop(task_id) for task_id in task_ids]
+
+    def wait(
+        self, task_ids: list[int], count: int, after_poll: Callable[[], None] = lambda: None
+    ) -> bool:
+        """Waits until `count` of the tasks are finished. Returns False once a runner is lost."""
         # The stall clocks start again, since no report was read in the meantime.
         self._last_progress = dict.fromkeys(self._last_progress, time.monotonic())
+        losses = self._losses
         self._supervise()
         self.poll(0)  # even if there is nothing to wait for, to send the runners their next tasks
-        # Twice over, since a finished group can be lost with its node.
-        while waiting := {task_id for task_id in task_ids if task_id not in self._finished}:
-            while waiting:
-                activity.info(f"sampling: {len(task_ids) - len(waiting)} of {len(task_ids)} groups")
-                self._supervise()
-                waiting.difference_update(self.poll(POLL_S))
-                notify()
-                self._lose_stalled()
-        notify()
-        return [self._finished.pop(task_id) for task_id in task_ids]
+        waiting = {task_id for task_id in task_ids if task_id not in self._finished}
+        while losses == self._losses and (done := len(task_ids) - len(waiting)) < count:
+            activity.info(f"sampling: {done} of {count} groups")
+            self._supervise()
+            waiting.difference_update(self.poll(POLL_S))
+            after_poll()
+            self._lose_stalled()
+        return losses == self._losses
 
     def poll(self, wait_s: float) -> list[int]:
         """Sends what the runners can take. Returns the ids of tasks that finish within `wait_s`."""
@@ -105,6 +132,7 @@ class Dispatcher:
                 break
             new[least_loaded].append(task_batch := self.unsent.pop(first))
             self._sent[least_loaded][first] = task_batch
+            self._start_versions |= dict.fromkeys(task_batch, self.version)
             self._loads[least_loaded] += len(task_batch)
         for slot, task_batches in new.items():
             self._runners.begin(slot, task_batches)
@@ -138,11 +166,15 @@ class Dispatcher:
         for task_id, one in list(self._finished.items()):
             if isinstance(one, SampledGroup) and one.refs.node not in nodes:
                 gone[one.refs][task_id] = self._finished.pop(task_id).task
+        self._losses += 1
         for task_batch in (*suspects.values(), *gone.values()):
+            for task_id in task_batch:
+                del self._start_versions[task_id]
             self._queue(sorted(task_batch.items()), max(1, self._batch_size // RETRY_SPLITS))
         return list(suspects)
 
     def clear(self) -> None:
         self._runners.cancel()
+        self._start_versions.clear()
         for store in (self.unsent, self._sent, self._loads, self._last_progress, self._finished):
             store.clear()

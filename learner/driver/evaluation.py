@@ -1,7 +1,7 @@
 """Mean reward and pass@k on held-out prompts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean, stdev
 
@@ -19,7 +19,6 @@ from learner.plan.best_metric import pass_ks
 from learner.plan.plan import Plan
 from learner.plan.task_parts import TaskPart
 from learner.records import GroupRefs, SampledGroup
-from learner.settings.validation import Settings
 from rewards.base.errors import InputError
 from rewards.records import Scores
 
@@ -34,9 +33,8 @@ def evaluate(
     groups, max_steps = {}, plan.iterations if plan.trains else 0
     for name, source in plan.evaluation.items():
         part = plan.parts[source.part]
-        settings = part.settings
         # Every row is a task here, whatever its length: the runners say which are too long.
-        tasks = replace(source, shown=False).first_epoch(settings.max_eval_prompts)
+        tasks = replace(source, shown=False).first_epoch(part.settings.max_eval_prompts)
         task_ids = dispatcher.submit(
             replace(task, step=step, max_steps=max_steps) for task in tasks
         )
@@ -50,10 +48,10 @@ def evaluate(
             first = summaries[0]
             why = first.env_failure or first.scores.failure if sampled else too_long[0].detail
             raise InputError(f"{source.key}: no prompt could be evaluated: {why}")
-        measured = _measure(summaries, settings, len(too_long)) | source_metrics(summaries)
+        measured = _measure(summaries, part, len(too_long)) | source_metrics(summaries)
         measured |= logged_metrics(summaries, measured)
         diagnoses.check_coverage(source.key, measured, [group.summary for group in sampled], step)
-        if measured.get("pass@1") == 0 and (note := _threshold_hint(summaries, settings)):
+        if measured.get("pass@1") == 0 and (note := _threshold_hint(summaries, part)):
             diagnoses.say(f"{source.key}: {note}", f"pass_threshold {name}")
         metrics |= {f"{name}/{key}" if name else key: value for key, value in measured.items()}
     return metrics | _overall(metrics, plan), groups
@@ -114,25 +112,9 @@ def pass_at(k: int, passed: int, samples: int) -> float:
     return 1.0 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _graded(group: GroupSummary, settings: Settings) -> Sequence[float | None]:
-    return group.scores.by_function[name] if (name := settings.pass_reward) else group.rewards
-
-
-def _passable(group: GroupSummary, settings: Settings) -> list[float]:
-    """Lists the scores that may pass. A failure's or a missing reward's never does."""
-    unrewarded = () if settings.pass_reward else group.unrewarded
-    return [
-        score
-        for index, score in enumerate(_graded(group, settings))
-        if score is not None
-        and index not in group.failed
-        and (score > 0 or index not in unrewarded)
-    ]
-
-
-def _threshold_hint(groups: list[GroupSummary], settings: Settings) -> str | None:
+def _threshold_hint(groups: list[GroupSummary], part: TaskPart) -> str | None:
     """Explains a pass@k of 0, unless the scores show that the model is simply failing."""
-    scores = {score for g in groups for score in _passable(g, settings)}
+    scores, settings = {score for g in groups for score in part.passable(g)}, part.settings
     if len(scores) <= 1 and max(scores, default=0) <= 0:
         return None
     return (
@@ -142,15 +124,15 @@ def _threshold_hint(groups: list[GroupSummary], settings: Settings) -> str | Non
     )
 
 
-def _measure(groups: list[GroupSummary], settings: Settings, too_long: int) -> dict[str, float]:
-    size = settings.num_generations_eval
+def _measure(groups: list[GroupSummary], part: TaskPart, too_long: int) -> dict[str, float]:
+    settings, size = part.settings, part.settings.num_generations_eval
     # Samples of one prompt aren't independent, so errors are taken over prompts.
     by_prompt: dict[str, list[float]] = {}
     for group in groups if settings.is_rewarded else ():
         if rewards := [reward for reward in group.rewards if reward is not None]:
             by_prompt.setdefault("reward", []).append(fmean(rewards))
-        if any(score is not None for score in _graded(group, settings)):
-            passed = sum(score >= settings.pass_threshold for score in _passable(group, settings))
+        if any(score is not None for score in part.graded(group)):
+            passed = part.passes(group)
             for k in pass_ks(size):
                 by_prompt.setdefault(f"pass@{k}", []).append(pass_at(k, passed, size))
     metrics: dict[str, float] = {"prompts": len(groups)}

@@ -1,16 +1,19 @@
 """Opens a run's folder, and calls the writers of its checkpoints, metrics, rollouts and models."""
 
+import math
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from learner.data.row_history import RowHistory
 from learner.driver import rollout_entries
 from learner.driver.checkpoint_manager import CheckpointManager
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.metrics_writer import MetricsWriter
 from learner.driver.model_saver import ModelSaver
 from learner.driver.rollout_writer import RolloutWriter
+from learner.driver.row_lists import row_lists
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
 from learner.records import Progress, SampledGroup, TrainBatch
@@ -22,6 +25,7 @@ from learner.storage.snapshot import Snapshot
 from rewards.base.errors import InputError
 
 Trial = tuple[Path, str]  # a Tune trial's folder and name
+LIST_ROWS_EVERY_S = 60
 
 
 def resumed_settings(settings: Settings, trial: Trial | None) -> tuple[Settings, dict[str, str]]:
@@ -57,7 +61,9 @@ class RunOutputs:
     def __init__(self, plan: Plan, trial: Trial | None, resources: ExitStack) -> None:
         self._plan, self._trial, self._resources = plan, trial, resources
         self._folder = _open_folder(plan.settings, trial, resources)
-        self.checkpoints = CheckpointManager(plan, self._folder)
+        self.row_history = RowHistory(plan.training.sizes, plan.settings.num_generations)
+        self.checkpoints = CheckpointManager(plan, self._folder, self.row_history)
+        self._rows_listed_at = -math.inf
         self._model_iteration = 0  # of model/
         self._trained = False  # since the learners last loaded a state
         self._would_overwrite = False  # The restored state is no later than the folder's.
@@ -156,6 +162,14 @@ class RunOutputs:
             self.checkpoints.save(folder, learners, progress)
         if progress.iteration == self._plan.iterations:
             self.finish(learners, progress)
+        elif time.monotonic() > self._rows_listed_at + LIST_ROWS_EVERY_S:
+            self._list_rows(progress)
+
+    def _list_rows(self, progress: Progress) -> None:
+        if self._trained and self._folder:
+            lists = row_lists(self._plan.training, self.row_history)
+            self._folder.write_rows({"iteration": progress.iteration} | lists)
+            self._rows_listed_at = time.monotonic()
 
     def save_now(self, learners: GRPOLearnerGroup, progress: Progress) -> None:
         """Returns once the folder has a checkpoint of this iteration."""
@@ -176,6 +190,7 @@ class RunOutputs:
         if outdated and (folder := self._writable):
             self.models.save_last(folder.path, learners, iteration)
             self._model_iteration = iteration
+        self._list_rows(progress)
 
     def warn_unsaved(self, iteration: int) -> None:
         """Says what the folder lacks, when a run stops with its weights lost."""

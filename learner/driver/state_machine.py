@@ -109,7 +109,8 @@ class Driver:
             logger.warning(lost)
         if self.state is State.UNSYNCED and needs is State.READY:
             (dispatcher := self.workers.dispatcher).clear()
-            self._batches = BatchBuilder(self._plan, self._estimator, dispatcher, self.progress)
+            start = self._outputs.row_history, self.progress
+            self._batches = BatchBuilder(self._plan, self._estimator, dispatcher, *start)
             self.send_weights()
 
     def _resolve_update(self) -> None:
@@ -141,6 +142,7 @@ class Driver:
             if self._plan.model.shape.has_experts:
                 self.diagnoses.check_routing(metrics)
             self.progress, self.iteration = batch.after, batch.after.iteration
+            self._outputs.row_history.add(batch.results)
             self.state, self._unrecorded = State.UNSYNCED, batch
             self._metrics.log(metrics | {"learning_rate": rates[-1]})
             self._metrics.logger.aggregate(logged, key="learners")
@@ -156,7 +158,7 @@ class Driver:
         if batch is None:
             return
         metrics = self._metrics.latest()
-        added = batch_metrics(batch, metrics["step_time"], self._plan.settings.mixture)
+        added = batch_metrics(batch, metrics["step_time"], self._plan.settings)
         added |= self.workers.utilisation(metrics)
         added["recoveries"] = self.workers.failures.total
         self._metrics.log(added | logged_metrics(batch.summaries, metrics | added))

@@ -76,7 +76,7 @@ class Diagnoses:
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
         """Checks a finished iteration."""
         groups = batch.summaries
-        self.relay_notes(groups)
+        self.relay_notes(groups + batch.screens)
         self._history.append(metrics)
         del self._history[FIRST:-LATEST]
         for topic, message in health_warnings(self._history, dict(settings)).items():
@@ -118,7 +118,7 @@ class Diagnoses:
         if metrics["frac_reward_zero_std"] == 1 and not solved:
             usual = (
                 "If that is common, raise num_generations or temperature, or set "
-                "dynamic_sampling_rounds."
+                "prompt_selection: adaptive."
             )
             self.say(
                 "In one iteration every group's rewards were all equal, so it taught nothing. "

@@ -11,8 +11,9 @@ from ray.tune.result import AUTO_RESULT_KEYS
 
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Ending
-from learner.monitoring.health_checks import FAILED
+from learner.monitoring.health_checks import CHOSEN, FAILED
 from learner.records import TrainBatch
+from learner.settings.validation import Settings
 
 # Built-in names that an iteration may lack, or that are only added to its result.
 RESERVED = re.compile(
@@ -112,33 +113,48 @@ def _zero_std_share(groups: list[GroupSummary]) -> dict[str, float]:
     return {"frac_reward_zero_std": fmean(not group.varies() for group in groups)}
 
 
+def _sampled_tokens(groups: list[GroupSummary]) -> int:
+    return sum(sum(group.lengths) for group in groups)
+
+
+def _selection(batch: TrainBatch) -> dict[str, float]:
+    chosen = len(batch.summaries)
+    return {
+        CHOSEN: chosen / (chosen + batch.skipped),
+        "prompts/skipped": batch.skipped,
+        "screening/prompts": len(batch.screens),
+        "screening/tokens": _sampled_tokens(batch.screens),
+    }
+
+
 def _staleness(batch: TrainBatch) -> dict[str, float]:
     trained = [group.summary for group in batch.groups if any(group.summary.lengths)]
     if not trained:
         return {}
-    version, tokens = batch.after.iteration - 1, sum(sum(group.lengths) for group in trained)
+    version, tokens = batch.after.iteration - 1, _sampled_tokens(trained)
     return {
         "staleness/mean": (version * tokens - sum(group.version_sum for group in trained)) / tokens,
         "staleness/max": version - min(group.oldest_version for group in trained),
     }
 
 
-def batch_metrics(batch: TrainBatch, seconds: float, parts: Iterable[str]) -> dict[str, Any]:
+def batch_metrics(batch: TrainBatch, seconds: float, settings: Settings) -> dict[str, Any]:
     """Summarises an iteration, replaced groups included: leaving them out would be a bias."""
     groups = batch.summaries
-    rewards, tokens = _total_reward(groups), sum(sum(group.lengths) for group in groups)
+    rewards, tokens = _total_reward(groups), _sampled_tokens(groups)
     return {
         **group_metrics(groups),
         **rewards,
         "env_runners": {"episode_return_mean": rewards["reward"]} if rewards else {},
         **_zero_std_share(groups),
-        **part_metrics(groups, parts),
+        **part_metrics(groups, settings.mixture),
         **source_metrics(groups),
         "completions/tokens": tokens,
-        "tokens_per_second": tokens / seconds,
+        "tokens_per_second": (tokens + _sampled_tokens(batch.screens)) / seconds,
         "num_tokens": batch.after.num_tokens,
         "prompts/too_long": batch.too_long,
         "prompts/failed": sum(group.all_failed for group in groups),
         "prompts/replaced": len(batch.replaced),
         **_staleness(batch),
+        **(_selection(batch) if settings.prompt_selection == "adaptive" else {}),
     }

@@ -8,6 +8,7 @@ FIRST, LATEST = 10, 20  # the lines that the checks need, from each end of a run
 WINDOW, MIN_LINES = 10, 5  # for a median of recent lines, so that one odd batch says nothing
 
 MAX_EQUAL_GROUPS = 0.9
+MAX_WASTED_GROUPS = 0.5
 MAX_TRUNCATED = 0.5
 COLLAPSED_SHARE, COLLAPSED_NATS = 0.2, 0.15
 MAX_GAP = 0.1  # bf16 rounding leaves about 0.03 at temperature 1
@@ -16,6 +17,7 @@ MAX_IDLE = 0.7  # sides that take even turns each idle half the time
 
 SOLVED = "solved"  # the one finding that is good news
 FAILED = "completions/failed_ratio"
+CHOSEN = "prompts/chosen_ratio"  # which a line has if its other metrics are over chosen rows
 ENDINGS = ("terminated", "truncated", "turn_limit", "context", "placeholder", "failed")
 # Causes of equal rewards. Where these befall half of the episodes, the commonest is named.
 CAUSES = {
@@ -42,7 +44,7 @@ def health_warnings(history: Lines, settings: Mapping[str, Any]) -> dict[str, st
     """Returns a message for each problem that the end of `history` shows, by a stable id."""
     # The two ends of a short run overlap.
     lines = list({m.get("training_iteration", i): m for i, m in enumerate(history)}.values())
-    checks = (_variance, _truncation, _entropy, _drift, _failures, _idleness)
+    checks = (_variance, _waste, _truncation, _entropy, _drift, _failures, _idleness)
     return {name: text for check in checks for name, text in check(lines, settings)}
 
 
@@ -78,8 +80,8 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
     if settings.get("teacher_model_id"):
         return
     usual = (
-        "Raise num_generations, temperature or dynamic_sampling_rounds, or choose a dataset that "
-        "the model solves some of the time."
+        "Raise num_generations or temperature, set prompt_selection: adaptive, or choose a dataset "
+        "that the model solves some of the time."
     )
     for part in ("", *(settings.get("mixture") or ())):
         prefix = part and f"mixture/{part}/"
@@ -103,6 +105,25 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
                 f"reward, so they teach nothing. {cause or usual}"
             )
             yield f"no_reward_variance/{part}".rstrip("/"), text
+
+
+def _waste(lines: Lines, settings: Mapping[str, Any]) -> Found:
+    """Finds a run that learns from some groups, but samples more that teach nothing."""
+    sources = [settings, *(settings.get("mixture") or {}).values()]
+    if (
+        settings.get("prompt_selection") == "adaptive"
+        or settings.get("teacher_model_id")
+        or all(keys.get("dataset") is None for keys in sources)
+        or len(lines) < LATEST  # Early on, most runs have few rewards.
+    ):
+        return
+    share = fmean(line.get("frac_reward_zero_std") or 0 for line in lines[-LATEST:])
+    if MAX_WASTED_GROUPS < share < MAX_EQUAL_GROUPS:
+        text = (
+            f"In {share:.0%} of groups every completion gets the same reward, so most samples "
+            "teach nothing. Set prompt_selection: adaptive to spend them on other rows."
+        )
+        yield "wasted_groups", text
 
 
 def _truncation(lines: Lines, settings: Mapping[str, Any]) -> Found:

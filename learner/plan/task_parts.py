@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -102,6 +103,30 @@ class TaskPart:
         """Returns whether dynamic sampling keeps a group, as it does any that has no rewards."""
         compared = self.settings.is_rewarded and self.settings.num_generations > 1
         return not compared or group.varies(self.settings.dynamic_sampling_reward)
+
+    def compared(self, group: GroupSummary) -> list[float]:
+        """Lists the scores whose differences count as signal."""
+        name = self.settings.dynamic_sampling_reward
+        return [s for s in (group.all_scores[name] if name else group.rewards) if s is not None]
+
+    def graded(self, group: GroupSummary) -> Sequence[float | None]:
+        """Lists the scores that decide whether each completion passes."""
+        name = self.settings.pass_reward
+        return group.scores.by_function[name] if name else group.rewards
+
+    def passable(self, group: GroupSummary) -> list[float]:
+        """Lists the scores that may pass. A failure's or a missing reward's never does."""
+        unrewarded = () if self.settings.pass_reward else group.unrewarded
+        return [
+            score
+            for index, score in enumerate(self.graded(group))
+            if score is not None
+            and index not in group.failed
+            and (score > 0 or index not in unrewarded)
+        ]
+
+    def passes(self, group: GroupSummary) -> int:
+        return sum(score >= self.settings.pass_threshold for score in self.passable(group))
 
     def lengths(self, trains: bool) -> tuple[int, int]:
         """Returns the longest prompt and sample to expect, not counting observations."""

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from learner.monitoring.health_checks import CHOSEN
+
 MAX_POINTS = 500  # about a chart's width in pixels
 Lines = Sequence[dict[str, Any]]
 
@@ -42,6 +44,7 @@ CHARTS = (
     ),
     (r"frac_reward_zero_std", "Share of groups with equal rewards", "", ""),
     (r"mixture/([^/]+)/frac_reward_zero_std", "Groups with equal rewards by part", r"\1", ""),
+    (CHOSEN, "Share of rows chosen", "", ""),
     (r"env/(.+)", r"Env: \1", "", ""),
     (r"entropy", "Entropy", "", ""),
     (r"kl", "KL from the reference model", "", ""),

@@ -55,7 +55,7 @@ function showRuns() {
   const rows = runs.map((run, index) => [
     name(run, index),
     run.iterations ? count(run.iterations) : "none yet",
-    run.reward?.map(number).join(" → "),
+    run.reward && `${run.reward.map(number).join(" → ")}${run.chosen ? ", on chosen rows" : ""}`,
     duration(totalSeconds(run)),
   ]);
   byId("runs").append(table([several ? "Run" : "Model", "Iterations", "Reward, start → end", "Time"], rows));
@@ -109,6 +109,29 @@ function showDiagnoses() {
   if (cards.length > 6) {
     byId("diagnoses").append(make("details", [make("summary", `${cards.length - 6} more`), cards.slice(6)]));
   }
+}
+
+function showRows() {
+  const cells = ({ part, row, prompt, columns, tries }) => [
+    [make("div.role", [part, row].filter(Boolean).join(" · ")), make("div.text", prompt)],
+    Object.entries(columns).map(([name, value]) => [make("div.role", name), make("div.text", value)]),
+    count(tries),
+  ];
+  const listed = runs.filter((run) => run.rows.tried);
+  const lists = listed.flatMap(({ name, rows }) =>
+    ["never", "always"].map((kind) => {
+      const { count: total, rows: shown } = rows[kind];
+      const title = `${several ? `${name}: ` : ""}${count(total)} of ${plural(rows.tried, "row")} tried by iteration ${count(rows.iteration)}: ${kind} solved`;
+      const cut = shown.length < total && note(`The ${count(shown.length)} that were tried most.`);
+      const list = total && make("div.card.scroll", table(["Prompt", "Other columns", "Tries"], shown.map(cells)));
+      return make(`details.${kind}`, [make("summary", title), cut, list]);
+    }),
+  );
+  byId("rows").hidden = !listed.length;
+  byId("rows").append(
+    note("A completion solves its row if it reaches pass_threshold. Where many tries never do, check the row's answer."),
+    make("div", lists),
+  );
 }
 
 function traces(curve, labels) {
@@ -181,6 +204,7 @@ function showCurves() {
   const span = Math.max(...all.map((curve) => curve.span));
   const notes = [
     all.length ? "By iteration. Drag to zoom, double-click to go back." : "Nothing to draw yet.",
+    runs.some((run) => run.chosen) && "Under prompt_selection: adaptive, training curves are over the chosen rows, so only evaluation shows progress.",
     span > 1 && `Each point is the mean of up to ${span} iterations; ratio bands keep their extremes.`,
     ...runs.flatMap(({ name, changes }) =>
       changes.map(({ iteration, keys }) =>
@@ -360,6 +384,7 @@ function showRollouts() {
 showRuns();
 showComparisons();
 showDiagnoses();
+showRows();
 showCurves();
 showTime();
 showSettings();

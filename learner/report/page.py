@@ -9,7 +9,7 @@ from statistics import fmean
 from string import Template
 from typing import Any
 
-from learner.monitoring.health_checks import FIRST, LATEST, health_warnings
+from learner.monitoring.health_checks import CHOSEN, FIRST, LATEST, health_warnings
 from learner.report.before_and_after import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
@@ -17,7 +17,7 @@ from learner.report.run_discovery import find_runs
 from learner.settings.validation import SCORING_KEYS
 from learner.storage.configs import read_config
 from learner.storage.folder import Folder
-from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_stamp
+from learner.storage.run_files import BEST, CONFIG, read_metrics, read_record, read_rows, read_stamp
 from rewards.base.errors import InputError
 
 HEADER = b"<!doctype html>\n<!-- Cohort report -->"
@@ -25,6 +25,7 @@ MAX_DATA_BYTES = 13_000_000  # the chart library adds 5 MB
 MAX_ROLLOUT_BYTES = 8_000_000
 MAX_POINTS = 150_000  # over all runs
 MAX_EXAMPLES = 300  # prompts won, and as many lost, over all runs
+MAX_LISTED_ROWS = 500  # never solved, and as many always solved, over all runs
 
 
 def write_report(runs: Sequence[Path], output: Path) -> None:
@@ -70,10 +71,17 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
         "curves": curves(lines, MAX_POINTS // runs),
         "comparisons": before_and_after(run, MAX_EXAMPLES // runs),
         "changes": changes,
+        "chosen": any(CHOSEN in line for line in lines),
+        "rows": _first_rows(read_rows(run), MAX_LISTED_ROWS // runs),
         "best": read_stamp(run / BEST),
         "seconds": time_spent(lines),
         "diagnoses": _diagnoses(lines, settings),
     }
+
+
+def _first_rows(lists: dict[str, Any], count: int) -> dict[str, Any]:
+    kinds = (kind for kind in ("never", "always") if kind in lists)
+    return lists | {kind: lists[kind] | {"rows": lists[kind]["rows"][:count]} for kind in kinds}
 
 
 def _is_rescored(keys: list[str]) -> bool:

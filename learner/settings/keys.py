@@ -81,7 +81,14 @@ _GDPO = Ignored(
 )
 _IN_A_FOLDER = Ignored(lambda s: str(s.model_id).startswith("/"), "model_id is a folder")
 _NO_TEACHER = Ignored(lambda s: s.teacher_model_id is None, "teacher_model_id isn't set")
-_NO_ROUNDS = Ignored(lambda s: not s.dynamic_sampling_rounds, "dynamic_sampling_rounds is 0")
+_NO_FILTER = Ignored(
+    lambda s: not s.dynamic_sampling_rounds and s.prompt_selection == "shuffle",
+    "dynamic_sampling_rounds is 0 and prompt_selection is shuffle",
+)
+_NO_CHOICE = Ignored(
+    lambda s: s.dataset is None or not s.is_rewarded or s.num_generations == 1,
+    "it needs a dataset, rewards and at least 2 completions in a group",
+)
 _NO_CLIP = Ignored(lambda s: s.loss_type == "sapo", "sapo doesn't clip")
 _NO_LOW_CLIP = Ignored(lambda s: s.loss_type in ("sapo", "cispo"), "this loss has no lower clip")
 _UNCORRECTED = Ignored(lambda s: not s.sampler_correction, "sampler_correction is false")
@@ -191,10 +198,13 @@ class Keys(BaseModel):
     """Leaves out tokens below this share of the likeliest one's probability."""
     stop: Own[Several[Text] | None] = None
     """Strings that end a reply, and stay in it."""
+    prompt_selection: Free[Annotated[Literal["shuffle", "adaptive"], _NO_CHOICE]] = "shuffle"
+    """`adaptive` [skips the rows](data.md#choosing-rows) whose rewards would likely be equal."""
     dynamic_sampling_rounds: Natural = 0
     """How many times an iteration replaces groups whose rewards are all equal."""
-    dynamic_sampling_reward: Own[Annotated[Text | None, _NO_ROUNDS]] = None
-    """The function, or `env`, whose scores must differ for that; by default the whole reward."""
+    dynamic_sampling_reward: Own[Annotated[Text | None, _NO_FILTER]] = None
+    """The function, or `env`, whose scores must differ for these two; by default the whole
+    reward."""
 
     # Update
     lr: Free[NonNegative | Auto] = "auto"
@@ -282,9 +292,9 @@ class Keys(BaseModel):
     """By default 0 for one completion, and `temperature` for several or for a teacher alone."""
     max_eval_prompts: Own[Free[Annotated[Count | None, _NO_EVALUATION]]] = None
     """For each set. An env without a dataset plays 100 by default."""
-    pass_reward: Own[Free[Annotated[Text | None, _NO_EVALUATION]]] = None
-    """The function that pass@k goes by; by default the whole reward."""
-    pass_threshold: Own[Free[Annotated[Float, _NO_EVALUATION]]] = 1.0
+    pass_reward: Own[Free[Text | None]] = None
+    """The function that pass@k and the report's solved rows go by; by default the whole reward."""
+    pass_threshold: Own[Free[Float]] = 1.0
     """The score that passes."""
 
     # Scale

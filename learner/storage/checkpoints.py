@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from env_runners.weight_sync.chunks import Chunk
 from learner.core.parallel.data_parallel import Part
 from learner.models.identity import differ
-from learner.records import Progress
+from learner.records import Progress, StoredRecords
 from learner.settings.config_files import FORMAT_VERSION
-from learner.storage import migration, tensor_files
+from learner.storage import migration, row_records, tensor_files
 from learner.storage.folder import Folder
 from learner.storage.snapshot import Snapshot
 from learner.storage.tensor_files import CorruptCheckpoint, TensorFile
@@ -35,7 +35,6 @@ class Checkpoint(Snapshot):
     folder: Folder
     files: list[TensorFile]
     settings: dict[str, Any]
-    dataset_fingerprint: str
     commits: dict[str, str]  # of Hub models
     base: str  # the fingerprint of the model that the run began with
     unwritten_metrics: list[dict[str, Any]]
@@ -56,6 +55,7 @@ class Checkpoint(Snapshot):
             fields["progress"] = Progress(**fields["progress"])
             fields["files"] = [TensorFile(**file) for file in fields["files"]]
             chunks = partial(tensor_files.read, folder, fields["files"], fields["shapes"])
+            fields["row_records"] = partial(row_records.read, folder, fields["row_records"])
             return cls(str(folder), chunks=chunks, folder=folder, **fields)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise CorruptCheckpoint(f"{folder / MANIFEST} is damaged: {error}.") from None
@@ -94,6 +94,16 @@ class Checkpoint(Snapshot):
             tensor_files.load(self.folder, file)
 
 
+@contextlib.contextmanager
+def _deleted_on_error(folder: Folder, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(OSError):  # The first error is the one to report.
+            folder.delete(name)
+        raise
+
+
 class PendingCheckpoint(NamedTuple):
     """A checkpoint that is being written. An earlier one in its folder stays until it is done."""
 
@@ -102,9 +112,15 @@ class PendingCheckpoint(NamedTuple):
     fields: dict[str, Any]
 
     @classmethod
-    def at(cls, folder: Folder, progress: Progress, **fields: Any) -> "PendingCheckpoint":
+    def begin(
+        cls, folder: Folder, progress: Progress, records: StoredRecords, **fields: Any
+    ) -> "PendingCheckpoint":
+        """Writes the rows' records, which only the driver has."""
+        own = f"tensors-{uuid.uuid4().hex[:12]}"
+        with _deleted_on_error(folder, own):
+            fields["row_records"] = row_records.write(folder, f"{own}/rows.npz", records)
         fields = {"format_version": FORMAT_VERSION, "progress": progress.as_stored(), **fields}
-        return cls(folder, f"tensors-{uuid.uuid4().hex[:12]}", fields)
+        return cls(folder, own, fields)
 
     def write(self, index: int, rank: int, chunk: Chunk, part: Part) -> TensorFile:
         """Writes one file, named so that files with rows of the same tensors sort together."""
@@ -113,13 +129,9 @@ class PendingCheckpoint(NamedTuple):
 
     def finish(self, files: Iterable[TensorFile]) -> None:
         """Writes the manifest and deletes earlier tensors. `files` may write as it is iterated."""
-        try:
+        with _deleted_on_error(self.folder, self.own):
             listed = [file._asdict() for file in sorted(files)]
             self.folder.write(MANIFEST, json.dumps(self.fields | {"files": listed}).encode())
-        except Exception:
-            with contextlib.suppress(OSError):  # The first error is the one to report.
-                self.folder.delete(self.own)
-            raise
         for name in set(filter(TENSORS.fullmatch, self.folder.names())) - {self.own}:
             self.folder.delete(name)
 

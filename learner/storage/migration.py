@@ -64,6 +64,7 @@ def upgrade_manifest(fields: dict[str, Any], folder: str) -> dict[str, Any]:
         "eos_token_ids": [],
         "untrained_rows": {},
         "evaluation_due": False,
+        "row_records": None,
     }
     return since_2 | since_3 | fields
 

@@ -11,6 +11,7 @@ CONFIG, METRICS, ROLLOUTS, IMAGES = "config.yaml", "metrics.jsonl", "rollouts", 
 MODEL, ADAPTER, BEST, CHECKPOINTS = "model", "adapter", "best", "checkpoints"
 EVALUATIONS = "evaluations"  # of `cohort eval`
 RECORD = "cohort-run.json"
+ROWS = "cohort-rows.json"  # those never solved, and those always solved
 STAMP = "cohort.json"  # in a saved model: its iteration and its precision
 
 
@@ -34,6 +35,12 @@ def read_record(run: Path) -> dict[str, Any]:
     """Reads a run's cohort-run.json, or returns {} if it has none."""
     file = run / RECORD
     return parse_line(file.read_bytes(), "commits", dict, str(file)) if file.exists() else {}
+
+
+def read_rows(run: Path) -> dict[str, Any]:
+    """Reads a run's cohort-rows.json, or returns {} if it has none."""
+    file = run / ROWS
+    return parse_line(file.read_bytes(), "iteration", int, str(file)) if file.exists() else {}
 
 
 def read_metrics(run: Path) -> Iterator[dict[str, Any]]:

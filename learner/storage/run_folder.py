@@ -24,6 +24,7 @@ from learner.storage.run_files import (
     MODEL,
     RECORD,
     ROLLOUTS,
+    ROWS,
     STAMP,
     is_run,
     json_line,
@@ -161,6 +162,9 @@ class RunFolder:
             versioned = {"format_version": config_files.FORMAT_VERSION}
             Folder.at(self.path).write(RECORD, json_line(record | versioned))
             self._record = record
+
+    def write_rows(self, lists: Mapping[str, Any]) -> None:
+        Folder.at(self.path).write(ROWS, json_line(lists))
 
     def _write_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
         Folder.at(self.path).write(METRICS, b"".join(map(json_line, lines)))

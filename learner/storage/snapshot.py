@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from env_runners.weight_sync.chunks import Chunk
-from learner.records import Progress, Shapes
+from learner.records import Progress, Shapes, StoredRecords
 from rewards.base.errors import InputError
 
 
@@ -16,6 +16,8 @@ class Snapshot:
     progress: Progress
     shapes: Shapes
     chunks: Callable[..., Iterable[Chunk]]  # whole tensors; a checkpoint's also takes a Part
+    dataset_fingerprint: str
+    row_records: Callable[[], StoredRecords]
 
     def check_shapes(self, ours: Shapes) -> None:
         """Refuses a state whose trained parameters differ from the learners' own."""

@@ -6,8 +6,8 @@ local disk. Its reader and writer know neither pyarrow's file systems nor checks
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -18,6 +18,8 @@ from learner.core.parallel.data_parallel import WHOLE, Part, rows_of
 from learner.records import Shapes
 from learner.storage.folder import Folder
 from rewards.base.errors import InputError
+
+T = TypeVar("T")
 
 
 class CorruptCheckpoint(InputError):
@@ -49,18 +51,22 @@ def write(folder: Folder, name: str, chunk: Chunk, shapes: Shapes, part: Part) -
     return TensorFile(name, hashlib.sha256(data).hexdigest(), part)
 
 
-def load(folder: Folder, file: TensorFile) -> dict[str, Tensor]:
-    """Returns a file's tensors, or raises CorruptCheckpoint."""
+def verified(folder: Folder, name: str, sha256: str | None, parse: Callable[[bytes], T]) -> T:
+    """Parses one of a checkpoint's files, or raises CorruptCheckpoint."""
     try:
-        data = folder.read(file.name)
-        if file.sha256 in (None, hashlib.sha256(data).hexdigest()):
-            return safetensors.torch.load(data)
+        data = folder.read(name)
+        if sha256 in (None, hashlib.sha256(data).hexdigest()):
+            return parse(data)
         reason = "its checksum has changed"
     except FileNotFoundError:
         reason = "it is missing"
     except SafetensorError as error:
         reason = str(error)
-    raise CorruptCheckpoint(f"The checkpoint {folder} is damaged, at {file.name}: {reason}.")
+    raise CorruptCheckpoint(f"The checkpoint {folder} is damaged, at {name}: {reason}.")
+
+
+def load(folder: Folder, file: TensorFile) -> dict[str, Tensor]:
+    return verified(folder, file.name, file.sha256, safetensors.torch.load)
 
 
 def _shared_rows(length: int, first: Part, second: Part) -> range:

@@ -3,7 +3,15 @@ import shutil
 import pytest
 
 from learner.report.page import write_report
-from tests.report.stored import completion, evaluation, group, healthy, picture, write_run
+from tests.report.stored import (
+    completion,
+    evaluation,
+    group,
+    healthy,
+    picture,
+    write_lines,
+    write_run,
+)
 
 pytestmark = pytest.mark.browser
 
@@ -42,6 +50,21 @@ def show(browser, tmp_path):
     yield show
     page.close()
     assert problems == []
+
+
+def test_rows_never_and_always_solved_are_listed_as_text(show, tmp_path):
+    run = write_run(tmp_path / "run", [healthy(1) | {"prompts/chosen_ratio": 0.5}])
+    row = {"part": "", "row": "line 7", "prompt": HOSTILE, "columns": {MARKUP: "41"}, "tries": 24}
+    lists = {"never": {"count": 3, "rows": [row]}, "always": {"count": 0, "rows": []}}
+    write_lines(run / "cohort-rows.json", [{"iteration": 1, "tried": 9} | lists])
+    page = show(run)
+    page.locator("#rows .never summary").click()
+    text = page.locator("#rows").inner_text()
+    assert "3 of 9 rows tried by iteration 1: never solved" in text and "0 of 9 rows" in text
+    assert "line 7" in text and "41" in text and MARKUP in text
+    assert page.evaluate("window.ran") is None
+    assert "on chosen rows" in page.locator("#runs").inner_text()
+    assert "over the chosen rows" in page.locator("#curves").inner_text()
 
 
 def test_a_run_shows_curves_time_diagnoses_and_rollouts(show, tmp_path):

@@ -10,6 +10,7 @@ DEFAULTS = dict(Settings())
 RUN = [healthy(iteration) for iteration in range(1, 201)]
 GAP = "sampling/sampling_logp_difference/mean"
 UNCORRECTED = {"max_staleness": 4, "sampler_correction": False}
+WITH_ROWS = {"dataset": "rows.jsonl"}
 BROKEN = {"episodes/failed": 16, "episodes/terminated": 48}
 
 
@@ -19,13 +20,22 @@ def ending_in(changes):
 
 def test_a_healthy_run_shows_none_at_any_point():
     for end in range(len(RUN) + 1):
-        assert health_warnings(RUN[:end][:10] + RUN[:end][-20:], DEFAULTS) == {}
+        assert health_warnings(RUN[:end][:10] + RUN[:end][-20:], DEFAULTS | WITH_ROWS) == {}
+
+
+@pytest.mark.parametrize(
+    "keys", [{"prompt_selection": "adaptive"}, {"teacher_model_id": "a"}, {"dataset": None}]
+)
+def test_adaptive_selection_is_advised_only_where_it_would_help(keys):
+    wasteful = ending_in({"frac_reward_zero_std": 0.75})
+    assert health_warnings(wasteful, DEFAULTS | WITH_ROWS | keys) == {}
 
 
 @pytest.mark.parametrize(
     ("changes", "settings", "name", "value", "key"),
     [
         ({"frac_reward_zero_std": 1.0}, {}, "no_reward_variance", "100%", "num_generations"),
+        ({"frac_reward_zero_std": 0.75}, WITH_ROWS, "wasted_groups", "75%", "prompt_selection"),
         ({"completions/clipped_ratio": 0.8}, {}, "truncated", "80%", "max_completion_length"),
         ({"entropy": 0.04}, {}, "entropy_collapse", "0.04", "epsilon_high"),
         ({GAP: 0.3}, {}, "sampler_drift", "0.3", "precision"),

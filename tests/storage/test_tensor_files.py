@@ -29,7 +29,7 @@ def written(path, shapes, ranks):
     state["step/a"] = torch.tensor(3.0)
     fields = {"shapes": shapes, "settings": {}, "dataset_fingerprint": ""}
     target, parts = (
-        PendingCheckpoint.at(Folder.at(path), Progress(), **fields),
+        PendingCheckpoint.begin(Folder.at(path), Progress(), {}, **fields),
         [(r, ranks) for r in range(ranks)],
     )
     target.finish(

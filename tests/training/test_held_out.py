@@ -41,7 +41,7 @@ def test_no_spelling_of_a_held_out_prompt_is_ever_drawn(model_folder, seed):
     rows = [{"question": rng.choice(spellings).format(n), "n": n} for n in [*range(20)] * 2]
     chats = [{"prompt": [{"role": "user", "content": f"Row {n} ?"}]} for n in held]
     keys = {"dataset": rows, "eval_dataset": {"a": chats[:2], "b": chats[2:]}, "seed": seed}
-    tasks = Plan.of(tiny_config(model_id=model_folder, **keys).settings()).training.tasks(
+    tasks = Plan.of(tiny_config(model_id=model_folder, **keys).settings()).training.draws(
         Progress()
     )
     drawn = {next(tasks)[0].row.columns["n"] for _ in range(80)}
@@ -51,7 +51,7 @@ def test_no_spelling_of_a_held_out_prompt_is_ever_drawn(model_folder, seed):
 def test_one_question_about_other_images_is_another_prompt(vlm_folder):
     rows = [{"question": "?", "image": noise(seed), "n": seed} for seed in range(4)]
     keys = {"model_id": vlm_folder("idefics3"), "dataset": rows[:3], "eval_dataset": rows[2:]}
-    tasks = Plan.of(tiny_config(**keys).settings()).training.tasks(Progress())
+    tasks = Plan.of(tiny_config(**keys).settings()).training.draws(Progress())
     assert {next(tasks)[0].row.columns["n"] for _ in range(8)} == {0, 1}
 
 

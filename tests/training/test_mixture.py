@@ -46,18 +46,18 @@ def test_parts_keep_their_exact_shares_and_go_on_from_any_place(model_folder, se
         for name, share in shares.items()
     }
     source, total = stream(model_folder, mixture), sum(shares.values())
-    drawn = list(islice(source.tasks(Progress()), 20 * total))
+    drawn = list(islice(source.draws(Progress()), 20 * total))
     for start in range(0, len(drawn), total):
-        assert Counter(task.part for task, _ in drawn[start : start + total]) == shares
+        assert Counter(draw.task.part for draw in drawn[start : start + total]) == shares
     for name, own in rows.items():
-        answers = [task.row.columns["answer"] for task, _ in drawn if task.part == name]
+        answers = [task.row.columns["answer"] for task, *_ in drawn if task.part == name]
         for start in range(0, len(answers) - len(own), len(own)):
             assert sorted(answers[start : start + len(own)]) == sorted(r["answer"] for r in own)
-    assert len({task.seed for task, _ in drawn}) == len(drawn)
+    assert len({draw.task.seed for draw in drawn}) == len(drawn)
 
-    task, places = drawn[at := rng.randrange(len(drawn) - 9)]
+    task, *_, places = drawn[at := rng.randrange(len(drawn) - 9)]
     reordered = stream(model_folder, dict(reversed(mixture.items())))
-    resumed = reordered.tasks(Progress(1, task.number + 1, 0, places))
+    resumed = reordered.draws(Progress(1, task.number + 1, 0, places))
     assert list(islice(resumed, 9)) == drawn[at + 1 : at + 10]
 
 
@@ -101,6 +101,7 @@ def test_each_part_is_sampled_scored_evaluated_and_reported_by_its_own_keys(buil
 def test_a_resumed_mixture_has_the_prompts_of_an_unbroken_run(build, tmp_path, staleness):
     mixture = {"few": {"dataset": ROWS[:2] + LONG, "weight": 0.7}, "many": {"weight": 0.4}}
     keys = {"mixture": mixture, "prompts_per_iteration": 3, "max_staleness": staleness}
+    keys["iterations"] = 4  # By its end, a run has trained on every task that it issued.
 
     def run(folder, iterations):
         algorithm = build(output_dir=tmp_path / folder, **keys)
@@ -113,8 +114,9 @@ def test_a_resumed_mixture_has_the_prompts_of_an_unbroken_run(build, tmp_path, s
 
     run("broken", 2)
     resumed, unbroken = run("broken", 2), run("whole", 4)
-    assert resumed[1] == unbroken[1] and len(resumed[1]) == 12
+    assert sorted(resumed[1], key=str) == sorted(unbroken[1], key=str) and len(resumed[1]) == 12
     if not staleness:
+        assert resumed[1] == unbroken[1]
         assert_equal(resumed[0], unbroken[0])
     assert sum(line["prompts/too_long"] for line in lines(tmp_path / "whole/metrics.jsonl")) >= 3
     for change, named in [({"weight": 1}, "mixture.many.weight"), ({"dataset": ROWS[1:]}, "rows")]:

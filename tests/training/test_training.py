@@ -247,7 +247,7 @@ def test_staleness_is_bounded_and_reported(build, engine_name, tmp_path):
     assert max(result["staleness/max"] for result in results) == 2
     assert max(result[GAP] for result in results) > 0.05
     assert results[0]["sampling/fresh_logp_difference/max"] < 1e-3
-    assert [group["task"] for groups in rollouts(tmp_path) for group in groups] == list(range(16))
+    assert sorted(g["task"] for groups in rollouts(tmp_path) for g in groups) == list(range(16))
 
 
 def test_a_run_says_which_of_its_keys_have_no_effect(build, said):
