@@ -10,6 +10,7 @@ from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
+from env_runners.models.cpu_heap import keep_freed_memory
 from env_runners.records import TokenPath
 from learner.core import scoring
 from learner.core.batch_to_device import to_device
@@ -38,6 +39,8 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
     def build(self) -> None:
         set_num_threads(self.spec.threads)
         super().build()
+        if self._device.type == "cpu":
+            keep_freed_memory()
         self._backoff = OomBackoff(self.spec.max_tokens)
         self._received: list[RankBatch] = []
         # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
