@@ -86,6 +86,7 @@ class RowResult(NamedTuple):
     part: str
     row: int  # its index
     epoch: int
+    iteration: int
     rewards: Sequence[float] = ()
     tries: int = 0
     solved: int = 0

@@ -11,7 +11,7 @@ from env_runners.prompts.row_records import Row
 
 END_BYTES = 128  # read from each end of a prompt, where its template shows
 BUCKETS = 1021  # a prime
-PENALTIES = np.array([0.3, 3.0, 30.0, np.inf])  # The last gives every prompt the mean.
+PENALTIES = np.array([0.5, 5.0, np.inf])  # The last gives every prompt the mean.
 # How many digits a number has says more about a problem than which they are.
 SAME_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
@@ -33,26 +33,37 @@ def trigram_counts(rows: Sequence[Row]) -> np.ndarray:
 
 
 class Ridge(NamedTuple):
-    weights: np.ndarray  # [features, targets]
+    slopes: np.ndarray  # [features, targets]
     intercepts: np.ndarray  # [targets]
     errors: np.ndarray  # [targets] mean squared errors, with each row left out of its own fit
 
     @classmethod
-    def fit(cls, features: np.ndarray, targets: np.ndarray) -> "Ridge":
-        """Fits [N, targets], each with the penalty that predicts left-out rows best."""
-        centre, means = features.mean(0), targets.mean(0)
-        centred = features - centre
-        gram = (centred @ centred.T).astype(float)
-        scale = gram.diagonal().mean() or 1.0
+    def fit(
+        cls, features: np.ndarray, targets: np.ndarray, weights: np.ndarray, ages: np.ndarray
+    ) -> "Ridge":
+        """Fits [N, targets], each with the penalty that predicts left-out rows best.
+
+        The targets drift, so a row says less about a time the further it is from it. `ages` are
+        in units over which that falls to 1/e, and predictions are for an age of 0.
+        """
+        shares, roots = weights / weights.sum(), np.sqrt(weights)[:, None]
+        centre, means = (shares @ features).astype(np.float32), shares @ targets
+        centred, offsets = (features - centre) * roots.astype(np.float32), (targets - means) * roots
+        gram = (centred @ centred.T) * np.exp(-np.abs(ages[:, None] - ages))
+        scale = gram.trace() / weights.sum() or 1.0
         values, vectors = np.linalg.eigh(gram / scale)
-        rotated, inverses = vectors.T @ (targets - means), 1 / (values + PENALTIES[:, None])
+        rotated, inverses = vectors.T @ offsets, 1 / (values + PENALTIES[:, None])
         errors = []
         for kept in values * inverses:
-            leverage = vectors**2 @ kept + 1 / len(features)
-            residuals = targets - means - vectors @ (kept[:, None] * rotated)
-            errors.append(np.mean((residuals / (1 - leverage[:, None])) ** 2, 0))
-        weights = centred.T @ (vectors @ (inverses[np.argmin(errors, 0)].T * rotated)) / scale
-        return cls(weights, means - centre @ weights, np.min(errors, 0))
+            leverage = (vectors**2 @ kept) * (1 - shares) + shares
+            residuals = offsets - vectors @ (kept[:, None] * rotated)
+            errors.append(np.sum((residuals / (1 - leverage[:, None])) ** 2, 0) / weights.sum())
+        # A few rows can't show that prompts say nothing, and to be wrong about that costs more.
+        handicaps = 1 + 4 * np.arange(len(PENALTIES))[:, None] / len(features)
+        best = np.argmin(errors * handicaps, 0)
+        duals = vectors @ (inverses[best].T * rotated) * np.exp(-ages)[:, None]
+        slopes = centred.T @ duals / scale
+        return cls(slopes, means - centre @ slopes, np.min(errors, 0))
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.weights + self.intercepts
+        return features @ self.slopes + self.intercepts

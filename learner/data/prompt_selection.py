@@ -16,14 +16,16 @@ from learner.data.prompt_regression import Ridge, trigram_counts
 from learner.data.task_stream import TaskSource
 
 RECENT_TASKS = 2048  # The prior is fitted on the latest rows among these that have rewards.
-MIN_FITTED_ROWS, MAX_FITTED_ROWS = 8, 128
+MIN_FITTED_ROWS, MAX_FITTED_ROWS = 4, 128
 MIN_PRIOR_SHARE = 0.1  # of the mean variance, so that no kind of prompt is written off
 MAX_PRIOR_SAMPLES = 100
+DRIFT_ITERATIONS = 20  # What like rows showed this long ago counts 1/e as much.
 
-THRESHOLD = 0.6  # of the variance that is typical of the rows with signal
-MIN_CHANCE = 1 / 32  # that a row gets a group in a pass
+THRESHOLD = 0.7  # of the variance that is typical of the rows with signal
+MIN_CHANCE = 1 / 64  # that a row gets a group in a pass
 SCREEN_SHARE, MIN_SCREEN = 1 / 4, 2  # of a group's completions
 MIN_YIELD = 1 / 16  # to count on from a screen, which bounds the screening for one batch
+MIN_SCREENED_SHARE = 0.9  # of the mean promise of the rows around it
 ROWS_AT_ONCE = 64
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples' fractions spread evenly, as draws that need no state.
 
@@ -36,11 +38,13 @@ class Prior(NamedTuple):
     samples: float  # how many of a row's own rewards it counts as: few, if like rows differ much
 
     @classmethod
-    def fit(cls, features: np.ndarray, records: np.ndarray) -> "Prior":
+    def fit(cls, features: np.ndarray, records: np.ndarray, group_size: int) -> "Prior":
         samples, means, variances = _moments(records)
-        variances *= samples / (samples - 1)
-        by_prompt = Ridge.fit(features, np.stack([means, variances], 1))
-        within, between = variances.mean(), by_prompt.errors[0] - np.mean(variances / samples)
+        ages = (records["iteration"].max() - records["iteration"]) / DRIFT_ITERATIONS
+        weights = np.minimum(samples / group_size, 1)
+        by_prompt = Ridge.fit(features, np.stack([means, variances], 1), weights, ages)
+        within = np.average(variances, weights=weights)
+        between = by_prompt.errors[0] - np.average(variances / samples, weights=weights)
         weight = within / max(between, within / MAX_PRIOR_SAMPLES)
         return cls(by_prompt, MIN_PRIOR_SHARE * within, weight)
 
@@ -53,7 +57,7 @@ class Prior(NamedTuple):
         both = samples + self.samples
         before = (self.samples + 1) * np.maximum(variance, self.min_variance)
         apart = samples * self.samples / both * (means - mean) ** 2
-        return (before + samples * variances + apart) / (both + 1)
+        return (before + np.maximum(samples - 1, 0) * variances + apart) / (both + 1)
 
 
 def _moments(records: np.ndarray) -> list[np.ndarray]:
@@ -80,14 +84,15 @@ class Selection:
     @classmethod
     def at(cls, source: TaskSource, records: np.ndarray, cursor: int) -> "Selection | None":
         """Returns None while too few rows have rewards, or if none of theirs differ."""
-        recent = source.indices(max(0, cursor - min(RECENT_TASKS, len(records))), cursor)
-        recent = recent[records["samples"][recent] > 1][-MAX_FITTED_ROWS:]
-        if len(recent) < min(MIN_FITTED_ROWS, len(records)) or len(own := np.unique(recent)) < 3:
+        recent = source.indices(max(0, cursor - min(RECENT_TASKS, 2 * len(records))), cursor)
+        recent = np.unique(recent[records["samples"][recent] > 1])
+        own = recent[np.argsort(records["iteration"][recent], kind="stable")[-MAX_FITTED_ROWS:]]
+        if len(own) < MIN_FITTED_ROWS:
             return None
         if not records["variance"][own].any():
             return None
         features = trigram_counts([source.rows[index] for index in own.tolist()])
-        prior = Prior.fit(features, records[own])
+        prior = Prior.fit(features, records[own], source.group_size)
         variances = prior.expected_variance(features, records[own])
         return cls(source, records, prior, np.average(variances, weights=variances))
 
@@ -107,9 +112,11 @@ class Selection:
         own = self.records[indices := source.indices(first, first + ROWS_AT_ONCE)]
         features = trigram_counts([source.rows[index] for index in indices.tolist()])
         promise = self.prior.expected_variance(features, own) / self.typical
-        chance = np.maximum(MIN_CHANCE, (promise / THRESHOLD) ** 2)
+        chance = np.maximum(MIN_CHANCE, (promise / THRESHOLD) ** 3)
         saving = source.group_size / self._screen_size
-        doubtful = (promise < THRESHOLD) & (own["epoch"] == 0) & (saving >= 2)
+        # Where the prompt alone marks a row as worse than others, a screen would add little.
+        unknown = (own["epoch"] == 0) & (promise >= MIN_SCREENED_SHARE * promise.mean())
+        doubtful = unknown & (promise < THRESHOLD) & (saving >= 2)
         drawn = numbers * GOLDEN % 1 < np.where(doubtful, saving * chance, chance)
         kept = (promise >= THRESHOLD) | (drawn & (own["epoch"] < source.epoch(numbers)))
         columns = (column[kept].tolist() for column in (numbers, indices, promise, doubtful))

@@ -13,16 +13,20 @@ RECORD = np.dtype(
         ("solved", "u4"),  # how many of them passed
         ("samples", "f4"),  # how many recent rewards the next two stand for
         ("mean", "f4"),
-        ("variance", "f4"),
+        ("variance", "f4"),  # within a group, so that what the model has learned since isn't in it
         ("length", "f4"),  # the mean of its latest completions, in tokens
         ("epoch", "u4"),  # the pass that last saw it, from 1
+        ("iteration", "u4"),  # and the iteration that did
     ]
 )
 STORED = np.dtype([("index", "u4"), *RECORD.descr])
+# The model moves on, so a row's earlier rewards count as this many groups at most.
+KEPT_GROUPS, KEPT_GROUPS_AFTER_A_CHANGE = 3, 0.5
+SAME_VARIANCE = 4  # the ratio within which two groups' variances show no change
 
 
 class RowHistory:
-    """A record of 28 bytes for each row, by part. Parts without a dataset have none."""
+    """A record of 32 bytes for each row, by part. Parts without a dataset have none."""
 
     def __init__(self, sizes: Mapping[str, int], group_size: int) -> None:
         self.records = {part: np.zeros(size, RECORD) for part, size in sizes.items()}
@@ -31,16 +35,17 @@ class RowHistory:
     def add(self, results: Iterable[RowResult]) -> None:
         for result in results:
             records = self.records[result.part]
-            tries, solved, samples, mean, variance, length, epoch = records.item(result.row)
-            if rewards := result.rewards:
-                # Earlier rewards count as one group at most, since the model has moved on.
-                earlier = min(samples, self._group_size)
-                samples, before = earlier + len(rewards), mean
-                mean += (fmean(rewards) - mean) * len(rewards) / samples
-                squares = sum((reward - mean) ** 2 for reward in rewards)
-                variance = (earlier * (variance + (before - mean) ** 2) + squares) / samples
+            tries, solved, samples, mean, variance, length, epoch, _ = records.item(result.row)
+            if len(rewards := result.rewards) > 1:
+                own_mean = fmean(rewards)
+                own = sum((reward - own_mean) ** 2 for reward in rewards) / (len(rewards) - 1)
+                agrees = max(own, variance) <= SAME_VARIANCE * min(own, variance)
+                kept = self._group_size * (KEPT_GROUPS if agrees else KEPT_GROUPS_AFTER_A_CHANGE)
+                samples = min(samples, kept) + len(rewards)
+                mean += (own_mean - mean) * len(rewards) / samples
+                variance += (own - variance) * len(rewards) / samples
             counts = tries + result.tries, solved + result.solved
-            latest = result.length or length, max(epoch, result.epoch)
+            latest = result.length or length, max(epoch, result.epoch), result.iteration
             records[result.row] = *counts, samples, mean, variance, *latest
 
     def as_stored(self) -> StoredRecords:

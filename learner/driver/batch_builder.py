@@ -58,5 +58,6 @@ class BatchBuilder:
         filling = size - len(kept)
         groups = sorted(kept + flat[:filling], key=lambda group: group.task.number)
         advantages = self._estimator([g.task for g in groups], [g.summary for g in groups])
-        replaced, results = [group.summary for group in flat[filling:]], screener.results(sampled)
+        replaced = [group.summary for group in flat[filling:]]
+        results = screener.results(sampled, iteration)
         return TrainBatch(groups, advantages, after, too_long, replaced, skipped, screens, results)

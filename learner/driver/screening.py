@@ -56,13 +56,14 @@ class Screener:
         outcomes = self._dispatcher.collect(task_ids) if task_ids else []
         return list(zip(map(self._running.pop, task_ids), outcomes, strict=True))
 
-    def results(self, sampled: list[tuple[Draw, Outcome]]) -> list[RowResult]:
+    def results(self, sampled: list[tuple[Draw, Outcome]], iteration: int) -> list[RowResult]:
         """Returns what groups and screens add to their rows' records."""
-        return [self._result(*one) for one in sampled if one[0].task.part in self._history.records]
+        with_rows = (one for one in sampled if one[0].task.part in self._history.records)
+        return [self._result(*one, iteration) for one in with_rows]
 
-    def _result(self, draw: Draw, outcome: Outcome) -> RowResult:
+    def _result(self, draw: Draw, outcome: Outcome, iteration: int) -> RowResult:
         part = self._plan.parts[draw.task.part]
-        row = part.name, draw.row, part.training.epoch(draw.position)
+        row = part.name, draw.row, part.training.epoch(draw.position), iteration
         if not isinstance(outcome, SampledGroup):
             return RowResult(*row)
         group = outcome.summary

@@ -58,7 +58,7 @@ REWARDS = {
 @pytest.mark.parametrize("kind", REWARDS)
 def test_samples_go_to_the_rows_whose_rewards_differ(model_folder, kind, staleness):
     run = simulated(model_folder, REWARDS[kind], max_staleness=staleness)
-    trained(run, 15)
+    trained(run, 50)  # A row is written off only after a few tries.
     run.begun.clear()
     groups = trained(run, 40)
     assert live_share(groups) > 0.85
@@ -81,19 +81,45 @@ def test_a_row_that_was_too_hard_comes_back_once_the_model_can_solve_it(model_fo
 
     run = simulated(model_folder, reward, count=32)
     trained(run, 30)
-    assert 1 not in {group.task.row.columns["n"] for group in trained(run, 10)}
+    assert [group.task.row.columns["n"] for group in trained(run, 50)].count(1) <= 2
     improved = True
-    assert [group.task.row.columns["n"] for group in trained(run, 50)].count(1) > 3
+    assert [group.task.row.columns["n"] for group in trained(run, 300)][-200:].count(1) > 10
 
 
-def test_every_row_is_tried_again_within_eight_passes(model_folder):
-    run = simulated(model_folder, REWARDS["too hard"], count=32)
-    trained(run, 80)
-    passes = run.progress.cursor // 32
-    assert passes > 25
-    for n in range(32):
-        seen = sorted(task.number // 32 for _, task in run.begun if task.row.columns["n"] == n)
-        assert np.diff([0, *seen, passes]).max() <= 8
+def test_no_row_is_shut_out_for_good(model_folder):
+    run = simulated(model_folder, REWARDS["too hard"], count=16)
+    trained(run, 20)
+    run.begun.clear()
+    assert live_share(trained(run, 300)) > 0.9
+    assert {task.row.columns["n"] for _, task in run.begun} == set(range(16))
+
+
+def of_kinds(count):
+    """Rows whose prompts show which of them are live."""
+    return [
+        row | {"question": f"{'Add' if row['live'] else 'Prove'} {row['n']}"} for row in rows(count)
+    ]
+
+
+def test_on_a_first_pass_rows_like_those_with_no_signal_are_skipped_unscreened(model_folder):
+    run = simulated(model_folder, REWARDS["too hard"], dataset=of_kinds(4000))
+    trained(run, 5)
+    run.begun.clear()
+    assert live_share(trained(run, 40)) > 0.85
+    assert run.progress.cursor < 4000
+    assert sum(task.size for _, task in run.begun) < 1.05 * 40 * 4 * 8
+
+
+def test_samples_move_on_from_rows_that_have_been_learned_to_those_now_in_reach(model_folder):
+    def reward(row, rng):
+        chances = (1.0, 0.4) if improved else (0.4, 0.0)
+        return float(rng.random() < chances[not row["live"]])
+
+    improved = False
+    run = simulated(model_folder, reward, dataset=of_kinds(96))
+    assert live_share(trained(run, 30)[40:]) > 0.85
+    improved = True
+    assert live_share(trained(run, 45)[120:]) < 0.15
 
 
 def test_parts_keep_their_shares_and_are_judged_by_their_own_rewards(model_folder):
@@ -102,7 +128,7 @@ def test_parts_keep_their_shares_and_are_judged_by_their_own_rewards(model_folde
 
     large = [row | {"scale": 1000} for row in rows(48, "large")]
     run = simulated(model_folder, reward, mixture={"a": {"weight": 3}, "b": {"dataset": large}})
-    trained(run, 30)
+    trained(run, 80)
     groups = trained(run, 30)
     assert [group.task.part for group in groups].count("b") == 30
     for part in "ab":
@@ -129,8 +155,8 @@ def gradient_errors(model_folder):
         return rng.choices(PAYS.tolist(), CHANCES)[0] if row["n"] % 3 == 0 else 0.0
 
     keys = {"scale_rewards": "none", "prompts_per_iteration": 16, "max_completion_length": 2}
-    run, gradients = simulated(model_folder, reward, count=9000, **keys), []
-    for batch in [run.train() for _ in range(36)][3:]:
+    run, gradients = simulated(model_folder, reward, count=12_000, **keys), []
+    for batch in [run.train() for _ in range(50)][3:]:
         for group, advantages in zip(batch.groups, batch.advantages, strict=True):
             if group.task.row.columns["n"] % 3 == 0:
                 actions = np.equal.outer(group.summary.rewards, PAYS)
@@ -150,14 +176,15 @@ def test_a_screened_group_has_the_true_gradient_and_would_not_if_it_kept_its_scr
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_record_has_the_moments_of_its_rewards_and_survives_storing(seed):
+def test_a_record_has_the_variance_within_groups_and_survives_storing(seed):
     rng, history = np.random.default_rng(seed), RowHistory({"a": 5}, group_size=8)
-    rewards = rng.normal(-40, 3, 14)
-    history.add(RowResult("a", 3, 1, own.tolist()) for own in np.split(rewards, [2, 6]))
+    before, after = rng.normal(-40, 3, 8), rng.normal(10, 0.1, 8)
+    history.add(RowResult("a", 3, 1, n, own.tolist()) for n, own in enumerate([before, after]))
     record = history.records["a"][3]
-    assert record["samples"] == 14
-    assert [record["mean"], record["variance"]] == pytest.approx([rewards.mean(), rewards.var()])
-    (other := RowHistory({"a": 5}, 8)).add([RowResult("a", 0, 1, [1.0])])
+    assert (record["samples"], record["iteration"]) == (12, 1)
+    assert record["mean"] == pytest.approx((before.mean() + 2 * after.mean()) / 3)
+    assert record["variance"] == pytest.approx((before.var(ddof=1) + 2 * after.var(ddof=1)) / 3)
+    (other := RowHistory({"a": 5}, 8)).add([RowResult("a", 0, 1, 0, [1.0])])
     other.load(stored := history.as_stored())
     assert len(stored["a"]) == 1 and np.array_equal(other.records["a"], history.records["a"])
 
@@ -168,12 +195,13 @@ def test_a_million_rows_take_under_50_mib():
         source = TaskSource("dataset", NoRows(10**6), None, 9, 8, None, 0)
         history, cursor = RowHistory({"main": 10**6}, 8), 10**6 - 10
         history.add(
-            RowResult("main", source.index(n), 1, [n % 4 == 0, 0] * 4)
+            RowResult("main", source.index(n), 1, 0, [n % 4 == 0, 0] * 4)
             for n in range(cursor - 99, cursor)
         )
-        selection = prompt_selection.Selection.at(source, history.records["main"], cursor, 512)
-        assert len(list(selection.screens(cursor, 512, ()))) > 512
-        assert 28e6 < tracemalloc.get_traced_memory()[1] < 50 * 2**20
+        selection = prompt_selection.Selection.at(source, history.records["main"], cursor)
+        assert len(list(selection.screens(cursor, 512, ()))) < 8192
+        assert next(selection.chosen(cursor + 100)) > 10**6
+        assert 32e6 < tracemalloc.get_traced_memory()[1] < 50 * 2**20
     finally:
         tracemalloc.stop()
 
@@ -218,12 +246,12 @@ class PaysIfLive(gym.Env):
     ids=["stale", "env", "agent", "vllm"],
 )
 def test_a_real_run_trains_on_the_live_rows_and_says_so(build, tmp_path, keys):
-    algorithm = build(output_dir=tmp_path, **REAL | keys)
-    results = [algorithm.train() for _ in range(12)]
-    numbers = [int(g["row"].split()[-1]) for batch in rollouts(tmp_path)[6:] for g in batch]
+    algorithm = build(output_dir=tmp_path, **REAL | {"dataset": rows(32)} | keys)
+    results = [algorithm.train() for _ in range(20)]
+    numbers = [int(g["row"].split()[-1]) for batch in rollouts(tmp_path)[12:] for g in batch]
     assert fmean((number - 1) % 4 == 0 for number in numbers) > 0.7
     assert sum(result["screening/tokens"] for result in results) > 0
-    assert fmean(result["prompts/chosen_ratio"] for result in results[6:]) < 0.5
+    assert fmean(result["prompts/chosen_ratio"] for result in results[12:]) < 0.5
     assert "of rows chosen" in progress_line(results[-1], 12, 0)
 
 
