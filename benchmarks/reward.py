@@ -8,11 +8,11 @@ import argparse
 import json
 import multiprocessing
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from itertools import product
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,8 @@ KEYS: dict[str, Any] = {
     "eval_on_start": False,
 }
 EVALUATION_TOKENS = 500
-TUNED_ON, RATES, TUNING_SEEDS, SEEDS = "skills", (5e-6, 1e-5, 2e-5), (100, 101), range(5)
+TUNED_ON, TUNING_SEED, SEEDS = "skills", 100, range(5)
+RATES = (5e-6, 1e-5, 2e-5)  # If the best is the highest so far, twice that is tried too.
 
 
 class Run(NamedTuple):
@@ -109,7 +110,8 @@ def cost(curve: Sequence[Point], target: float) -> Point:
     if curve[-1].score < target or len(curve) == 1:
         return curve[-1]
     before, after = np.array(curve[-2:])
-    return Point(*before + (after - before) * (target - before[0]) / (after[0] - before[0]))
+    share = (target - before[0]) / (after[0] - before[0])
+    return Point(target, *(before + (after - before) * share)[1:])
 
 
 def summary(curves: Curves, task: str, method: str, lr: float) -> dict[str, Any]:
@@ -129,12 +131,17 @@ def summary(curves: Curves, task: str, method: str, lr: float) -> dict[str, Any]
     }
 
 
-def best_rate(curves: Curves, method: str) -> float:
-    def mean_tokens(lr: float) -> float:
-        own = (curves[Run(TUNED_ON, method, lr, seed)] for seed in TUNING_SEEDS)
-        return fmean(cost(curve, TASKS[TUNED_ON].target).tokens for curve in own)
-
-    return min(RATES, key=mean_tokens)
+def best_rate(method: str, make: Callable[[Iterable[Run]], Curves]) -> float:
+    """Finds the learning rate at which a method takes the fewest tokens, on a seed of its own."""
+    rates, target = list(RATES), TASKS[TUNED_ON].target
+    while True:
+        curves = make(Run(TUNED_ON, method, lr, TUNING_SEED) for lr in rates)
+        costs = {run.lr: cost(curve, target) for run, curve in curves.items()}
+        best = min(rates, key=lambda lr: (max(0, target - costs[lr].score), costs[lr].tokens))
+        if best < rates[-1]:
+            print_table(summary(curves, TUNED_ON, method, lr) for lr in rates)
+            return best
+        rates.append(2 * best)
 
 
 def plot(curves: Curves, file: Path) -> None:
@@ -161,15 +168,10 @@ def main() -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.environ["OMP_NUM_THREADS"] = "1"
-    file = arguments.folder / "curves.jsonl"
-
-    grid = product([TUNED_ON], METHODS, RATES, TUNING_SEEDS)
-    tuning = curves_of((Run(*one) for one in grid), file, arguments.jobs)
-    print_table(summary(tuning, TUNED_ON, *one) for one in product(METHODS, RATES))
-    rates = {method: best_rate(tuning, method) for method in METHODS}
-
-    runs = (Run(task, m, rates[m], seed) for task, m, seed in product(TASKS, METHODS, SEEDS))
-    curves = curves_of(runs, file, arguments.jobs)
+    make = partial(curves_of, file=arguments.folder / "curves.jsonl", jobs=arguments.jobs)
+    rates = {method: best_rate(method, make) for method in METHODS}
+    runs = product(TASKS, SEEDS, METHODS)
+    curves = make(Run(task, method, rates[method], seed) for task, seed, method in runs)
     print_table(summary(curves, task, m, rates[m]) for task, m in product(TASKS, METHODS))
     plot(curves, arguments.folder / "reward.png")
 

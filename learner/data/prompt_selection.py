@@ -50,10 +50,8 @@ class Prior(NamedTuple):
 
     def expected_variance(self, features: np.ndarray, records: np.ndarray) -> np.ndarray:
         """Returns the posterior mean of each row's variance of rewards."""
-        (samples, means, variances), (mean, variance) = (
-            _moments(records),
-            self.by_prompt(features).T,
-        )
+        samples, means, variances = _moments(records)
+        mean, variance = self.by_prompt(features).T
         both = samples + self.samples
         before = (self.samples + 1) * np.maximum(variance, self.min_variance)
         apart = samples * self.samples / both * (means - mean) ** 2
@@ -87,9 +85,7 @@ class Selection:
         recent = source.indices(max(0, cursor - min(RECENT_TASKS, 2 * len(records))), cursor)
         recent = np.unique(recent[records["samples"][recent] > 1])
         own = recent[np.argsort(records["iteration"][recent], kind="stable")[-MAX_FITTED_ROWS:]]
-        if len(own) < MIN_FITTED_ROWS:
-            return None
-        if not records["variance"][own].any():
+        if len(own) < MIN_FITTED_ROWS or not records["variance"][own].any():
             return None
         features = trigram_counts([source.rows[index] for index in own.tolist()])
         prior = Prior.fit(features, records[own], source.group_size)

@@ -22,6 +22,7 @@ RECORD = np.dtype(
 STORED = np.dtype([("index", "u4"), *RECORD.descr])
 # The model moves on, so a row's earlier rewards count as this many groups at most.
 KEPT_GROUPS, KEPT_GROUPS_AFTER_A_CHANGE = 3, 0.5
+LARGEST = 1e18  # of rewards, so that their variance fits in fp32
 SAME_VARIANCE = 4  # the ratio within which two groups' variances show no change
 
 
@@ -36,7 +37,8 @@ class RowHistory:
         for result in results:
             records = self.records[result.part]
             tries, solved, samples, mean, variance, length, epoch, _ = records.item(result.row)
-            if len(rewards := result.rewards) > 1:
+            rewards = [max(-LARGEST, min(reward, LARGEST)) for reward in result.rewards]
+            if len(rewards) > 1:
                 own_mean = fmean(rewards)
                 own = sum((reward - own_mean) ** 2 for reward in rewards) / (len(rewards) - 1)
                 agrees = max(own, variance) <= SAME_VARIANCE * min(own, variance)

@@ -62,7 +62,7 @@ def test_from_checkpoint_asks_for_what_came_from_python(build, tmp_path, monkeyp
     first = build()
     train(first, 2)
     first.save_to_path("relative")
-    assert {path.suffix for path in snapshot(tmp_path)} == {".json", ".safetensors"}
+    assert {path.suffix for path in snapshot(tmp_path)} == {".json", ".npz", ".safetensors"}
     with pytest.raises(InputError, match="dataset, rewards came from Python"):
         GRPO.from_checkpoint("relative")
     second = GRPO.from_checkpoint("relative", dataset=ROWS, rewards=[reward_function()])

@@ -50,6 +50,7 @@ def live_share(groups):
 REWARDS = {
     "too hard": lambda row, rng: float(row["live"] and rng.random() < 0.4),
     "too easy": lambda row, rng: float(not row["live"] or rng.random() < 0.6),
+    "huge": lambda row, rng: 1e30 * (row["live"] and rng.random() < 0.4),
     "continuous": lambda row, rng: row["n"] % 3 - 50 + rng.gauss(0, 1 if row["live"] else 0.01),
 }
 
