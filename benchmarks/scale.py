@@ -49,6 +49,7 @@ class Scenario(NamedTuple):
     warm_up: int = 2
     iterations: int = 6  # whole rounds of the bursts in which groups finish
     max_failures: int = 3
+    groups_at_once: int = 128  # on a runner, whose share of a batch is 16
 
     @property
     def pace(self) -> Pace:
@@ -62,6 +63,8 @@ SCENARIOS = {
     "staleness 2": Scenario(),
     "outage at staleness 2": Scenario(outage=True),
     "restarts at staleness 2": Scenario(restarts=True),
+    "20 groups at once": Scenario(groups_at_once=20),
+    "restarts with 20 groups at once": Scenario(restarts=True, groups_at_once=20),
     "staleness 0": Scenario(0, warm_up=1, iterations=2),
     "staleness 8": Scenario(8, warm_up=3, iterations=8),
     "restarts at staleness 8": Scenario(8, restarts=True, warm_up=3, iterations=8, max_failures=10),
@@ -138,6 +141,7 @@ def simulate(scenario: Scenario, model_id: str) -> dict[str, float]:
             checkpoint_interval=None,
             iterations=1000,
             max_failures=scenario.max_failures,
+            max_groups_per_env_runner=scenario.groups_at_once,
         )
         algorithm = config.build_algo()
         stack.callback(algorithm.stop)
