@@ -70,7 +70,7 @@ def test_a_run_saves_prunes_resumes_and_exports(bucket, build, tmp_path, monkeyp
         first.save_model(bucket.at("runs/saved"))
         first.stop()
     files = bucket.files("first/")
-    assert [key.split("/")[1] for key in files] == ["000002", "000002", "000003", "000003"]
+    assert [key.split("/")[1] for key in files] == 3 * ["000002"] + 3 * ["000003"]
 
     export(str(tmp_path / "run"), bucket.at("runs/exported"), False, {})
     for name in ("saved", "exported"):

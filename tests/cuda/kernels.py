@@ -11,6 +11,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import async_compile, compile_fx
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.hints import DeviceProperties
+from torch.utils._triton import has_triton
 from triton.backends.compiler import GPUTarget
 
 from learner.core.forward import compiling, flex_attention, prefix_tree
@@ -23,6 +24,7 @@ def compiling_for(capability):
     """Yields the shared memory that each of attention's kernels needs. No other is built."""
     fake.card.capability, needs = capability, {}
     DeviceProperties.create.cache_clear()
+    has_triton.cache_clear()  # An earlier test may have asked while no card was available.
 
     def build(self, name, source, device_str="cuda"):
         if name.startswith("triton_tem"):
