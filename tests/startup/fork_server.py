@@ -95,6 +95,9 @@ def become(request, streams, added_path, added_variables):
     os.environ.update(dict(added_variables) | variables)
     # Ray read its mode of authentication as it was imported.
     sys.modules["ray._private.authentication_test_utils"].reset_auth_token_state()
+    # And which GPUs it may use, which the proxy that started the server may have hidden.
+    visible = sys.modules["ray._private.utils"].get_visible_accelerator_ids()
+    sys.modules["ray._private.worker"].global_worker.original_visible_accelerator_ids = visible
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     sys.modules["numpy"].random.seed()
