@@ -39,7 +39,7 @@ class AgentEpisodes:
 
         assert self._config.agent is not None
         endpoint = self._endpoint = self._endpoint or Endpoint()
-        if self._processes is None or self._processes.failure:
+        if self._processes is None or self._processes.ended:
             self._processes = AgentProcesses(self._config.agent)
         processes, seed = self._processes, derive_seed(task.seed, index)
         await processes.ready.wait()

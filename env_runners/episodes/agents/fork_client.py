@@ -53,6 +53,11 @@ class AgentProcesses:
         self._writer.submit(self._pipe.send, agent)
         threading.Thread(target=self._read, name="agents", daemon=True).start()
 
+    @property
+    def ended(self) -> bool:
+        """Whether the server is gone. On a busy machine, `failure` may be set only later."""
+        return bool(self.failure) or self._process.poll() is not None
+
     def start(self, job: Job) -> Running:
         running = Running(next(self._keys), self._loop.create_future())
         if self.failure:
