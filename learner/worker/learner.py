@@ -10,7 +10,6 @@ from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's with one that warns.
 
-from env_runners.models.cpu_heap import keep_freed_memory
 from env_runners.records import TokenPath
 from learner.core import scoring
 from learner.core.batch_to_device import to_device
@@ -22,6 +21,7 @@ from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.update import RankBatch, Update
 from learner.records import LearnerAssignment
 from learner.worker.checkpointing import CheckpointingMixin
+from learner.worker.cpu_heap import keep_freed_memory
 from learner.worker.learner_assignment import probe_sample, rank_batch_of
 from learner.worker.weight_streaming import WeightStreamingMixin
 from rewards.base.errors import InputError
