@@ -69,7 +69,9 @@ def updates(loads: dict[str, Workload], rounds: int) -> Rows:
 
     from benchmarks.update import compare, groups_for
     from learner.plan.memory_budget import DEFAULT_TOKENS
+    from learner.worker.cpu_heap import keep_freed_memory
 
+    keep_freed_memory()
     for name in [name for name in loads if name != "vision"]:
         workload = loads[name]
         model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)

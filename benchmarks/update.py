@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.padded import padded_update
 from benchmarks.shapes import config_of
 from benchmarks.timing import GIB, in_turns, print_table, seconds, spread
+from env_runners.models.cpu_matmul import matmul
 from learner.core.batch_to_device import to_device
 from learner.core.forward import prefix_tree, tree_attention
 from learner.core.forward.policy import FAST, Policy
@@ -164,10 +165,10 @@ def _timed(device: torch.device, function: Callable[[], object]) -> float:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s: the best of ten large products."""
+    """FLOP/s: the best of ten large products, by the fastest library."""
     size = 8192 if device.type == "cuda" else 1536
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(_timed(device, lambda: a @ b) for _ in range(10))
+    return 2 * size**3 / min(_timed(device, lambda: matmul(a, b.T)) for _ in range(10))
 
 
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -179,3 +179,15 @@ def said(caplog):
 def pytest_sessionfinish():
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()
+
+
+@pytest.fixture(params=["MKL", "oneDNN"])
+def cpu_library(request, monkeypatch):
+    """Has each library multiply, whichever this CPU prefers, and at a tiny model's sizes too."""
+    monkeypatch.setattr("env_runners.models.cpu_matmul.PREFERS_ONEDNN", request.param == "oneDNN")
+    for name in (
+        "models.cpu_matmul.MIN_MULTIPLICATIONS",
+        "engines.cpu_linear.MIN_PACKED_WEIGHTS",
+        "engines.common_prefix.MIN_LENGTH",
+    ):
+        monkeypatch.setattr(f"env_runners.{name}", 1)

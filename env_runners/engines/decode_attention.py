@@ -49,7 +49,11 @@ def _attend(
     # The heads that share a key become further queries of one head.
     query = query.reshape(rows, key.shape[1], -1, size)
     mask = mask.expand(-1, -1, length, -1).repeat(1, 1, heads // key.shape[1], 1)
-    output = scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
+    scale, prefix = kwargs.get("scaling"), kwargs.get("common_prefix")
+    if prefix and value.shape[-1] == size:
+        output = prefix.attend(module, query, key, value, mask, scale or size**-0.5)
+    else:
+        output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
     return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
 
 

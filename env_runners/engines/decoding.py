@@ -14,10 +14,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
+from env_runners.engines import common_prefix
 from env_runners.engines.episode_kv_cache import CachedPrefix, EpisodeKvCache, as_cache
 from env_runners.engines.kv_cache import GrowingLayer
 from env_runners.engines.requests import Request
 from env_runners.engines.sampling import draw
+from env_runners.models import cpu_matmul
 from env_runners.models.expert_routing import NO_ROUTES, Recorder, Routes
 from env_runners.prompts.image_inputs import POSITIONS, model_inputs
 
@@ -87,10 +89,9 @@ def _cached_prefixes(
 
 
 def _prefill(
-    run: Recorder, requests: list[Request], kept: EpisodeKvCache | None
+    run: Recorder, requests: list[Request], pasts: list[CachedPrefix], cache: Any
 ) -> tuple[dict[str, Any], Any, list[Routes]]:
     """Run the prompts. Return the uncached inputs, the model's output and the expert routes."""
-    pasts, cache = _cached_prefixes(run, requests, kept)
     inputs = _padded_inputs(requests, [past.length for past in pasts])
     inputs = tree_map_only(torch.Tensor, lambda x: x.to(run.model.device), inputs)
     if cache is not None:
@@ -100,6 +101,15 @@ def _prefill(
         return inputs, output, [NO_ROUTES] * len(requests)
     rows = zip(requests, pasts, routes, strict=True)
     return inputs, output, [p.routes.then([own[p.length - len(r.ids) :]]) for r, p, own in rows]
+
+
+def _for_attention(pasts: list[CachedPrefix], device: torch.device) -> dict[str, Any]:
+    """Return the keyword that has attention read a common prefix once, where that is faster."""
+    length = 0 if any(past.tensors for past in pasts) else pasts[0].length
+    faster = (
+        cpu_matmul.PREFERS_ONEDNN and device.type == "cpu" and length >= common_prefix.MIN_LENGTH
+    )
+    return {"common_prefix": common_prefix.CommonPrefix(length)} if faster else {}
 
 
 class DecodingBatch:
@@ -120,7 +130,8 @@ class DecodingBatch:
         groups = list(by_prompt.values())
 
         distinct = [members[group[0]] for group in groups]
-        inputs, output, routes = _prefill(run, distinct, kept)
+        pasts, cache = _cached_prefixes(run, distinct, kept)
+        inputs, output, routes = _prefill(run, distinct, pasts, cache)
         # By request: the routes of its prompt that it lacks, and those of its steps.
         self._routes = {
             self._keys[n]: (own.split(members[n].completion.routes.length)[1], list[np.ndarray]())
@@ -135,6 +146,7 @@ class DecodingBatch:
         self._tokens = torch.zeros(len(members), dtype=torch.int64, device=model.device)
 
         self._width = min(MAX_WIDTH, len(members) // len(groups)) if plain else 1
+        self._for_attention = _for_attention(pasts, model.device) if self._width > 1 else {}
         starts = [(i, s) for i, g in enumerate(groups) for s in range(0, len(g), self._width)]
         self._rows = [groups[index][start : start + self._width] for index, start in starts]
         self._select_rows([index for index, _ in starts])
@@ -167,6 +179,7 @@ class DecodingBatch:
             position_ids=self._positions[:, None].expand_as(slots),
             attention_mask=hidden.masked_fill_(mask, 0) if self._width > 1 else mask[:, 0, 0],
             past_key_values=self._cache,
+            **self._for_attention,
         )
         for row, steps in zip(self._rows, () if routes is None else routes, strict=False):
             for number, step in zip(row, steps, strict=False):

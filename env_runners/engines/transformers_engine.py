@@ -106,6 +106,8 @@ class TransformersEngine(Engine):
             self._awaited.pop(name).copy_(sent_to(tensor, self.spec.device))
 
     def _finish_weights(self) -> set[str]:
+        if not self.spec.gpus:
+            cpu_linear.install(self.model)
         return set(self._awaited)
 
     def _sleep(self) -> None:

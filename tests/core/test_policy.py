@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from learner.core.batch_to_device import to_device
-from learner.core.forward import lm_head, recurrence, tree_attention
+from learner.core.forward import lm_head, onednn_attention, recurrence, tree_attention
 from learner.core.forward.policy import FAST, PLAIN, ComputePath, Policy
 from learner.core.forward.startup_probe import choose_path
 from tests import tiny
@@ -23,6 +23,7 @@ SHARING = [name for name in tiny.ARCHITECTURES if name not in NOT_SHARING]
 def small_blocks(monkeypatch):
     """So that tiny trees span several blocks, and the vocabulary several tiles."""
     monkeypatch.setattr(tree_attention, "BLOCK_SIZE", 16)
+    monkeypatch.setattr(onednn_attention, "BLOCK_SIZE", 16)
     monkeypatch.setattr(recurrence, "CHUNK", 8)
     monkeypatch.setattr(lm_head, "TILE_ELEMENTS", {"cpu": 1, "cuda": 1})
 
@@ -41,6 +42,16 @@ def test_logprobs_and_gradients_are_the_models_own(architecture, device):
     assert note is None if reason is None else reason in note
     for seed in range(2):
         tiny.assert_matches(policy, model, tiny.random_samples(seed))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_either_cpu_library_gives_the_models_own_gradients(architecture, recomputes, cpu_library):
+    model = tiny.tiny_model(architecture)
+    policy = Policy(copy.deepcopy(model))
+    policy.use(FAST)
+    policy.recomputes = recomputes
+    tiny.assert_matches(policy, model, tiny.random_samples(0))
 
 
 @pytest.mark.parametrize("architecture", SHARING)

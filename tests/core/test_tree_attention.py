@@ -14,7 +14,7 @@ from learner.core.forward import prefix_tree, tree_attention
 )
 @pytest.mark.parametrize(("softcap", "value_size"), [(None, 16), (2.0, 16), (None, 8)])
 def test_outputs_and_gradients_are_those_of_a_dense_mask(
-    window, chunk, has_sinks, softcap, value_size
+    window, chunk, has_sinks, softcap, value_size, cpu_library
 ):
     rng = np.random.default_rng(0)
     stems = [rng.integers(1000, size=length) for length in (600, 30)]
@@ -53,3 +53,25 @@ def test_outputs_and_gradients_are_those_of_a_dense_mask(
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_in_bf16_large_scores_are_still_told_apart(seed, cpu_library):
+    rng = np.random.default_rng(seed)
+    stem = rng.integers(1000, size=rng.integers(1, 200))
+    paths = [np.append(stem, rng.integers(1000, size=rng.integers(1, 60))) for _ in range(4)]
+    layout = prefix_tree.lay_out(paths)
+    planned = tree_attention.plan(layout, torch.device("cpu"))
+    module = SimpleNamespace(config=SimpleNamespace(model_type=""))
+    torch.manual_seed(seed)
+    # As a large bias on the keys does, this adds about 500 to every score.
+    q, k, v = (torch.randn(1, n, len(layout.ends), 16).bfloat16() for n in (4, 2, 2))
+    q[..., 0], k[..., 0] = 40, 50
+
+    def results(dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (q, k, v)]
+        output = tree_attention.tree_attention(module, *inputs, None, prefix_tree=planned)[0]
+        return output, *torch.autograd.grad(output.square().sum(), inputs[1:])
+
+    for actual, expected in zip(results(torch.bfloat16), results(torch.float32), strict=True):
+        assert (actual - expected).norm() < 0.02 * expected.norm()

@@ -27,7 +27,7 @@ def test_a_cache_that_grows_in_place_holds_what_a_copying_one_does(seed, monkeyp
 
 
 @pytest.mark.parametrize("rows", [1, 4, 12, 20])
-def test_a_product_with_the_weights_on_the_left_is_the_layers_own(rows):
+def test_a_decoding_steps_product_is_the_layers_own(rows, cpu_library):
     plain = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.Linear(5, 3, bias=False))
     cpu_linear.install(turned := copy.deepcopy(plain))
     inputs = torch.randn(rows, 4, 8)

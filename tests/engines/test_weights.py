@@ -37,6 +37,19 @@ def test_large_updates_reach_the_engine(engine_name, architecture, overrides, tm
         rig.engine.close()
 
 
+@pytest.mark.parametrize("keys", [{}, {"lora_rank": 4}, {"precision": "bf16"}])
+def test_either_cpu_library_decodes_a_common_prefix_with_the_latest_weights(
+    keys, tmp_path, cpu_library
+):
+    if "precision" in keys and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this CPU.")
+    rig = Rig("transformers", save_tiny_model(tmp_path, attention_bias=True), **keys)
+    prompts = [PROMPTS[1] + own for own in random_prompts(1, 9, 30) for _ in range(3)]
+    for seed in range(2):
+        rig.scramble(seed)
+        assert rig.gap(prompts) < (0.1 if "precision" in keys else 1e-3)
+
+
 @pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5_text", "nemotron_h", "llama4_text"])
 def test_the_transformers_engine_is_right_on_unusual_models(architecture, tmp_path):
     rig = Rig("transformers", save_tiny_model(tmp_path, architecture))

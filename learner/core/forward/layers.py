@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from env_runners.models import expert_routing, experts
+from env_runners.models import cpu_matmul, expert_routing, experts
 from env_runners.models.families import family
 from env_runners.models.introspection import mixer_of, text_layers
 from learner.core.forward import compiling, recurrent_layers
@@ -22,6 +22,7 @@ class PassContext(NamedTuple):
 
     lineage: Lineage | None  # on the tree
     compiles: bool
+    replaces_products: bool  # with `cpu_matmul`'s
     routes: Tensor | None  # [T, layers with experts, K]
     rerouted: dict[int, Tensor]  # [T] for each of those layers, filled in as it runs
 
@@ -84,6 +85,15 @@ class TextLayer:
             return chosen
 
         return {router.module: expert_routing.deciding(router, decide)}
+
+
+def with_cpu_products(
+    layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `forward` while the layer's linear parts multiply by the CPU's faster library."""
+    parts = (m for m in layer.modules() if type(m) is nn.Linear and "forward" not in vars(m))
+    with replace_forwards({part: partial(cpu_matmul.forward, part) for part in parts}):
+        return forward(*args, **kwargs)
 
 
 @contextmanager

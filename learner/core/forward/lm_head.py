@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, nll_loss
+from torch.nn.functional import nll_loss
 from torch.utils.checkpoint import checkpoint
 
+from env_runners.models.cpu_matmul import linear, matmul
 from env_runners.models.families import LOGIT_CAPS, family
 from learner.core.forward import compiling
 from learner.core.objective.top_p_filter import Cutoff, TokenFilter, rows_at_once
@@ -186,9 +187,9 @@ class _TiledHead(torch.autograd.Function):
             grad = gradient(
                 upstream, normaliser, hidden.detach(), tile, transform, of_entropy, *ctx.filtering
             )
-            hidden_grad += grad @ tile.weight
+            hidden_grad += matmul(grad, tile.weight)
             if weight_grad is not None:
-                weight_grad[words] = grad.T @ hidden
+                weight_grad[words] = matmul(grad.T, hidden)
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0, dtype=torch.float32)
         return hidden_grad, weight_grad, bias_grad, None, None, None, None

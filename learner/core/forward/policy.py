@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from env_runners.models import cpu_matmul
 from env_runners.models.introspection import set_text_attention, text_layers
 from learner.core.forward import compiling, packing, selective_recompute, tree_attention, vision
-from learner.core.forward.layers import PassContext, TextLayer, replace_forwards
+from learner.core.forward.layers import PassContext, TextLayer, replace_forwards, with_cpu_products
 from learner.core.forward.lm_head import LogitTransform, plain_scores, tiled_scores
 from learner.core.objective import stop_tokens
 from learner.core.objective.top_p_filter import TokenFilter
@@ -81,6 +82,8 @@ class Policy(nn.Module):
         forward = partial(type(layer).forward, layer)
         if self._context is not None and layer in self._text_layers:
             forward = partial(self._text_layers[layer], self._context)
+        if self._context is not None and self._context.replaces_products:
+            forward = partial(with_cpu_products, layer, forward)
         if self.recomputes:  # The model's own switch needs train mode.
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
         return forward(*args, **kwargs)
@@ -88,7 +91,8 @@ class Policy(nn.Module):
     def forward(self, batch: MicroBatch) -> Likelihoods:
         tree = batch["obs"].get("prefix_tree")
         compiles = self.compiles and self.path.whole_layers
-        context = PassContext(tree and tree.lineage, compiles, batch.get("routes"), {})
+        onednn = cpu_matmul.suits_onednn(self.device, self.dtype) and not self.compiles
+        context = PassContext(tree and tree.lineage, compiles, onednn, batch.get("routes"), {})
         self._context = context
         try:
             if "stops" in batch:

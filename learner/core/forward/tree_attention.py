@@ -2,7 +2,7 @@
 
 A GPU runs `flex_attention`. Elsewhere queries go in blocks. Depth first, all that a block can
 see outside itself is on the path to its first token, so its keys number that path plus the block,
-whatever the size of the tree.
+whatever the size of the tree. On some CPUs, `onednn_attention` takes the common case.
 """
 
 from collections.abc import Iterator
@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from env_runners.models import cpu_matmul
 from env_runners.models.families import by_position, family
 from env_runners.models.introspection import text_layers
-from learner.core.forward import compiling, flex_attention
+from learner.core.forward import compiling, flex_attention, onednn_attention
 from learner.core.forward.prefix_tree import Tree
 from learner.core.forward.recurrence import Lineage
 
@@ -43,6 +44,7 @@ class PrefixTree(NamedTuple):
     ends: Tensor  # [T]
     lineage: Lineage  # for recurrent layers
     blocks: list[Block]  # on a CPU
+    onednn_blocks: list[onednn_attention.QueryBlock]  # on a CPU that prefers oneDNN
     masks: flex_attention.Masks | None = None  # on a GPU
 
     def with_masks(self, config: Any) -> "PrefixTree":
@@ -66,7 +68,8 @@ def plan(layout: Tree, device: torch.device) -> PrefixTree:
         keys = torch.from_numpy(np.flatnonzero(layout.ends[:stop] > start))
         blocks.append(Block(start, stop, keys, int(layout.positions[start:stop].min())))
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
-    return PrefixTree(positions, ends, Lineage(layout, device), blocks)
+    onednn = onednn_attention.plan(layout.ends) if blocks and cpu_matmul.PREFERS_ONEDNN else ()
+    return PrefixTree(positions, ends, Lineage(layout, device), blocks, [*onednn])
 
 
 def _masked_blocks(tree: PrefixTree, options: Options) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -203,6 +206,9 @@ def _in_blocks(
     options: Options,
 ) -> Tensor:
     with torch.autocast(query.device.type, enabled=False):
+        plain = sinks is None and not (options.window or options.chunk or options.softcap)
+        if tree.onednn_blocks and plain:
+            return onednn_attention.attend(query, key, value, tree.onednn_blocks, options.scale)
         # The kernels have no cap on scores, and one size for all heads.
         if options.softcap is None and query.shape[-1] == value.shape[-1]:
             return _BlockAttention.apply(query, key, value, sinks, tree, options)
