@@ -5,10 +5,11 @@ Their calls, reports and groups go through Ray as real ones do.
 
 import asyncio
 import time
-from bisect import bisect_right, insort
-from collections import defaultdict
+from bisect import insort
+from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from itertools import count
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Pace(NamedTuple):
     learner_tokens: float
     restart_s: float
     chunks: int  # of weights
+    max_sequences: int  # that grow at once, as vLLM's `max_num_seqs`
 
 
 def _summary(task: Task, pace: Pace, version: int) -> GroupSummary:
@@ -68,26 +70,43 @@ def _summary(task: Task, pace: Pace, version: int) -> GroupSummary:
     )
 
 
+@dataclass
+class _UnfinishedBatch:
+    summaries: dict[int, GroupSummary]
+    completions_left: int
+
+
 class Runner:
-    """A fake runner. All its completions grow at one rate, which falls if there are too many."""
+    """A fake runner. Its completions grow at one rate, which falls if there are too many.
+
+    Past `max_sequences` they wait, and start in the order that they came, as in vLLM.
+    """
 
     def __init__(self, pace: Pace) -> None:
         self._pace, self._node = pace, ray.get_runtime_context().get_node_id()
         self._grown, self._clock, self._busy_s = 0.0, time.monotonic(), 0.0
-        self._ends: list[float] = []  # of the completions in hand, as values of `_grown`
-        self._task_batches: list[tuple[float, dict[int, GroupSummary]]] = []
+        self._waiting: deque[tuple[int, _UnfinishedBatch]] = deque()  # by their lengths
+        self._running: list[tuple[float, _UnfinishedBatch]] = []  # by their ends, in `_grown`
         self._finished: asyncio.Queue[Any] = asyncio.Queue()
         self._version, self._paused = 0, True
 
     def tick(self) -> None:
         before, self._clock = self._clock, time.monotonic()
-        if self._ends and not self._paused:
-            rate = min(self._pace.sequence_tokens, self._pace.engine_tokens / len(self._ends))
+        if self._running and not self._paused:
+            rate = min(self._pace.sequence_tokens, self._pace.engine_tokens / len(self._running))
             self._grown += rate * (self._clock - before)
             self._busy_s += self._clock - before
-            del self._ends[: bisect_right(self._ends, self._grown)]
-            while self._task_batches and self._task_batches[0][0] <= self._grown:
-                self._finished.put_nowait(self._task_batches.pop(0)[1])
+            while self._running and self._running[0][0] <= self._grown:
+                end, batch = self._running.pop(0)
+                batch.completions_left -= 1
+                if not batch.completions_left:
+                    self._finished.put_nowait(batch.summaries)
+                self._admit(end)
+
+    def _admit(self, start: float) -> None:
+        while self._waiting and len(self._running) < self._pace.max_sequences:
+            length, batch = self._waiting.popleft()
+            insort(self._running, (start + length, batch), key=itemgetter(0))
 
     async def start(self, spec: Any) -> EngineInfo:
         await asyncio.sleep(self._pace.restart_s)
@@ -97,9 +116,10 @@ class Runner:
         self.tick()
         for tasks in task_batches:
             summaries = {t: _summary(task, self._pace, self._version) for t, task in tasks.items()}
-            ends = [self._grown + n for summary in summaries.values() for n in summary.lengths]
-            self._ends = sorted(self._ends + ends)
-            insort(self._task_batches, (max(ends), summaries), key=lambda pair: pair[0])
+            lengths = [length for summary in summaries.values() for length in summary.lengths]
+            batch = _UnfinishedBatch(summaries, len(lengths))
+            self._waiting += ((length, batch) for length in lengths)
+        self._admit(self._grown)
 
     async def sample(self, wait_s: float) -> tuple[RunnerReport, Any, Any]:
         """Returns the next finished batch. A group takes a byte a token, its rollout a quarter."""
@@ -120,7 +140,7 @@ class Runner:
         self._paused = method.__name__ != "finish_weights"
 
     async def cancel(self) -> None:
-        self._ends, self._task_batches = [], []
+        self._waiting, self._running = deque(), []
         self._finished.put_nowait({})
 
     stop = cancel

@@ -50,21 +50,22 @@ class Scenario(NamedTuple):
     iterations: int = 6  # whole rounds of the bursts in which groups finish
     max_failures: int = 3
     groups_at_once: int = 128  # on a runner, whose share of a batch is 16
+    max_num_seqs: int = 1024  # vLLM's default on a large GPU
 
     @property
     def pace(self) -> Pace:
         """The actors' speeds, scaled so that an iteration takes as long at any length."""
         rates = (rate * self.speed_up * self.length / 8_000 for rate in (SEQUENCE, ENGINE, LEARNER))
         restart_s = inf if self.outage else RESTART_S / self.speed_up
-        return Pace(self.length, 0.5, *rates, restart_s, self.chunks)
+        return Pace(self.length, 0.5, *rates, restart_s, self.chunks, self.max_num_seqs)
 
 
 SCENARIOS = {
     "staleness 2": Scenario(),
     "outage at staleness 2": Scenario(outage=True),
     "restarts at staleness 2": Scenario(restarts=True),
-    "20 groups at once": Scenario(groups_at_once=20),
-    "restarts with 20 groups at once": Scenario(restarts=True, groups_at_once=20),
+    "limited": Scenario(groups_at_once=24, max_num_seqs=56),
+    "limited, with restarts": Scenario(restarts=True, groups_at_once=24, max_num_seqs=56),
     "staleness 0": Scenario(0, warm_up=1, iterations=2),
     "staleness 8": Scenario(8, warm_up=3, iterations=8),
     "restarts at staleness 8": Scenario(8, restarts=True, warm_up=3, iterations=8, max_failures=10),
