@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # These tests often wait for Ray, so a third worker keeps two cores busy.
 SLOW_PYTEST := $(PYTEST) --numprocesses 3
 
-.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-reward bench-update bench-agents bench-scale bench-gpu
+.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-warm-up bench-reward bench-update bench-agents bench-scale bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -42,6 +42,9 @@ test-gpu: .venv/vllm-installed
 
 bench: .venv/vllm-installed
 	$(BIN)/python -m benchmarks.suite $(ARGS)
+
+bench-warm-up: .venv/installed
+	$(BIN)/python -m benchmarks.warm_up $(ARGS)
 
 bench-reward: .venv/installed
 	$(BIN)/python -m benchmarks.reward $(ARGS)

@@ -102,7 +102,7 @@ def update_rows(
         history.exchanges.pop()  # the rewritten one
         together += [_sample(path.ids, path.sampled, group) for path in history.paths()]
         for one in history.exchanges:
-            ids = np.array(one.next_context.ids)
+            ids = np.array(one.continued(one.prompt).ids)
             alone.append(_sample(ids, np.arange(len(one.prompt.ids), len(ids)), group))
     gpu = torch.cuda.is_available()
     dtype = torch.bfloat16 if gpu else torch.float32

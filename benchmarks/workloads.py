@@ -11,9 +11,10 @@ from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer
 
-from learner.data.rows import load_rows
+from learner.data.rows import Rows, load_rows
 
 GROUP_SIZE, LR = 8, 1e-6
+DEMONSTRATIONS = 8  # in a batch, which is the default of both trainers
 EXAMPLES, FIRST_QUESTION = range(4, 8), 20  # rows of GSM8K; these examples take 736 tokens
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEVER_SAMPLED = "<jupyter_script>"  # a special token of both models
@@ -40,14 +41,32 @@ def save_with_tokenizer(model: Any, folder: str) -> None:
     Qwen2Tokenizer({word: n for n, word in enumerate(words)}, merges=[]).save_pretrained(folder)
 
 
+def _gsm8k(source: str) -> tuple[Rows, str]:
+    """Returns the rows, and a text of worked examples."""
+    rows = load_rows(source if Path(source).exists() else {"source": source, "subset": "main"})
+    form = "Question: {question}\nAnswer: {answer}\n\n"
+    return rows, "".join(form.format(**rows[index].columns) for index in EXAMPLES)
+
+
+def demonstration_workloads(gsm8k: str, scratch: Path, precision: str) -> dict[str, Workload]:
+    """One batch of worked problems, without and with a long system prompt."""
+    (rows, examples), loads = _gsm8k(gsm8k), {}
+    model = _linked(TEXT, scratch, {})
+    for name, system in (("GSM8K", []), ("shared", [{"role": "system", "content": examples}])):
+        batch = [
+            {
+                "prompt": [*system, {"role": "user", "content": columns["question"]}],
+                "completion": [{"role": "assistant", "content": columns["answer"]}],
+            }
+            for columns in (rows[FIRST_QUESTION + n].columns for n in range(DEMONSTRATIONS))
+        ]
+        loads[name] = Workload(model, batch, 0, precision, batch)
+    return loads
+
+
 def workloads(gsm8k: str, scratch: Path, precision: str, prompts: int = 4) -> dict[str, Workload]:
-    source = gsm8k if Path(gsm8k).exists() else {"source": gsm8k, "subset": "main"}
-    rows = load_rows(source)
+    rows, examples = _gsm8k(gsm8k)
     questions = [rows[FIRST_QUESTION + index].columns["question"] for index in range(prompts)]
-    examples = "".join(
-        "Question: {question}\nAnswer: {answer}\n\n".format(**rows[index].columns)
-        for index in EXAMPLES
-    )
 
     def asking(*texts: str) -> list[dict[str, Any]]:
         return [{"prompt": [{"role": "user", "content": text}]} for text in texts]
@@ -63,17 +82,25 @@ def workloads(gsm8k: str, scratch: Path, precision: str, prompts: int = 4) -> di
     }
 
 
+def _download(model_id: str) -> Path:
+    return Path(snapshot_download(model_id, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
 def _endless(model_id: str, scratch: Path) -> str:
-    """The model with an end token that it won't sample, so that all completions are as long."""
-    stored = Path(snapshot_download(model_id, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-    token = json.loads((stored / "vocab.json").read_bytes())[NEVER_SAMPLED]
+    """The model with an end token that it won't sample, so that few completions end early."""
+    token = json.loads((_download(model_id) / "vocab.json").read_bytes())[NEVER_SAMPLED]
     changes: dict[str, dict[str, Any]] = {
         "tokenizer_config.json": {"eos_token": NEVER_SAMPLED},
         "special_tokens_map.json": {"eos_token": NEVER_SAMPLED},
         "generation_config.json": {"eos_token_id": token},
         "preprocessor_config.json": {"do_image_splitting": False},
     }
-    folder = scratch / model_id
+    return _linked(model_id, scratch, changes)
+
+
+def _linked(model_id: str, scratch: Path, changes: dict[str, dict[str, Any]]) -> str:
+    """A folder of links to a model's files, but for copies of those that have `changes`."""
+    stored, folder = _download(model_id), scratch / model_id
     folder.mkdir(parents=True)
     for file in filter(Path.is_file, stored.iterdir()):
         if file.name in changes:

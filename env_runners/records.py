@@ -1,12 +1,13 @@
 """Tasks, and the groups that runners make of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.prompts.chat import Context
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.prompts.messages import text_of
 from env_runners.prompts.row_records import MAIN, Message, Row
@@ -38,6 +39,7 @@ class Task:
     step: int = 0
     max_steps: int = 0
     epoch: float = 0.0
+    hint: str = ""  # which only a teacher reads
 
 
 TaskBatch = dict[int, Task]  # by task id: tasks that go to a runner, and come back, together
@@ -57,6 +59,15 @@ class TokenPath:
     visual: ImageInputs | None = None
     routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
     turns: Sequence[int] = ()  # which of an agent's replies each unbroken run of `sampled` is
+    hinted: "TokenPath | None" = None  # the same replies, as a teacher with a hint reads them
+
+    def with_hinted(self, context: Context | None) -> "TokenPath":
+        """Add the teacher's context, which differs from this path only before its first reply."""
+        if context is None:
+            return self
+        sampled = self.sampled + len(context.ids) - len(self.ids)
+        own = np.array(context.ids), sampled, self.logprobs, self.versions, context.visual
+        return replace(self, hinted=TokenPath(*own))
 
 
 class AgentCall(NamedTuple):

@@ -31,6 +31,8 @@ def rollout(group: Group) -> Rollout:
     first = next((episode for episode in group.episodes if episode.paths), group.episodes[0])
     prompt = _with_files(asked, first) or group.prompt
     line = {"task": group.task.number, "row": group.task.row.origin, "prompt": prompt}
+    if keywords := group.task.row.template_kwargs:
+        line["chat_template_kwargs"] = keywords
     visuals = (path.visual for episode in group.episodes for path in episode.paths)
     thumbnails = {_file(p.key): p.thumbnail for v in visuals if v for p in v.pictures}
     return line | {"completions": completions}, thumbnails

@@ -17,3 +17,7 @@ def train():
 
 def held_out():
     return rows[:100]
+
+
+def with_hints():
+    return [row | {"hint": f"Reply with exactly this: {row['answer']}"} for row in train()]

@@ -1,6 +1,7 @@
 """GRPO as an RLlib algorithm."""
 
 import logging
+import math
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,6 @@ from learner.driver.actor_lifecycle import Workers
 from learner.driver.advantages import AdvantageEstimator
 from learner.driver.run_outputs import RunOutputs, Trial, resumed_settings
 from learner.driver.state_machine import Driver
-from learner.models.stochastic_rounding import precision_name
 from learner.monitoring import logs
 from learner.monitoring.iteration_metrics import Metrics
 from learner.plan.plan import Plan
@@ -49,7 +49,6 @@ class GRPO(CheckpointableAlgorithm):
             self._outputs = RunOutputs(self._plan, folder, stack)
             self._workers = Workers(config, self._plan, trial, self._runners_replaced)
             stack.enter_context(closing(self._workers)).start_runners()
-            self._outputs.use_precision(precision_name(self._workers.engine.dtype))
             self._driver = Driver(
                 self._plan, estimator, self._workers, self._outputs, self._metrics
             )
@@ -67,8 +66,9 @@ class GRPO(CheckpointableAlgorithm):
                 batch = driver.sample()
             with timed("timing/update"):
                 driver.update(batch)
-            with timed("timing/weight_sync"):
-                driver.send_weights()
+            if batch.groups:  # which a step of the warm-up has none of
+                with timed("timing/weight_sync"):
+                    driver.send_weights()
 
     @masking_errors()
     def step(self) -> dict[str, Any]:
@@ -77,7 +77,11 @@ class GRPO(CheckpointableAlgorithm):
             self._driver.run(partial(self._iterate, self.iteration), trains=True)
         self._workers.failures.reached(self.iteration)
         # Tune refuses a result that lacks the metric which it goes by.
-        carried = {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
+        carried: dict[str, Any] = (
+            {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
+        )
+        if self._storage and self.iteration <= self._plan.warm_up < self.iterations:
+            carried |= {"reward": math.nan, "env_runners": {"episode_return_mean": math.nan}}
         done = self.iteration >= self.iterations
         return self._metrics.result() | start | carried | {"done": done}
 
@@ -114,7 +118,7 @@ class GRPO(CheckpointableAlgorithm):
 
     @property
     def iterations(self) -> int:
-        """The run's length: the key of that name, or else one pass over the data."""
+        """The run's length: any warm-up, plus the key of that name or one pass over the data."""
         return self._plan.iterations
 
     def evaluate(self, parallel_train_future: None = None) -> dict[str, float]:
@@ -122,6 +126,7 @@ class GRPO(CheckpointableAlgorithm):
         return self._driver.run(self._evaluate)
 
     def _evaluate(self) -> dict[str, float]:
+        self._driver.sync()
         self._callback("on_evaluate_start", metrics_logger=self.metrics)
         dispatcher, diagnoses = self._workers.dispatcher, self._driver.diagnoses
         metrics, sets = evaluation.evaluate(self._plan, dispatcher, diagnoses, self.iteration)

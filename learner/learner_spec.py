@@ -7,6 +7,7 @@ import torch
 
 from env_runners.models.loading import ModelSpec
 from env_runners.prompts.chat import Context
+from env_runners.prompts.demonstrations import DemonstrationEncoder
 from learner.core.objective.losses import Objective
 from learner.records import Shapes
 from learner.settings.validation import Settings
@@ -27,6 +28,12 @@ class LearnerSpec(NamedTuple):
     shares_gpu: bool
     threads: int
     teacher: ModelSpec | None = None
+    encoder: DemonstrationEncoder | None = None
+    warm_up: int = 0  # iterations
+
+    @property
+    def has_warmed_reference(self) -> bool:
+        return bool(self.warm_up and self.settings.has_reference)
 
 
 class LearnerInfo(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from env_runners.group_summary import GroupSummary
+from env_runners.prompts.row_records import Row
 from env_runners.records import Task
 
 Shapes = dict[str, list[int]]  # of the trained parameters, by name
@@ -72,12 +73,18 @@ class AssignedEpisodes(NamedTuple):
     share: float  # of each token in a mean over the step's
 
 
+class AssignedDemonstration(NamedTuple):
+    row: Row
+    weight: float  # of each of its trained tokens
+
+
 class LearnerAssignment(NamedTuple):
     """The episodes that one learner is to fetch and train on, by optimizer step."""
 
     minibatches: Sequence[Sequence[AssignedEpisodes]]
     learning_rates: Sequence[float] = ()
     version: int = 0
+    demonstrations: Sequence[Sequence[AssignedDemonstration]] = ()
 
 
 class RowResult(NamedTuple):
@@ -104,6 +111,11 @@ class TrainBatch(NamedTuple):
     skipped: int  # rows that `prompt_selection` didn't choose
     screens: list[GroupSummary]  # of rows that later batches may have
     results: list[RowResult]  # for the rows' records
+
+    @classmethod
+    def of_warm_up(cls, before: Progress) -> "TrainBatch":
+        """Makes a batch with no groups. Its demonstrations follow from its iteration."""
+        return cls([], [], before._replace(iteration=before.iteration + 1), 0, [], 0, [], [])
 
     @property
     def summaries(self) -> list[GroupSummary]:

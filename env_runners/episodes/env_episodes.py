@@ -10,6 +10,7 @@ from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.chat import Context, TooLong, Turn
+from env_runners.prompts.hints import with_hint
 from env_runners.prompts.row_records import Message
 from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Dropped, Ending, Episode, Task, TokenPath, derive_seed
@@ -22,6 +23,7 @@ class _Trajectory:
 
     first: Turn
     context: Context
+    hinted: Context | None = None  # the teacher's
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -38,6 +40,8 @@ class _Trajectory:
         ids, visual = self.context
         self.sampled += range(len(ids), len(ids) + len(reply.ids))
         self.context = Context(ids + reply.ids, visual)
+        if self.hinted:
+            self.hinted = self.hinted._replace(ids=self.hinted.ids + reply.ids)
         self.logprobs += reply.logprobs
         self.versions += reply.versions
         self.messages.append({"role": "assistant", "content": text})
@@ -51,7 +55,8 @@ class _Trajectory:
         each = [reward or 0.0 for reward in self.rewards]
         reward = sum(each) if set(self.rewards) - {None} else None
         counts = self.invalid_actions, self.tool_errors
-        return Episode([path], self.messages, self.ending, self.cut, reward, *counts, each)
+        paths = [path.with_hinted(self.hinted)]
+        return Episode(paths, self.messages, self.ending, self.cut, reward, *counts, each)
 
 
 class EnvEpisodes:
@@ -76,9 +81,11 @@ class EnvEpisodes:
             try:
                 with error_context(task.row.origin):
                     context = self._chat.begin(first, memo, self._config.max_prompt_length)
+                    hinted = self._begin_hinted(first, task.hint, memo)
             except TooLong:
-                return Dropped(task, "too_long", f"{task.row.origin} has more tokens")
-            state, failed = _Trajectory(first, context, metrics=metrics), ""
+                more = f"has more tokens{', or has with its hint' * bool(task.hint)}"
+                return Dropped(task, "too_long", f"{task.row.origin} {more}")
+            state, failed = _Trajectory(first, context, hinted, metrics=metrics), ""
             try:
                 state.ending = await self._take_turns(env, state, task, index, memo)
             except EnvFailure as failure:
@@ -87,6 +94,12 @@ class EnvEpisodes:
         finally:
             self._envs.remove(env)
             env.close()
+
+    def _begin_hinted(self, first: Turn, hint: str, memo: Memo) -> Context | None:
+        if not hint:
+            return None
+        hinted = with_hint(self._chat.complete(first), hint)
+        return self._chat.begin(hinted, memo, self._config.max_hinted_length)
 
     async def _take_turns(
         self, env: EnvThread, state: _Trajectory, task: Task, index: int, memo: Memo
@@ -116,11 +129,15 @@ class EnvEpisodes:
                 break
             shown = result.turn._replace(template_kwargs=state.first.template_kwargs)
             try:
-                state.context = self._chat.append_turn(state.context, shown, memo, limit)
+                context = self._chat.append_turn(state.context, shown, memo, limit)
+                if state.hinted:
+                    most = self._config.max_hinted_length
+                    state.hinted = self._chat.append_turn(state.hinted, shown, memo, most)
             except TooLong:
                 return "context"
             except InputError as error:
                 raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
+            state.context = context
             state.messages += result.turn.messages
         return "turn_limit"
 

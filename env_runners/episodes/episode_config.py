@@ -25,6 +25,7 @@ class EpisodeConfig:
     timeout_s: float | None = None  # for each call to the env, or between an agent's calls
     max_turns: int = 1
     agent: bytes | None = None  # pickled, in place of the env
+    max_hinted_length: int | None = None  # of a teacher's history, with its hint
 
 
 class EpisodeResult(NamedTuple):

@@ -99,9 +99,9 @@ class Chat:
                     "it, set continue_final_message: true."
                 )
             continues = turn.prefill is not None
-            text = self._with_kwargs(own).render(content, continues=continues)
+            text = self.with_kwargs(own).render(content, continues=continues)
             if "tools" in own:
-                without_tools = self._with_kwargs({**own, "tools": None})
+                without_tools = self.with_kwargs({**own, "tools": None})
                 bare = without_tools.render(content, continues=continues)
                 self._check_tools(own["tools"], text, bare)
             return self.append(Context([]), text, images, memo, limit)
@@ -117,11 +117,24 @@ class Chat:
         self, context: Context, turn: Turn, memo: Memo | None = None, limit: int | None = None
     ) -> Context:
         """Close the reply that `context` ends in, and append `turn`."""
-        messages, chat = turn.messages, self._with_kwargs(turn.template_kwargs)
+        messages, chat = turn.messages, self.with_kwargs(turn.template_kwargs)
         answers = "tools" in chat.template_kwargs and messages and messages[0]["role"] == "tool"
         before = chat.turns.before_results if answers else chat.turns.before
         text = before(messages, context.ids[-1], self.eos_ids)
         return self.append(context, text, turn.images, memo, limit)
+
+    def reply_ids(self, context: Context, text: str, limit: int | None = None) -> list[int]:
+        """Tokenise a text as a model would write it after `context`, whose ids stay as they are."""
+        if limit is not None and self._prefix_too_long(text, limit - len(context.ids)):
+            raise TooLong
+        if self.vision and self.vision.placeholder in text:
+            raise InputError(f"a reply has {self.vision.placeholder}, which no model can write.")
+        # Some tokenizers put a space before a text that stands alone.
+        for before in filter(None, [self.tokenizer.decode(context.ids[-1:]), "\n"]):
+            known, ids = self._ids(before), self._ids(before + text)
+            if ids[: len(known)] == known:
+                return ids[len(known) :]
+        return self._ids(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode without BOS, EOS and padding. Other special tokens mark thoughts and calls."""
@@ -142,7 +155,7 @@ class Chat:
         text = self.decode(ids)
         return unclosed_opener(self.decode(prompt[-TAIL:]), text) + text
 
-    def _with_kwargs(self, own: Mapping[str, Any]) -> "Chat":
+    def with_kwargs(self, own: Mapping[str, Any]) -> "Chat":
         return replace(self, template_kwargs={**self.template_kwargs, **own}) if own else self
 
     def _check_tools(self, tools: list[dict[str, Any]], text: str, bare: str) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from importlib.util import find_spec
-from itertools import islice
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from learner.cli.dry_run import CheckWarning, dry_run
 from learner.cli.learnability import check_keys, check_part
 from learner.core.forward.recurrent_layers import has_recurrence
 from learner.core.forward.startup_probe import obstacle
+from learner.data.demonstrations import Demonstrations
 from learner.data.task_stream import TaskSource
 from learner.driver import cluster, usable_gpus
 from learner.driver.advantages import AdvantageEstimator
@@ -51,8 +52,11 @@ def _findings(plan: Plan) -> Iterator[str]:
     yield _compute_path(plan)
     if teacher := plan.teacher:
         yield f"Teacher: {teacher.spec.model_id}, {teacher.shape.whole.total:,} parameters."
-    yield f"Run: {plan.iterations} iterations."
-    for part in plan.parts.values():
+    warm_up = f"a warm-up of {plan.warm_up} steps, then " if plan.warm_up else ""
+    yield f"Run: {warm_up}{plan.policy_iterations} iterations."
+    if plan.demonstrations:
+        yield from _demonstrations(plan.demonstrations)
+    for part in (part for part in plan.parts.values() if part.settings.has_tasks):
         if part.mixed:
             share = part.weight / sum(plan.training.weights.values())
             yield f"\nPart {part.name}: {share:.1%} of the prompts."
@@ -60,8 +64,9 @@ def _findings(plan: Plan) -> Iterator[str]:
             for source in (part.training, *part.evaluation.values()):
                 yield from _prompt_lengths(source)
             yield from dry_run(part, next(part.training.tasks()))
-            yield from check_part(plan, estimator, part)
-    for level, message in plan.overlap_notes():
+            if plan.policy_iterations:
+                yield from check_part(plan, estimator, part)
+    for level, message in plan.data_notes():
         yield CheckWarning(f"\nWarning: {message}") if level == logging.WARNING else f"\n{message}"
     yield from _placement(plan)
 
@@ -107,6 +112,22 @@ def _prompt_lengths(source: TaskSource) -> Iterator[str]:
         f"  {len(over):,} of {len(rows):,} are over max_prompt_length "
         f"({source.max_prompt_length}) and would be passed over{examples}."
     )
+
+
+def _demonstrations(source: Demonstrations) -> Iterator[str]:
+    lengths, index = source.lengths[source.usable], source.batch(0)[0]
+    yield (
+        f"demonstrations: {len(source.usable):,} rows to train on, with "
+        f"{source.trained.sum():,} trained tokens. Tokens of a row: median "
+        f"{np.median(lengths):.0f}, longest {lengths.max()}."
+    )
+    (ids, _), replies = source.encoded(index)
+    # Each prefix is decoded whole, since a text's first token may lose its space.
+    cuts = [0, *(end for reply in replies for end in (reply.start, reply.stop))]
+    texts = [source.encoder.chat.tokenizer.decode(ids[:cut]) for cut in cuts]
+    pieces = (longer[len(shorter) :] for shorter, longer in pairwise(texts))
+    marked = "".join(piece + mark for piece, mark in zip(pieces, cycle("⟦⟧")))
+    yield f"\n{source.rows[index].origin}, with its trained tokens in ⟦ ⟧:\n{marked}\n"
 
 
 def _placement(plan: Plan) -> Iterator[str]:

@@ -13,6 +13,7 @@ from env_runners.episodes.agents.agent_episodes import AgentEpisodes
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_turn
 from env_runners.episodes.postprocessing import reward_request
 from env_runners.prompts.chat import Chat, Turn
+from env_runners.prompts.hints import with_hint
 from env_runners.records import Episode, Sampling, Task, TokenPath
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
@@ -53,6 +54,9 @@ def dry_run(part: TaskPart, task: Task) -> Iterator[str]:
         ids = chat.begin(turn := part.first_turn(task)).ids
         first = chat.complete(turn)
         yield f"\n{task.row.origin}, as the model sees it:\n{chat.tokenizer.decode(ids)}"
+        if task.hint:
+            hinted = chat.begin(with_hint(first, task.hint)).ids
+            yield f"\nAs the teacher sees it:\n{chat.tokenizer.decode(hinted)}"
     if not config.rewards:
         return
 

@@ -39,7 +39,7 @@ NO_UPDATES = {"weight_transport": "object_store", "share_gpus": False, "max_stal
 # A saved model has the effect of these in its weights.
 MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "load_in_4bit", "model_revision")
 # A run may have had these from Python, and an evaluation does without them.
-FOR_TRAINING = ("loss_type", "advantage_fn")
+FOR_TRAINING = ("loss_type", "advantage_fn", "demonstrations")
 
 
 def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:

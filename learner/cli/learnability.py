@@ -20,7 +20,7 @@ from env_runners.records import Group, Task
 from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning, MockEngine
 from learner.data.task_stream import TaskSource
 from learner.driver.advantages import AdvantageEstimator
-from learner.plan.plan import Plan
+from learner.plan.plan import AUTO_RATES, Plan
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
 from rewards.builtin.answer_extraction import marked
@@ -73,8 +73,9 @@ def _likely_replies(task: Task, actions: Sequence[str]) -> list[str]:
 def check_keys(plan: Plan) -> None:
     """Refuses the values of run-wide keys that rule learning out."""
     settings = plan.settings
-    if float(settings.lr) < LOWEST_LR:
-        raise InputError(f"lr is {settings.lr:g}, so no weight can change. Raise it.")
+    for key in filter(settings.uses, AUTO_RATES):
+        if (rate := getattr(settings, key)) < LOWEST_LR:
+            raise InputError(f"{key} is {rate:g}, so no weight can change. Raise it.")
     if settings.top_p * len(plan.model.chat.tokenizer) <= 1:
         raise InputError(
             f"top_p is {settings.top_p:g}, which leaves one token to choose from, so nothing can "
@@ -102,7 +103,8 @@ def check_part(plan: Plan, estimator: AdvantageEstimator, part: TaskPart) -> Ite
 def _has_useful_teacher(plan: Plan) -> bool:
     settings = plan.settings
     is_another = settings.teacher_model_id != settings.model_id or settings.model_revision
-    return bool(plan.teacher and settings.teacher_weight and is_another)
+    knows_more = (plan.teacher and is_another) or settings.teacher_hint
+    return bool(knows_more and settings.teacher_weight)
 
 
 def _refuse_no_signal(plan: Plan, part: TaskPart) -> None:

@@ -1,5 +1,6 @@
 """`cohort train`: runs the iterations, prints a line for each, and saves on a signal."""
 
+import math
 import signal
 import sys
 from collections import deque
@@ -11,8 +12,9 @@ from tqdm import tqdm
 from learner.algorithm import GRPO
 from learner.cli.terminal import Terminal
 from learner.config import GRPOConfig
+from learner.core.metrics import DEMONSTRATION_LOSS
 from learner.driver.faults import Interrupted
-from learner.monitoring.health_checks import CHOSEN, FAILED
+from learner.monitoring.health_checks import CHOSEN, FAILED, is_warm_up
 from rewards.base.errors import InputError
 
 LIBRARY_LOGS = {"log_level": "INFO"}  # What libraries print goes to the log.
@@ -71,14 +73,25 @@ def _evaluation_summary(evaluated: dict[str, float]) -> list[str]:
     ]
 
 
-def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
-    parts = [
-        f"iteration {result['training_iteration']}/{total}",
+def _iteration_summary(result: dict[str, Any]) -> list[str]:
+    if is_warm_up(result):
+        return [
+            f"warm-up loss {result.get(DEMONSTRATION_LOSS, math.nan):.3f}",
+            f"{result['demonstrations/tokens'] / result['step_time']:.0f} tokens/s",
+        ]
+    return [
         *([f"{key} {result[key]:.3f}" for key in SCORES if key in result] or ["no reward"]),
         *([f"on the {result[CHOSEN]:.0%} of rows chosen"] if CHOSEN in result else []),
         *([f"failed {result[FAILED]:.0%}"] if result[FAILED] else []),
         f"length {result['completions/mean_length']:.1f}",
         f"{result['tokens_per_second']:.0f} tokens/s",
+    ]
+
+
+def progress_line(result: dict[str, Any], total: int, seconds_left: float) -> str:
+    parts = [
+        f"iteration {result['training_iteration']}/{total}",
+        *_iteration_summary(result),
         f"{tqdm.format_interval(seconds_left)} left",
         *_evaluation_summary(result.get("evaluation", {})),
     ]

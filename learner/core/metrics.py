@@ -10,11 +10,13 @@ REROUTED = "sampling/routing_difference"
 CORRECTION_MASKED = "sampling/correction_masked_ratio"
 OFF_POLICY_MASKED = "sampling/off_policy_masked_ratio"
 TEACHER_KL = "teacher_kl"
+DEMONSTRATION_LOSS = "demonstrations/loss"
 
 MEANS = (
     CORRECTION_MASKED,
     OFF_POLICY_MASKED,
     TEACHER_KL,
+    DEMONSTRATION_LOSS,
     REROUTED,
     "entropy",
     "kl",
@@ -37,6 +39,8 @@ def report(summaries: dict[str, Stats], steps: int) -> dict[str, float]:
         if name in measured:
             metrics[f"{name}/min"] = measured[name].low
         metrics[f"{name}/non_finite"] = int(summaries[name].non_finite) if name in summaries else 0
+    if demonstrated := summaries.get(DEMONSTRATION_LOSS):
+        metrics["demonstrations/tokens"] = int(demonstrated.finite + demonstrated.non_finite)
     if "loss" in measured:
         metrics["loss"] = measured["loss"].total / steps
     if "grad_norm" in summaries:

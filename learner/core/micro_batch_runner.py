@@ -32,6 +32,7 @@ class ForwardPasses(NamedTuple):
     teacher: Policy | None = None
     stop_tokens: StopTokens | None = None
     before_step: Callable[[], None] = lambda: None  # on all ranks, so it may raise on all
+    own_teacher: Callable[[MicroBatch], Likelihoods] | None = None  # in place of `teacher`
 
 
 @dataclass

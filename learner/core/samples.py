@@ -26,6 +26,7 @@ class Sample:
     visual: ImageInputs | None = None
     routes: Routes = NO_ROUTES  # of its inputs, where the engine gave them
     share: float = 0.0  # of each of its tokens in a mean over the optimizer step's
+    hinted: "Sample | None" = None  # the same trained tokens, as a teacher with a hint reads them
 
     @classmethod
     def untrained(cls, ids: np.ndarray, first: int, visual: ImageInputs | None = None) -> "Sample":
@@ -33,6 +34,14 @@ class Sample:
         trained = np.arange(first, len(ids))
         zeros = np.zeros(len(trained))
         return cls(ids, trained, zeros, zeros.astype(bool), zeros, zeros, visual=visual)
+
+    @classmethod
+    def demonstrated(
+        cls, ids: np.ndarray, trained: np.ndarray, weight: float, visual: ImageInputs | None = None
+    ) -> "Sample":
+        """Makes a sample that nobody sampled, whose tokens have an advantage of 1."""
+        zeros, ones = np.zeros(len(trained)), np.ones(len(trained))
+        return cls(ids, trained, zeros, zeros.astype(bool), ones, weight * ones, visual=visual)
 
     @property
     def inputs(self) -> np.ndarray:
@@ -75,6 +84,7 @@ class MicroBatch(TypedDict):
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
     teacher_logprobs: NotRequired[Tensor]  # [N]
+    demonstrated: NotRequired[bool]  # whether its samples are demonstrations
     stops: NotRequired[Tensor]  # [M] which trained tokens end a reply, where there is a teacher
     stop_ids: NotRequired[Tensor]  # [K] the tokens that count as stopping
 

@@ -36,14 +36,18 @@ def fixed_logprobs(
     columns = {}
     if reference := runner.passes.reference:
         columns["reference_logprobs"] = _score(runner, samples, lambda b: reference(b).logprobs)
-    if runner.passes.teacher is not None:
-        columns["teacher_logprobs"] = _score_by_teacher(runner, samples)
+    if runner.passes.teacher is not None or runner.passes.own_teacher:
+        read = [sample.hinted or sample for sample in samples]
+        scored, pairs = _score_by_teacher(runner, read), zip(samples, read, strict=True)
+        columns["teacher_logprobs"] = {id(sample): scored[id(own)] for sample, own in pairs}
     if with_old:
         columns["old_logprobs"] = _score(runner, samples, lambda b: runner.policy(b).logprobs)
     return columns
 
 
 def _score_by_teacher(runner: MicroBatchRunner, samples: Sequence[Sample]) -> Column:
+    if own_teacher := runner.passes.own_teacher:
+        return _score(runner, samples, lambda batch: own_teacher(batch).logprobs)
     teacher, stops = cast(Policy, runner.passes.teacher), runner.passes.stop_tokens
     last = teacher.vocabulary - 1  # It may have fewer ids than the student.
 
@@ -74,11 +78,8 @@ def compare_with_teacher(runner: MicroBatchRunner, samples: Sequence[Sample]) ->
 def score_probes(runner: MicroBatchRunner, probes: Probes) -> Column:
     """Scores the engines' probes as they were sampled: without the token filter."""
     policy = runner.policy
-    token_filter, policy.token_filter = policy.token_filter, None
-    try:
+    with policy.scoring_with(policy.transform.temperature, token_filter=None):
         return _score(runner, [*chain(*probes.values())], lambda batch: policy(batch).logprobs)
-    finally:
-        policy.token_filter = token_filter
 
 
 def gaps(

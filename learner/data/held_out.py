@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Overlap:
         A part with no other rows keeps those that no evaluation reaches. If there are none of
         those either, the user has asked for a score on the training rows, and it keeps all.
         """
-        matches = _find_matches(training, sets)
+        matches = _find_matches(_rows(training), sets)
         evaluated = {
             (name, source.index(number))
             for name, source in sets.items()
@@ -80,8 +80,15 @@ class Overlap:
         return {"prompts/overlap": len(shared), "prompts/trained_on": trained}
 
 
+def held_out_among(prompts: Iterable[Row], sets: Mapping[str, TaskSource]) -> set[int]:
+    """The indices of those prompts that a held-out set has too."""
+    rows = ((("", index), row, True) for index, row in enumerate(prompts))
+    matches = _find_matches(rows, {name: replace(one, shown=True) for name, one in sets.items()})
+    return {index for refs in matches.values() for _, index in refs}
+
+
 def _find_matches(
-    training: Mapping[str, TaskSource], sets: Mapping[str, TaskSource]
+    training: Iterable[tuple[RowRef, Row, bool]], sets: Mapping[str, TaskSource]
 ) -> dict[RowRef, list[RowRef]]:
     """Maps each held-out row to the training rows that have the same prompt and images."""
     held: dict[Hashable, list[RowRef]] = defaultdict(list)
@@ -89,7 +96,7 @@ def _find_matches(
         held[_key(row, shown)].append(ref)
     matches: dict[RowRef, list[RowRef]] = defaultdict(list)
     images: dict[RowRef, list[bytes]] = {}
-    for ref, row, shown in _rows(training) if held else ():
+    for ref, row, shown in training if held else ():
         # Images are read only for rows that agree in their text and their images' sizes.
         if alike := held.get(_key(row, shown)):
             ours = [*map(_image_digest, row.images)]

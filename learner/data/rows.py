@@ -7,14 +7,15 @@ import tempfile
 import weakref
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from env_runners.prompts.row_records import MAX_ROW_BYTES, TOO_LARGE, Row, Shard
 from learner.data.columns import ColumnReader
-from learner.data.sources import SourceReader, SourceSpec
+from learner.data.sources import RunReader, SourceReader, SourceSpec
 from rewards.base.errors import InputError
 
 
@@ -22,10 +23,22 @@ def load_rows(
     source: Any, key: str = "dataset", default_split: str = "train", needs_prompt: bool = True
 ) -> "Rows":
     """Reads any form of source. The message of every mistake starts with `key`."""
+    return read_rows(source, key, partial(ColumnReader, needs_prompt=needs_prompt), default_split)
+
+
+def read_rows(
+    source: Any,
+    key: str,
+    make_reader: Callable[[Mapping[str, str]], ColumnReader],
+    default_split: str = "train",
+    read_run: RunReader | None = None,
+) -> "Rows":
+    """Reads a source with the reader that `make_reader` gives for its renamed columns."""
     try:
         spec = SourceSpec.parse(source)
-        reader = ColumnReader(spec.columns, needs_prompt)
-        return Rows(SourceReader(spec, default_split, reader.header_names).shards(key), reader)
+        reader = make_reader(spec.columns)
+        opener = SourceReader(spec, default_split, reader.header_names, read_run)
+        return Rows(opener.shards(key), reader)
     except (InputError, OSError) as error:
         raise InputError(f"{key}: {error}") from error.__cause__
 

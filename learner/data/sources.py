@@ -7,7 +7,7 @@ import codecs
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,8 @@ _READING_OPTIONS = (
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FORMS = "a file or several, a folder, a Hub id, `file.py:function`, a Dataset or a list of rows"
+
+RunReader = Callable[[Path], Iterable[Shard] | None]  # gives None for a folder that isn't a run's
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class SourceReader:
     spec: SourceSpec
     default_split: str
     header_names: HeaderNames
+    read_run: RunReader | None = None
 
     def shards(self, key: str) -> Iterable[Shard]:
         source, name, folder = self.spec.source, key, Path.cwd()
@@ -99,6 +102,9 @@ class SourceReader:
     def _path_or_hub_id(self, source: str | Path) -> Iterable[Shard]:
         path = Path(source)
         if source and path.is_dir():
+            if self.read_run and (shards := self.read_run(path)) is not None:
+                self._refuse_subset_and_split(path.name, has_splits=False)
+                return shards
             if not any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
                 return self._repository(str(path.absolute()), path.absolute())
             from datasets import load_from_disk

@@ -12,7 +12,7 @@ import numpy as np
 from env_runners.episodes.episode_config import row_turn
 from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.image_loading import read_image
-from env_runners.prompts.messages import text_of
+from env_runners.prompts.messages import encodable, show, text_of
 from env_runners.prompts.row_records import MAIN, Row
 from env_runners.records import Sampling, Task, derive_seed
 from learner.data.rows import Rows
@@ -30,7 +30,7 @@ def _max_tokens(row: Row) -> int:
     return len(ascii(row.prompt))
 
 
-def _permutation(seed: int, size: int, epoch: int) -> np.ndarray:
+def permutation(seed: int, size: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size).astype(np.uint32)
 
 
@@ -64,6 +64,7 @@ class TaskSource:
     shown: bool = True  # whether a row's prompt is what the model sees, rather than an env's input
     part: str = MAIN
     skipped: frozenset[int] = frozenset()  # the indices of rows that are held out
+    hint_column: str | None = None
 
     def error_context(self, row: Row) -> AbstractContextManager[None]:
         return error_context(f"{self.key}: {row.origin}")
@@ -79,7 +80,7 @@ class TaskSource:
     @cached_property
     def _order(self) -> Callable[[int], np.ndarray]:
         """Gives an epoch's shuffled indices, counting epochs from 0."""
-        return lru_cache(maxsize=2)(partial(_permutation, self.seed, len(self.rows)))
+        return lru_cache(maxsize=2)(partial(permutation, self.seed, len(self.rows)))
 
     def index(self, number: int) -> int:
         """The index of a task's row."""
@@ -113,7 +114,20 @@ class TaskSource:
             with self.error_context(row):
                 row = replace(row, images=tuple(map(read_image, row.images)))
         seed, epoch = derive_seed(self.seed, number), number / len(self.rows)
-        return Task(number, seed, row, self.group_size, self.sampling, self.part, epoch=epoch)
+        shape = self.group_size, self.sampling, self.part
+        return Task(number, seed, row, *shape, epoch=epoch, hint=self.hint(row))
+
+    def hint(self, row: Row) -> str:
+        """A row's text for the teacher, which is empty if it has none."""
+        cell = row.columns[self.hint_column] if self.hint_column else None
+        if cell is None or cell != cell:  # pandas has NaN there.
+            return ""
+        if not isinstance(cell, str | int | float):
+            raise InputError(
+                f"{self.key}: {row.origin}: {self.hint_column} is {show(cell)}, but teacher_hint "
+                "needs a column of text."
+            )
+        return encodable(str(cell).strip())
 
     def tasks(self, start: int = 0) -> Iterator[Task]:
         """Yields tasks from number `start` on. A prompt over the limit is skipped, never cut."""

@@ -75,9 +75,10 @@ class Workers:
         spec = actor_specs.runner_spec(plan, self.placement, self._budget)
         self.runners = GRPORunnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.runners.stop)
-        self.engine = self.runners.start()
-        logger.info(f"Engine: {self.engine.name}, {self.engine.reason}.")
-        self._weight_sync = WeightSync(plan, self.placement, self.runners, self.failures)
+        self.engine = self.runners.start() if settings.needs_engine else None
+        if self.engine:
+            logger.info(f"Engine: {self.engine.name}, {self.engine.reason}.")
+            self._weight_sync = WeightSync(plan, self.placement, self.runners, self.failures)
         self.dispatcher = Dispatcher(self.runners, self.supervise, settings)
 
     def start_learners(self) -> None:
@@ -99,9 +100,11 @@ class Workers:
         spec = actor_specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)
-        self._weight_sync.learners = self.learners
         note, dtype, _ = self.learners.info
-        self.precision = "fp32" if dtype == self.engine.dtype == torch.float32 else "bf16"
+        self.policy_dtype = self.engine.dtype if self.engine else dtype  # in which it is scored
+        self.precision = "fp32" if dtype == self.policy_dtype == torch.float32 else "bf16"
+        if self.engine:
+            self._weight_sync.learners = self.learners
         if first and note:
             logger.warning(note)
 
@@ -127,6 +130,8 @@ class Workers:
             self.runners.on_engines(self.runners.slots, Engine.sleep)
 
     def send_weights(self, version: int, slots: list[int] | None = None) -> None:
+        if self.engine is None:
+            return
         self._version = version
         slots = self._weight_sync.send(version, slots)
         if joined := sorted(self.runners.idle.intersection(slots)):

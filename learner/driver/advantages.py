@@ -31,6 +31,8 @@ class AdvantageEstimator:
         if (own := settings.advantage_fn) is None:
             return cls(settings, weights)
         estimator = cls(settings, weights, UserFunction("advantage_fn", own, ["rewards"], OFFERED))
+        if settings.iterations == 0:
+            return estimator
         shape = settings.prompts_per_iteration, settings.num_generations
         tasks = [draw.task for draw in islice(plan.training.draws(Progress()), shape[0])]
         rows = zip(tasks, torch.linspace(0, 1, math.prod(shape)).view(shape).tolist(), strict=True)

@@ -12,6 +12,7 @@ from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
 from learner.records import Progress
 from learner.settings.config_files import describe
+from learner.settings.validation import Settings
 from learner.storage import migration
 from learner.storage.checkpoints import Checkpoint, PendingCheckpoint
 from learner.storage.folder import Folder
@@ -19,6 +20,7 @@ from learner.storage.run_folder import RunFolder
 from learner.storage.snapshot import Snapshot
 from learner.storage.tensor_files import CorruptCheckpoint
 from learner.worker.learner import GRPOLearner
+from rewards.base.errors import InputError
 
 
 class CheckpointManager:
@@ -49,7 +51,7 @@ class CheckpointManager:
         settings = self._plan.settings
         every, seconds = settings.checkpoint_interval, settings.checkpoint_interval_s
         late = seconds and time.monotonic() - self.saved_at >= seconds
-        return bool(late or (every and iteration % every == 0))
+        return bool(late or (every and (iteration % every == 0 or iteration == self._plan.warm_up)))
 
     def save(self, run: RunFolder, learners: GRPOLearnerGroup, progress: Progress) -> None:
         """Starts this iteration's checkpoint in the run's series, unless it is there."""
@@ -170,7 +172,7 @@ class CheckpointManager:
         if isinstance(snapshot, Checkpoint):
             settings = self._plan.settings
             # Otherwise the checkpoint has all the weights that matter.
-            if self._plan.model.spec.lora or settings.beta or settings.freeze_vision_tower:
+            if self._plan.model.spec.lora or settings.has_reference or settings.freeze_vision_tower:
                 snapshot.check_base(self._base)
             read(learners, snapshot, loads=False)
             snapshot.row_records()
@@ -178,4 +180,12 @@ class CheckpointManager:
                 logger.warning(f"The checkpoint {snapshot.origin} was trained on other data.")
             for key in snapshot.changed_contents(self._contents):
                 logger.warning(f"The checkpoint {snapshot.origin} was trained with another {key}.")
+            past_warm_up = 0 < self._plan.warm_up < snapshot.progress.iteration
+            kept = Settings.model_construct(**snapshot.settings).has_reference
+            if settings.has_reference and past_warm_up and not kept:
+                raise InputError(
+                    f"{'beta' if settings.beta else 'teacher_hint'} is set, but {snapshot.origin} "
+                    "lacks the model that its warm-up ended with. Remove that key, or export the "
+                    "checkpoint and start from that model_id."
+                )
         self.latest, self.restored = snapshot, True

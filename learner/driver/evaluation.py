@@ -30,14 +30,12 @@ def evaluate(
     if not plan.evaluation:
         raise InputError("eval_dataset isn't set, so there is nothing to evaluate on.")
     metrics: dict[str, float] = {}
-    groups, max_steps = {}, plan.iterations if plan.trains else 0
+    groups = {}
     for name, source in plan.evaluation.items():
         part = plan.parts[source.part]
         # Every row is a task here, whatever its length: the runners say which are too long.
         tasks = replace(source, shown=False).first_epoch(part.settings.max_eval_prompts)
-        task_ids = dispatcher.submit(
-            replace(task, step=step, max_steps=max_steps) for task in tasks
-        )
+        task_ids = dispatcher.submit(plan.at_iteration(task, step) for task in tasks)
         outcomes = dispatcher.collect(task_ids, _watcher(part, stops=not plan.trains))
         sampled = [outcome for outcome in outcomes if isinstance(outcome, SampledGroup)]
         too_long = [outcome for outcome in outcomes if isinstance(outcome, Dropped)]
@@ -61,7 +59,7 @@ def teacher_kl(
     plan: Plan, workers: Workers, sets: dict[str, list[SampledGroup]], version: int
 ) -> dict[str, float]:
     """Has the learners measure the KL to any teacher on an evaluation's groups."""
-    if plan.teacher is None:
+    if not plan.settings.teacher_judges_evaluation:
         return {}
     workers.yield_gpus()
     metrics: dict[str, float] = {}

@@ -1,7 +1,6 @@
 """Stops a run in which none of a part's prompts fits, or none of its completions works."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import islice
 from math import inf
 
@@ -38,11 +37,11 @@ class FailureMonitor:
 
         Their groups are thrown away, so that failures never change which prompts a batch has.
         """
-        step, total, dispatcher = after.iteration - 1, self._plan.iterations, self._dispatcher
+        plan, dispatcher = self._plan, self._dispatcher
         for name, streak in self._streaks.items():
             if streak.end_iteration():
-                source = self._plan.training.sources[name]
+                source = plan.training.sources[name]
                 start = after.parts[name]["cursor"] if after.parts else after.cursor
-                tasks = (replace(task, step=step, max_steps=total) for task in source.tasks(start))
+                tasks = (plan.at_iteration(one, after.iteration - 1) for one in source.tasks(start))
                 while more := streak.to_try(source.group_size):
                     dispatcher.collect(dispatcher.submit(islice(tasks, more)), self.add)

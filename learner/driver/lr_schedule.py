@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from learner.settings.validation import Settings
 
-# The share of `lr`, by how much of the run after warm-up has passed.
+# The share of `lr`, by how much of the run after `warmup_steps` has passed.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1.0 - progress,
@@ -16,11 +16,16 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 def learning_rates(settings: Settings, finished: int, iterations: int) -> list[float]:
     """Returns a rate for each step of the iteration that follows `finished` of `iterations`."""
     steps = settings.num_epochs * settings.prompts_per_iteration // settings.prompts_per_step
-    schedule, warmup = SCHEDULES[settings.lr_scheduler_type], settings.warmup_steps
+    numbers = range(finished * steps, (finished + 1) * steps)
+    return [float(settings.lr) * _share(settings, step, iterations * steps) for step in numbers]
 
-    def share(step: int) -> float:
-        if step < warmup:
-            return (step + 1) / warmup
-        return schedule(min(1.0, (step - warmup) / max(1, iterations * steps - warmup)))
 
-    return [float(settings.lr) * share(finished * steps + step) for step in range(steps)]
+def demonstration_rate(settings: Settings, finished: int, iterations: int) -> float:
+    """Returns the rate of the step that follows `finished` of a warm-up's `iterations`."""
+    return float(settings.demonstration_lr) * _share(settings, finished, iterations)
+
+
+def _share(settings: Settings, step: int, steps: int) -> float:
+    if step < (rising := settings.warmup_steps):
+        return (step + 1) / rising
+    return SCHEDULES[settings.lr_scheduler_type](min(1.0, (step - rising) / max(1, steps - rising)))

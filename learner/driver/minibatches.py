@@ -8,16 +8,25 @@ import numpy as np
 
 from learner.core.objective.losses import Objective
 from learner.core.parallel.load_balancing import GroupSlice, balance
-from learner.driver.lr_schedule import learning_rates
-from learner.records import Advantage, AssignedEpisodes, GroupRefs, LearnerAssignment, SampledGroup
+from learner.data.demonstrations import Demonstrations
+from learner.driver.lr_schedule import demonstration_rate, learning_rates
+from learner.records import (
+    Advantage,
+    AssignedDemonstration,
+    AssignedEpisodes,
+    GroupRefs,
+    LearnerAssignment,
+    SampledGroup,
+)
 from learner.settings.validation import Settings
 
 
 @dataclass(frozen=True)
 class Minibatcher:
     settings: Settings
-    iterations: int
+    iterations: int  # after any warm-up
     objective: Objective
+    demonstrations: Demonstrations | None = None
 
     def assignments(
         self,
@@ -26,13 +35,44 @@ class Minibatcher:
         version: int,
         ranks: int,
     ) -> list[LearnerAssignment]:
-        size = self.settings.prompts_per_step
+        settings, size = self.settings, self.settings.prompts_per_step
+        warm_up = self.demonstrations.warm_up if self.demonstrations else 0
+        if version < warm_up:
+            rates, batches, weight = (
+                [demonstration_rate(settings, version, warm_up)],
+                [version],
+                1.0,
+            )
+        else:
+            rates = learning_rates(settings, version - warm_up, self.iterations)
+            first, weight = (
+                warm_up + (version - warm_up) * len(rates),
+                settings.demonstration_weight,
+            )
+            batches = [*range(first, first + len(rates))] if weight and self.demonstrations else []
         steps = [
             self._step(groups[start : start + size], advantages[start : start + size], ranks)
             for start in range(0, len(groups), size)
         ]
-        rates = learning_rates(self.settings, version, self.iterations)
-        return [LearnerAssignment(own, rates, version) for own in zip(*steps, strict=True)]
+        shown = [self._demonstration_step(number, weight, ranks) for number in batches]
+        return [
+            LearnerAssignment([s[rank] for s in steps], rates, version, [s[rank] for s in shown])
+            for rank in range(ranks)
+        ]
+
+    def _demonstration_step(
+        self, number: int, weight: float, ranks: int
+    ) -> list[list[AssignedDemonstration]]:
+        """Splits a batch among the ranks. Its loss is the mean over all its trained tokens."""
+        source = self.demonstrations
+        assert source is not None
+        indices = source.batch(number)
+        each = weight / int(source.trained[indices].sum())
+        units = [[GroupSlice(index, [0], 0, [int(source.lengths[index])])] for index in indices]
+        return [
+            [AssignedDemonstration(source.row(one.group), each) for one in own]
+            for own in balance(units, ranks)
+        ]
 
     def _step(
         self, groups: list[SampledGroup], advantages: list[list[Advantage]], ranks: int

@@ -15,7 +15,7 @@ from learner.driver.model_saver import ModelSaver
 from learner.driver.rollout_writer import RolloutWriter
 from learner.driver.row_lists import row_lists
 from learner.monitoring.logs import logger
-from learner.plan.plan import Plan
+from learner.plan.plan import AUTO_RATES, Plan
 from learner.records import Progress, SampledGroup, TrainBatch
 from learner.settings.validation import Settings
 from learner.storage.checkpoints import Checkpoint
@@ -29,12 +29,11 @@ LIST_ROWS_EVERY_S = 60
 
 
 def resumed_settings(settings: Settings, trial: Trial | None) -> tuple[Settings, dict[str, str]]:
-    """Returns the keys, with a resumed run's `lr` in place of `auto`, and its models' commits."""
+    """Returns the keys, with a resumed run's rates in place of `auto`, and its models' commits."""
     path, name = trial or (settings.output_dir, None)
     commits, stored = earlier_start(Path(path), settings.checkpoint_dir, name) if path else ({}, {})
-    if stored and settings.lr == "auto":
-        settings = settings.model_copy(update={"lr": stored["lr"]})
-    return settings, commits
+    kept = (key for key in AUTO_RATES if key in stored and getattr(settings, key) == "auto")
+    return settings.model_copy(update={k: stored[k] for k in kept if settings.uses(k)}), commits
 
 
 def _open_folder(settings: Settings, trial: Trial | None, locks: ExitStack) -> RunFolder | None:
@@ -72,7 +71,7 @@ class RunOutputs:
             self._model_iteration = self._folder.modelled()
 
     def use_precision(self, precision: str) -> None:
-        """Takes what the engines compute in, once they have started."""
+        """Takes what the policy is scored in, once the actors have started."""
         self.checkpoints.precision, self.models = precision, ModelSaver(self._plan, precision)
 
     def begin(self) -> None:
@@ -113,7 +112,7 @@ class RunOutputs:
 
     def before_update(self, batch: TrainBatch) -> None:
         """Starts to write the batch's rollouts, which goes on during the update."""
-        if self._folder:
+        if self._folder and batch.groups:
             self._rollouts.begin(rollout_entries.of_batch(self._plan, batch))
 
     def after_update(self, iteration: int) -> None:
@@ -132,7 +131,8 @@ class RunOutputs:
             try:
                 self._metrics.add_iteration(iteration, metrics)
             finally:
-                self._rollouts.finish(f"{iteration:06}.jsonl")
+                if iteration > self._plan.warm_up:
+                    self._rollouts.finish(f"{iteration:06}.jsonl")
 
     def add_evaluation(
         self,

@@ -1,7 +1,6 @@
 """Samples a few completions for doubtful rows ahead of training, to fill in their records."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from learner.data.mixture import Draw
 from learner.data.prompt_selection import Selection
@@ -44,7 +43,7 @@ class Screener:
             running = {draw.row for draw in self._running.values() if draw.task.part == part}
             start = training.cursors(front)[part]
             tasks = list(selection.screens(start, groups * training.share(part), running))
-            timed = (replace(t, step=iteration, max_steps=self._plan.iterations) for t in tasks)
+            timed = (self._plan.at_iteration(task, iteration) for task in tasks)
             draws = (Draw.of(selection.source, task) for task in tasks)
             self._running |= zip(self._dispatcher.submit(timed), draws, strict=True)
 

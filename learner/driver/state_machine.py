@@ -4,12 +4,13 @@
 
 An update that finishes leads to UNSYNCED, and so does any error in READY. One that breaks off
 leads there too if it changed no weight, and else to LOST, as a learner's death does from anywhere.
+A warm-up on demonstrations updates from UNSYNCED too, since only its evaluations sample.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from learner.core import metrics as update_metrics
 from learner.driver.actor_lifecycle import Workers
@@ -18,6 +19,7 @@ from learner.driver.batch_builder import BatchBuilder
 from learner.driver.faults import GroupsLost, LearnerLost, holding_ctrl_c
 from learner.driver.minibatches import Minibatcher
 from learner.driver.run_outputs import RunOutputs
+from learner.models.stochastic_rounding import precision_name
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.iteration_metrics import Metrics
@@ -25,6 +27,7 @@ from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
 from learner.records import Progress, TrainBatch
 from learner.storage.snapshot import Snapshot
+from rewards.base.errors import InputError
 
 T = TypeVar("T")
 
@@ -56,7 +59,9 @@ class Driver:
     ) -> None:
         self._plan, self.workers, self._outputs, self._metrics = plan, workers, outputs, metrics
         self._estimator = estimator
-        self._minibatcher = Minibatcher(plan.settings, plan.iterations, plan.objective)
+        self._minibatcher = Minibatcher(
+            plan.settings, plan.policy_iterations, plan.objective, plan.demonstrations
+        )
         self.state = State.LOST
         self.progress, self.iteration = Progress(), 0
         self.diagnoses = Diagnoses()
@@ -69,6 +74,7 @@ class Driver:
         self.run(self._outputs.begin)
 
     def _load(self) -> None:
+        self._outputs.use_precision(precision_name(self.workers.policy_dtype))
         self.progress = self._outputs.load(self.workers.learners)
         self.state = State.UNSYNCED
 
@@ -107,7 +113,17 @@ class Driver:
             if not trains:
                 raise RuntimeError(lost)
             logger.warning(lost)
-        if self.state is State.UNSYNCED and needs is State.READY:
+        if needs is State.READY and not self.warms_up:
+            self.sync()
+
+    @property
+    def warms_up(self) -> bool:
+        """Whether the next update is on demonstrations alone."""
+        return self.progress.iteration < self._plan.warm_up
+
+    def sync(self) -> None:
+        """Brings the engines and the issued tasks in line with the learners, unless they are."""
+        if self.state is State.UNSYNCED:
             (dispatcher := self.workers.dispatcher).clear()
             start = self._outputs.row_history, self.progress
             self._batches = BatchBuilder(self._plan, self._estimator, dispatcher, *start)
@@ -121,6 +137,11 @@ class Driver:
 
     def sample(self) -> TrainBatch:
         self._outputs.refuse_overwriting(self.progress.iteration)
+        if self.warms_up:
+            self.workers.supervise()
+            return TrainBatch.of_warm_up(self.progress)
+        if not self._plan.policy_iterations:
+            raise InputError("The warm-up is over, and iterations is 0, so nothing is left to do.")
         self.workers.dispatcher.busy_s = self.workers.dispatcher.engine_s = 0.0
         return self._batches.take(self.progress)
 
@@ -158,9 +179,12 @@ class Driver:
         if batch is None:
             return
         metrics = self._metrics.latest()
-        added = batch_metrics(batch, metrics["step_time"], self._plan.settings)
-        added |= self.workers.utilisation(metrics)
-        added["recoveries"] = self.workers.failures.total
+        added: dict[str, Any] = {"recoveries": self.workers.failures.total}
+        if demonstrations := self._plan.demonstrations:
+            added["demonstrations/too_long"] = len(demonstrations.too_long)
+        if batch.groups:
+            added |= batch_metrics(batch, metrics["step_time"], self._plan.settings)
+            added |= self.workers.utilisation(metrics)
         self._metrics.log(added | logged_metrics(batch.summaries, metrics | added))
         metrics = self._metrics.latest()
         self._outputs.add_iteration(batch.after.iteration, metrics)

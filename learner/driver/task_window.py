@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from itertools import islice
 
 from env_runners.records import Dropped
@@ -42,7 +41,7 @@ class TaskWindow:
             self.front = self.front._replace(cursor=new[-1].task.number + 1, parts=new[-1].parts)
             self._uncounted += new
         order = sorted(draws + new, key=self._known_length, reverse=True)
-        tasks = (replace(d.task, step=iteration, max_steps=self._plan.iterations) for d in order)
+        tasks = (self._plan.at_iteration(draw.task, iteration) for draw in order)
         self._dispatcher.version = iteration
         pairs = zip(self._dispatcher.submit(tasks), order, strict=True)
         self._issued |= sorted(pairs, key=lambda pair: pair[1].task.number)

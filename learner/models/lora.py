@@ -152,18 +152,22 @@ def stored_adapter(spec: ModelSpec) -> dict[str, torch.Tensor]:
 
 
 def attach(model: Any, spec: ModelSpec, with_reference: bool) -> None:
-    """Adds the adapter, with fp32 weights. An existing one is also kept, frozen, as reference."""
-    wrapper = spec.with_adapter(model)
-    if spec.adapter_id is None:
-        return
-    stored, names = stored_adapter(spec), ["default"]
+    """Adds the adapter, with fp32 weights, and perhaps a frozen one that starts out the same."""
+    wrapper, names = spec.with_adapter(model), ["default"]
     if with_reference:
         wrapper.add_adapter(REFERENCE, wrapper.peft_config["default"])
         wrapper.set_adapter("default")
         names.append(REFERENCE)
-    for name in names:
-        for key, tensor in adapter_tensors(model, name).items():
-            tensor.data.copy_(stored[key])
+    if spec.adapter_id is not None:
+        stored = stored_adapter(spec)
+        for name in names:
+            for key, tensor in adapter_tensors(model, name).items():
+                tensor.data.copy_(stored[key])
+
+
+def in_reference(name: str) -> str:
+    """Names the reference adapter's counterpart of a trained parameter."""
+    return name.replace(".default.", f".{REFERENCE}.")
 
 
 def check_fit(skeleton: Any, spec: ModelSpec) -> None:
@@ -199,7 +203,7 @@ def layers(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def as_reference(model: nn.Module) -> Iterator[None]:
-    """Makes the model compute as it did before training, with no second copy of it."""
+    """Makes the model compute as the KL's reference does, with no second copy of it."""
     # peft's own switches also change requires_grad, which DDP and FSDP take to be fixed.
     for layer in layers(model).values():
         layer._active_adapter = [REFERENCE] if REFERENCE in layer.lora_A else []

@@ -4,7 +4,7 @@ Under FSDP each tensor is gathered as its turn comes, so all ranks must iterate 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +22,7 @@ from learner.models import lora
 from learner.models.stochastic_rounding import Precisions, carried_over, round_stochastically
 
 Named = Iterator[tuple[str, Tensor]]
+REFERENCE = "reference"  # the kind of a state's tensors that hold a warmed reference
 FP32 = Precisions(torch.float32, torch.float32)
 
 
@@ -98,12 +99,16 @@ def trained(model: Any) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def state(model: Any, optimizer: Adam, ranks: DataParallel) -> Named:
+def state(
+    model: Any, optimizer: Adam, ranks: DataParallel, reference: Mapping[str, Tensor]
+) -> Named:
     """Yields weights and Adam's state on the host, as `weights/<name>` and `<kind>/<name>`."""
     for name, parameter in trained(model).items():
         yield f"weights/{name}", ranks.on_host(local(parameter), parameter)
         for kind, own in entries(optimizer.state[parameter]):
             yield f"{kind}/{name}", ranks.on_host(own, parameter)
+        if name in reference:
+            yield f"{REFERENCE}/{name}", ranks.on_host(local(reference[name]), reference[name])
 
 
 def shapes(model: Any) -> dict[str, list[int]]:
@@ -111,20 +116,23 @@ def shapes(model: Any) -> dict[str, list[int]]:
 
 
 def as_arrays(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-    """Copies tensors to NumPy, in which RLlib hands out state."""
-    return {name: _gathered(tensor).to("cpu", copy=True).numpy() for name, tensor in tensors}
+    """Copies tensors to NumPy, in which RLlib hands out state, and which has no bf16."""
+    copies = ((name, _gathered(one).to("cpu", torch.float32, copy=True)) for name, one in tensors)
+    return {name: copy.numpy() for name, copy in copies}
 
 
 @torch.no_grad()
-def load_state(model: Any, optimizer: Adam, chunk: Chunk) -> None:
+def load_state(model: Any, optimizer: Adam, chunk: Chunk, reference: Mapping[str, Tensor]) -> None:
     """Loads weights and Adam's state from a chunk of this rank's own rows."""
     parameters = trained(model)
     for key, own in chunk.items():
         kind, _, name = key.partition("/")
         if kind == "weights":
             local(parameters[name]).copy_(own)
-        else:
+        elif kind != REFERENCE:
             optimizer.load(parameters[name], kind, own)
+        elif reference:  # A run without a KL has no use for it.
+            local(reference[name]).copy_(own)
 
 
 def own_rows(model: Any, whole: Chunk) -> Chunk:

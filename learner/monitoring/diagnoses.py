@@ -75,7 +75,12 @@ class Diagnoses:
 
     def observe(self, batch: TrainBatch, metrics: Mapping[str, float], settings: Settings) -> None:
         """Checks a finished iteration."""
-        groups = batch.summaries
+        if metrics.get("skipped_steps"):
+            self.say(
+                "A gradient wasn't finite, so its step was skipped. skipped_steps counts them."
+            )
+        if not (groups := batch.summaries):
+            return
         self.relay_notes(groups + batch.screens)
         self._history.append(metrics)
         del self._history[FIRST:-LATEST]
@@ -93,7 +98,7 @@ class Diagnoses:
                     f"The score of reward {name} has never varied within a group{where}, so it "
                     "teaches nothing. Look at what it is given in rollouts/."
                 )
-        if settings.teacher_model_id is None:
+        if not settings.has_teacher:
             self._check_signal(metrics, settings)
         if settings.mask_truncated_completions and metrics["completions/clipped_ratio"] == 1:
             self.say(
@@ -104,10 +109,6 @@ class Diagnoses:
             self.say(
                 "Some prompts are longer than max_prompt_length, and are passed over. The metric "
                 "prompts/too_long counts them."
-            )
-        if metrics.get("skipped_steps"):
-            self.say(
-                "A gradient wasn't finite, so its step was skipped. skipped_steps counts them."
             )
 
     def _check_signal(self, metrics: Mapping[str, float], settings: Settings) -> None:

@@ -19,6 +19,7 @@ from learner.settings.validation import Settings
 RESERVED = re.compile(
     r"reward(_std|_stderr)?|pass@\d+(_stderr)?|loss|entropy|(teacher_)?kl|grad_norm|idle/(learners|runners)"
     r"|clip_ratio/(low|high|region)_mean|(policy_ratio|sampling/\w+(ratio|difference))/(min|mean|max)"
+    r"|demonstrations/(loss|tokens|too_long)"
     r"|evaluation(/.*)?|env_runners(/episode_return_mean)?|learners|done|should_checkpoint|"
     + "|".join(AUTO_RESULT_KEYS)
 )

@@ -35,6 +35,11 @@ CAUSES = {
         "max_prompt_length, or lower max_completion_length if the model's context is full."
     ),
 }
+NO_REWARD = (
+    "Every reward is 0. If rollouts/ shows that the replies are really all wrong, start the model "
+    "on worked examples with demonstrations, or let a teacher read each row's solution with "
+    "teacher_hint."
+)
 
 Lines = Sequence[Mapping[str, Any]]
 Found = Iterator[tuple[str, str]]
@@ -76,8 +81,22 @@ def has_risen_to_pass(lines: Lines, reward: float | None, settings: Mapping[str,
     return first is not None and reward is not None and first < level <= reward
 
 
+def is_warm_up(line: Mapping[str, Any]) -> bool:
+    return "demonstrations/tokens" in line and "completions/tokens" not in line
+
+
+def _has_teacher(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("teacher_model_id") or settings.get("teacher_hint"))
+
+
+def _never_rewarded(lines: Lines, prefix: str) -> str | None:
+    """Returns cause and remedy, if every reward of the latest lines was 0."""
+    keys = f"{prefix}reward", f"{prefix}reward_std"
+    return NO_REWARD if all(m.get(key, 0) == 0 for m in lines[-WINDOW:] for key in keys) else None
+
+
 def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
-    if settings.get("teacher_model_id"):
+    if _has_teacher(settings):
         return
     usual = (
         "Raise num_generations or temperature, set prompt_selection: adaptive, or choose a dataset "
@@ -99,7 +118,8 @@ def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
             yield SOLVED, text
             return
         # A part has few groups, so their rewards may be equal by chance.
-        if (cause := early_end_cause(lines[-WINDOW:], prefix)) or not part:
+        cause = early_end_cause(lines[-WINDOW:], prefix) or _never_rewarded(lines, prefix)
+        if cause or not part:
             text = (
                 f"In {share:.0%} of groups{part and f' of {part}'} every completion gets the same "
                 f"reward, so they teach nothing. {cause or usual}"
@@ -112,7 +132,7 @@ def _waste(lines: Lines, settings: Mapping[str, Any]) -> Found:
     sources = [settings, *(settings.get("mixture") or {}).values()]
     if (
         settings.get("prompt_selection") == "adaptive"
-        or settings.get("teacher_model_id")
+        or _has_teacher(settings)
         or all(keys.get("dataset") is None for keys in sources)
         or len(lines) < LATEST  # Early on, most runs have few rewards.
     ):

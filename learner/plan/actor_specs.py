@@ -47,10 +47,10 @@ def _stop_tokens(plan: Plan) -> StopTokens | None:
 
 
 def learner_spec(
-    plan: Plan, placement: Placement, budget: MemoryBudget, engine: EngineInfo
+    plan: Plan, placement: Placement, budget: MemoryBudget, engine: EngineInfo | None
 ) -> LearnerSpec:
     # vLLM's kernel for GPUs keeps exactly top_k tokens. Its code for CPUs keeps ties too.
-    splits_ties = engine.name == "vllm" and placement.runners.gpus > 0
+    splits_ties = engine is not None and engine.name == "vllm" and placement.runners.gpus > 0
     token_filter = TokenFilter.of(plan.settings, splits_ties)
     return LearnerSpec(
         plan.settings.model_copy(update=dict.fromkeys(USER_OBJECTS)),
@@ -65,4 +65,6 @@ def learner_spec(
         shares_gpu=placement.shared,
         threads=placement.learners.threads,
         teacher=plan.teacher.spec if plan.teacher else None,
+        encoder=plan.demonstrations.encoder if plan.demonstrations else None,
+        warm_up=plan.warm_up,
     )

@@ -25,7 +25,7 @@ def _scores(part: TaskPart) -> Iterator[str]:
         yield "reward"
         yield from (f"pass@{k}" for k in pass_ks(part.settings.num_generations_eval))
         yield from (f"rewards/{name}/mean" for name in part.reward_weights)
-    if part.settings.teacher_model_id:
+    if part.settings.teacher_judges_evaluation:
         yield "teacher_kl"
 
 

@@ -78,7 +78,9 @@ def _placements(
         steps = {base << shift for base in range(1, 9) for shift in range(most.bit_length())}
         return ["auto", *(count for count in sorted({*steps, most}) if 0 < count <= most)]
 
-    sizes = _tensor_parallel_sizes(work, nodes, gpu_info) if total else [0]
+    sizes = (
+        _tensor_parallel_sizes(work, nodes, gpu_info) if total and settings.needs_engine else [0]
+    )
     for per_runner, per_learner, shared in product(
         choices("num_gpus_per_env_runner", sizes),
         choices("num_gpus_per_learner", [min(total, 1)]),

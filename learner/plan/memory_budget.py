@@ -77,9 +77,10 @@ class MemoryBudget:
         peak = learner.peak(max(self.max_tokens, learner.work.longest))
         text = (
             f"learner up to {gib(peak)} with micro-batches of {self.max_tokens} tokens"
-            f"{''.join(f', {name}' for name, on in savings.items() if on)}; "
-            f"engine {gib(engine.weights)}"
+            f"{''.join(f', {name}' for name, on in savings.items() if on)}"
         )
+        if self.placement.has_engine:
+            text += f"; engine {gib(engine.weights)}"
         if engine.gpu_memory:
             text += f" and a cache of {gib(engine.cache)}, for {engine.concurrency:,} of the "
             text += "longest samples at once"

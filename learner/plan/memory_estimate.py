@@ -63,7 +63,7 @@ class LearnerMemory:
     def frozen(self) -> float:
         """The frozen weights: LoRA's base or the reference model, and the teacher."""
         work = self.work
-        own = base_bytes(work, self.width) if work.model.lora or work.settings.beta else 0
+        own = base_bytes(work, self.width) if work.model.lora or work.settings.has_reference else 0
         return (own + (self.width * work.teacher.whole.total if work.teacher else 0)) / self.shards
 
     @property

@@ -23,7 +23,7 @@ def objective_of(settings: Settings) -> Objective:
         correction=CORRECTIONS[settings.sampler_correction_mode],
         off_policy_threshold=settings.off_policy_mask_threshold,
         entropy_coef=settings.entropy_coef,
-        teacher_weight=settings.teacher_weight if settings.teacher_model_id else None,
+        teacher_weight=settings.teacher_weight if settings.has_teacher else None,
     )
 
 

@@ -16,6 +16,12 @@ Extras = tuple[Resources | None, Resources | None]  # a runner's and a learner's
 ACTOR_CPUS = 0.25
 DRIVER_CPUS = 0.5
 ROOMY_CLUSTER = [{"CPU": 64, "GPU": 8}] * 128
+NO_RUNNERS: dict[str, Any] = {
+    "num_env_runners": 0,
+    "num_gpus_per_env_runner": 0,
+    "share_gpus": False,
+}
+NO_RUNNERS |= {"max_staleness": 0, "weight_transport": "auto"}
 
 
 class ClusterTooSmall(InputError):
@@ -38,6 +44,7 @@ class Placement:
     shared: bool  # an engine and a learner take turns on each GPU
     driver: Resources  # what a Tune trial reserves for itself
     bundles: list[Resources]  # one for each runner, then one for each learner that shares none
+    has_engine: bool = True
 
     @property
     def gpus(self) -> int:
@@ -56,7 +63,8 @@ class Placement:
             plural = role.actors > 1
             return f"{role.actors} {name} actor{'s, each' * plural} on {where}"
 
-        parts = describe(self.runners, "runner"), describe(self.learners, "learner")
+        runners = describe(self.runners, "runner") if self.has_engine else "no engine"
+        parts = runners, describe(self.learners, "learner")
         turns = f", taking turns on the same GPU{'s' * (self.gpus > 1)}"
         return ", ".join(parts) + turns * self.shared
 
@@ -74,6 +82,8 @@ def place(
 
 def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> Placement:
     """Builds the placement, without checking that it fits the nodes."""
+    if not settings.needs_engine:
+        settings, extras = settings.model_copy(update=NO_RUNNERS), (None, extras[1])
     total = gpus_in(nodes)
     runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
     learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
@@ -104,7 +114,7 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
     bundles = colocated if shared else [runner.request] * runners + [learner.request] * learners
     local = [role.request for role in (runner, learner) if not role.actors]
     driver = added_up({"CPU": DRIVER_CPUS}, *local)
-    return Placement(runner, learner, shared, driver, bundles)
+    return Placement(runner, learner, shared, driver, bundles, settings.needs_engine)
 
 
 def _can_share(runners: int, runner_gpus: int, learners: int, learner_gpus: int) -> bool:

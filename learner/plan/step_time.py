@@ -18,6 +18,9 @@ def step_time(
     placement: Placement, learner: LearnerMemory, engine: EngineFootprint, max_tokens: int
 ) -> float:
     """Estimates the seconds of an iteration in which every completion runs to its limit."""
+    if (settings := learner.work.settings).iterations == 0:
+        samples = math.ceil(settings.demonstration_batch_size / max(1, placement.learners.actors))
+        return _optimizer_step_time(placement, learner, samples * learner.work.longest, max_tokens)
     sampling = _sampling_time(placement, engine)
     if not placement.learners.gpus:
         return sampling
@@ -43,18 +46,25 @@ def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
 
 
 def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) -> float:
-    work = learner.work
-    settings, shape = work.settings, work.shape
+    work, settings = learner.work, learner.work.settings
     count, groups = max(1, placement.learners.actors), settings.prompts_per_step
     samples = math.ceil(groups * settings.num_generations / count)
     tokens = math.ceil(groups / count) * work.prompt + samples * (work.longest - work.prompt)
-    passes = (2 if work.model.lora else 3) + learner.recomputes + bool(settings.beta)
-    exchanged = 8 * shape.whole.trained if count > 1 else 0
+    steps = settings.num_epochs * settings.prompts_per_iteration / groups
+    return steps * _optimizer_step_time(placement, learner, tokens, max_tokens)
+
+
+def _optimizer_step_time(
+    placement: Placement, learner: LearnerMemory, tokens: int, max_tokens: int
+) -> float:
+    work, shape = learner.work, learner.work.shape
+    passes = (2 if work.model.lora else 3) + learner.recomputes + bool(work.settings.beta)
+    exchanged = 8 * shape.whole.trained if placement.learners.actors > 1 else 0
     if learner.shards > 1:  # in each micro-batch, and the weights too, twice
         exchanged = math.ceil(tokens / max_tokens) * (exchanged // 2 + 4 * shape.whole.total)
     step = 2 * passes * shape.whole.total * tokens / FLOPS + exchanged / LINK_RATE
-    step += 2 * work.teacher.whole.total * tokens / FLOPS if work.teacher else 0
-    return step * settings.num_epochs * settings.prompts_per_iteration / groups
+    teacher = work.teacher or (shape if work.settings.teacher_hint else None)
+    return step + (2 * teacher.whole.total * tokens / FLOPS if teacher else 0)
 
 
 def _offload_time(learner: LearnerMemory) -> float:

@@ -22,6 +22,7 @@ from learner.data.task_stream import NoRows, TaskSource
 from learner.models.identity import Commits
 from learner.monitoring.logs import logger
 from learner.plan import episode_configs
+from learner.plan.hints import hint_column
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError, error_context, suggestion
 from rewards.specs import Reward, check_columns, prepare
@@ -40,12 +41,17 @@ def checked_rewards(
     settings: Settings, training: bool, commits: Commits | None = None
 ) -> list[Reward]:
     """Loads a part's rewards, and checks all its keys that don't need the model."""
-    if training and not settings.has_episodes and settings.dataset is None:
+    samples = training and settings.iterations != 0
+    if samples and not settings.has_tasks:
         raise InputError(
             "dataset isn't set. Give a file, a folder or a Hub id, or set env or agent."
         )
-    if not settings.is_rewarded and not (training and settings.teacher_model_id):
-        raise InputError("rewards is empty. Give a built-in's name or file.py:function.")
+    if not settings.is_rewarded:
+        remedy = "Give a built-in's name or file.py:function."
+        if not training or (samples and not settings.has_teacher):
+            raise InputError(f"rewards is empty. {remedy}")
+        if settings.can_evaluate and not settings.teacher_judges_evaluation:
+            raise InputError(f"rewards is empty, so nothing can score eval_dataset. {remedy}")
     rewards = prepare(settings.rewards, (Commits() if commits is None else commits).of)
     names = [reward.name for reward in rewards]
     known = {"pass_reward": names, "dynamic_sampling_reward": names + [ENV] * settings.has_episodes}
@@ -82,6 +88,8 @@ class TaskPart:
     ) -> "TaskPart":
         limit = _prompt_limit(settings, context)
         episode_config = episode_configs.episode_config(settings, rewards, chat, limit)
+        hinted = context - settings.max_completion_length  # No engine has to hold it.
+        episode_config = replace(episode_config, max_hinted_length=hinted)
         closer = settings.chat_template and episode_config.chat.turns.unknown_closer()
         if closer and closer not in (settings.stop or ()):
             logger.warning(
@@ -131,7 +139,7 @@ class TaskPart:
     def lengths(self, trains: bool) -> tuple[int, int]:
         """Returns the longest prompt and sample to expect, not counting observations."""
         measured = self.longest_prompts
-        prompt = measured["dataset"] if trains else max(measured.values(), default=0)
+        prompt = measured.get("dataset", 0) if trains else max(measured.values(), default=0)
         prompt = min(prompt, self.episode_config.max_prompt_length)
         replies = self.episode_config.max_turns * self.settings.max_completion_length
         return prompt, min(self.context, prompt + replies)
@@ -151,9 +159,10 @@ class TaskPart:
     @cached_property
     def training(self) -> TaskSource:
         s = self.settings
-        return self._source(
+        tasks = self._source(
             "dataset", s.dataset, "train", s.num_generations, self.sampling, self._seed
         )
+        return replace(tasks, hint_column=hint_column(s.teacher_hint, tasks.rows.column_names))
 
     @cached_property
     def evaluation(self) -> dict[str, TaskSource]:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from scipy.special import stdtrit
 
-from learner.report.rollouts import parse_group
-from learner.storage.run_files import ROLLOUTS
+from learner.storage.run_files import ROLLOUTS, parse_group
 
 MAX_CHARACTERS = 300
 
@@ -25,21 +24,37 @@ class PromptResult(NamedTuple):
     identity: int | None  # of its whole prompt, which an env that failed may never have shown
 
 
-def before_and_after(run: Path, examples: int) -> list[dict[str, Any]]:
-    """A comparison for each held-out set, with up to `examples` prompts won and as many lost."""
+def before_and_after(run: Path, examples: int, warm_up: int = 0) -> list[dict[str, Any]]:
+    """A comparison for each held-out set, with up to `examples` prompts won and as many lost.
+
+    A run that was evaluated between its `warm_up` and what followed gets one for each phase.
+    """
     found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
     files = sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
     # The latest evaluations that were scored alike.
     alike = [list(own) for _, own in groupby(files, key=lambda file: _scoring_id(file[1]))]
     if not (files := next((own for own in reversed(alike) if len(own) > 1), [])):
         return []
-    before, after = (dict(_results(files[index][1])) for index in (0, -1))
+    if between := [file for file in files[1:-1] if file[0] == warm_up]:
+        phases = {"warm-up": (files[0], *between), "GRPO": (*between, files[-1])}
+        return [
+            one | {"phase": phase}
+            for phase, (first, last) in phases.items()
+            for one in _comparisons(first, last, examples // 2)
+        ]
+    return _comparisons(files[0], files[-1], examples)
+
+
+def _comparisons(
+    first: tuple[int, Path], last: tuple[int, Path], examples: int
+) -> list[dict[str, Any]]:
+    before, after = dict(_results(first[1])), dict(_results(last[1]))
     sets: dict[str, list[tuple[PromptResult, PromptResult]]] = {}
     for key in (key for key in before if key in after):
         # The rows may change when a run resumes.
         if len({before[key].identity, after[key].identity} - {None}) <= 1:
             sets.setdefault(key[0], []).append((before[key], after[key]))
-    each, iterations = examples // max(1, len(sets)), [files[0][0], files[-1][0]]
+    each, iterations = examples // max(1, len(sets)), [first[0], last[0]]
     return [{"set": n, "iterations": iterations} | _compare(sets[n], each) for n in sets]
 
 

@@ -22,6 +22,7 @@ class Curve(NamedTuple):
 # In the page's order: a pattern of keys, the chart's title, the curve's label, and its band.
 CHARTS = (
     (r"reward", "Total reward", "", ""),
+    (r"demonstrations/loss", "Loss on demonstrations", "", ""),
     (r"mixture/([^/]+)/reward", "Reward by part", r"\1", ""),
     (r"data_source/(.+)/reward", "Reward by data source", r"\1", ""),
     (r"rewards/(.+)/mean", r"Reward: \1", "", ""),

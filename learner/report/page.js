@@ -66,7 +66,7 @@ function showComparisons() {
   const verdict = ({ mean, margin }) => (margin === null || Math.abs(mean) <= margin ? "within noise" : mean > 0 ? "better" : "worse");
   const answer = ({ reward, reply }) => [make("div.role", `Reward ${number(reward)}`), make("div.text", reply)];
   const all = runs.flatMap((run) =>
-    run.comparisons.map((one) => ({ ...one, name: [several && run.name, one.set].filter(Boolean).join(" · ") })),
+    run.comparisons.map((one) => ({ ...one, name: [several && run.name, one.set, one.phase].filter(Boolean).join(" · ") })),
   );
   const rows = all.map(({ name, prompts, iterations, before, after, change }) => [
     `${name && `${name}, `}${plural(prompts, "prompt")}`,
@@ -151,12 +151,15 @@ function traces(curve, labels) {
   return [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${color}26` }, mean];
 }
 
+const hasTwoPhases = (run) => run.warmUp > 0 && run.warmUp < run.iterations;
+const dividers = (run) => [...run.changes.map((change) => change.iteration), ...(hasTwoPhases(run) ? [run.warmUp] : [])];
+
 function draw(plot, curves, labels) {
   const axis = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
   const last = Math.max(...curves.map((curve) => curve.x.at(-1)));
   const highest = Math.max(...curves.flatMap((curve) => (curve.band === "range" ? curve.high : [])));
   const touch = matchMedia("(pointer: coarse)").matches; // where dragging should scroll the page
-  const marks = unique(curves.flatMap((curve) => runs[curve.run].changes.map((change) => change.iteration + 0.5)));
+  const marks = unique(curves.flatMap((curve) => dividers(runs[curve.run]).map((iteration) => iteration + 0.5)));
   const layout = {
     shapes: marks.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: "#5d6878", width: 1, dash: "dot" } })),
     margin: { l: 40, r: 8, t: 8, b: 24 },
@@ -206,6 +209,9 @@ function showCurves() {
     all.length ? "By iteration. Drag to zoom, double-click to go back." : "Nothing to draw yet.",
     runs.some((run) => run.chosen) && "Under prompt_selection: adaptive, training curves are over the chosen rows, so only evaluation shows progress.",
     span > 1 && `Each point is the mean of up to ${span} iterations; ratio bands keep their extremes.`,
+    ...runs.filter(hasTwoPhases).map(({ name, warmUp }) =>
+      `${several ? `${name}: ` : ""}The warm-up on demonstrations ends after iteration ${count(warmUp)}, at the dotted line.`,
+    ),
     ...runs.flatMap(({ name, changes }) =>
       changes.map(({ iteration, keys }) =>
         `${several ? `${name}: ` : ""}${keys.join(", ")} changed after iteration ${count(iteration)}, at the dotted line. Scores can't be compared across it.`,

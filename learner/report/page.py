@@ -9,7 +9,7 @@ from statistics import fmean
 from string import Template
 from typing import Any
 
-from learner.monitoring.health_checks import CHOSEN, FIRST, LATEST, health_warnings
+from learner.monitoring.health_checks import CHOSEN, FIRST, LATEST, health_warnings, is_warm_up
 from learner.report.before_and_after import before_and_after
 from learner.report.curves import Lines, curves, time_spent
 from learner.report.rollouts import encode, sample_rollouts
@@ -63,19 +63,21 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
     since = max((one["iteration"] for one in changes if _is_rescored(one["keys"])), default=0)
     rewards = [m["reward"] for m in lines if "reward" in m and m["training_iteration"] > since]
     ends = max(1, min(FIRST, len(rewards) // 2))
+    warm_up = max((int(m["training_iteration"]) for m in lines if is_warm_up(m)), default=0)
     return {
         "name": name,
         "settings": settings,
         "iterations": lines[-1]["training_iteration"] if lines else 0,
         "reward": [fmean(rewards[:ends]), fmean(rewards[-ends:])] if rewards else None,
         "curves": curves(lines, MAX_POINTS // runs),
-        "comparisons": before_and_after(run, MAX_EXAMPLES // runs),
+        "warmUp": warm_up,
+        "comparisons": before_and_after(run, MAX_EXAMPLES // runs, warm_up),
         "changes": changes,
         "chosen": any(CHOSEN in line for line in lines),
         "rows": _first_rows(read_rows(run), MAX_LISTED_ROWS // runs),
         "best": read_stamp(run / BEST),
         "seconds": time_spent(lines),
-        "diagnoses": _diagnoses(lines, settings),
+        "diagnoses": _diagnoses([line for line in lines if not is_warm_up(line)], settings),
     }
 
 

@@ -9,8 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from learner.storage.run_files import ROLLOUTS, parse_line
-from rewards.base.errors import InputError
+from learner.storage.run_files import ROLLOUTS, parse_group
 
 MAX_FILES = {"": 40, "-evaluation": 10}  # for each run
 MAX_GROUPS = 2000
@@ -107,15 +106,6 @@ def _group(line: bytes, path: Path, number: int, images: dict[str, str]) -> dict
     iteration, _, kind = path.stem.partition("-")
     group = shown(parse_group(line, path, number))
     return group | {"iteration": int(iteration), "evaluation": bool(kind)}
-
-
-def parse_group(line: bytes, path: Path, number: int) -> dict[str, Any]:
-    where = f"{path} line {number}"
-    group = parse_line(line, "completions", list, where)
-    for completion in group["completions"]:
-        if not isinstance(completion, dict) or not isinstance(completion.get("messages"), list):
-            raise InputError(f"{where} has a completion without messages. Remove that line.")
-    return group
 
 
 def _image(folder: Path, name: str) -> str | None:

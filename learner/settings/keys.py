@@ -80,7 +80,12 @@ _GDPO = Ignored(
     "normalize_then_sum has its own scaling",
 )
 _IN_A_FOLDER = Ignored(lambda s: str(s.model_id).startswith("/"), "model_id is a folder")
-_NO_TEACHER = Ignored(lambda s: s.teacher_model_id is None, "teacher_model_id isn't set")
+_NO_TEACHER = Ignored(lambda s: not s.has_teacher, "teacher_model_id and teacher_hint aren't set")
+_NO_DEMONSTRATIONS = Ignored(lambda s: s.demonstrations is None, "demonstrations isn't set")
+_NO_WARM_UP = Ignored(
+    lambda s: s.demonstrations is None or not s.demonstration_epochs, "there is no warm-up"
+)
+_ONLY_WARM_UP = Ignored(lambda s: s.iterations == 0, "iterations is 0")
 _NO_FILTER = Ignored(
     lambda s: not s.dynamic_sampling_rounds and s.prompt_selection == "shuffle",
     "dynamic_sampling_rounds is 0 and prompt_selection is shuffle",
@@ -128,6 +133,9 @@ class Keys(BaseModel):
     """Options of the image processor, for engine and learner alike."""
     teacher_model_id: Annotated[Text | None, Trait.PATH] = None
     """A model of the same vocabulary to [distil](distillation.md). `rewards` may then be empty."""
+    teacher_hint: Annotated[Text | None, Trait.VERBATIM, _ONLY_WARM_UP] = None
+    """A column whose text [only the teacher reads](distillation.md#hints). Without
+    `teacher_model_id`, that is the starting model, which without LoRA takes a frozen copy."""
     teacher_weight: Annotated[NonNegative, _NO_TEACHER] = 1.0
     """A token's advantage gains this times the teacher's log-prob minus the model's own."""
 
@@ -152,6 +160,19 @@ class Keys(BaseModel):
     """Processes on each runner."""
     mixture: Annotated[dict[str, dict[str, Any]], Trait.PARTS] = {}
     """[Several tasks](data.md#mixtures) by name, each with a `weight` and keys of its own."""
+
+    # Demonstrations
+    demonstrations: Free[Annotated[Any, Trait.DATA]] = None
+    """[Worked examples](demonstrations.md) to train on first, from any source that `dataset` takes
+    or from an earlier run's folder. On resuming they may lie elsewhere, but must be the same."""
+    demonstration_epochs: Annotated[NonNegative, _NO_DEMONSTRATIONS] = 1.0
+    """Passes over them before the first sampling. Each step of this warm-up is an iteration."""
+    demonstration_batch_size: Annotated[Count, _NO_DEMONSTRATIONS] = 8
+    """Demonstrations in an optimizer step, over all learners."""
+    demonstration_lr: Free[Annotated[NonNegative | Auto, _NO_WARM_UP]] = "auto"
+    """The warm-up's learning rate. `auto` is 2e-5, or 2e-4 with LoRA."""
+    demonstration_weight: Annotated[NonNegative, _NO_DEMONSTRATIONS, _ONLY_WARM_UP] = 0.0
+    """After the warm-up, each step's loss gains this times that of a batch of them."""
 
     # Episodes of several turns
     env: Own[Annotated[Code | None, Trait.CODE]] = None
@@ -207,12 +228,13 @@ class Keys(BaseModel):
     reward."""
 
     # Update
-    lr: Free[NonNegative | Auto] = "auto"
+    lr: Free[Annotated[NonNegative | Auto, _ONLY_WARM_UP]] = "auto"
     """AdamW's learning rate. `auto` is 1e-6, or 1e-4 with LoRA. A resumed run keeps its own."""
     optim: Free[Literal["adamw", "adamw_8bit"]] = "adamw"
     """`adamw_8bit` holds Adam's state in 2 bytes a parameter, in place of 8."""
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    """`linear` and `cosine` fall to 0 at `iterations`."""
+    """`linear` and `cosine` fall to 0 at `iterations`. A warm-up has a schedule of its own, of the
+    same kind."""
     warmup_steps: Natural = 0
     """Optimizer steps over which the rate rises."""
     weight_decay: NonNegative = 0.0
@@ -240,7 +262,8 @@ class Keys(BaseModel):
     epsilon_high: Annotated[NonNegative | None, _NO_CLIP] = None
     """And above 1 + this; by default `epsilon`. Under `cispo` it is the cap, by default 5."""
     beta: NonNegative = 0.0
-    """The weight of the KL to the starting model. Without LoRA, that takes a frozen copy."""
+    """The weight of the KL to the starting model, or to the one that a warm-up ends with. Without
+    LoRA, that takes a frozen copy."""
     entropy_coef: Float = 0.0
     """This times the mean entropy of the trained tokens is taken off the loss."""
     mask_truncated_completions: bool = False
@@ -340,8 +363,9 @@ class Keys(BaseModel):
     different tasks, don't add up."""
 
     # Run
-    iterations: Free[Count | None] = None
-    """By default one pass over `dataset`."""
+    iterations: Free[Natural | None] = None
+    """Those after any warm-up; by default one pass over `dataset`. With 0, the run only trains on
+    its `demonstrations`."""
     seed: Annotated[Natural, Field(lt=2**32)] = 0
     """For the order of rows, sampling, envs and a new adapter."""
     output_dir: Free[Annotated[Text | None, Trait.FOLDER]] = None

@@ -92,6 +92,33 @@ class Settings(Keys):
         return bool(self.rewards) or self.has_episodes
 
     @property
+    def has_tasks(self) -> bool:
+        return self.dataset is not None or self.has_episodes
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher_model_id or self.teacher_hint)
+
+    @property
+    def teaches_itself(self) -> bool:
+        return bool(self.teacher_hint and not self.teacher_model_id)
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the model that the policy started as is kept, for the KL or as its teacher."""
+        return bool(self.beta) or self.teaches_itself
+
+    @property
+    def teacher_judges_evaluation(self) -> bool:
+        """Whether evaluation reports the KL to the teacher. It shows no hint to anybody."""
+        return bool(self.teacher_model_id and not self.teacher_hint)
+
+    @property
+    def needs_engine(self) -> bool:
+        """Whether the run may sample. One that only trains on demonstrations doesn't."""
+        return self.iterations != 0 or self.can_evaluate
+
+    @property
     def can_evaluate(self) -> bool:
         """Whether there are held-out rows, or an env or agent that needs only seeds."""
         if self.mixture:
@@ -133,6 +160,9 @@ class Settings(Keys):
             schedule = {key: Keys.model_fields[key].default for key in SCHEDULING_EVALUATION}
             return weight, self.parse(shared | own | schedule | {"mixture": {}})
 
+    def uses(self, key: str) -> bool:
+        return not any(ignored.when(self) for ignored in marks(key, Ignored))
+
     def ignored(self) -> list[str]:
         """Returns a warning for each key that is set but has no effect."""
         parts, warnings = {name: part for name, (_, part) in self.parts().items()}, []
@@ -150,10 +180,10 @@ class Settings(Keys):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.num_generations == 1 and self.teacher_model_id is None:
+        if self.num_generations == 1 and not self.has_teacher:
             raise InputError(
                 "num_generations is 1, but must be greater than or equal to 2: completions are "
-                "compared within their group. Only with teacher_model_id will 1 do."
+                "compared within their group. Only with teacher_model_id or teacher_hint will 1 do."
             )
         batch = self.prompts_per_iteration * self.num_generations
         if (size := self.minibatch_size) and (size % self.num_generations or batch % size):

@@ -66,7 +66,8 @@ def upgrade_manifest(fields: dict[str, Any], folder: str) -> dict[str, Any]:
         "evaluation_due": False,
         "row_records": None,
     }
-    return since_2 | since_3 | fields
+    fields = since_2 | since_3 | fields
+    return fields | {"contents": {"demonstrations": None} | fields["contents"]}
 
 
 def _precision(folder: str, settings: dict[str, Any]) -> str | None:

@@ -63,3 +63,12 @@ def parse_line(line: bytes, key: str, kind: type, where: str) -> dict[str, Any]:
     if not isinstance(record, dict) or not isinstance(record.get(key), kind):
         raise InputError(f"{where} has no {key}. Mend or remove that line.")
     return record
+
+
+def parse_group(line: bytes, path: Path, number: int) -> dict[str, Any]:
+    where = f"{path} line {number}"
+    group = parse_line(line, "completions", list, where)
+    for completion in group["completions"]:
+        if not isinstance(completion, dict) or not isinstance(completion.get("messages"), list):
+            raise InputError(f"{where} has a completion without messages. Remove that line.")
+    return group

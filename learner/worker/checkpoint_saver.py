@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch import Tensor
 from env_runners.weight_sync.chunks import CHUNK_BYTES, chunked
 from learner.core.optim.adam import Adam, entries
 from learner.core.parallel.data_parallel import WHOLE, local
-from learner.models.tensor_streams import Named
+from learner.models.tensor_streams import REFERENCE, Named
 from learner.storage.checkpoints import PendingCheckpoint
 from learner.storage.tensor_files import TensorFile
 
@@ -31,7 +32,7 @@ class Saver:
         # A group of its own, since the next update's collectives overlap this one's.
         self._group = dist.new_group(backend="gloo", timeout=SLOWEST_RANK) if ranks > 1 else None
         self._thread = ThreadPoolExecutor(1, "saving")
-        self._copies: deque[tuple[str, Tensor, dict[str, Tensor]]] = deque()
+        self._copies: deque[tuple[str, dict[str, Tensor], dict[str, Tensor]]] = deque()
         self._files: list[TensorFile] = []
         self._error: Exception | None = None
 
@@ -39,15 +40,17 @@ class Saver:
         self,
         parameters: dict[str, Tensor],
         adam: Adam,
+        reference: dict[str, Tensor],
         target: PendingCheckpoint,
         then: Callable[[], None],
     ) -> bool:
         """Copies the state and starts to write. Returns whether low memory forced early writes."""
         self._files, self._error, unchecked, short = [], None, 0, False
         for name in self._share(parameters):
-            weight = local(parameters[name].detach()).to("cpu", copy=True)
-            self._copies.append((name, weight, state := adam.copy(parameters[name])))
-            unchecked += weight.nbytes + sum(tensor.nbytes for tensor in state.values())
+            weights = {"weights": parameters[name], REFERENCE: reference.get(name)}
+            copies = {k: _on_host(weight) for k, weight in weights.items() if weight is not None}
+            self._copies.append((name, copies, state := adam.copy(parameters[name])))
+            unchecked += sum(tensor.nbytes for tensor in (*copies.values(), *state.values()))
             if unchecked >= CHUNK_BYTES:
                 unchecked = 0
                 if estimate_available_memory() < KEPT_FREE * get_system_memory():
@@ -70,9 +73,9 @@ class Saver:
 
     def _drain(self) -> Named:
         while self._copies:
-            name, weight, state = self._copies.popleft()
-            yield f"weights/{name}", weight
-            yield from ((f"{kind}/{name}", own) for kind, own in entries(state))
+            name, weights, state = self._copies.popleft()
+            for kind, own in chain(weights.items(), entries(state)):
+                yield f"{kind}/{name}", own
 
     def _write(self, target: PendingCheckpoint) -> None:
         try:
@@ -94,6 +97,10 @@ class Saver:
         except OSError as error:
             return error
         return None
+
+
+def _on_host(parameter: Tensor) -> Tensor:
+    return local(parameter.detach()).to("cpu", copy=True)
 
 
 def _all_of(answers: list[list[TensorFile] | Exception]) -> Iterator[TensorFile]:

@@ -20,8 +20,9 @@ class CheckpointingMixin(BaseLearner):
         self._saver = Saver(self._learner_index, ranks, self.spec.sharded)
 
     def begin_save(self, target: PendingCheckpoint, then: Callable[[], None]) -> bool:
-        parameters = tensor_streams.trained(self.own_module.model)
-        return self._saver.begin(parameters, self.optimizer, target, then)
+        module = self.own_module
+        parameters, reference = tensor_streams.trained(module.model), module.warmed_reference
+        return self._saver.begin(parameters, self.optimizer, reference, target, then)
 
     def saved(self, wait_s: float | None) -> bool | Exception:
         return self._saver.outcome(wait_s)
@@ -34,20 +35,26 @@ class CheckpointingMixin(BaseLearner):
                 return None
             self.optimizer.reset()
             for chunk in checkpoint.chunks(self._saver.part):
-                tensor_streams.load_state(self.own_module.model, self.optimizer, chunk)
+                self._load_own_rows(chunk)
         except (CorruptCheckpoint, OSError) as error:
             return error  # Raised, it would count as this learner's failure, not the storage's.
         return None
 
     def state(self) -> tensor_streams.Named:
-        return tensor_streams.state(self.own_module.model, self.optimizer, self.ranks)
+        module = self.own_module
+        return tensor_streams.state(
+            module.model, self.optimizer, self.ranks, module.warmed_reference
+        )
+
+    def _load_own_rows(self, chunk: Chunk) -> None:
+        module = self.own_module
+        tensor_streams.load_state(module.model, self.optimizer, chunk, module.warmed_reference)
 
     def load_state(self, chunk: Chunk, first: bool) -> None:
         """Loads a chunk of whole tensors from `state`."""
-        model = self.own_module.model
         if first:
             self.optimizer.reset()
-        tensor_streams.load_state(model, self.optimizer, tensor_streams.own_rows(model, chunk))
+        self._load_own_rows(tensor_streams.own_rows(self.own_module.model, chunk))
 
     def whole_state(self, components: Any, not_components: Any) -> dict[str, Any]:
         """Returns RLlib's `get_state` on the first rank, and nothing on the others."""

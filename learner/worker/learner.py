@@ -49,7 +49,7 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
     def receive(self, assignment: LearnerAssignment) -> str | None:
         """Fetches the assigned groups. Returns the reason if that fails."""
         try:
-            self._received = [rank_batch_of(assignment)]
+            self._received = [rank_batch_of(assignment, self.spec.encoder)]
         except RayError as error:
             return str(error)
         return None
@@ -71,6 +71,8 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
 
         self._version, self._accumulator = batch.version, MetricAccumulator()
         self._loss_error: InputError | None = None
+        if batch.version == self.spec.warm_up > 0:
+            self._end_warm_up()
         self.before_gradient_based_update(timesteps={})
         runner = self._runner(self._accumulator)
         with self._using_gpu(), self.optimizer.register_step_pre_hook(advance):
@@ -80,6 +82,11 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
         self.after_gradient_based_update(timesteps={})
         # Sums and counts, since RLlib's means weigh all ranks alike and hide NaNs.
         return self.metrics.reduce() | {STATS: self._accumulator.summaries()}
+
+    def _end_warm_up(self) -> None:
+        """Starts Adam afresh, and the reference from these weights. Doing it twice is harmless."""
+        self.optimizer.reset()
+        self.own_module.move_reference()
 
     def compare_with_teacher(self) -> dict[str, Stats]:
         """Measures the KL from the teacher on the received batch, without training."""
@@ -94,9 +101,14 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
 
     def _runner(self, accumulator: MetricAccumulator) -> MicroBatchRunner:
         module, stops = self.own_module, self.spec.objective.stop_tokens
-        reference = module.reference if self.spec.settings.beta else None
         passes = ForwardPasses(
-            self._place, self._train, reference, module.teacher, stops, self._raise_loss_error
+            self._place,
+            self._train,
+            module.reference if self.spec.settings.beta else None,
+            module.teacher,
+            stops,
+            self._raise_loss_error,
+            own_teacher=module.reference if self.spec.settings.teaches_itself else None,
         )
         return MicroBatchRunner(module.policy, passes, accumulator, self._backoff, self.ranks)
 

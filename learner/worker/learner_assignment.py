@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 import ray
 
+from env_runners.prompts.demonstrations import DemonstrationEncoder
 from env_runners.records import Episode, Group, TokenPath
 from learner.core.samples import Sample
 from learner.core.shared_routes import with_shared_routes
 from learner.core.update import RankBatch
-from learner.records import Advantage, AssignedEpisodes, LearnerAssignment
+from learner.records import Advantage, AssignedDemonstration, AssignedEpisodes, LearnerAssignment
 
 
-def rank_batch_of(assignment: LearnerAssignment) -> RankBatch:
+def rank_batch_of(
+    assignment: LearnerAssignment, encoder: DemonstrationEncoder | None = None
+) -> RankBatch:
     sources = (assigned.groups for assigned in chain(*assignment.minibatches))
     references = list({source for source in sources if isinstance(source, ray.ObjectRef)})
     fetched = dict(zip(references, ray.get(references), strict=True)) if references else {}
@@ -27,7 +30,29 @@ def rank_batch_of(assignment: LearnerAssignment) -> RankBatch:
         return _samples(groups[assigned.task_id], assigned, assignment.version)
 
     minibatches = [[*chain(*map(samples, minibatch))] for minibatch in assignment.minibatches]
-    return RankBatch(minibatches, assignment.learning_rates, assignment.version)
+    demonstrations = [
+        [_demonstration(encoder, group, assigned) for group, assigned in enumerate(step)]
+        for step in assignment.demonstrations
+    ]
+    rates, version = assignment.learning_rates, assignment.version
+    return RankBatch(minibatches, rates, version, demonstrations=demonstrations)
+
+
+def _demonstration(
+    encoder: DemonstrationEncoder | None, group: int, assigned: AssignedDemonstration
+) -> Sample:
+    assert encoder is not None
+    encoded = encoder.encode(assigned.row)
+    ids, trained = np.array(encoded.context.ids), np.array(encoded.trained)
+    sample = Sample.demonstrated(ids, trained, assigned.weight, encoded.context.visual)
+    return replace(sample, group=group)
+
+
+def _as_hinted(path: TokenPath | None, group: int) -> Sample | None:
+    if path is None:
+        return None
+    blank = Sample.untrained(path.ids, len(path.ids) - len(path.sampled), path.visual)
+    return replace(blank, trained=path.sampled, group=group)
 
 
 def probe_sample(path: TokenPath) -> Sample:
@@ -56,6 +81,7 @@ def _samples(group: Group, assigned: AssignedEpisodes, version: int) -> Iterator
                     visual=path.visual,
                     routes=path.routes,
                     share=assigned.share,
+                    hinted=_as_hinted(path.hinted, assigned.group),
                 )
             )
     pairs = zip(owners, with_shared_routes(samples), strict=True)

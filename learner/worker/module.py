@@ -26,7 +26,7 @@ class GRPOModule(TorchRLModule):
         self.policy.recomputes = self.spec.recomputes
         self.note = choose_path(self.policy, self.spec.pictured, settings.share_prefixes)
         self.frozen: Policy | None = None
-        if settings.beta and not self.spec.model.lora:
+        if settings.has_reference and not self.spec.model.lora:
             self.frozen = self._load(self.spec.model, trained=False)
             self.frozen.use(self.policy.path)
         self.teacher: Policy | None = None
@@ -47,6 +47,19 @@ class GRPOModule(TorchRLModule):
     def policies(self) -> list[Policy]:
         return [one for one in (self.policy, self.frozen, self.teacher) if one is not None]
 
+    @property
+    def warmed_reference(self) -> dict[str, torch.Tensor]:
+        """The reference's counterpart of each trained parameter, if a warm-up gives it values."""
+        names = tensor_streams.trained(self.model) if self.spec.has_warmed_reference else ()
+        if self.frozen is not None:
+            return {name: self.frozen.model.get_parameter(name) for name in names}
+        return {name: self.model.get_parameter(lora.in_reference(name)) for name in names}
+
+    @torch.no_grad()
+    def move_reference(self) -> None:
+        for name, parameter in self.warmed_reference.items():
+            local(parameter).copy_(local(self.model.get_parameter(name)))
+
     def get_state(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Returns the trained parameters. RLlib's own takes frozen ones too, and fails on bf16."""
         return tensor_streams.as_arrays(tensor_streams.trained(self.model).items())
@@ -60,7 +73,7 @@ class GRPOModule(TorchRLModule):
         return self.policy(batch)
 
     def reference(self, batch: MicroBatch) -> Likelihoods:
-        """Scores with the frozen copy, or with the policy under its adapter's first weights."""
+        """Scores with the frozen copy, or with the policy under its reference adapter, if any."""
         batch = without_routes(batch)
         if self.frozen is not None:
             return self.frozen(batch)
@@ -73,7 +86,8 @@ class GRPOModule(TorchRLModule):
         # In the stored dtype the weights stay mapped from disk, until each layer's turn comes.
         model = spec.load("auto").requires_grad_(trained)
         if trained and spec.lora:
-            lora.attach(model, spec, with_reference=settings.beta > 0)
+            differs = spec.adapter_id or self.spec.warm_up  # from the base
+            lora.attach(model, spec, with_reference=settings.has_reference and bool(differs))
         if spec.four_bit:
             nf4.quantise(model, device)
         policy = Policy(model, settings.temperature, dtype)

@@ -303,3 +303,45 @@ def test_trls_best_metric_loses_its_prefix():
     text = "model_name_or_path: m\ndataset_name: gsm8k\neval_strategy: steps\neval_steps: 5\n"
     Path("trl.yaml").write_text(text + "metric_for_best_model: eval_reward\n")
     assert "\nmetric_for_best_model: reward\n" in imported(Path("trl.yaml"), ())
+
+
+SFT_YAML = """
+model_name_or_path: {model}
+dataset_name: chats
+learning_rate: 1e-3
+num_train_epochs: 2
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+warmup_steps: 0.25
+save_strategy: epoch
+max_length: 400
+packing: true
+eval_strategy: steps
+bf16: false
+"""
+
+
+def test_an_sft_config_becomes_a_run_on_demonstrations(local_ray, model_folder):
+    Path("chats").mkdir()
+    rows = [{"prompt": row["question"], "completion": row["answer"]} for row in PROBLEMS]
+    Path("chats/train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("theirs.yaml").write_text(SFT_YAML.format(model=model_folder))
+    Path("ours.yaml").write_text(text := imported(Path("theirs.yaml"), []))
+    assert "TRL's SFTTrainer" in text and "packing: a batch counts rows" in text
+    assert "eval_strategy: evaluation samples" in text
+    config = GRPOConfig.from_yaml("ours.yaml")
+    assert config.max_prompt_length + config.max_completion_length == 400
+    assert (config.checkpoint_interval, config.seed, config.precision) == (3, 42, "fp32")
+    algorithm = config.training(total_gpus=0).build_algo()
+    try:
+        rates = [algorithm.train()["learning_rate"] for _ in range(algorithm.iterations)]
+    finally:
+        algorithm.stop()
+    assert rates == pytest.approx([5e-4, 1e-3, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    assert "demonstration_epochs: 1.333333\n" in imported(Path("theirs.yaml"), ["max_steps=4"])
+
+
+def test_a_config_that_either_trainer_could_have_goes_by_its_name():
+    for name, extra, is_sft in (("sft", "", True), ("run", "", False), ("sft", "beta: 1", False)):
+        Path(f"{name}.yaml").write_text(f"model_name_or_path: a/b\n{extra}")
+        assert ("iterations: 0" in imported(Path(f"{name}.yaml"), [])) == is_sft

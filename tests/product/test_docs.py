@@ -40,7 +40,8 @@ def test_the_table_of_models_and_cards_is_what_the_plan_gives():
 
 def test_every_metric_is_listed(build, tmp_path):
     keys = {"beta": 0.1, "eval_dataset": ROWS, "evaluation_interval": 1}
-    keys["prompt_selection"] = "adaptive"
+    keys |= {"prompt_selection": "adaptive", "demonstration_epochs": 0, "demonstration_weight": 1}
+    keys["demonstrations"] = [{"question": "Why?", "completion": "So."}]
     build(output_dir=tmp_path, **keys).train()
     listed = set()
     for name in re.findall(r"`([^`]+)`", page("metrics")):

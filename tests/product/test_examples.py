@@ -49,9 +49,10 @@ def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
     teacher = config.teacher_model_id and model
     keys = SMALL | ({"max_prompt_length": 1000} if config.agent else {})  # in bytes, here
     keys["output_dir"] = tmp_path / "run"
+    keys |= {"demonstration_epochs": 0.5} if config.demonstrations else {}
     algorithm = config.training(model_id=model, teacher_model_id=teacher, **keys).build_algo()
     try:
-        result = algorithm.train()
+        result = [algorithm.train() for _ in range(algorithm.iterations)][-1]
     finally:
         algorithm.stop()
     assert result["done"]

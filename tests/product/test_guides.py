@@ -129,6 +129,14 @@ def test_the_student_comes_closer_to_its_teacher(follow, tmp_path):
 
 
 @pytest.mark.cluster
+def test_the_dates_are_warmed_up_on_and_then_sampled(follow, tmp_path):
+    assert re.search(r"⟦#\d{6}<\S+>⟧", follow("demonstrations"))
+    _, *metrics = lines(tmp_path / "runs" / "dates" / "metrics.jsonl")
+    assert ["reward" in line for line in metrics] == [False] * 12 + [True] * 2
+    assert metrics[11]["demonstrations/loss"] < metrics[0]["demonstrations/loss"]
+
+
+@pytest.mark.cluster
 def test_the_sweep_names_a_model_that_is_there(follow, tmp_path):
     (folder,) = re.findall(r"The best lr is \S+, and its model is in (.*)", follow("interface"))
     assert (tmp_path / folder / "model.safetensors").exists()

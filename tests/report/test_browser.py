@@ -166,3 +166,20 @@ def test_before_and_after_and_a_judges_reasoning_are_shown_as_text(show, tmp_pat
     page.click("#group summary")
     assert "It is right." in page.inner_text("#group")
     assert page.evaluate("window.ran") is None
+
+
+def test_a_warm_up_and_what_follows_are_shown_apart(show, tmp_path):
+    warm_up = [
+        {"training_iteration": n, "demonstrations/loss": 3 / n, "demonstrations/tokens": 50}
+        for n in range(1, 5)
+    ]
+    run = write_run(tmp_path / "run")
+    later = [healthy(n) | {"completions/tokens": 9} for n in range(5, 9)]
+    write_lines(run / "metrics.jsonl", warm_up + later)
+    for iteration, reward in ((0, 0.0), (4, 0.5), (8, 1.0)):
+        groups = evaluation(*[reward] * 3)
+        write_lines(run / "rollouts" / f"{iteration:06}-evaluation.jsonl", groups)
+    page = show(run)
+    compared, curves = (page.inner_text(section) for section in ("#comparisons", "#curves"))
+    assert "warm-up, 3 prompts\t0 → 4" in compared and "GRPO, 3 prompts\t4 → 8" in compared
+    assert "Loss on demonstrations" in curves and "ends after iteration 4" in curves

@@ -110,3 +110,11 @@ def test_a_real_run_says_a_problem_once(build, said):
     for _ in range(7):
         algorithm.train()
     assert sum("Raise max_completion_length" in line for line in said()) == 1
+
+
+def test_a_run_whose_rewards_are_all_0_is_told_of_demonstrations_and_hints():
+    flat = {"frac_reward_zero_std": 1.0, "reward_std": 0.0}
+    found = [health_warnings(ending_in(flat | {"reward": r}), DEFAULTS) for r in (0.0, 0.25)]
+    never, constant = (own["no_reward_variance"] for own in found)
+    assert "demonstrations" in never and "teacher_hint" in never
+    assert "demonstrations" not in constant

@@ -43,7 +43,9 @@ class AgentEpisodes:
             self._processes = AgentProcesses(self._config.agent)
         processes, seed = self._processes, derive_seed(task.seed, index)
         await processes.ready.wait()
-        session = Session(self._config, self._setups, self._engine, task.sampling, seed, memo)
+        session = Session(
+            self._config, self._setups, self._engine, task.sampling, seed, memo, task.hint
+        )
         with endpoint.serving(session) as key:
             access = {"base_url": endpoint.base_url, "api_key": key, "model": MODEL}
             keywords = {"row": row_with_prompt(task.row, shown), "seed": group_seed(task), **access}

@@ -26,18 +26,18 @@ class Exchange:
     setup: str
     asked: list[Message]
     nodes: list[int]  # one for each of those messages, and one for the reply
-    parent: "Exchange | None"  # whose `next_context` the prompt starts with
+    parent: "Exchange | None"  # whose prompt and reply the prompt starts with
     prompt: Context
     completion: Completion
     parsed: ParsedReply
     can_continue: bool = True  # False if the reply ends in an image placeholder
     delivered: bool = False
+    hinted: Context | None = None  # the prompt, as a teacher with a hint reads it
 
-    @property
-    def next_context(self) -> Context:
-        """The context that a later request continues: this prompt and reply."""
+    def continued(self, prompt: Context) -> Context:
+        """The context that a later request goes on from: one of the two prompts, and the reply."""
         ids = self.completion.ids if self.can_continue else self.completion.ids[:-1]
-        return Context(self.prompt.ids + ids, self.prompt.visual)
+        return Context(prompt.ids + ids, prompt.visual)
 
 
 class History:
@@ -128,6 +128,7 @@ def _similarity(exchange: Exchange, message: Message) -> int:
 def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
     last, replies = chain[-1], [one.completion for one in chain]
     sampled = [len(one.prompt.ids) + np.arange(len(one.completion.ids)) for one in chain]
+    hinted = last.hinted and last.hinted._replace(ids=last.hinted.ids + last.completion.ids)
     return TokenPath(
         ids=np.array(last.prompt.ids + last.completion.ids),
         sampled=np.concatenate(sampled),
@@ -136,4 +137,4 @@ def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
         visual=last.prompt.visual,
         routes=last.completion.routes,
         turns=turns,
-    )
+    ).with_hinted(hinted)

@@ -18,6 +18,7 @@ from env_runners.episodes.tool_calls import ToolCallParser, described
 from env_runners.episodes.tool_templates import call_opening, find_call_parser
 from env_runners.models.expert_routing import NO_ROUTES
 from env_runners.prompts.chat import Chat, Context, TooLong, Turn
+from env_runners.prompts.hints import with_hint
 from env_runners.prompts.image_loading import DecodedImage, decode_image, read_image
 from env_runners.prompts.row_records import Message
 from env_runners.prompts.vision_processor import Memo
@@ -49,6 +50,7 @@ class _Prompt(NamedTuple):
     parser: ToolCallParser | None
     opening: str  # the start of a call that `tool_choice` requires
     prefill: str  # the start of the reply, if the agent wrote one
+    hinted: Context | None  # the teacher's
 
 
 @dataclass(eq=False)
@@ -70,7 +72,9 @@ class Session:
         sampling: Sampling,
         seed: int,
         memo: Memo,
+        hint: str = "",
     ) -> None:
+        self._hint = hint
         self._config, self._setups, self._engine = config, setups, engine
         self._sampling, self._seed, self._memo = sampling, seed, memo
         self._attempts: dict[bytes, list[Attempt]] = {}  # by the hash of their body
@@ -152,17 +156,26 @@ class Session:
         known = len(parent.nodes) if parent else 0
         images = [self._decode_images(message) for message in asked]
         turn = Turn(asked[known:], [image for own in images[known:] for image in own])
-        if parent:
-            context = chat.append_turn(parent.next_context, turn, self._memo, limit)
-        else:  # A new reply follows, even if the last message is the assistant's.
-            text = chat.render(turn.messages)
-            context = chat.append(Context([]), text, turn.images, self._memo, limit)
         required = request.required_tools(list(setup.schemas))
         opening = call_opening(chat, required) if required and not prefill else ""
-        if begun := opening or prefill:
-            context = chat.append(context, begun, (), None, limit)
+
+        def encode(earlier: Context | None, turn: Turn, limit: int | None) -> Context:
+            if parent and earlier:
+                context = chat.append_turn(parent.continued(earlier), turn, self._memo, limit)
+            else:  # A new reply follows, even if the last message is the assistant's.
+                text = chat.render(turn.messages)
+                context = chat.append(Context([]), text, turn.images, self._memo, limit)
+            begun = opening or prefill
+            return chat.append(context, begun, (), None, limit) if begun else context
+
+        context, hinted = encode(parent.prompt if parent else None, turn, limit), None
+        if self._hint:
+            shown = turn if parent else with_hint(turn, self._hint)
+            hinted = encode(
+                parent.hinted if parent else None, shown, self._config.max_hinted_length
+            )
         parser = None if request.tool_choice == "none" else parser
-        return _Prompt(setup, asked, nodes, parent, context, parser, opening, prefill or "")
+        return _Prompt(setup, asked, nodes, parent, context, parser, opening, prefill or "", hinted)
 
     def _decode_images(self, message: Message) -> list[DecodedImage]:
         """Decode a message's images, and replace each one's URL with its key."""
@@ -204,7 +217,7 @@ class Session:
     def _exchange(
         self, request: ChatRequest, prompt: _Prompt, completion: Completion, seed: int
     ) -> Exchange:
-        setup, asked, nodes, parent, context, parser, opening, prefill = prompt
+        setup, asked, nodes, parent, context, parser, opening, prefill, hinted = prompt
         chat = setup.chat
         text = chat.reply(context.ids, completion.ids, opening or prefill)
         parsed = replies.read_reply(text, request.stops, parser, setup.schemas, seed)
@@ -212,7 +225,8 @@ class Session:
             parsed = parsed._replace(tool_calls=parsed.tool_calls[:1])
         nodes = nodes + self.history.nodes([parsed.message], nodes[-1] if nodes else ROOT)
         can_continue = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
-        return Exchange(setup.text, asked, nodes, parent, context, completion, parsed, can_continue)
+        request_parts = setup.text, asked, nodes, parent, context
+        return Exchange(*request_parts, completion, parsed, can_continue, hinted=hinted)
 
     def close(self) -> None:
         for attempt in (one for same in self._attempts.values() for one in same):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from learner.cli.importing import trl, verl
+from learner.cli.importing import trl, trl_sft, verl
 from learner.cli.importing.converter import Converter, flatten
 from learner.cli.importing.hydra_config import HydraConfig
 from learner.cli.importing.shell_interpreter import ShellScript
@@ -15,6 +15,8 @@ from learner.settings.config_files import read_text, read_yaml, split_arguments
 from rewards.base.errors import InputError, error_context
 
 VERL_SECTIONS = {"actor_rollout_ref", "algorithm", "trainer", "defaults"}
+SFT = "TRL's SFTTrainer"
+CONVERTERS = {"verl": verl.convert, "TRL": trl.convert, SFT: trl_sft.convert}
 
 
 def imported(path: Path, arguments: Sequence[str]) -> str:
@@ -26,11 +28,12 @@ def imported(path: Path, arguments: Sequence[str]) -> str:
         trainer, config = "verl", _from_hydra(path, given)
     else:
         values |= {key: _yaml_value(text) for key, text in given.items()}
-        trainer, config = "TRL", Converter(dict(flatten(values)), left_out={}, notes=[])
+        trainer = SFT if trl_sft.is_sft_config(path, values) else "TRL"
+        config = Converter(dict(flatten(values)), left_out={}, notes=[])
     # A setting that seems wrong is often one that couldn't be read.
     unread = list(_bullets(config.notes + _left_out(config)))
     try:
-        (verl if trainer == "verl" else trl).convert(config)
+        CONVERTERS[trainer](config)
         keys = config.finish()
     except InputError as error:
         context = ["This may be why:", *unread] if unread else []

@@ -99,16 +99,15 @@ class Converter:
             short = f"{key.removeprefix(_OPTIONAL_PREFIX)}."
             yield from ((key, short[len(p) : -1]) for p in prefixes if short.startswith(p))
 
-    def rows(self) -> Rows | None:
+    def rows(self, key: str = "dataset") -> Rows | None:
         """Loads the training rows, to count an epoch. Notes why if it can't."""
-        if (dataset := self.keys.get("dataset")) is None:
-            self.notes.append("Set dataset: the file doesn't name one.")
+        if (dataset := self.keys.get(key)) is None:
+            self.notes.append(f"Set {key}: the file doesn't name one.")
             return None
         try:
             _refuse_code(dataset)
-            return load_rows(
-                resolve_paths({"dataset": dataset}, Path.cwd())["dataset"], needs_prompt=False
-            )
+            source = resolve_paths({key: dataset}, Path.cwd())[key]
+            return load_rows(source, key, needs_prompt=False)
         except InputError as error:
             self.notes.append(f"The rows couldn't be counted. {error}")
             return None
@@ -139,8 +138,7 @@ class Converter:
         for key in self._given.keys() - self._taken - self.left_out.keys():
             self.left_out[key] = _advice(key)
         settings, defaults = Settings.parse(self.keys), dict(Settings())
-        # The rate is always written, since ours depends on other keys.
-        return {k: self.keys[k] for k, value in settings if value != defaults[k] or k == "lr"}
+        return {key: self.keys[key] for key, value in settings if value != defaults[key]}
 
 
 def _advice(key: str) -> str:

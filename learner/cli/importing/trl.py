@@ -40,6 +40,7 @@ OPTIMIZERS = {
     **{f"adamw_{kind}8bit": "adamw_8bit" for kind in ("", "bnb_", "torch_")},
     **{"adamw": "adamw", "paged_adamw_32bit": "adamw", "paged_adamw_8bit": "adamw_8bit"},
 }
+SAVING = ("save_steps", "save_strategy"), (500, "steps")  # TRL's names, and their defaults
 LOSSES = {name: name for name in ("dapo", "grpo", "dr_grpo", "cispo", "sapo")}
 LOSSES["bnpo"] = "dapo"  # which it is on one micro-batch
 REWARDS: dict[str, dict[str, Any]] = {
@@ -65,25 +66,31 @@ def convert(config: Converter) -> None:
     config.copy(*COPIED.split(), lr=1e-6, seed=42, save_total_limit=None)
     if isinstance(scales := config.keys.get("scale_rewards"), bool):
         config.keys["scale_rewards"] = "group" if scales else "none"
-    for key, names in SYNONYMS.items():
-        keys |= {} if (value := config.take(names)) is None else {key: value}
+    model_and_optimizer(config)
     keys["chat_template_kwargs"] = config.take_all("chat_template_kwargs")
-    keys["grad_clip"] = config.take("max_grad_norm", 1.0, Float) or None
-    keys["optim"] = config.choose("optim", "adamw_torch_fused", OPTIMIZERS)
     keys["loss_type"] = config.choose("loss_type", "dapo", LOSSES)
     if keys["loss_type"] == "cispo" and "epsilon_high" not in keys:
         config.notes.append("cispo caps the ratio at 5. TRL would have capped it at epsilon.")
+    _sampler(config)
+    steps = _batches(config)
+    rows = _data(config)
+    _schedule(config, steps, rows)
+    _checkpoints_and_evaluation(config, steps, rows)
+
+
+def model_and_optimizer(config: Converter) -> None:
+    """Converts what all of TRL's trainers have."""
+    keys = config.keys
+    for key, names in SYNONYMS.items():
+        keys |= {} if (value := config.take(names)) is None else {key: value}
+    keys["grad_clip"] = config.take("max_grad_norm", 1.0, Float) or None
+    keys["optim"] = config.choose("optim", "adamw_torch_fused", OPTIMIZERS)
     if config.take("fp16", False, bool):
         config.leave_out("fp16 bf16", "precision is bf16 where the hardware has it, and else fp32")
     elif not config.take("bf16", True, bool):
         keys["precision"] = "fp32"
     config.report_to("report_to", [])
     _lora(config)
-    _sampler(config)
-    steps = _batches(config)
-    rows = _data(config)
-    _schedule(config, steps, rows)
-    _checkpoints_and_evaluation(config, steps, rows)
 
 
 def _lora(config: Converter) -> None:
@@ -167,15 +174,20 @@ def _batches(config: Converter) -> int:
     return int(passes * groups // per_step)
 
 
-def _data(config: Converter) -> Rows | None:
+def named_dataset(config: Converter, key: str) -> Rows | None:
+    """Sets `key` to the dataset that the file names, and loads its rows."""
     keys = config.keys
     if name := config.take("dataset_name", None, str):
-        keys["dataset"] = {"source": name}
-        keys["dataset"] |= {"subset": subset} if (subset := config.take("dataset_config")) else {}
-        keys["dataset"]["split"] = config.take("dataset_train_split", "train")
-    rows = config.rows()
+        keys[key] = {"source": name}
+        keys[key] |= {"subset": subset} if (subset := config.take("dataset_config")) else {}
+        keys[key]["split"] = config.take("dataset_train_split", "train")
+    return config.rows(key)
+
+
+def _data(config: Converter) -> Rows | None:
+    keys, rows = config.keys, named_dataset(config, "dataset")
     keys["rewards"] = _rewards(config)
-    if name and (columns := _columns(config, rows)):
+    if "dataset" in keys and (columns := _columns(config, rows)):
         keys["dataset"]["columns"] = columns
     return rows
 
@@ -236,13 +248,17 @@ def _reward(config: Converter, name: str) -> dict[str, Any]:
     return {"fn": f"{module.replace('.', '/') or 'my_rewards'}.py:{function}"}
 
 
-def _in_steps(config: Converter, names: str, amount: float, steps: int) -> int:
-    """An amount as optimizer steps. TRL reads one below 1 as a share of the run."""
+def in_steps(config: Converter, names: str, amount: float, total: int | None) -> int:
+    """An amount as optimizer steps. TRL reads one below 1 as a share of the run's `total`."""
     if not 0 < amount < 1:
         return math.ceil(amount)
-    if "iterations" not in config.keys:
+    if total is None:
         config.leave_out(names, "it is a share of the run, whose length isn't known")
-    return math.ceil(amount * config.keys.get("iterations", 0) * steps)
+    return math.ceil(amount * (total or 0))
+
+
+def _total_steps(config: Converter, steps: int) -> int | None:
+    return config.keys["iterations"] * steps if "iterations" in config.keys else None
 
 
 def _schedule(config: Converter, steps: int, rows: Rows | None) -> None:
@@ -252,6 +268,11 @@ def _schedule(config: Converter, steps: int, rows: Rows | None) -> None:
         config.leave_out("num_train_epochs", "max_steps ends the run")
     else:
         config.set_length("num_train_epochs", epochs, rows)
+    rate_schedule(config, _total_steps(config, steps))
+
+
+def rate_schedule(config: Converter, total: int | None) -> None:
+    keys = config.keys
     keys["lr_scheduler_type"] = config.choose("lr_scheduler_type", "linear", SCHEDULES)
     schedule = config.take("lr_scheduler_type", "linear")
     if schedule.endswith("min_lr"):
@@ -259,31 +280,44 @@ def _schedule(config: Converter, steps: int, rows: Rows | None) -> None:
     if schedule == "constant":
         config.leave_out("warmup_steps warmup_ratio", "TRL's constant schedule never warms up")
     elif amount := config.take("warmup_steps", 0, NonNegative):
-        keys["warmup_steps"] = _in_steps(config, "warmup_steps", amount, steps)
+        keys["warmup_steps"] = in_steps(config, "warmup_steps", amount, total)
         config.leave_out("warmup_ratio", "warmup_steps is set")
     else:
         ratio = config.take("warmup_ratio", 0, NonNegative)
-        keys["warmup_steps"] = _in_steps(config, "warmup_ratio", ratio, steps)
+        keys["warmup_steps"] = in_steps(config, "warmup_ratio", ratio, total)
+
+
+def step_interval(
+    config: Converter,
+    names: tuple[str, str],  # of the amount, and of the strategy
+    default: tuple[float, str],
+    total: int | None,
+    epoch: int | None,
+) -> int | None:
+    """Reads how many optimizer steps lie between two saves, or two evaluations."""
+    strategy = config.take(names[1], default[1])
+    if strategy == "steps":
+        amount = config.take(names[0], default[0], NonNegative)
+        return in_steps(config, names[0], amount, total) or None
+    config.leave_out(names[0], "the strategy isn't steps")
+    if strategy == "epoch" and epoch:
+        return epoch
+    if strategy == "epoch":
+        config.leave_out(names[1], "an epoch's length isn't known")
+    elif strategy not in ("no", False):
+        config.leave_out(names[1], "use checkpoint_interval and metric_for_best_model")
+    return None
 
 
 def _checkpoints_and_evaluation(config: Converter, steps: int, rows: Rows | None) -> None:
     keys = config.keys
 
-    def interval(name: str, names: str, strategy: Any, default: float) -> int | None:
-        if strategy == "steps":
-            amount = _in_steps(config, name, config.take(name, default, NonNegative), steps)
-            return math.ceil(amount / steps) or None
-        config.leave_out(name, "the strategy isn't steps")
-        if strategy == "epoch" and rows:
-            return config.epoch_length(rows)
-        if strategy == "epoch":
-            config.leave_out(names, "an epoch's length isn't known")
-        elif strategy not in ("no", False):
-            config.leave_out(names, "use checkpoint_interval and metric_for_best_model")
-        return None
+    def interval(names: tuple[str, str], default: tuple[float, str]) -> int | None:
+        epoch = config.epoch_length(rows) * steps if rows else None
+        amount = step_interval(config, names, default, _total_steps(config, steps), epoch)
+        return amount and math.ceil(amount / steps)
 
-    strategy = config.take("save_strategy", "steps")
-    keys["checkpoint_interval"] = interval("save_steps", "save_strategy", strategy, 500)
+    keys["checkpoint_interval"] = interval(*SAVING)
     alike = "eval_on_start num_generations_eval metric_for_best_model greater_is_better"
     strategy = config.take(names := "eval_strategy evaluation_strategy", "no")
     if strategy in ("no", False):
@@ -294,7 +328,7 @@ def _checkpoints_and_evaluation(config: Converter, steps: int, rows: Rows | None
         return
     keys["eval_dataset"] = keys["dataset"] | {"split": config.take("dataset_test_split", "test")}
     keys["evaluation_interval"] = interval(
-        "eval_steps", names, strategy, config.take("logging_steps", 10, Float)
+        ("eval_steps", names), (config.take("logging_steps", 10, Float), "no")
     )
     config.leave_out("logging_steps", NEEDLESS["logging_steps"])
     config.copy(*alike.split(), eval_on_start=False, num_generations_eval=keys["num_generations"])

@@ -1,6 +1,7 @@
 """A causal language model as a function from a micro-batch to log-probs and entropy."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,6 +75,17 @@ class Policy(nn.Module):
     def use(self, path: ComputePath) -> None:
         set_text_attention(self.model, tree_attention.NAME if path.tree else self._own_attention)
         self.path = path
+
+    @contextmanager
+    def scoring_with(self, temperature: float, token_filter: TokenFilter | None) -> Iterator[None]:
+        """Scores with another distribution than the sampler's for a while."""
+        before = self.transform, self.token_filter
+        self.transform = self.transform._replace(temperature=temperature)
+        self.token_filter = token_filter
+        try:
+            yield
+        finally:
+            self.transform, self.token_filter = before
 
     def layers(self) -> list[nn.Module]:
         return list(self._text_layers)

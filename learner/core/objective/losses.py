@@ -128,6 +128,11 @@ class Objective:
         self, scores: Likelihoods, batch: MicroBatch, accumulator: MetricAccumulator
     ) -> Tensor:
         """Returns this micro-batch's part of the step's loss."""
+        if (
+            "demonstrated" in batch
+        ):  # No sampler drew them, so there is no ratio to clip or correct.
+            accumulator.add(metrics.DEMONSTRATION_LOSS, -scores.logprobs)
+            return -(scores.logprobs * batch["advantages"] * batch["weights"]).sum()
         old = batch.get("old_logprobs", scores.logprobs.detach())
         policy_ratio = (scores.logprobs.detach() - old).exp()
         gap = old - batch["sampler_logprobs"]
