@@ -66,7 +66,7 @@ class GRPO(CheckpointableAlgorithm):
                 batch = driver.sample()
             with timed("timing/update"):
                 driver.update(batch)
-            if batch.groups:  # which a step of the warm-up has none of
+            if batch.groups:  # A step of the warm-up has none.
                 with timed("timing/weight_sync"):
                     driver.send_weights()
 
@@ -76,14 +76,16 @@ class GRPO(CheckpointableAlgorithm):
             start = self._evaluate_first()
             self._driver.run(partial(self._iterate, self.iteration), trains=True)
         self._workers.failures.reached(self.iteration)
-        # Tune refuses a result that lacks the metric which it goes by.
-        carried: dict[str, Any] = (
-            {"evaluation": self._evaluated} if self._storage and self._evaluated else {}
-        )
-        if self._storage and self.iteration <= self._plan.warm_up < self.iterations:
-            carried |= {"reward": math.nan, "env_runners": {"episode_return_mean": math.nan}}
+        carried = self._for_tune() if self._storage else {}
         done = self.iteration >= self.iterations
         return self._metrics.result() | start | carried | {"done": done}
+
+    def _for_tune(self) -> dict[str, Any]:
+        """Fills in what this iteration lacks, since Tune refuses a result without its metric."""
+        filled: dict[str, Any] = {"evaluation": self._evaluated} if self._evaluated else {}
+        if self.iteration <= self._plan.warm_up < self.iterations:
+            filled |= {"reward": math.nan, "env_runners": {"episode_return_mean": math.nan}}
+        return filled
 
     def _evaluate_first(self) -> dict[str, Any]:
         settings = self._plan.settings

@@ -17,7 +17,7 @@ from learner.driver.rollout_writer import RolloutWriter
 from learner.monitoring.diagnoses import Diagnoses
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.settings.validation import Settings
+from learner.settings.validation import KEYS, Settings
 from learner.storage import migration
 from learner.storage.configs import read_config
 from learner.storage.folder import Folder
@@ -39,7 +39,7 @@ NO_UPDATES = {"weight_transport": "object_store", "share_gpus": False, "max_stal
 # A saved model has the effect of these in its weights.
 MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "load_in_4bit", "model_revision")
 # A run may have had these from Python, and an evaluation does without them.
-FOR_TRAINING = ("loss_type", "advantage_fn", "demonstrations")
+FOR_TRAINING = ("loss_type", "advantage_fn", *(k for k in KEYS if k.startswith("demonstration")))
 
 
 def evaluate_run(terminal: Terminal, run: Path, given: dict[str, Any]) -> None:

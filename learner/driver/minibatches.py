@@ -35,21 +35,7 @@ class Minibatcher:
         version: int,
         ranks: int,
     ) -> list[LearnerAssignment]:
-        settings, size = self.settings, self.settings.prompts_per_step
-        warm_up = self.demonstrations.warm_up if self.demonstrations else 0
-        if version < warm_up:
-            rates, batches, weight = (
-                [demonstration_rate(settings, version, warm_up)],
-                [version],
-                1.0,
-            )
-        else:
-            rates = learning_rates(settings, version - warm_up, self.iterations)
-            first, weight = (
-                warm_up + (version - warm_up) * len(rates),
-                settings.demonstration_weight,
-            )
-            batches = [*range(first, first + len(rates))] if weight and self.demonstrations else []
+        size, (rates, batches, weight) = self.settings.prompts_per_step, self._schedule(version)
         steps = [
             self._step(groups[start : start + size], advantages[start : start + size], ranks)
             for start in range(0, len(groups), size)
@@ -59,6 +45,16 @@ class Minibatcher:
             LearnerAssignment([s[rank] for s in steps], rates, version, [s[rank] for s in shown])
             for rank in range(ranks)
         ]
+
+    def _schedule(self, version: int) -> tuple[list[float], Sequence[int], float]:
+        """Returns each step's rate and any batch of demonstrations, and the weight of those."""
+        warm_up = self.demonstrations.warm_up if self.demonstrations else 0
+        if version < warm_up:
+            return [demonstration_rate(self.settings, version, warm_up)], [version], 1.0
+        rates = learning_rates(self.settings, version - warm_up, self.iterations)
+        weight = self.settings.demonstration_weight if self.demonstrations else 0.0
+        first = warm_up + (version - warm_up) * len(rates)
+        return rates, range(first, first + len(rates)) if weight else (), weight
 
     def _demonstration_step(
         self, number: int, weight: float, ranks: int

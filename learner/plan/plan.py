@@ -190,10 +190,8 @@ class Plan:
         }
 
     def evaluates_after(self, iteration: int) -> bool:
-        every, ends_phase = (
-            self.settings.evaluation_interval,
-            iteration in (self.warm_up, self.iterations),
-        )
+        every = self.settings.evaluation_interval
+        ends_phase = iteration in (self.warm_up, self.iterations)
         regular = bool(every and iteration % every == 0)
         return regular or (ends_phase and self.settings.evaluates_at_end)
 

@@ -58,6 +58,7 @@ TURNS = [[user(f"Say {n}"), reply("abc" * n + ".")] for n in range(1, 6)]
 LAYOUTS = {
     "plain": [{"prompt": f"Count to {n}:", "completion": " 123456"[: n + 1]} for n in range(1, 6)],
     "one turn": [{"prompt": TURNS[0] + turn[:1], "completion": turn[1:]} for turn in TURNS],
+    "one row": [{"messages": TURNS[2]}],
     "several turns": [{"messages": sum(TURNS[:n], [])} for n in (1, 2, 3, 5)],  # noqa: RUF017
 }
 
@@ -99,6 +100,8 @@ FSDP = {"num_learners": 2, "parallelism": "fsdp"}
         *((layout, {}) for layout in LAYOUTS),
         ("several turns", {"max_tokens_per_microbatch": 30, "temperature": 0.5, "top_k": 2}),
         pytest.param("one turn", FSDP, marks=pytest.mark.cluster),
+        pytest.param("one row", FSDP, marks=pytest.mark.cluster),
+        pytest.param("one row", {"num_learners": 2}, marks=pytest.mark.cluster),
         pytest.param("several turns", FSDP, marks=pytest.mark.cluster),
     ],
 )
@@ -239,6 +242,9 @@ def test_kills_in_the_warm_up_at_its_end_and_after_it_change_no_weight(model_fol
         for r in runs
     ]
     assert kept[0] == kept[1]
+    evaluated = cohort("eval", runs[0])
+    assert json.loads(evaluated.stdout)["reward"] == pytest.approx(kept[0][-1][1])
+    assert "no effect" not in evaluated.stderr
 
 
 def _last_iteration(run):
