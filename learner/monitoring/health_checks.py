@@ -92,7 +92,8 @@ def _has_teacher(settings: Mapping[str, Any]) -> bool:
 def _never_rewarded(lines: Lines, prefix: str) -> str | None:
     """Returns cause and remedy, if every reward of the latest lines was 0."""
     keys = f"{prefix}reward", f"{prefix}reward_std"
-    return NO_REWARD if all(m.get(key, 0) == 0 for m in lines[-WINDOW:] for key in keys) else None
+    values = {line[key] for line in lines[-WINDOW:] for key in keys if key in line}
+    return NO_REWARD if values == {0} else None
 
 
 def _variance(lines: Lines, settings: Mapping[str, Any]) -> Found:
