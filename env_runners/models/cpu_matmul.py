@@ -46,7 +46,8 @@ def forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute torch's `linear`, and its gradients, with `matmul`."""
-    if not suits_onednn(inputs.device, inputs.dtype):
+    # A compiler picks its own kernels, and would make a graph for each side of the size limit.
+    if torch.compiler.is_compiling() or not suits_onednn(inputs.device, inputs.dtype):
         return torch.nn.functional.linear(inputs, weight, bias)
     outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias)
     return outputs.view(*inputs.shape[:-1], len(weight))

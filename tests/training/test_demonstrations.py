@@ -310,6 +310,15 @@ def test_a_runs_passing_rollouts_start_another_run(build, tmp_path):
 
 
 @pytest.mark.cluster
+def test_stale_sampling_begins_with_the_warmed_weights(build):
+    keys = {"num_env_runners": 1, "num_learners": 1, "max_staleness": 2, "evaluation_interval": 3}
+    algorithm = build(eval_dataset=HELD_OUT, iterations=4, **WARM, **keys)
+    results = [algorithm.train() for _ in range(algorithm.iterations)]
+    assert [n for n, result in enumerate(results, 1) if result.get("evaluation")] == [3, 4, 6, 8]
+    assert all(r["staleness/max"] <= min(2, n) for n, r in enumerate(results[4:]))
+
+
+@pytest.mark.cluster
 def test_a_sweep_may_go_by_the_reward_that_a_warm_up_lacks(local_ray, model_folder, tmp_path):
     config = tiny_config(model_id=model_folder, demonstrations=WORKED, iterations=1)
     options = tune.TuneConfig(metric="reward", mode="max")
