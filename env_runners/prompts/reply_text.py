@@ -33,6 +33,7 @@ class ReplyRenderer:
         """Return the text that follows the generation prompt, and the token that ends it."""
         thought, answer = _split(self.without_end(message.get("content", "")), message)
         calls = message.get("tool_calls", [])
+        self._refuse_end(f"{thought} {calls}")
         bare = {"role": "assistant", "content": answer.lstrip() if thought else answer}
         bare |= {"tool_calls": calls} if calls else {}
         if not (answer.strip() or calls):
@@ -53,9 +54,12 @@ class ReplyRenderer:
         for end in self._end_tokens:
             if content.rstrip().endswith(end):
                 content = content.rstrip().removesuffix(end)
-        if end := next((end for end in self._end_tokens if end in content), ""):
-            raise InputError(f"a reply has {end} inside it, where sampling would stop. Remove it.")
+        self._refuse_end(content)
         return content
+
+    def _refuse_end(self, text: str) -> None:
+        if end := next((end for end in self._end_tokens if end in text), ""):
+            raise InputError(f"a reply has {end} inside it, where sampling would stop. Remove it.")
 
     @cached_property
     def end_token(self) -> int:

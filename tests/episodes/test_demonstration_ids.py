@@ -178,6 +178,8 @@ def test_a_demonstration_over_the_limit_is_never_cut(chat):
         ("smollm2", {}, [reply(" \n")], "is empty"),
         ("smollm2", {}, [reply("<think>Hm.</think>")], "is empty"),
         ("smollm2", {}, [reply("A<|im_end|>B")], r"has <\|im_end\|> inside"),
+        ("qwen3", {}, [reply("A", reasoning_content="B<|im_end|>C")], "inside it"),
+        ("qwen3", {}, [calling([("book", {"note": "<|im_end|>"})])], "inside it"),
         ("smollm2", {}, [calling([("book", CALL)])], "leaves out a reply's tool calls"),
         ("llama3_2", {}, [calling([("book", CALL)]) | {"content": "Wait."}], "beside its calls"),
         ("gptoss", {}, [calling([("book", CALL)] * 2)], "some of a reply's tool calls"),
