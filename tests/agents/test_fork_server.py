@@ -1,8 +1,13 @@
 """An agent's process: its seeds, its clock, what it leaves behind, and what it was refused."""
 
+import asyncio
+import threading
+
 import psutil
 import pytest
 
+from env_runners.episodes.agents.fork_client import AgentProcesses
+from rewards.base.user_code.pickling import serialize
 from tests.runs import rollouts
 
 # On a bare client, whose own time is next to nothing.
@@ -129,3 +134,20 @@ def test_the_run_shows_each_refusal_that_an_agent_caught(build, agent, said):
     reasons = "response_format isn't", "no POST /v1/embeddings", "Use the api_key", "99 tokens"
     for reason in (*reasons, "logprobs isn't"):
         assert sum(reason in line for line in said()) == 1
+
+
+def test_a_server_counts_as_ended_while_its_exit_status_is_still_being_read():
+    reading, release = threading.Event(), threading.Event()
+
+    async def ended():
+        processes = AgentProcesses(serialize(print, "agent"))
+        server, read_status = processes._process, processes._process._try_wait
+        server._try_wait = lambda flags: (reading.set(), release.wait(), read_status(flags))[-1]
+        server.kill()
+        await asyncio.to_thread(reading.wait)
+        try:
+            return processes.ended
+        finally:
+            release.set()
+
+    assert asyncio.run(ended())

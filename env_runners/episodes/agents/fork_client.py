@@ -47,6 +47,7 @@ class AgentProcesses:
             )
         self.ready = asyncio.Event()  # Either the agent is loaded, or the server has ended.
         self.failure = ""
+        self._hung_up = False
         self._keys = count()
         self._running: dict[int, Running] = {}
         self._writer = ThreadPoolExecutor(1)
@@ -56,7 +57,8 @@ class AgentProcesses:
     @property
     def ended(self) -> bool:
         """Whether the server is gone. On a busy machine, `failure` may be set only later."""
-        return bool(self.failure) or self._process.poll() is not None
+        # `poll` says None while the reading thread is in `wait`, and by then it has set the flag.
+        return bool(self.failure) or self._process.poll() is not None or self._hung_up
 
     def start(self, job: Job) -> Running:
         running = Running(next(self._keys), self._loop.create_future())
@@ -79,6 +81,7 @@ class AgentProcesses:
                 self._loop.call_soon_threadsafe(self.ready.set)
                 while True:
                     self._loop.call_soon_threadsafe(self._take_answer, *self._pipe.recv())
+            self._hung_up = True
             self._loop.call_soon_threadsafe(self._fail, self._process.wait())
 
     def _take_answer(self, key: int, answer: int | Returned) -> None:
