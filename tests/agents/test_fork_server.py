@@ -140,7 +140,7 @@ def test_a_server_counts_as_ended_while_its_exit_status_is_still_being_read():
     reading, release = threading.Event(), threading.Event()
 
     async def ended():
-        processes = AgentProcesses(serialize(print, "agent"))
+        processes = AgentProcesses(serialize(len, "agent"))
         server, read_status = processes._process, processes._process._try_wait
         server._try_wait = lambda flags: (reading.set(), release.wait(), read_status(flags))[-1]
         server.kill()
