@@ -12,7 +12,7 @@ import numpy as np
 
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.messages import text_of
-from env_runners.prompts.row_records import Row
+from env_runners.prompts.row_records import Message, Row
 from learner.data.rows import is_image_path
 from learner.data.task_stream import NoRows, TaskSource
 
@@ -91,14 +91,17 @@ def _find_matches(
     training: Iterable[tuple[RowRef, Row, bool]], sets: Mapping[str, TaskSource]
 ) -> dict[RowRef, list[RowRef]]:
     """Maps each held-out row to the training rows that have the same prompt and images."""
+    # A system message that a whole set shares is an instruction, and no part of its questions.
+    with_system = {name: _systems_differ(source) for name, source in sets.items()}
     held: dict[Hashable, list[RowRef]] = defaultdict(list)
     for ref, row, shown in _rows(sets):
-        held[_key(row, shown)].append(ref)
+        held[_key(row, shown, with_system[ref[0]])].append(ref)
+    kinds = set(with_system.values())
     matches: dict[RowRef, list[RowRef]] = defaultdict(list)
     images: dict[RowRef, list[bytes]] = {}
     for ref, row, shown in training if held else ():
         # Images are read only for rows that agree in their text and their images' sizes.
-        if alike := held.get(_key(row, shown)):
+        if alike := [one for kind in kinds for one in held.get(_key(row, shown, kind), ())]:
             ours = [*map(_image_digest, row.images)]
             for name, index in alike:
                 if (name, index) not in images:
@@ -114,9 +117,24 @@ def _rows(sources: Mapping[str, TaskSource]) -> Iterable[tuple[RowRef, Row, bool
             yield (name, index), source.rows[index], source.shown
 
 
-def _key(row: Row, shown: bool) -> Hashable:
+def _systems_differ(source: TaskSource) -> bool:
+    prompts = (Turn(row.prompt).messages for _, row, _ in _rows({"": source}))
+    return len({_words(filter(_is_system, messages)) for messages in prompts}) > 1
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _words(messages: Iterable[Message]) -> str:
+    return " ".join(" ".join(map(text_of, messages)).split())
+
+
+def _key(row: Row, shown: bool, with_system: bool) -> Hashable:
     """A row's identity. All columns count for an env or an agent, which may read any of them."""
-    words = " ".join(map(text_of, Turn(row.prompt).messages)).split()
+    messages = Turn(row.prompt).messages
+    asked = [message for message in messages if not _is_system(message)]
+    words = with_system, _words(messages if with_system or not asked else asked)
     columns = () if shown else sorted((k, str(v)) for k, v in row.columns.items() if v is not None)
     return hashlib.sha256(ascii((words, columns)).encode()).digest(), *map(_size, row.images)
 

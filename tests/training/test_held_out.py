@@ -72,3 +72,25 @@ def test_rows_that_are_held_out_only_after_training_count_as_trained_on(build, t
 def test_a_run_with_held_out_rows_has_a_score_from_before_training(build, tmp_path):
     build(output_dir=tmp_path, eval_dataset=[{"question": "?"}], iterations=1).train()
     assert [one["iterations"] for one in before_and_after(tmp_path, 1)] == [[0, 1]]
+
+
+def chat(system, question):
+    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+
+@pytest.mark.parametrize("held_system", [None, "Be brief."])
+def test_another_system_message_does_not_hide_a_held_out_question(model_folder, held_system):
+    rows = [{"prompt": chat(f"You are tutor {n}.", f"Row {n}?"), "n": n} for n in range(5)]
+    held = [{"prompt": chat(held_system, f"Row {n}?")[not held_system :]} for n in (1, 3)]
+    worked = [{"prompt": row["prompt"], "completion": "So."} for row in rows]
+    keys = {"dataset": rows, "eval_dataset": held, "demonstrations": worked}
+    plan = Plan.of(tiny_config(model_id=model_folder, **keys).settings())
+    assert plan.overlap.skipped == {"main": {1, 3}}
+    assert plan.demonstrations.usable.tolist() == [0, 2, 4]
+
+
+def test_a_system_message_that_holds_the_problem_tells_rows_apart(model_folder):
+    rows = [{"prompt": chat(f"Passage {n}.", "Sum it up.")} for n in range(5)]
+    keys = {"dataset": rows, "eval_dataset": rows[3:]}
+    plan = Plan.of(tiny_config(model_id=model_folder, **keys).settings())
+    assert plan.overlap.skipped == {"main": {3, 4}}
