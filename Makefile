@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # These tests often wait for Ray, so a third worker keeps two cores busy.
 SLOW_PYTEST := $(PYTEST) --numprocesses 3
 
-.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-warm-up bench-reward bench-update bench-agents bench-scale bench-gpu
+.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-warm-up bench-reward bench-update bench-agents bench-code bench-scale bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -55,6 +55,9 @@ bench-update: .venv/installed
 bench-agents: .venv/installed
 	$(BIN)/python -m benchmarks.agents $(ARGS)
 
+bench-code: .venv/installed
+	$(BIN)/python -m benchmarks.code_tests $(ARGS)
+
 bench-scale: .venv/installed
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
@@ -66,6 +69,8 @@ bench-gpu: .venv/installed
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) --editable ".[dev]"
 	$(INSTALL) --target .venv/fla fla-core  # apart, or transformers would call it on the CPU
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/openenv  # Its pins and vLLM's clash.
+	$(INSTALL:$(BIN)/python=.venv/openenv/bin/python) openenv
 	touch $@
 
 # vLLM's own wheel has no CPU kernels. The CPU build asks for a torch that PyPI doesn't have.

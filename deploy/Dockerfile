@@ -3,8 +3,9 @@
 FROM python:3.11-slim-bookworm
 
 # Triton compiles with gcc, KubeRay's probes call wget, and NCCL needs ibverbs for InfiniBand.
+# A model's code runs under bubblewrap.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc g++ libc6-dev wget ibverbs-providers \
+    && apt-get install -y --no-install-recommends bubblewrap gcc g++ libc6-dev wget ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 cohort
 

@@ -1,5 +1,5 @@
-# examples/multi_node.yaml on two nodes of eight GPUs. Needs KubeRay 1.6, the image of
-# deploy/Dockerfile in your registry, and a ReadWriteMany claim named cohort-shared.
+# examples/multi_node.yaml on two nodes of eight GPUs. Needs Kubernetes 1.30, KubeRay 1.6, the
+# image of deploy/Dockerfile in your registry, and a ReadWriteMany claim named cohort-shared.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -27,6 +27,9 @@ spec:
             runAsNonRoot: true
             runAsUser: 1000
             fsGroup: 1000
+            # For the user namespaces of the sandbox. Remove both if no model's code is to run.
+            seccompProfile: {type: Unconfined}
+            appArmorProfile: {type: Unconfined}
           containers:
             - name: head
               image: &image cohort:0.1.0

@@ -74,6 +74,8 @@ class GRPOEnvRunner(EnvRunner):
 
     @masking_errors()
     def start(self, spec: RunnerSpec) -> EngineInfo:
+        for sandbox in {config.sandbox for config in spec.parts.values() if config.sandbox}:
+            sandbox.check()  # This node may lack what the driver's has.
         with quiet_libraries(self.config.log_level):
             name, reason = choose_engine(spec.engine)
             self._on_loop(set_num_threads, spec.threads)

@@ -9,7 +9,7 @@ from env_runners.rollout_json import Rollout
 from rewards.base.secret_masker import MASK, hidden, known
 
 # A password such as `user` or `image` mustn't change the fields that readers of rollouts go by.
-FIXED_FIELDS = ("role", "type", "file", "ending")
+FIXED_FIELDS = ("role", "type", "file", "ending", "token_ids")
 USERS_FIELDS = ("extras", "arguments")
 
 
@@ -27,7 +27,11 @@ def masked_outcome(outcome: GroupSummary | Dropped) -> GroupSummary | Dropped:
 
 def masked_rollout(rollout: Rollout) -> Rollout:
     """Mask each string before it is encoded, so that the line stays valid JSON."""
-    return _masked(rollout[0], from_user=False), rollout[1]
+    line = _masked(rollout[0], from_user=False)
+    for given, stored in zip(rollout[0]["completions"], line["completions"], strict=True):
+        if stored["messages"] != given["messages"]:  # The ids would spell the secret out.
+            stored["token_ids"] = None
+    return line, rollout[1]
 
 
 def _masked(value: Any, from_user: bool) -> Any:

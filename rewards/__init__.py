@@ -5,9 +5,11 @@ from typing import Any
 
 # Imported on first use: Math-Verify and the OpenAI client each take about a second.
 _MODULES = {
+    "code_tests": "code_grading",
     "exact_match": "rules",
     "judge": "llm_judge",
     "math_answer": "math_grading",
+    "reasoning_gym": "reasoning_gym_grading",
     "regex_match": "rules",
     "reward_model": "classifier",
     "soft_length_penalty": "rules",

@@ -50,6 +50,17 @@ class Scores:
         by_function = {name: [*nothing] for name in weights}
         return cls(nothing, by_function, dict.fromkeys(weights, 0), weights=weights)
 
+    def plus(self, name: str, weight: float, scores: list[float | None]) -> "Scores":
+        """Add the scores of one more function, which didn't fail."""
+        pairs = zip(self.totals, scores, strict=True)
+        return replace(
+            self,
+            totals=[total if s is None else (total or 0.0) + weight * s for total, s in pairs],
+            by_function=self.by_function | {name: scores},
+            weights=self.weights | {name: weight},
+            failed={n: earned + weight * (scores[n] or 0.0) for n, earned in self.failed.items()},
+        )
+
     def scatter(self, indices: list[int], size: int) -> "Scores":
         """Scatter these scores to `indices` in a group of `size`, with None elsewhere."""
 

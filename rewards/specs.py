@@ -45,21 +45,30 @@ class Reward:
     copied: frozenset[str]  # the options from `args`, of which each call gets a copy
     tests_types: bool  # may test its arguments' types in a way that a `Probe` can't detect
     positional: int  # how many of verl's arguments go by position
+    built_in: str = ""  # its name among the built-ins, if it is one
 
     @property
     def takes_verl_batches(self) -> bool:
         return "solution_strs" in self.named
 
+    @property
+    def needs_sandbox(self) -> bool:
+        return bool(self.built_in) and "sandbox" in self.options
+
     def takes(self, keyword: str) -> bool:
         return keyword in self.named or (self.takes_any and keyword not in self.options)
 
 
-def prepare(entries: Sequence[Any], pin: Pin | None = None) -> list[Reward]:
-    """Validate the entries. `pin` fixes a reward model's commit, so all workers load the same."""
+def prepare(entries: Sequence[Any], pin: Pin | None = None, sandbox: Any = None) -> list[Reward]:
+    """Validate the entries. `pin` fixes a reward model's commit, so all workers load the same.
+
+    The built-ins that run a model's code get `sandbox`, in place of bubblewrap.
+    """
     prepared: dict[str, Reward] = {}
     for index, entry in enumerate(entries):
         with error_context(f"rewards[{index}]"):
-            reward = _parse_entry(entry if isinstance(entry, Mapping) else {"fn": entry}, pin)
+            mapping = entry if isinstance(entry, Mapping) else {"fn": entry}
+            reward = _parse_entry(mapping, pin, sandbox)
         name, count = reward.name, 1
         while name in prepared:
             count += 1
@@ -99,7 +108,7 @@ def check_columns(rewards: Sequence[Reward], columns: Collection[str]) -> None:
             )
 
 
-def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
+def _parse_entry(entry: Mapping[str, Any], pin: Pin | None, sandbox: Any) -> Reward:
     for key in entry:
         if key not in KEYS:
             raise InputError(
@@ -134,8 +143,11 @@ def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
         raise InputError(f"{name} is called with keywords, so remove the / from its parameters.")
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    if str(getattr(function, "__module__", "")).startswith(f"{built_ins.__name__}."):
+    is_built_in = str(getattr(function, "__module__", "")).startswith(f"{built_ins.__name__}.")
+    if is_built_in:
         args = _built_in_options(name, named, args)
+        if "sandbox" in named:
+            args["sandbox"] = sandbox or named["sandbox"].default
         form = "text" if form == "auto" else form
         if pin and "revision" in args:
             args["revision"] = _pinned_revision(pin, args["model_id"], args["revision"])
@@ -163,6 +175,7 @@ def _parse_entry(entry: Mapping[str, Any], pin: Pin | None) -> Reward:
         copied=copied,
         tests_types=takes_text and tests_types(codes),
         positional=positional,
+        built_in=function.__name__ if is_built_in else "",
     )
 
 

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from env_runners.episodes import process_tree
+from rewards.base import process_tree
 
 POLL_S = 0.05
 STACKS_S = 0.5  # for a worker that hangs to write where it is

@@ -21,22 +21,23 @@ class StepResult(NamedTuple):
     invalid: bool
     tool_errors: int
     metrics: dict[str, float]
+    opponent: env_info.OpponentTurn | None  # if `turn` is for it
 
 
-def reset(env: Any, task: Task, shown: Turn) -> tuple[Turn, dict[str, float]]:
+def reset(env: Any, task: Task, shown: Turn) -> StepResult:
     own = getattr(env, "shows_prompt", False)
     options = {TURN: shown} if own else deepcopy(row_with_prompt(task.row, shown)) or None
     observation, info = env.reset(seed=group_seed(task), options=options)
-    first = to_turn(observation)._replace(template_kwargs=shown.template_kwargs)
-    return first, env_info.metrics_in(env_info.as_mapping(info))
+    return step_result((observation, None, False, False, info))
 
 
-def step(env: Any, action: str) -> StepResult:
-    """Step the env and copy the result so that no object of the env's escapes."""
-    observation, given, terminated, truncated, info = env.step(action)
+def step_result(outcome: tuple[Any, ...]) -> StepResult:
+    """Copy what `step` returned, so that no object of the env's escapes."""
+    observation, given, terminated, truncated, info = outcome
     if (reward := None if given is None else float(given)) and not math.isfinite(reward):
         raise ValueError(f"The reward is {reward}.")
     ending: Ending | None = "terminated" if terminated else "truncated" if truncated else None
     turn, info = Turn("") if ending else to_turn(observation), env_info.as_mapping(info)
     tools = info.get(env_info.MESSAGE), env_info.is_invalid(info), info.get(env_info.TOOL_ERRORS, 0)
-    return StepResult(turn, reward, ending, *tools, env_info.metrics_in(info))
+    metrics = env_info.metrics_in(info)
+    return StepResult(turn, reward, ending, *tools, metrics, info.get(env_info.OPPONENT))

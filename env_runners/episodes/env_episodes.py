@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from env_runners.engines.requests import Completion, TokenGenerator
-from env_runners.episodes.env_calls import reset, step
+from env_runners.episodes.admission import Admission
+from env_runners.episodes.env_calls import reset, step_result
 from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult
+from env_runners.episodes.opponents import Opponent
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.chat import Context, TooLong, Turn
 from env_runners.prompts.hints import with_hint
@@ -63,31 +65,36 @@ class EnvEpisodes:
     def __init__(self, config: EpisodeConfig, engine: TokenGenerator) -> None:
         self._config, self._chat, self._engine = config, config.chat, engine
         self._envs: set[EnvThread] = set()
+        self._admission = Admission()
 
     @property
     def deadline(self) -> float:
-        return max((env.deadline for env in self._envs.copy()), default=0.0)
+        return max([self._admission.deadline, *(env.deadline for env in self._envs.copy())])
 
     async def run_episode(
         self, task: Task, index: int, shown: Turn, memo: Memo
     ) -> EpisodeResult | Dropped:
         self._envs.add(env := EnvThread(self._config.make_env, self._config.timeout_s, task.seed))
+        opponent = Opponent(self._config, self._engine, task, index, memo)
         try:
             try:
-                first, metrics = await env.run(lambda own: reset(own, task, shown))
-            except EnvFailure as failure:
-                failed = f"The env's reset, on {task.row.origin}, {failure}"
-                return EpisodeResult(Episode([], [], "failed"), Turn([]), {}, failed)
-            try:
+                start = await self._admission.admit(env, lambda own: reset(own, task, shown))
+                start = await opponent.answer(env, start, opens=True)
+                first = start.turn._replace(template_kwargs=shown.template_kwargs)
                 with error_context(task.row.origin):
                     context = self._chat.begin(first, memo, self._config.max_prompt_length)
                     hinted = self._begin_hinted(first, task.hint, memo)
+            except EnvFailure as failure:
+                failed = f"The env's reset, on {task.row.origin}, {failure}"
+                return EpisodeResult(Episode([], [], "failed"), Turn([]), {}, failed)
             except TooLong:
                 more = f"has more tokens{', or has with its hint' * bool(task.hint)}"
                 return Dropped(task, "too_long", f"{task.row.origin} {more}")
-            state, failed = _Trajectory(first, context, hinted, metrics=metrics), ""
+            state, failed = _Trajectory(first, context, hinted, metrics=start.metrics), ""
             try:
-                state.ending = await self._take_turns(env, state, task, index, memo)
+                state.ending = await self._take_turns(env, opponent, state, task, index, memo)
+            except TooLong:
+                state.ending = "context"
             except EnvFailure as failure:
                 failed = f"The env's step, on {task.row.origin}, {failure}"
             return EpisodeResult(state.episode(), self._chat.complete(first), state.metrics, failed)
@@ -102,7 +109,13 @@ class EnvEpisodes:
         return self._chat.begin(hinted, memo, self._config.max_hinted_length)
 
     async def _take_turns(
-        self, env: EnvThread, state: _Trajectory, task: Task, index: int, memo: Memo
+        self,
+        env: EnvThread,
+        other: Opponent,
+        state: _Trajectory,
+        task: Task,
+        index: int,
+        memo: Memo,
     ) -> Ending:
         """Alternate replies and env steps. Ids are only appended, so nothing is re-tokenised."""
         turns, limit = self._config.max_turns, self._config.max_prompt_length
@@ -115,7 +128,8 @@ class EnvEpisodes:
             prefill = state.first.prefill if number == 1 else None
             state.add(reply, action := self._chat.reply(ids, reply.ids, prefill or ""))
 
-            result = await env.run(lambda own: step(own, action))
+            result = await env.run(lambda own: step_result(own.step(action)))
+            result = await other.answer(env, result)
             state.rewards.append(result.reward)
             state.invalid_actions += result.invalid
             state.tool_errors += result.tool_errors
@@ -133,8 +147,6 @@ class EnvEpisodes:
                 if state.hinted:
                     most = self._config.max_hinted_length
                     state.hinted = self._chat.append_turn(state.hinted, shown, memo, most)
-            except TooLong:
-                return "context"
             except InputError as error:
                 raise EnvFailure(f"gave an observation that can't be shown: {error}") from None
             state.context = context

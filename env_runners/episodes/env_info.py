@@ -1,16 +1,23 @@
 """Reads flags and metrics from an env's `info`, which may hold anything."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 INVALID = "invalid_action"
 MESSAGE, TOOL_ERRORS = "cohort/message", "cohort/tool_errors"  # from `ToolEnv`
+OPPONENT = "cohort/opponent"  # an `OpponentTurn`, where the observation is the opponent's
 MAX_DEPTH = 3
 LARGEST = 1e300  # so that a batch's sum is finite too
+
+
+class OpponentTurn(NamedTuple):
+    play: Callable[[str], tuple[Any, ...]]  # as `step`, with the opponent's action
+    choose: Callable[[], str] | None  # gives that action, unless the policy is to
+    is_first: bool  # of its turns in this game
 
 
 def as_mapping(info: Any) -> Mapping[Any, Any]:

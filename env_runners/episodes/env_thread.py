@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium as gym
 
 from env_runners.episodes import env_rng
-from env_runners.episodes.process_tree import child_pids, descendants, kill, thread_folder
-from env_runners.episodes.timeout_clocks import UncontendedClock, gil_clock, poll_interval
 from env_runners.records import Task
+from rewards.base.process_tree import child_pids, descendants, kill, thread_folder
+from rewards.base.timeout_clocks import UncontendedClock, gil_clock, poll_interval
 from rewards.base.user_code.loading import user_traceback
 
 TURN = "turn"  # the reset option under which Cohort's own envs find the row's prompt and images
@@ -49,6 +49,10 @@ def group_seed(task: Task) -> int:
 
 class EnvFailure(Exception):
     """An env raised or hung."""
+
+
+class EnvBusy(Exception):
+    """An env has no room for another episode yet, so its `reset` is to be called again."""
 
 
 class EnvThread:
@@ -86,6 +90,8 @@ class EnvThread:
             self._earlier_pids = child_pids(thread_folder(threading.get_native_id()))
             try:
                 result = function()
+            except EnvBusy as busy:
+                future.set_exception(busy)
             except BaseException as error:
                 future.set_exception(EnvFailure(f"raised:\n{user_traceback(error)}"))
             else:

@@ -9,6 +9,7 @@ from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.image_loading import decode_image
 from env_runners.prompts.row_records import Row
 from env_runners.records import Episode
+from rewards.sandbox.selection import Sandbox
 from rewards.specs import Reward
 
 
@@ -26,6 +27,7 @@ class EpisodeConfig:
     max_turns: int = 1
     agent: bytes | None = None  # pickled, in place of the env
     max_hinted_length: int | None = None  # of a teacher's history, with its hint
+    sandbox: Sandbox | None = None  # if its rewards or tools need one
 
 
 class EpisodeResult(NamedTuple):

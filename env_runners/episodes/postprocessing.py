@@ -7,6 +7,7 @@ from env_runners.episodes.episode_config import EpisodeResult, row_columns
 from env_runners.models.expert_routing import Routes
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.messages import text_of
+from env_runners.prompts.row_records import Message
 from env_runners.records import Episode, Task
 from rewards.failure_score import with_failure_score
 from rewards.records import RewardRequest, ScoredCompletion
@@ -50,12 +51,17 @@ def share_routes(episodes: list[Episode]) -> None:
                 paths[index] = replace(path, routes=shared.then(rest))
 
 
+def user_text(messages: list[Message]) -> str:
+    """The text of the last user message, which is a reward function's `prompts`."""
+    return next((text_of(m) for m in reversed(messages) if m["role"] == "user"), "")
+
+
 def reward_request(task: Task, first: Turn, episodes: list[Episode], shown: Turn) -> RewardRequest:
     # A prefill is the start of each completion.
     messages = first.messages if first.prefill is None else first.messages[:-1]
     return RewardRequest(
         origin=task.row.origin,
-        prompt=next((text_of(m) for m in reversed(messages) if m["role"] == "user"), ""),
+        prompt=user_text(messages),
         prompt_messages=messages,
         completions=[ScoredCompletion(e.text, e.messages, e.replies, e.cut) for e in episodes],
         columns=row_columns(task.row, shown),

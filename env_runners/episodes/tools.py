@@ -1,4 +1,4 @@
-"""An env wrapper that runs the model's tool calls. No text that the model writes is executed."""
+"""An env wrapper that runs the model's tool calls."""
 
 import asyncio
 import inspect
@@ -6,7 +6,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import cache
 from typing import Any
 
@@ -16,9 +16,11 @@ from env_runners.episodes.env_info import INVALID, MESSAGE, TOOL_ERRORS, as_mapp
 from env_runners.episodes.env_rng import EpisodeRngMode
 from env_runners.episodes.env_thread import PromptEnv
 from env_runners.episodes.observations import as_content, is_message
+from env_runners.episodes.python_tool import CodeError, PythonTool
 from env_runners.episodes.tool_calls import Call, Schemas, ToolCallParser
 from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import as_tool_call
+from rewards.sandbox.session import SandboxError
 
 _loop_lock = threading.Lock()  # or the first episodes would each make a loop
 
@@ -52,7 +54,9 @@ class ToolEnv:
         parser: ToolCallParser,
         make_env: Callable[[], gym.Env] = PromptEnv,
     ) -> None:
-        self._tools, self._schemas, self._parser = tools, schemas, parser
+        self._pythons = {n: copy(one) for n, one in tools.items() if isinstance(one, PythonTool)}
+        self._tools: dict[str, Callable[..., Any]] = {**tools, **self._pythons}
+        self._schemas, self._parser = schemas, parser
         self._awaited: Future[Any] = Future()
         self._env = make_env()
         self.reset, self.shows_prompt = self._env.reset, isinstance(self._env, PromptEnv)
@@ -75,9 +79,14 @@ class ToolEnv:
                 try:
                     if name in self._tools:
                         result["content"] = self._run(name, deepcopy(arguments))
+                except SandboxError:
+                    raise
                 except Exception as error:  # Most come from the model's arguments, so it is told.
                     errors += 1
-                    result["content"] = f"Error: {type(error).__name__}: {error}"
+                    kind = (
+                        "" if isinstance(error, CodeError) else f"Error: {type(error).__name__}: "
+                    )
+                    result["content"] = f"{kind}{error}"
             calls += checked
 
         reply = Reply(action)
@@ -118,6 +127,8 @@ class ToolEnv:
 
     def close(self) -> None:
         self._awaited.cancel()
+        for python in self._pythons.values():
+            python.close()
         self._env.close()
 
 

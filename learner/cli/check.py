@@ -11,6 +11,7 @@ import numpy as np
 from env_runners.episodes.episode_config import row_turn
 from learner.cli.dry_run import CheckWarning, dry_run
 from learner.cli.learnability import check_keys, check_part
+from learner.cli.solution_check import check_solutions
 from learner.core.forward.recurrent_layers import has_recurrence
 from learner.core.forward.startup_probe import obstacle
 from learner.data.demonstrations import Demonstrations
@@ -63,6 +64,7 @@ def _findings(plan: Plan) -> Iterator[str]:
         with within(part.name, part.mixed):
             for source in (part.training, *part.evaluation.values()):
                 yield from _prompt_lengths(source)
+                yield from check_solutions(part, source)
             yield from dry_run(part, next(part.training.tasks()))
             if plan.policy_iterations:
                 yield from check_part(plan, estimator, part)

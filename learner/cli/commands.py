@@ -144,6 +144,20 @@ def export(
 
 
 @_command
+@click.argument("run", type=click.Path(path_type=Path))
+@_overrides
+def rescore(terminal: "Terminal", run: Path, overrides: tuple[str, ...]) -> None:
+    """Score a run's rollouts with today's reward code, or other rewards, and show what changes."""
+    from learner.settings.config_files import read_arguments
+
+    keys = read_arguments(overrides)
+    from learner.cli.rescoring.command import rescore
+
+    for line in rescore(run, keys):
+        terminal.write(line)
+
+
+@_command
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...", type=click.Path(path_type=Path))
 @click.option(
     "-o", "--output", default="report.html", show_default=True, type=click.Path(path_type=Path)

@@ -18,6 +18,7 @@ from env_runners.episodes.group_rollout import RolloutWorker
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
 from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning, MockEngine
+from learner.cli.solution_check import solution_reply
 from learner.data.task_stream import TaskSource
 from learner.driver.advantages import AdvantageEstimator
 from learner.plan.plan import AUTO_RATES, Plan
@@ -67,7 +68,8 @@ def _likely_replies(task: Task, actions: Sequence[str]) -> list[str]:
     texts = [text for cell in cells for text in accepted(cell)[:1]]
     values = [marked(text) or text for text in texts][:MAX_VALUES] or ["42"]
     formatted = [form.format(values[0]) for form in FORMATS]
-    return list(dict.fromkeys([*actions, *formatted, *values, *texts[:1], *GUESSES]))
+    solutions = filter(None, [solution_reply(task.row)])
+    return list(dict.fromkeys([*actions, *formatted, *solutions, *values, *texts[:1], *GUESSES]))
 
 
 def check_keys(plan: Plan) -> None:

@@ -73,8 +73,7 @@ class Rows:
 
     def __getitem__(self, index: int) -> Row:
         index = range(len(self))[index]
-        start, end = self._offsets[index : index + 2]
-        prompt, columns, images = pickle.loads(os.pread(self._file.fileno(), end - start, start))
+        prompt, columns, images = pickle.loads(self._pickled(index))
         shard = self._shards[bisect_right(self._starts, index) - 1]
         columns = {name: columns.get(name) for name in self.column_names}
         images = tuple(_absolute(image, shard.folder) for image in images)
@@ -82,6 +81,14 @@ class Rows:
         if shard.null_padded:
             columns = self._template_columns.unpadded(columns)
         return Row(prompt, columns, f"{shard.place} {self._numbers[index]}", images, kwargs)
+
+    def digest(self, index: int) -> str:
+        """Identifies a row by its contents, wherever it stands."""
+        return hashlib.sha256(self._pickled(index)).hexdigest()[:16]
+
+    def _pickled(self, index: int) -> bytes:
+        start, end = self._offsets[index : index + 2]
+        return os.pread(self._file.fileno(), end - start, start)
 
     def template_check_rows(self) -> list[Row]:
         """The rows that first have each tool or template keyword, to try before training."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from env_runners.prompts.messages import show
 from env_runners.prompts.row_records import Shard
+from learner.data import generated_tasks
 from learner.data.columns import HeaderNames, fold
 from learner.data.python_rows import read_objects
 from learner.data.text_files import read_csv, read_json
@@ -45,6 +46,7 @@ class SourceSpec:
     subset: str | None = None
     split: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
+    args: Mapping[str, Any] = field(default_factory=dict)  # of a generator
 
     @classmethod
     def parse(cls, value: Any) -> "SourceSpec":
@@ -69,6 +71,8 @@ class SourceSpec:
                 f"`columns` is {show(spec.columns)}. "
                 "Map our names to yours, as in `{question: problem, answer: gold}`."
             )
+        if not isinstance(spec.args, Mapping):
+            raise InputError(f"`args` is {show(spec.args)}. Write it as `{{size: 1000}}`.")
         return spec
 
 
@@ -86,6 +90,12 @@ class SourceReader:
         if is_file_list(source):
             several = (replace(self, spec=replace(self.spec, source=one)) for one in source)
             return (shard for opener in several for shard in opener.shards(key))
+        if isinstance(source, str) and source.startswith(generated_tasks.PREFIX):
+            self._refuse_subset_and_split(source, has_splits=True)
+            task, split = source.partition(":")[2].strip(), self.spec.split or self.default_split
+            return [generated_tasks.generate(task, split, self.spec.args)]
+        if self.spec.args:
+            raise InputError(f"`args` is for {generated_tasks.PREFIX}NAME alone. Remove it.")
         if isinstance(source, (str, Path)) and is_reference(str(source)):
             source, name, folder = load(str(source)), Path(source).name, Path(source).parent
         elif isinstance(source, (str, Path)):

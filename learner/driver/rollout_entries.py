@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from learner.data.rows import Rows
 from learner.plan.fingerprints import reward_digest
 from learner.plan.plan import Plan
 from learner.records import Advantage, SampledGroup, TrainBatch
@@ -23,6 +24,9 @@ def _entry(
     plan: Plan, group: SampledGroup, advantages: Iterable[Advantage] = (), **labels: str
 ) -> Entry:
     part = {"part": group.task.part} if plan.settings.mixture else {}
+    source = plan.evaluation[labels["set"]] if labels else plan.parts[group.task.part].training
+    if not source.shown and isinstance(source.rows, Rows):  # Its prompt doesn't identify its row.
+        part["row_digest"] = source.rows.digest(source.index(group.task.number))
     means = [*map(_mean_advantage, advantages, group.summary.turn_lengths)]
     return Entry(group.refs.rollouts, group.task_id, part | labels, means)
 

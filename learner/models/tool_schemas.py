@@ -5,16 +5,21 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from env_runners.episodes import python_tool
 from env_runners.episodes.tool_calls import tool_schema
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError, error_context
 from rewards.base.user_code.loading import load
+from rewards.sandbox.selection import Sandbox
 
 
 def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[str, Any]]:
     """Returns the functions, and the schemas of those and of the env's own tools, by name."""
     functions, schemas = {}, {}
     for entry in settings.tools:
+        if entry == python_tool.NAME:  # Its own limit must end a cell before the env's does.
+            timeout_s = min(python_tool.CELL_TIMEOUT_S, settings.env_timeout_s / 2)
+            entry = python_tool.PythonTool(Sandbox.of(settings.sandbox), timeout_s)
         tool = load(entry) if isinstance(entry, str) else entry
         for one in tool if isinstance(tool, list) else [tool]:
             with error_context("tools"):
@@ -32,6 +37,8 @@ def load_tools(settings: Settings) -> tuple[dict[str, Callable[..., Any]], dict[
 
 
 def _function_schema(function: Any) -> dict[str, Any]:
+    if isinstance(function, python_tool.PythonTool):
+        return python_tool.SCHEMA
     if not getattr(function, "__name__", "").isidentifier():
         raise InputError(f"{function!r:.80} is neither a JSON schema nor a function with a name.")
     try:

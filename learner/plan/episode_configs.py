@@ -18,6 +18,8 @@ from env_runners.episodes.tool_templates import find_call_parser
 from env_runners.episodes.tools import ToolEnv
 from env_runners.prompts.chat import Chat
 from learner.models.tool_schemas import load_tools
+from learner.plan.catalogue_envs import catalogue_env
+from learner.plan.sandboxing import needed_sandbox
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError, error_context
 from rewards.base.user_code.loading import is_reference, load
@@ -31,6 +33,7 @@ def episode_config(
     single_turn = EpisodeConfig(
         chat, rewards, settings.reward_timeout_s, settings.reward_workers, max_prompt_length
     )
+    single_turn = replace(single_turn, sandbox=needed_sandbox(settings, rewards))
     multi_turn = replace(
         single_turn, timeout_s=settings.env_timeout_s, max_turns=settings.max_turns
     )
@@ -41,7 +44,9 @@ def episode_config(
     make_env: Callable[[], Any] = PromptEnv
     if settings.env is not None:
         options = settings.env_config, settings.env_actions, settings.invalid_action_reward
-        make_env = partial(_make_env, _env_factory(settings.env), *options)
+        make_env = catalogue_env(settings) or partial(
+            _make_env, _env_factory(settings.env), *options
+        )
     if settings.tools:
         tools, schemas = load_tools(settings)
         make_env = partial(ToolEnv, tools, schemas, find_call_parser(chat, schemas), make_env)

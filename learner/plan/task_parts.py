@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from env_runners.episodes.admission import Admission
 from env_runners.episodes.env_calls import reset
 from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, row_turn
@@ -23,8 +24,10 @@ from learner.models.identity import Commits
 from learner.monitoring.logs import logger
 from learner.plan import episode_configs
 from learner.plan.hints import hint_column
+from learner.plan.sandboxing import check_tests
 from learner.settings.validation import Settings
 from rewards.base.errors import InputError, error_context, suggestion
+from rewards.sandbox.selection import Sandbox
 from rewards.specs import Reward, check_columns, prepare
 
 ROWS_TRIED_AT_START = 1000
@@ -52,7 +55,8 @@ def checked_rewards(
             raise InputError(f"rewards is empty. {remedy}")
         if settings.can_evaluate and not settings.teacher_judges_evaluation:
             raise InputError(f"rewards is empty, so nothing can score eval_dataset. {remedy}")
-    rewards = prepare(settings.rewards, (Commits() if commits is None else commits).of)
+    pin = (Commits() if commits is None else commits).of
+    rewards = prepare(settings.rewards, pin, Sandbox.of(settings.sandbox))
     names = [reward.name for reward in rewards]
     known = {"pass_reward": names, "dynamic_sampling_reward": names + [ENV] * settings.has_episodes}
     for key, names in known.items():
@@ -170,29 +174,30 @@ class TaskPart:
         s = self.settings
         if not s.can_evaluate:
             return {}
-        named = type(s.eval_dataset) is dict and "source" not in s.eval_dataset
         default = s.temperature if s.num_generations_eval > 1 or not s.is_rewarded else 0
         temperature = default if s.eval_temperature is None else s.eval_temperature
         rest = s.num_generations_eval, replace(self.sampling, temperature=temperature)
         seed = derive_seed(self._seed, 0, 0)  # unrelated to any training task's
         return {
-            str(name): self._source(f"eval_dataset {name}".strip(), source, "test", *rest, seed)
-            for name, source in (s.eval_dataset if named else {"": s.eval_dataset}).items()
+            name: self._source(f"eval_dataset {name}".strip(), source, "test", *rest, seed)
+            for name, source in s.eval_sources.items()
         }
 
     def first_turn(self, task: Task) -> Turn:
         """Resets an env in this process, and returns its first observation."""
 
-        async def start() -> Turn:
+        async def first() -> Turn:
+            shown = row_turn(task.row)
             env = EnvThread(self.episode_config.make_env, self.episode_config.timeout_s, task.seed)
             try:
-                return (await env.run(lambda own: reset(own, task, row_turn(task.row))))[0]
+                start = await Admission().admit(env, lambda own: reset(own, task, shown))
+                return start.turn._replace(template_kwargs=shown.template_kwargs)
             finally:
                 env.close()
 
         try:
             with ThreadPoolExecutor(1) as thread:  # A notebook's own thread has a loop running.
-                turn = thread.submit(asyncio.run, start()).result()
+                turn = thread.submit(asyncio.run, first()).result()
             self.episode_config.chat.begin(turn)
         except (EnvFailure, InputError) as error:
             raise InputError(f"env: starting it, on {task.row.origin}, {error}") from None
@@ -210,6 +215,8 @@ class TaskPart:
         chat, limit = self.episode_config.chat, self.episode_config.max_prompt_length
         tasks = TaskSource(key, rows, chat, limit, size, sampling, seed, shown, self.name)
         first = tasks.first_epoch(IMAGES_TRIED_AT_START if rows.has_images else ROWS_TRIED_AT_START)
+        with error_context(key):
+            check_tests(self.episode_config.rewards, (task.row for task in first))
         self.longest_prompts[key] = self._check_prompts(tasks, first)
         return tasks
 

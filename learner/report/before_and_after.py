@@ -1,8 +1,9 @@
-"""Compares a run's first evaluation with its last, prompt by prompt."""
+"""Compares two evaluations prompt by prompt: a run's first and last, or two runs' last."""
 
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -21,7 +22,7 @@ class PromptResult(NamedTuple):
     prompt: str
     reward: float  # the mean over its completions
     reply: str  # one whose reward is closest to that
-    identity: int | None  # of its whole prompt, which an env that failed may never have shown
+    identity: int | None  # of its prompt, which an env that failed may never have shown
 
 
 def before_and_after(run: Path, examples: int, warm_up: int = 0) -> list[dict[str, Any]]:
@@ -29,8 +30,7 @@ def before_and_after(run: Path, examples: int, warm_up: int = 0) -> list[dict[st
 
     A run that was evaluated between its `warm_up` and what followed gets one for each phase.
     """
-    found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
-    files = sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
+    files = _evaluations(run)
     # The latest evaluations that were scored alike.
     alike = [list(own) for _, own in groupby(files, key=lambda file: _scoring_id(file[1]))]
     if not (files := next((own for own in reversed(alike) if len(own) > 1), [])):
@@ -45,13 +45,26 @@ def before_and_after(run: Path, examples: int, warm_up: int = 0) -> list[dict[st
     return _comparisons(files[0], files[-1], examples)
 
 
+def between_runs(baseline: Path, run: Path, examples: int) -> list[dict[str, Any]]:
+    """A comparison of two runs' last evaluations, for each held-out set that they share."""
+    if not (first := _evaluations(baseline)) or not (last := _evaluations(run)):
+        return []
+    alike = _scoring_id(first[-1][1]) == _scoring_id(last[-1][1])
+    return [one | {"alike": alike} for one in _comparisons(first[-1], last[-1], examples)]
+
+
+def _evaluations(run: Path) -> list[tuple[int, Path]]:
+    found = (re.fullmatch(r"(\d+)-evaluation\.jsonl", p.name) for p in (run / ROLLOUTS).glob("*"))
+    return sorted((int(match[1]), run / ROLLOUTS / match[0]) for match in found if match)
+
+
 def _comparisons(
     first: tuple[int, Path], last: tuple[int, Path], examples: int
 ) -> list[dict[str, Any]]:
     before, after = dict(_results(first[1])), dict(_results(last[1]))
     sets: dict[str, list[tuple[PromptResult, PromptResult]]] = {}
     for key in (key for key in before if key in after):
-        # The rows may change when a run resumes.
+        # The rows may differ between runs, or change when one resumes.
         if len({before[key].identity, after[key].identity} - {None}) <= 1:
             sets.setdefault(key[0], []).append((before[key], after[key]))
     each, iterations = examples // max(1, len(sets)), [first[0], last[0]]
@@ -93,18 +106,37 @@ def _interval(values: list[float]) -> dict[str, float | None]:
     return {"mean": fmean(values), "margin": margin}
 
 
-def _results(path: Path) -> Iterator[tuple[tuple[str, str], PromptResult]]:
+def _results(path: Path) -> Iterator[tuple[tuple[str, str, int], PromptResult]]:
+    """Yields each prompt's result by its set and row, since task numbers depend on a run's seed."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            group = parse_group(line, path, number)
-            if scored := [c for c in group["completions"] if c.get("reward") is not None]:
-                mean = fmean(completion["reward"] for completion in scored)
-                typical = min(scored, key=lambda completion: abs(completion["reward"] - mean))
-                texts = _tail(group.get("prompt")), _tail(typical["messages"])
-                failed = all(completion.get("failed") for completion in scored)
-                identity = None if failed else hash(json.dumps(group.get("prompt")))
-                result = PromptResult(str(group.get("row", "")), texts[0], mean, texts[1], identity)
-                yield (str(group.get("set", "")), str(group.get("task"))), result
+        groups = (parse_group(line, path, number) for number, line in enumerate(file, 1))
+        found = [
+            (g.get("task", 0), str(g.get("set", "")), str(g.get("row", "")), _result(g))
+            for g in groups
+        ]
+    seen = Counter[tuple[str, str]]()  # An env's episodes have no rows to tell them apart.
+    for _, name, row, result in sorted(found, key=lambda one: one[0]):
+        seen[name, row] += 1
+        if result:
+            yield (name, row, seen[name, row]), result
+
+
+def _result(group: dict[str, Any]) -> PromptResult | None:
+    if not (scored := [one for one in group["completions"] if one.get("reward") is not None]):
+        return None
+    mean = fmean(completion["reward"] for completion in scored)
+    typical = min(scored, key=lambda completion: abs(completion["reward"] - mean))
+    failed = all(completion.get("failed") for completion in scored)
+    identity = None if failed else _identity(group.get("prompt"))
+    prompt, reply = _tail(group.get("prompt")), _tail(typical["messages"])
+    return PromptResult(str(group.get("row", "")), prompt, mean, reply, identity)
+
+
+def _identity(prompt: Any) -> int:
+    """Hashes a prompt without its system message, in which two runs may well differ."""
+    if isinstance(prompt, list):
+        prompt = [message for message in prompt if message.get("role") != "system"]
+    return hash(json.dumps(prompt))
 
 
 def _tail(value: Any) -> str:

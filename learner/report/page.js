@@ -65,15 +65,17 @@ function showComparisons() {
   const interval = ({ mean, margin }, sign = "") => `${sign}${number(mean)}${margin === null ? "" : ` ± ${number(margin)}`}`;
   const verdict = ({ mean, margin }) => (margin === null || Math.abs(mean) <= margin ? "within noise" : mean > 0 ? "better" : "worse");
   const answer = ({ reward, reply }) => [make("div.role", `Reward ${number(reward)}`), make("div.text", reply)];
-  const all = runs.flatMap((run) =>
-    run.comparisons.map((one) => ({ ...one, name: [several && run.name, one.set, one.phase].filter(Boolean).join(" · ") })),
-  );
-  const rows = all.map(({ name, prompts, iterations, before, after, change }) => [
+  const named = (one, name) => ({ ...one, name: [name, one.set, one.phase].filter(Boolean).join(" · ") });
+  const all = [
+    ...runs.flatMap((run) => run.comparisons.map((one) => named(one, several && run.name))),
+    ...runs.flatMap((run) => (run.againstFirst ?? []).map((one) => named(one, `${runs[0].name} → ${run.name}`))),
+  ];
+  const rows = all.map(({ name, prompts, iterations, before, after, change, alike = true }) => [
     `${name && `${name}, `}${plural(prompts, "prompt")}`,
     iterations.map(count).join(" → "),
     interval(before),
     interval(after),
-    make("b", `${interval(change, change.mean > 0 ? "+" : "")}, ${verdict(change)}`),
+    make("b", `${interval(change, change.mean > 0 ? "+" : "")}, ${alike ? verdict(change) : "but scored differently"}`),
   ]);
   const lists = all.flatMap((one) =>
     ["won", "lost"].map((kind) => {

@@ -10,8 +10,9 @@ from string import Template
 from typing import Any
 
 from learner.monitoring.health_checks import CHOSEN, FIRST, LATEST, health_warnings, is_warm_up
-from learner.report.before_and_after import before_and_after
+from learner.report.before_and_after import before_and_after, between_runs
 from learner.report.curves import Lines, curves, time_spent
+from learner.report.reward_hacking import rising_rewards
 from learner.report.rollouts import encode, sample_rollouts
 from learner.report.run_discovery import find_runs
 from learner.settings.validation import SCORING_KEYS
@@ -34,6 +35,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         _refuse_other_file(output)
         found = find_runs(runs)
         shown = [_describe(name, run, len(found)) for name, run in found.items()]
+        _compare_with_first(shown, list(found.values()))
         budget = min(MAX_ROLLOUT_BYTES, MAX_DATA_BYTES - len(encode(shown)))
         page = _render({"runs": shown, "rollouts": sample_rollouts(list(found.values()), budget)})
     except OSError as error:
@@ -64,6 +66,7 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
     rewards = [m["reward"] for m in lines if "reward" in m and m["training_iteration"] > since]
     ends = max(1, min(FIRST, len(rewards) // 2))
     warm_up = max((int(m["training_iteration"]) for m in lines if is_warm_up(m)), default=0)
+    scored_since = max(warm_up, since + bool(since))  # An evaluation at `since` was the old code's.
     return {
         "name": name,
         "settings": settings,
@@ -77,8 +80,24 @@ def _describe(name: str, run: Path, runs: int) -> dict[str, Any]:
         "rows": _first_rows(read_rows(run), MAX_LISTED_ROWS // runs),
         "best": read_stamp(run / BEST),
         "seconds": time_spent(lines),
-        "diagnoses": _diagnoses([line for line in lines if not is_warm_up(line)], settings),
+        "diagnoses": [
+            *rising_rewards(
+                [m for m in lines if m["training_iteration"] >= scored_since], settings
+            ),
+            *_diagnoses([line for line in lines if not is_warm_up(line)], settings),
+        ],
     }
+
+
+def _compare_with_first(shown: list[dict[str, Any]], runs: list[Path]) -> None:
+    for described, run in zip(shown[1:], runs[1:], strict=True):
+        same_keys = all(
+            shown[0]["settings"].get(k) == described["settings"].get(k) for k in SCORING_KEYS
+        )
+        described["againstFirst"] = [
+            one | {"alike": one["alike"] and same_keys}
+            for one in between_runs(runs[0], run, MAX_EXAMPLES // len(runs))
+        ]
 
 
 def _first_rows(lists: dict[str, Any], count: int) -> dict[str, Any]:

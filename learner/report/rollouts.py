@@ -101,7 +101,7 @@ def _group(line: bytes, path: Path, number: int, images: dict[str, str]) -> dict
             return value
         if value.get("type") == "image" and (image := _image(path.parent, str(value.get("file")))):
             images[value["file"]] = image
-        return {key: shown(item) for key, item in value.items()}
+        return {key: shown(item) for key, item in value.items() if key != "token_ids"}
 
     iteration, _, kind = path.stem.partition("-")
     group = shown(parse_group(line, path, number))

@@ -122,6 +122,11 @@ def _map_paths(values: Mapping[str, Any], change: Callable[[str, bool], str]) ->
         Trait.PARTS: lambda parts: _map_parts(parts, lambda keys: _map_paths(keys, change)),
     }
     handlers = {key: handler for trait, handler in by_trait.items() for key in keys_with(trait)}
+    handlers["env_config"] = lambda own: (
+        own | {"opponent": code(own["opponent"])}
+        if type(own) is dict and "opponent" in own
+        else own
+    )
     return {k: handlers[k](value) if k in handlers else value for k, value in values.items()}
 
 

@@ -158,6 +158,9 @@ class Keys(BaseModel):
     """For one function on one group."""
     reward_workers: Own[Free[Annotated[Count, _NO_REWARDS]]] = 2
     """Processes on each runner."""
+    sandbox: Free[Annotated[Code, Trait.CODE]] = "bubblewrap"
+    """[Where a model's code runs](code.md#the-sandbox): `bubblewrap`, or `file.py:function` for a
+    hosted one."""
     mixture: Annotated[dict[str, dict[str, Any]], Trait.PARTS] = {}
     """[Several tasks](data.md#mixtures) by name, each with a `weight` and keys of its own."""
 
@@ -176,16 +179,17 @@ class Keys(BaseModel):
 
     # Episodes of several turns
     env: Own[Annotated[Code | None, Trait.CODE]] = None
-    """An [environment](environments.md): a gymnasium id, `file.py:Class` or a callable."""
+    """An [environment](environments.md): a gymnasium id, `file.py:Class`, a callable, or one of a
+    [catalogue](catalogues.md): `textarena:ID` or `openenv:URL`."""
     env_config: Own[Annotated[dict[str, Any], Trait.OBJECTS]] = {}
     """The env's arguments. Each episode gets its own copy."""
     env_actions: Own[Several[Text] | None] = None
     """A word for each action of a `Discrete` space; by default its number."""
     invalid_action_reward: Own[Annotated[Float, _NO_ENV]] = -0.1
-    """For a reply that names none of those."""
+    """For a reply that names none of those, or that an OpenEnv server refuses."""
     tools: Own[Annotated[Several[Code | dict[str, Any]], Trait.CODE]] = []
-    """[What the model may call](environments.md#tools): functions, `file.py:function`, or the JSON
-    schemas of tools that `env` runs."""
+    """[What the model may call](environments.md#tools): functions, `file.py:function`,
+    [`python`](code.md#the-python-tool), or the JSON schemas of tools that `env` runs."""
     agent: Own[Annotated[Code | None, Trait.CODE]] = None
     """[Your own program](agents.md), which calls the model through an OpenAI client."""
     max_turns: Own[Annotated[Count, _ONE_TURN]] = 10

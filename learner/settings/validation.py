@@ -126,6 +126,14 @@ class Settings(Keys):
         return self.eval_dataset is not None or (self.has_episodes and self.dataset is None)
 
     @property
+    def eval_sources(self) -> dict[str, Any]:
+        """The held-out sets' sources, by name. A single set has the empty name."""
+        named = type(self.eval_dataset) is dict and "source" not in self.eval_dataset
+        return (
+            {str(k): v for k, v in self.eval_dataset.items()} if named else {"": self.eval_dataset}
+        )
+
+    @property
     def evaluates_at_end(self) -> bool:
         """Whether the last iteration is evaluated. Without held-out rows, a key must ask for it."""
         held_out = any(part.eval_dataset is not None for _, part in self.parts().values())

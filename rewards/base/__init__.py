@@ -1,1 +1,1 @@
-"""What all three packages need: errors, secrets and loading users' code. Imports none of them."""
+"""Errors, secrets, processes and users' code, for all three packages. Imports none of them."""

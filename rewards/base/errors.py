@@ -4,6 +4,7 @@ import difflib
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from rewards.base.secret_masker import hidden
@@ -45,3 +46,8 @@ def masking_errors() -> Iterator[None]:
 def suggestion(word: Any, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(word), list(known), n=1)
     return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def require_extra(module: str, extra: str) -> None:
+    if not find_spec(module):
+        raise InputError(f"{module} isn't installed. Install Cohort with its `{extra}` extra.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from env_runners.episodes.process_tree import GONE, descendants, thread_folder, threads
+from rewards.base.process_tree import GONE, descendants, thread_folder, threads
 
 IDLE_S = 3.0  # for which `GilClock` runs on after it was last read
 

@@ -1,4 +1,4 @@
-"""Lets a built-in wait for an outside service without that counting against its time limit."""
+"""Lets a built-in wait for a service or a sandbox, outside its own time limit."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,8 +17,12 @@ class Delay(NamedTuple):
 listeners: list[Callable[[Delay], None]] = []  # A worker tells its owner, which enforces the limit.
 
 
-async def wait(seconds: float, reason: str) -> None:
-    """Sleep, and restart the call's time limit afterwards."""
+def extend(seconds: float, reason: str = "") -> None:
+    """Restart the call's time limit after so many seconds. A reason is shown as a warning."""
     for listener in listeners:
         listener(Delay(seconds, reason))
+
+
+async def wait(seconds: float, reason: str) -> None:
+    extend(seconds, reason)
     await asyncio.sleep(seconds)

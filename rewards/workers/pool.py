@@ -80,7 +80,8 @@ class Worker:
                     return answer
                 extended = time.monotonic() + answer.seconds + (timeout_s or 0)
                 self.deadline = max(self.deadline, extended)
-                _warn_once(answer.reason)
+                if answer.reason:
+                    _warn_once(answer.reason)
             failure = f"took longer than reward_timeout_s ({timeout_s:g} s) and was killed."
         except (EOFError, OSError):
             failure = "crashed its process."

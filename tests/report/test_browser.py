@@ -183,3 +183,13 @@ def test_a_warm_up_and_what_follows_are_shown_apart(show, tmp_path):
     compared, curves = (page.inner_text(section) for section in ("#comparisons", "#curves"))
     assert "warm-up, 3 prompts\t0 → 4" in compared and "GRPO, 3 prompts\t4 → 8" in compared
     assert "Loss on demonstrations" in curves and "ends after iteration 4" in curves
+
+
+def test_a_later_run_is_compared_with_the_first(show, tmp_path):
+    runs = (
+        write_run(tmp_path / name, [healthy(1)], {"000001-evaluation": evaluation(*rewards)})
+        for name, rewards in (("a", [0] * 9 + [1]), ("b", [1] * 9 + [0]))
+    )
+    text = show(*runs).inner_text("#comparisons")
+    assert "a → b, 10 prompts" in text
+    assert "+0.8 ± 0.452, better" in text

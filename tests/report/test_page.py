@@ -150,3 +150,41 @@ def test_a_lone_reward_is_drawn_once_and_a_ratio_keeps_its_digits(tmp_path, repo
         "Total reward"
     ]
     assert charts()["Policy ratio: min, mean, max"]["high"] == [1.000002]
+
+
+def test_two_runs_last_evaluations_are_compared_row_by_row_in_any_order(report, tmp_path):
+    def evaluated(name, scores, step=1, **settings):
+        groups = [one | {"row": f"line {one['task']}"} for one in evaluation(*scores)][::step]
+        groups = [one | {"task": number} for number, one in enumerate(groups)]
+        return write_run(tmp_path / name, [healthy(1)], {"000001-evaluation": groups}, **settings)
+
+    first, second = [0, 0, 1, 1, 0, 0.5], [1, 1, 1, 0, 1, 0.5]
+    other = evaluated("c", second, rewards=["exact_match"])
+    _, *later = report(evaluated("a", first), evaluated("b", second, -1), other)["runs"]
+    (compared,), (unlike,) = (run["againstFirst"] for run in later)
+    assert (compared["won"]["count"], compared["lost"]["count"]) == (3, 1)
+    low, high = ttest_rel(second, first).confidence_interval()
+    assert compared["change"] == pytest.approx({"mean": 1 / 3, "margin": (high - low) / 2})
+    assert (compared["alike"], unlike["alike"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("flat", "settings", "flagged"),
+    [
+        ((), {}, False),
+        (("evaluation/reward", "evaluation/pass@1"), {}, True),
+        (("evaluation/pass@1",), {"pass_reward": "correct"}, True),
+        (("evaluation/reward", "reward", "rewards/correct/mean", "rewards/format/mean"), {}, False),
+    ],
+)
+def test_a_reward_that_rises_without_the_held_out_score_is_flagged(
+    report, tmp_path, flat, settings, flagged
+):
+    lines = [healthy(n) for n in range(1, 101)]
+    for line in lines:
+        line |= {"evaluation/pass@1_stderr": 0.03} if "evaluation/pass@1" in line else {}
+        line |= {key: 0.3 + line["training_iteration"] % 3 / 100 for key in flat if key in line}
+    (run,) = report(write_run(tmp_path / "run", lines, **settings))["runs"]
+    texts = [one["text"] for one in run["diagnoses"] if "cohort rescore" in one["text"]]
+    assert len(texts) == flagged
+    assert all("rewards/format/mean rose from" in text and flat[0] in text for text in texts)

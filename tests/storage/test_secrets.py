@@ -11,6 +11,7 @@ from urllib.parse import quote
 import pytest
 from ray import cloudpickle, tune
 
+from env_runners.secret_masking import masked_rollout
 from learner import GRPO, GRPOConfig
 from learner.report.page import write_report
 from learner.settings.config_files import describe
@@ -320,3 +321,15 @@ def test_what_only_looks_like_a_secret_stays():
 def test_a_placeholder_for_a_key_is_not_masked_in_messages():
     masked({"api_key": "none"})
     assert hidden("There is none.") == "There is none."
+
+
+def test_the_token_ids_of_a_reply_that_holds_a_secret_are_not_stored():
+    def completion(text):
+        return {
+            "messages": [{"role": "assistant", "content": text}],
+            "token_ids": [[*text.encode()]],
+        }
+
+    masked("open-sesame-7", "api_key")
+    line, _ = masked_rollout(({"completions": [completion("open-sesame-7"), completion("a")]}, {}))
+    assert [one["token_ids"] for one in line["completions"]] == [None, [[97]]]

@@ -11,10 +11,10 @@ from env_runners.episodes.agents.fork_server import GRACE_S, STOPPED, Job, Retur
 from env_runners.episodes.agents.session import ChatSetup, Session
 from env_runners.episodes.env_thread import group_seed
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_with_prompt
-from env_runners.episodes.timeout_clocks import UncontendedClock, poll_interval
 from env_runners.prompts.chat import Turn
 from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Ending, Episode, Task, derive_seed
+from rewards.base.timeout_clocks import UncontendedClock, poll_interval
 
 SETUPS_KEPT = 256
 

@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, NoReturn
 
 from env_runners.episodes.agents.seeding import loaded_generators, seed_process
-from env_runners.episodes.process_tree import adopt_orphans, children, kill_children
+from rewards.base.process_tree import adopt_orphans, children, kill_children
 from rewards.base.user_code.loading import user_traceback
 from rewards.base.user_code.pickling import deserialize
 

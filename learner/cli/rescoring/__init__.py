@@ -1,0 +1,1 @@
+"""`cohort rescore`. Imports the layers below `cli`, and loads no model."""
