@@ -9,7 +9,7 @@ import http.client
 import json
 import random
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
@@ -21,12 +21,13 @@ from benchmarks.padded import padded_update
 from benchmarks.timing import in_turns, print_table, seconds, spread
 from benchmarks.update import LR, tree_update
 from env_runners.episodes.agents.call_tree import History
+from env_runners.episodes.agents.chat_setup import ChatSetups
 from env_runners.episodes.agents.endpoint import Endpoint
-from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.agents.session import Session
 from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.prompts.chat import Chat
 from env_runners.records import Sampling
-from learner.cli.dry_run import MockEngine
+from learner.cli.mock_engine import MockEngine
 from learner.core.forward import tree_attention
 from learner.core.samples import Sample
 from learner.models.model_info import ModelSource, inspect_model
@@ -35,22 +36,46 @@ from learner.settings.validation import Settings
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = Path(__file__).parents[1] / "examples" / "tools.jinja"
 CALLS = 20
-TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks a word up."}}]
+TOOL = {"name": "look", "description": "Looks a word up."}
 CALL = '<tool_call>{"name": "look", "arguments": {"word": "next"}}</tool_call><|im_end|>'
 WORDS = ["the", "of", "river", "number", "house", "between", "light", "and", "found", "small"]
 
 
-def converse(base_url: str, key: str, words: int) -> dict[str, float]:
+def _chat_turn(reply: dict, result: str) -> list[dict]:
+    message = reply["choices"][0]["message"]
+    call_id = message["tool_calls"][0]["id"]
+    return [message, {"role": "tool", "tool_call_id": call_id, "content": result}]
+
+
+def _responses_turn(reply: dict, result: str) -> list[dict]:
+    (call,) = reply["output"]
+    return [call, {"type": "function_call_output", "call_id": call["call_id"], "output": result}]
+
+
+def _messages_turn(reply: dict, result: str) -> list[dict]:
+    block = {"type": "tool_result", "tool_use_id": reply["content"][0]["id"], "content": result}
+    own = {"role": "assistant", "content": reply["content"]}
+    return [own, {"role": "user", "content": [block]}]
+
+
+# By its path: an API's key for the history, its form of the tool, and what a call adds.
+APIS = {
+    "chat/completions": ("messages", {"type": "function", "function": TOOL}, _chat_turn),
+    "responses": ("input", {"type": "function", **TOOL}, _responses_turn),
+    "messages": ("messages", TOOL, _messages_turn),
+}
+
+
+def converse(base_url: str, key: str, words: int, api: str) -> dict[str, float]:
     """On a bare client, whose own time is next to nothing. The last call's is what counts."""
-    rng = random.Random(key)
+    rng, (history, tool, turn) = random.Random(key), APIS[api]
     with closing(http.client.HTTPConnection(urlsplit(base_url).netloc)) as connection:
 
         def ask(messages: list[dict]) -> tuple[dict, float]:
-            body, replies = json.dumps({"messages": messages, "tools": TOOLS}).encode(), []
+            body, replies = json.dumps({history: messages, "tools": [tool]}).encode(), []
 
             def call() -> None:
-                headers = {"Authorization": f"Bearer {key}"}
-                connection.request("POST", "/v1/chat/completions", body, headers)
+                connection.request("POST", f"/v1/{api}", body, {"Authorization": f"Bearer {key}"})
                 replies.append(connection.getresponse().read())
 
             taken = seconds(call)
@@ -59,34 +84,32 @@ def converse(base_url: str, key: str, words: int) -> dict[str, float]:
         messages: list[dict] = [{"role": "user", "content": " ".join(rng.choices(WORDS, k=words))}]
         for _ in range(CALLS):
             reply, continued = ask(messages)
-            message = reply["choices"][0]["message"]
-            result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"]}
-            messages += [message, result | {"content": " ".join(rng.choices(WORDS, k=words))}]
+            messages += turn(reply, " ".join(rng.choices(WORDS, k=words)))
         _, rewritten = ask([{"role": "user", "content": "Begin."}, *messages[1:-2]])
-    return {"tokens": reply["usage"]["prompt_tokens"], "goes on": continued, "rewrites": rewritten}
+    tokens = reply["usage"].get("prompt_tokens") or reply["usage"]["input_tokens"]
+    return {"tokens": tokens, "Goes on, ms": continued, "Rewrites, ms": rewritten}
 
 
 async def run_episodes(
-    chat: Chat, episodes: int, words: int
+    chat: Chat, episodes: int, words: int, api: str = "chat/completions"
 ) -> list[tuple[History, dict[str, float]]]:
     config, results = EpisodeConfig(chat, [], 1, 1, 100_000, max_turns=CALLS + 1), []
-    setup = cache(partial(ChatSetup, chat))
+    setup = ChatSetups(chat)
     with closing(Endpoint()) as endpoint:
         for seed in range(episodes):
             session = Session(config, setup, MockEngine(chat, CALL), Sampling(64), seed, {})
             with endpoint.serving(session) as key:
-                timings = await asyncio.to_thread(converse, endpoint.base_url, key, words)
+                timings = await asyncio.to_thread(converse, endpoint.base_url, key, words, api)
             results.append((session.history, timings))
     return results
 
 
-def endpoint_rows(chat: Chat) -> list[dict[str, str]]:
-    timings = [own for _, own in asyncio.run(run_episodes(chat, 31, 380))[1:]]
-    history = {"Tokens of history": f"{timings[0]['tokens']:,}"}
-    return [
-        {"The call": kind, **history, "Milliseconds": spread([own[kind] for own in timings])}
-        for kind in ("goes on", "rewrites")
-    ]
+def endpoint_row(chat: Chat, api: str) -> dict[str, str]:
+    timings = [own for _, own in asyncio.run(run_episodes(chat, 31, 380, api))[1:]]
+    times = {
+        kind: spread([own[kind] for own in timings]) for kind in ("Goes on, ms", "Rewrites, ms")
+    }
+    return {"API": api, "Tokens of history": f"{timings[0]['tokens']:,}", **times}
 
 
 def _sample(ids: np.ndarray, trained: np.ndarray, group: int) -> Sample:
@@ -140,7 +163,7 @@ def main() -> None:
     parser.add_argument("--words", type=int, default=360 if gpu else 20, help="in a tool's result")
     options = parser.parse_args()
     source = inspect_model(Settings(model_id=MODEL, chat_template=str(TEMPLATE)))
-    print_table(endpoint_rows(source.chat))
+    print_table([endpoint_row(source.chat, api) for api in APIS])
     print_table(update_rows(source, options.episodes, options.words, options.rounds))
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
+from env_runners.models.token_masks import FORCED
 from env_runners.records import Dropped, Ending, Group
 from env_runners.shared_prefixes import shared_length, tree_size
 from rewards.failure_score import with_failure_score
@@ -39,6 +41,7 @@ class GroupSummary(NamedTuple):
     oldest_version: int  # 0, if there are none
     failed: Collection[int] = ()  # episodes' indices
     unrewarded: Collection[int] = ()  # episodes' indices
+    forced: Sequence[int] = ()  # sampled tokens that a grammar left no choice of, if any
 
     @classmethod
     def of(cls, group: Group) -> "GroupSummary":
@@ -76,7 +79,12 @@ class GroupSummary(NamedTuple):
             oldest_version=int(versions.min()) if len(versions) else 0,
             failed=tuple(sorted(failed)),
             unrewarded=tuple(index for index, episode in enumerate(episodes) if episode.unrewarded),
+            forced=tuple(sum(path.masks.count(FORCED) for path in e.paths) for e in episodes),
         )
+
+    @property
+    def trained_lengths(self) -> Sequence[int]:
+        return [*map(sub, self.lengths, self.forced)] if self.forced else self.lengths
 
     @property
     def all_failed(self) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.models.token_masks import FORCED, Mask
 from env_runners.prompts.chat import Context
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.prompts.messages import text_of
@@ -23,6 +24,8 @@ class Sampling:
     top_k: int = 0
     min_p: float = 0.0
     stop: tuple[str, ...] = ()
+    grammar: Any = None  # compiled, for an agent's call that asks for a format
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class TokenPath:
     routes: Routes = NO_ROUTES  # of all but the last id, for a mixture of experts
     turns: Sequence[int] = ()  # which of an agent's replies each unbroken run of `sampled` is
     hinted: "TokenPath | None" = None  # the same replies, as a teacher with a hint reads them
+    masks: Sequence[Mask] = ()  # [N] what a grammar allowed, if any call had one
+
+    @property
+    def chosen(self) -> np.ndarray:
+        """Which of `sampled` are trained: those that no grammar forced."""
+        every = np.arange(len(self.sampled))
+        return every[[mask != FORCED for mask in self.masks]] if self.masks else every
 
     def with_hinted(self, context: Context | None) -> "TokenPath":
         """Add the teacher's context, which differs from this path only before its first reply."""

@@ -58,7 +58,7 @@ class JsonSyntax:
             token = body[start:end]
             if token.startswith(self.quotes[0]):
                 token = json.dumps(token[len(self.quotes[0]) : -len(self.quotes[1])])
-            elif body.startswith(":", end) and token[:1].strip('" \n'):
+            elif body.startswith(":", end) and token[:1].strip('" \n\t\r'):
                 token = json.dumps(token)
             parts.append(_CONSTANTS.get(token, token))
         return "".join(parts) + body[end:]

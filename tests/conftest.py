@@ -22,6 +22,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 os.environ["OMP_NUM_THREADS"] = "1"  # On tiny models, a second thread costs more than it gives.
 os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other processes.
 os.environ |= {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or importing it would fetch a price list
     # Idle workers would start a fork server for tests that have no actors.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -40,13 +40,16 @@ class Engine(Backend):
         visual: ImageInputs | None = None,
         routes: Routes = NO_ROUTES,
         owner: object = None,
+        into: Completion | None = None,
     ) -> Completion:
         """Sample a completion of `ids`. `routes` are the known expert routes of the first ids.
 
-        The engine may keep their KV cache for `owner`'s next request, while `owner` lives.
+        The engine may keep their KV cache for `owner`'s next request, while `owner` lives. A
+        caller that wants the tokens as they come gives the completion to sample `into`.
         """
-        done = asyncio.get_running_loop().create_future()
-        request = Request(ids, sampling, seed, done, visual, Completion(routes=routes), owner)
+        done, completion = asyncio.get_running_loop().create_future(), into or Completion()
+        completion.routes = routes
+        request = Request(ids, sampling, seed, done, visual, completion, owner)
         self._waiting.append(request)
         self._latest_prompt = ids
         self._schedule()
@@ -140,15 +143,11 @@ class Engine(Backend):
         self._waiting = []
         self._running |= arrivals
         for key, request in arrivals.items():
+            request.begin()
             self._add(key, request)
         for key, token, logprob in self._step():
-            if (request := self._running[key]).done.done():
-                continue
-            request.completion.ids.append(token)
-            request.completion.logprobs.append(logprob)
-            request.completion.versions.append(version)
-            if (ended := request.has_stopped(self.spec.chat)) or not request.tokens_left:
-                request.completion.cut = not ended
+            request = self._running[key]
+            if not request.done.done() and request.add(token, logprob, version, self.spec.chat):
                 self._keep_routes(key)
                 request.done.set_result(request.completion)
         if finished := [key for key, request in self._running.items() if request.done.done()]:

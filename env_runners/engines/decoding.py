@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicLayer
 
@@ -18,9 +19,10 @@ from env_runners.engines import common_prefix
 from env_runners.engines.episode_kv_cache import CachedPrefix, EpisodeKvCache, as_cache
 from env_runners.engines.kv_cache import GrowingLayer
 from env_runners.engines.requests import Request
-from env_runners.engines.sampling import draw
+from env_runners.engines.sampling import distribution, draw
 from env_runners.models import cpu_matmul
 from env_runners.models.expert_routing import NO_ROUTES, Recorder, Routes
+from env_runners.models.token_masks import TokenMasks
 from env_runners.prompts.image_inputs import POSITIONS, model_inputs
 
 # A request's attention also passes over its neighbours' tokens, which costs more in a wider row.
@@ -112,17 +114,29 @@ def _for_attention(pasts: list[CachedPrefix], device: torch.device) -> dict[str,
     return {"common_prefix": common_prefix.CommonPrefix(length)} if faster else {}
 
 
+def _compacted(viewers: torch.Tensor, seen: torch.Tensor, length: int) -> tuple[torch.Tensor, ...]:
+    """Return each row's `seen` places, in order and padded to `length`, and their viewers."""
+    order = seen.argsort(dim=1, descending=True, stable=True)[:, :length]
+    own = viewers.where(seen, NOBODY).gather(1, order)
+    padding = 0, length - order.shape[1]
+    return pad(order, padding), pad(own, padding, value=NOBODY)
+
+
 class DecodingBatch:
     """Decodes requests together. `_rows` has the numbers of those left in each cache row."""
 
     def __init__(
-        self, run: Recorder, requests: dict[str, Request], kept: EpisodeKvCache | None
+        self,
+        run: Recorder,
+        requests: dict[str, Request],
+        kept: EpisodeKvCache | None,
+        max_width: int,
     ) -> None:
         """Prefill. `kept` is None unless the model has a plain cache, which sharing needs."""
         self._requests, self._kept, plain = requests, kept, kept is not None
         self._run, self._model, model = run, run.model, run.model
         self._keys, members = list(requests), list(requests.values())
-        self._sampling = members[0].sampling
+        self.sampling = members[0].sampling
         self._noise = [np.random.default_rng(request.seed) for request in members]
         by_prompt: dict[tuple[int, ...], list[int]] = {}
         for number, request in enumerate(members):
@@ -145,31 +159,81 @@ class DecodingBatch:
         self._viewers = torch.where(inputs["attention_mask"] > 0, EVERYBODY, NOBODY)
         self._tokens = torch.zeros(len(members), dtype=torch.int64, device=model.device)
 
-        self._width = min(MAX_WIDTH, len(members) // len(groups)) if plain else 1
-        self._for_attention = _for_attention(pasts, model.device) if self._width > 1 else {}
-        starts = [(i, s) for i, g in enumerate(groups) for s in range(0, len(g), self._width)]
-        self._rows = [groups[index][start : start + self._width] for index, start in starts]
+        self.width = min(max_width, len(members) // len(groups)) if plain else 1
+        self._for_attention = _for_attention(pasts, model.device) if self.width > 1 else {}
+        starts = [(i, s) for i, g in enumerate(groups) for s in range(0, len(g), self.width)]
+        self._rows = [groups[index][start : start + self.width] for index, start in starts]
         self._select_rows([index for index, _ in starts])
         prompts = [index for (index, _), row in zip(starts, self._rows, strict=True) for _ in row]
         self._first_logits: torch.Tensor | None = output.logits[prompts, -1]
 
-    def __bool__(self) -> bool:
-        return bool(self._rows)
+    def __contains__(self, key: str) -> bool:
+        return key in self._requests
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     def step(self) -> Iterable[tuple[str, int, float]]:
         logits = self._forward() if self._first_logits is None else self._first_logits
         self._first_logits = None
         numbers = [number for row in self._rows for number in row]
+        keys = [self._keys[number] for number in numbers]
+        requests = [self._requests[key] for key in keys]
+        if any(states := [request.grammar_state for request in requests]):
+            masks = TokenMasks.of(
+                [state.mask() if state else None for state in states], logits.shape[1]
+            )
+            logits = TokenMasks(*(own.to(logits.device) for own in masks)).apply_(logits.float())
         uniforms = torch.tensor([self._noise[n].random() for n in numbers], dtype=torch.float64)
-        tokens, logprobs = draw(logits, self._sampling, uniforms.to(logits.device))
+        tokens, logprobs = draw(logits, self.sampling, uniforms.to(logits.device))
         self._tokens[numbers] = tokens
-        keys = (self._keys[number] for number in numbers)
-        return list(zip(keys, tokens.tolist(), logprobs.tolist(), strict=True))
+        for row, (request, token) in enumerate(
+            zip(requests, drawn := tokens.tolist(), strict=True)
+        ):
+            if request.grammar_state:
+                request.grammar_state.advance(token)
+            if count := request.sampling.top_logprobs:
+                values, ids = distribution(logits[row : row + 1], self.sampling)[0].topk(count)
+                request.completion.alternatives.append(
+                    dict(zip(ids.tolist(), values.tolist(), strict=True))
+                )
+        return list(zip(keys, drawn, logprobs.tolist(), strict=True))
+
+    def absorb(self, other: "DecodingBatch") -> None:
+        """Take over the rows of a batch that has drawn its first tokens, as this one has.
+
+        Each row keeps only the places that its requests see, or a batch that calls keep joining
+        would grow without end.
+        """
+        offset = len(self._keys)
+        seen = [batch._seen_places() for batch in (self, other)]
+        length = max(int(own.sum(1).max()) for own in seen)
+        (ours, viewers), (theirs, others) = (
+            _compacted(b._viewers, own, length) for b, own in zip((self, other), seen, strict=True)
+        )
+        for layer, more in zip(self._cache.layers, other._cache.layers, strict=True):
+            layer.join(ours, more, theirs)
+        self._viewers = torch.cat([viewers, torch.where(others >= 0, others + offset, others)])
+        self._positions = torch.cat([self._positions, other._positions])
+        self._tokens = torch.cat([self._tokens, other._tokens])
+        self._rows += [[number + offset for number in row] for row in other._rows]
+        self._keys, self._noise = self._keys + other._keys, self._noise + other._noise
+        self._requests |= other._requests
+        self._routes |= other._routes
+        self._for_attention = {}
+
+    def _seen_places(self) -> torch.Tensor:
+        own = self._viewers[:, :, None] == self._slots(filler=EVERYBODY)[:, None]
+        return own.any(-1) | (self._viewers == EVERYBODY)
+
+    def _slots(self, filler: int = SPARE) -> torch.Tensor:
+        """The requests' numbers: [rows, the most that one row has]."""
+        width = max(map(len, self._rows))
+        padded = [row + [filler] * (width - len(row)) for row in self._rows]
+        return torch.tensor(padded, device=self._model.device)
 
     def _forward(self) -> torch.Tensor:
-        width, model = max(map(len, self._rows)), self._model
-        padded = [row + [SPARE] * (width - len(row)) for row in self._rows]
-        slots = torch.tensor(padded, device=model.device)  # [rows, width]
+        slots, model = self._slots(), self._model
         self._viewers, self._positions = torch.cat([self._viewers, slots], 1), self._positions + 1
         viewers = self._viewers[:, None, None]
         mask = (viewers == EVERYBODY) | (viewers == slots[:, None, :, None])
@@ -177,24 +241,25 @@ class DecodingBatch:
         output, routes = self._run(
             input_ids=self._tokens[slots.clamp(min=0)],
             position_ids=self._positions[:, None].expand_as(slots),
-            attention_mask=hidden.masked_fill_(mask, 0) if self._width > 1 else mask[:, 0, 0],
+            attention_mask=hidden.masked_fill_(mask, 0) if self.width > 1 else mask[:, 0, 0],
             past_key_values=self._cache,
             **self._for_attention,
         )
         for row, steps in zip(self._rows, () if routes is None else routes, strict=False):
             for number, step in zip(row, steps, strict=False):
                 self._routes[self._keys[number]][1].append(step)
-        if all(len(row) == width for row in self._rows):
+        if all(len(row) == slots.shape[1] for row in self._rows):
             return output.logits.flatten(0, 1)  # Picking rows would copy them, and wait for a GPU.
         return output.logits[slots != SPARE]
 
     def routes(self, key: str) -> list[np.ndarray]:
-        prompt, steps = self._routes.get(key, ((), ()))
+        prompt, steps = self._routes[key]
         return [*prompt, np.array(steps)]
 
     def drop(self, keys: set[str]) -> None:
         for row, numbers in enumerate(self._rows):
             for number in (number for number in numbers if self._keys[number] in keys):
+                del self._routes[self._keys[number]]
                 self._save_prefix(self._requests.pop(self._keys[number]), row, number)
         rows = [[n for n in row if self._keys[n] not in keys] for row in self._rows]
         self._rows = [row for row in rows if row]

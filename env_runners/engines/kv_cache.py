@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
@@ -30,6 +31,17 @@ class GrowingLayer(DynamicLayer):
             buffer[:, :, start:stop] = new
         self.keys, self.values = held = [buffer[:, :, :stop] for buffer in self._buffers]
         return held
+
+    def join(self, places: Tensor, other: "GrowingLayer", other_places: Tensor) -> None:
+        """Keep these places [rows, L] of each row, and append the rows of `other` likewise."""
+
+        def taken(held: Tensor, own: Tensor) -> Tensor:
+            rows = torch.arange(len(own), device=own.device)[:, None]
+            return held.transpose(1, 2)[rows, own].transpose(1, 2)
+
+        self.keys = torch.cat([taken(self.keys, places), taken(other.keys, other_places)])
+        self.values = torch.cat([taken(self.values, places), taken(other.values, other_places)])
+        self._buffers = []
 
     def reorder_cache(self, rows: Tensor) -> None:
         super().reorder_cache(rows)

@@ -4,7 +4,9 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from env_runners.engines.grammar import GrammarState
 from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.models.token_masks import Mask
 from env_runners.prompts.chat import Chat
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.records import Sampling, derive_seed
@@ -17,6 +19,9 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     cut: bool = False  # at the token limit, rather than ended by the model or a stop string
     routes: Routes = NO_ROUTES  # of the prompt and of all but the last id, if the engine has them
+    masks: list[Mask] = field(default_factory=list)  # under a grammar
+    alternatives: list[dict[int, float]] = field(default_factory=list)  # under `top_logprobs`
+    abandoned: bool = False  # Its reader has gone, so the next token ends it.
 
 
 @dataclass(eq=False)
@@ -28,6 +33,23 @@ class Request:
     visual: ImageInputs | None = None
     completion: Completion = field(default_factory=Completion)
     owner: object = None
+    grammar_state: GrammarState | None = None  # while it runs
+
+    def begin(self) -> None:
+        """Prepare to be decoded, for the first time or after a pause."""
+        if self.sampling.grammar:
+            self.grammar_state = GrammarState(self.sampling.grammar, self.completion.ids)
+
+    def add(self, token: int, logprob: float, version: int, chat: Chat) -> bool:
+        """Append a sampled token, and return whether it ends the completion."""
+        own, state = self.completion, self.grammar_state
+        own.masks += [state.masks[len(own.ids)]] if state else []
+        own.ids.append(token)
+        own.logprobs.append(logprob)
+        own.versions.append(version)
+        stopped = own.abandoned or self._has_stopped(chat)
+        own.cut = bool(state and state.is_stuck) if stopped else not self.tokens_left
+        return stopped or own.cut
 
     @property
     def ids(self) -> list[int]:
@@ -42,7 +64,7 @@ class Request:
         """The sampling seed. It changes after a pause, so that no noise is drawn twice."""
         return derive_seed(self.base_seed, len(self.completion.ids))
 
-    def has_stopped(self, chat: Chat) -> bool:
+    def _has_stopped(self, chat: Chat) -> bool:
         """Whether the completion ends in a stop token or a stop string."""
         ids, stops = self.completion.ids, self.sampling.stop
         if ids[-1] in chat.stop_ids:
@@ -66,4 +88,5 @@ class TokenGenerator(Protocol):
         visual: ImageInputs | None,
         routes: Routes,
         owner: object,
+        into: Completion | None = None,
     ) -> Completion: ...

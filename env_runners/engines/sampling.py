@@ -9,10 +9,15 @@ from env_runners.records import Sampling
 SECTION = 256
 
 
+def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    """Return the log-probs [B, V] that tokens are drawn by."""
+    scaled = logits.float() / sampling.temperature if sampling.temperature not in (0, 1) else logits
+    return _filter(scaled.float(), sampling).log_softmax(-1)
+
+
 def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """Sample tokens [B], with log-probs, from logits [B, V] and uniforms [B] in [0, 1)."""
-    scaled = logits.float() / sampling.temperature if sampling.temperature not in (0, 1) else logits
-    logprobs = _filter(scaled.float(), sampling).log_softmax(-1)
+    logprobs = distribution(logits, sampling)
     if sampling.temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:

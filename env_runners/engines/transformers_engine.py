@@ -7,7 +7,7 @@ import torch
 
 from env_runners.engines import cpu_linear, decode_attention
 from env_runners.engines.base import Engine
-from env_runners.engines.decoding import DecodingBatch, has_plain_cache
+from env_runners.engines.decoding import MAX_WIDTH, DecodingBatch, has_plain_cache
 from env_runners.engines.episode_kv_cache import EpisodeKvCache
 from env_runners.engines.requests import Request
 from env_runners.engines.spec import EngineSpec
@@ -21,6 +21,8 @@ from env_runners.weight_sync.pinned_copies import sent_to
 
 # Rows times their longest final length: what bounds a batch's cache.
 MAX_BATCH_TOKENS = 65_536
+MAX_BATCHES = 4  # that can't be merged, each of which takes a forward pass in every step
+MIN_WIDE_BATCH = 16  # requests, from which one that joins others shares its prompts' rows
 STATE_TOKENS = 512  # whose keys and values take about as much as a recurrent state
 
 
@@ -29,8 +31,12 @@ def _distribution(sampling: Sampling) -> tuple[float, ...]:
     return sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p
 
 
+def _final_length(request: Request) -> int:
+    return len(request.prompt) + request.sampling.max_tokens
+
+
 class TransformersEngine(Engine):
-    """Decodes one batch at a time. Requests that arrive meanwhile form the next."""
+    """Admits requests between decoding steps, and merges their batch into a running one."""
 
     takes_checkpoint_names = False
 
@@ -53,7 +59,7 @@ class TransformersEngine(Engine):
         self._min_tokens = STATE_TOKENS if is_recurrent(self.model) else 0
         self._run = Recorder(self.model)
         self._queue: dict[str, Request] = {}
-        self._batch: DecodingBatch | None = None
+        self._batches: list[DecodingBatch] = []
         self._awaited: dict[str, torch.Tensor] = {}
 
     def _add(self, key: str, request: Request) -> None:
@@ -61,34 +67,52 @@ class TransformersEngine(Engine):
 
     @torch.inference_mode()
     def _step(self) -> Iterable[tuple[str, int, float]]:
-        if self._batch is None and self._queue:
-            self._batch = DecodingBatch(self._run, self._admit(), self._kept)
-        return self._batch.step() if self._batch else []
+        self._merge()
+        if self._queue and len(self._batches) < MAX_BATCHES and (admitted := self._admit()):
+            # A row's width is paid for in every step, so only batches of one width are merged.
+            width = 1 if self._batches and len(admitted) < MIN_WIDE_BATCH else MAX_WIDTH
+            self._batches.append(DecodingBatch(self._run, admitted, self._kept, width))
+        return [token for batch in self._batches for token in batch.step()]
+
+    def _merge(self) -> None:
+        if self._kept is None or len(self._batches) < 2:  # Only plain caches can be joined.
+            return
+        merged: dict[tuple[float, ...], DecodingBatch] = {}
+        for batch in self._batches:
+            first = merged.setdefault((batch.width, *_distribution(batch.sampling)), batch)
+            if first is not batch:
+                first.absorb(batch)
+        self._batches = list(merged.values())
 
     def _admit(self) -> dict[str, Request]:
-        first = next(iter(self._queue.values()))
+        """Take the first requests that fit. While others run, take all or wait for more room."""
+        running = [request for key, request in self._running.items() if key not in self._queue]
+        wanted = _distribution(next(iter(self._queue.values())).sampling)
         keys: list[str] = []
         free = self._cache_tokens - (self._kept.tokens if self._kept else 0)
         # Half, since the cache is copied when rows leave it.
-        longest, budget = self._min_tokens, min(MAX_BATCH_TOKENS, free / 2)
+        budget = min(MAX_BATCH_TOKENS, free / 2)
+        longest = max([self._min_tokens, *map(_final_length, running)])
         for key, request in self._queue.items():
-            if _distribution(request.sampling) == _distribution(first.sampling):
-                longest = max(longest, len(request.prompt) + request.sampling.max_tokens)
-                if keys and (len(keys) + 1) * longest > budget:
+            if _distribution(request.sampling) == wanted:
+                longest = max(longest, _final_length(request))
+                if (keys or running) and (len(running) + len(keys) + 1) * longest > budget:
+                    # A few at a time would compute each group's prompt many times.
+                    keys = keys if len(keys) >= len(running) else []
                     break
                 keys.append(key)
         return {key: self._queue.pop(key) for key in keys}
 
     def _routes(self, key: str) -> list[np.ndarray]:
-        return self._batch.routes(key) if self._batch else []
+        return next((batch.routes(key) for batch in self._batches if key in batch), [])
 
     @torch.inference_mode()
     def _remove(self, keys: list[str]) -> None:
         for key in keys:
             self._queue.pop(key, None)
-        if self._batch is not None:
-            self._batch.drop(set(keys))
-            self._batch = self._batch or None
+        for batch in self._batches:
+            batch.drop(set(keys))
+        self._batches = [batch for batch in self._batches if batch]
 
     def pause(self) -> None:
         super().pause()

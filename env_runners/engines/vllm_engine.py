@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 from torch import get_num_threads, set_num_threads  # By name: vLLM on a CPU replaces the latter.
 
-from env_runners.engines import vllm_worker
+from env_runners.engines import vllm_grammar, vllm_worker
 from env_runners.engines.base import Engine
 from env_runners.engines.requests import Request
 from env_runners.engines.spec import EngineSpec
@@ -90,7 +90,7 @@ class VllmEngine(Engine):
             top_k=sampling.top_k,
             min_p=sampling.min_p,
             seed=request.seed,
-            logprobs=0,
+            logprobs=sampling.top_logprobs,
             ignore_eos=True,
             stop_token_ids=list(self.spec.chat.stop_ids),
             detokenize=False,
@@ -109,7 +109,9 @@ class VllmEngine(Engine):
                 "multi_modal_uuids": {"image": [str(picture.key) for picture in visual.pictures]},
             }
             self._expected[key] = request.ids
-        self.llm.add_request(key, prompt, params, lora_request=self._adapter)
+        internal_id = self.llm.add_request(key, prompt, params, lora_request=self._adapter)
+        if request.grammar_state:
+            vllm_grammar.constrain(self.llm, internal_id, request.grammar_state)
 
     def _step(self) -> Iterator[tuple[str, int, float]]:
         for output in self.llm.step():
@@ -125,6 +127,9 @@ class VllmEngine(Engine):
             if new.routed_experts is not None:
                 self._final_routes[output.request_id] = new.routed_experts
             for token, logprobs in zip(new.token_ids, new.logprobs or (), strict=True):
+                if (request := self._running[output.request_id]).sampling.top_logprobs:
+                    others = {other: own.logprob for other, own in logprobs.items()}
+                    request.completion.alternatives.append(others)
                 yield output.request_id, token, logprobs[token].logprob
 
     def _routes(self, key: str) -> list[np.ndarray]:

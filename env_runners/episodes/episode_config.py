@@ -26,6 +26,7 @@ class EpisodeConfig:
     timeout_s: float | None = None  # for each call to the env, or between an agent's calls
     max_turns: int = 1
     agent: bytes | None = None  # pickled, in place of the env
+    agent_takes_address: bool = True  # or else finds the endpoint in its environment
     max_hinted_length: int | None = None  # of a teacher's history, with its hint
     sandbox: Sandbox | None = None  # if its rewards or tools need one
 

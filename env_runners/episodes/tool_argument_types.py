@@ -63,7 +63,16 @@ def coerce_types(arguments: dict[str, Any], parameters: dict[str, Any]) -> dict[
         as_text = _invalid_arguments(values | either, parameters)
         fixed = invalid - as_text
         values |= {k: v for k, v in either.items() if k not in as_text and fixed & {k, None}}
-    return values
+    return _without_padding(values, parameters)
+
+
+def _without_padding(values: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    """Strip the strings that are valid only without the space around them, such as an enum's."""
+    stripped = {k: v.strip() for k, v in values.items() if isinstance(v, str) and v != v.strip()}
+    if not stripped or not (invalid := _invalid_arguments(values, parameters)):
+        return values
+    fixed = invalid - _invalid_arguments(values | stripped, parameters)
+    return values | {key: text for key, text in stripped.items() if key in fixed}
 
 
 def _literal(text: str, exactly: bool) -> Any:

@@ -1,7 +1,6 @@
 """Checks that a chat template supports tools, and finds the format of its calls."""
 
 import re
-from os.path import commonprefix
 
 from env_runners.episodes.tool_calls import (
     RESPONSE_TEMPLATES,
@@ -65,13 +64,6 @@ def _unsupported(problem: str) -> InputError:
         f"There are tools, but the model's chat template {problem}. Use a model that was trained "
         "with tools, or set chat_template."
     )
-
-
-def call_opening(chat: Chat, names: list[str]) -> str:
-    """Return the common prefix of all replies that call one of these tools."""
-    replies = [_render_calls(chat, [(name, given)]) for name in names for given in ({}, {"a": 1})]
-    # A tokenizer would join these to what comes next.
-    return commonprefix(replies).rstrip(" \n{<")  # noqa: RUF071 (These aren't paths.)
 
 
 def _render_probe(chat: Chat) -> tuple[list[Call], str]:

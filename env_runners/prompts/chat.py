@@ -138,7 +138,7 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode without BOS, EOS and padding. Other special tokens mark thoughts and calls."""
-        kept = [token for token in ids if token not in self._skipped_ids]
+        kept = [token for token in ids if token not in self.skipped_ids]
         return str(self.tokenizer.decode(kept))
 
     def reply(self, prompt: list[int], ids: list[int], prefill: str = "") -> str:
@@ -176,7 +176,7 @@ class Chat:
             )
 
     @cached_property
-    def _skipped_ids(self) -> frozenset[int]:
+    def skipped_ids(self) -> frozenset[int]:
         own = (getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "pad", "unk"))
         return self.stop_ids | {token for token in own if token is not None}
 

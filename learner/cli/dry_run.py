@@ -3,18 +3,16 @@
 import asyncio
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import cycle
-from typing import Any
 
 import numpy as np
 
-from env_runners.engines.requests import Completion
 from env_runners.episodes.agents.agent_episodes import AgentEpisodes
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_turn
 from env_runners.episodes.postprocessing import reward_request
-from env_runners.prompts.chat import Chat, Turn
+from env_runners.prompts.chat import Turn
 from env_runners.prompts.hints import with_hint
-from env_runners.records import Episode, Sampling, Task, TokenPath
+from env_runners.records import Episode, Task, TokenPath
+from learner.cli.mock_engine import MockEngine
 from learner.plan.task_parts import TaskPart
 from rewards.base.errors import InputError
 from rewards.scorer import Scorer
@@ -24,25 +22,6 @@ NO_ANSWER, AN_ANSWER = MOCK_REPLIES = "I don't know.", "The answer is 42."
 
 class CheckWarning(str):
     """A line of the report after which the check can't say that it found no mistake."""
-
-
-class MockEngine:
-    """Gives its `replies` in turn. If it `stops`, they end in EOS or are cut at the token limit."""
-
-    def __init__(self, chat: Chat, *replies: str, stops: bool = False) -> None:
-        self._chat, self._stops = chat, stops
-        self.replies = cycle(replies)
-        self.first_prompt: list[int] = []
-
-    async def generate(
-        self, ids: list[int], sampling: Sampling, *args: Any, **kwargs: Any
-    ) -> Completion:
-        self.first_prompt = self.first_prompt or ids
-        reply = whole = self._chat.tokenizer.encode(next(self.replies), add_special_tokens=False)
-        if self._stops:
-            whole += sorted(self._chat.eos_ids)[:1]
-            reply = whole[: sampling.max_tokens]
-        return Completion(reply, [0.0] * len(reply), [0] * len(reply), cut=reply != whole)
 
 
 def dry_run(part: TaskPart, task: Task) -> Iterator[str]:
@@ -95,7 +74,7 @@ def _run_agent(config: EpisodeConfig, task: Task) -> Generator[str, None, tuple[
     shown = config.chat.tokenizer.decode(ids := engine.first_prompt)
     yield f"\nThe agent's first call, on {task.row.origin}, as the model sees it:\n{shown}"
     yield (
-        f"\nWith {AN_ANSWER!r} for every reply, it returned {episode.env_reward} and "
+        f"\nWith {AN_ANSWER!r} for every free reply, it returned {episode.env_reward} and "
         f"ended as {episode.ending}. Replies: {len(episode.calls)}; paths: {len(episode.paths)}."
     )
     if failure:  # A real reply might not have caused it.

@@ -17,7 +17,8 @@ from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.episodes.group_rollout import RolloutWorker
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Group, Task
-from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning, MockEngine
+from learner.cli.dry_run import AN_ANSWER, NO_ANSWER, CheckWarning
+from learner.cli.mock_engine import MockEngine
 from learner.cli.solution_check import solution_reply
 from learner.data.task_stream import TaskSource
 from learner.driver.advantages import AdvantageEstimator

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
+from env_runners.models.token_masks import TokenMasks
 from learner.core.forward.policy import Policy
 from learner.core.forward.weight_casting import cast_once
 from learner.core.metric_accumulator import MetricAccumulator
@@ -75,6 +76,9 @@ class MicroBatchRunner:
     def _load(self, part: list[Sample], columns: dict[str, Column], policy: Policy) -> MicroBatch:
         start = time.perf_counter()
         batch = policy.packer.pack(part, policy.device)
+        if any(sample.masks for sample in part):
+            masks = [mask for one in part for mask in one.masks or [None] * len(one.trained)]
+            batch["masks"] = TokenMasks.of(masks, policy.vocabulary)
         if stops := self.passes.stop_tokens:
             stops.mark(batch, policy is self.passes.teacher, policy.vocabulary)
         batch = self.passes.place(batch)

@@ -1,5 +1,6 @@
 """The update's records: samples, micro-batches and their log-probs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
@@ -8,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.models.token_masks import Mask, TokenMasks
 from env_runners.prompts.image_inputs import ImageInputs
 
 
@@ -27,6 +29,7 @@ class Sample:
     routes: Routes = NO_ROUTES  # of its inputs, where the engine gave them
     share: float = 0.0  # of each of its tokens in a mean over the optimizer step's
     hinted: "Sample | None" = None  # the same trained tokens, as a teacher with a hint reads them
+    masks: Sequence[Mask] = ()  # [N] what a grammar allowed, if there was any
 
     @classmethod
     def untrained(cls, ids: np.ndarray, first: int, visual: ImageInputs | None = None) -> "Sample":
@@ -81,6 +84,7 @@ class MicroBatch(TypedDict):
     fresh: Tensor  # [N]
     shares: Tensor  # [S]
     routes: NotRequired[Tensor]  # [the model's flattened inputs, layers with experts, K]
+    masks: NotRequired[TokenMasks]  # of the N tokens
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
     teacher_logprobs: NotRequired[Tensor]  # [N]

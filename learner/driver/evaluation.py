@@ -73,12 +73,15 @@ def teacher_kl(
 
 
 def _watcher(part: TaskPart, stops: bool) -> Callable[[SampledGroup | Dropped], None]:
-    """Returns a callback that, if it `stops`, raises once the first prompts have all failed."""
+    """Returns a callback that, if it `stops`, raises once the first prompts have all failed.
+
+    It raises in any case for an agent that never calls the endpoint.
+    """
     streak = FailureStreak(part.episode_config)
 
     def watch(outcome: SampledGroup | Dropped) -> None:
-        if stops and isinstance(outcome, SampledGroup):
-            streak.add(outcome.summary)
+        if isinstance(outcome, SampledGroup):
+            (streak.add if stops else streak.check_calls)(outcome.summary)
 
     return watch
 

@@ -2,6 +2,7 @@
 
 import math
 
+from env_runners.episodes.agents.agent_episodes import NEVER_CALLED
 from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.group_summary import GroupSummary
 from rewards.base.errors import InputError
@@ -20,12 +21,14 @@ class FailureStreak:
 
     def __init__(self, episode_config: EpisodeConfig) -> None:
         self._kind = "agent" if episode_config.agent else "env"
-        self._in_doubt = True
+        self._in_doubt, self._has_worked = True, False
+        self._silent_groups = 0
         self._groups = self._completions = 0
         self._notes: dict[str, str] = {}  # by their first line
 
     def add(self, group: GroupSummary) -> None:
         """Raises InputError if nothing works."""
+        self.check_calls(group)
         if not group.all_failed:
             self._in_doubt, self._groups, self._completions, self._notes = False, 0, 0, {}
             return
@@ -35,6 +38,13 @@ class FailureStreak:
             self._notes |= {note.partition("\n")[0]: note for note in group.scores.notes}
         if self._in_doubt and self._reaches(*HOPELESS):
             raise InputError("\n".join([self._message(group), *self._notes.values()]))
+
+    def check_calls(self, group: GroupSummary) -> None:
+        """Raises InputError if an agent never calls the endpoint: it may be calling a paid one."""
+        self._has_worked |= not group.all_failed
+        self._silent_groups += group.env_failure.endswith(NEVER_CALLED)
+        if self._silent_groups >= SUSPICIOUS[0] and not self._has_worked:
+            raise InputError(group.env_failure)
 
     def end_iteration(self) -> bool:
         """Returns whether more groups must be tried, to find out if anything works."""

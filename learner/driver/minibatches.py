@@ -78,7 +78,7 @@ class Minibatcher:
         lengths = [
             0 if masking and cut else length
             for summary in summaries
-            for length, cut in zip(summary.lengths, summary.cut, strict=True)
+            for length, cut in zip(summary.trained_lengths, summary.cut, strict=True)
         ]
         limits = [summary.token_limit for summary in summaries for _ in summary.lengths]
         flat = iter(self.objective.loss.token_weights(lengths, limits))
@@ -130,5 +130,5 @@ def _by_rank(
 def scoring_assignments(groups: list[SampledGroup], ranks: int) -> list[LearnerAssignment]:
     """Splits groups among the learners so that every sampled token is scored, and none trained."""
     zeros = [[0.0] * len(group.summary.lengths) for group in groups]
-    chosen = [[n for n, length in enumerate(g.summary.lengths) if length] for g in groups]
+    chosen = [[n for n, length in enumerate(g.summary.trained_lengths) if length] for g in groups]
     return [LearnerAssignment([own]) for own in _by_rank(groups, chosen, zeros, zeros, 0.0, ranks)]

@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from env_runners.episodes.agents import api_keys
 from env_runners.episodes.agents.fork_server import KEYWORDS
 from env_runners.episodes.env_rng import make_env_reseeded, patch_global_rngs, pickled_per_episode
 from env_runners.episodes.env_thread import PromptEnv
@@ -40,7 +41,11 @@ def episode_config(
     if settings.agent is not None or settings.env is not None or settings.tools:
         patch_global_rngs()  # so that `from random import randint` is pickled by name
     if settings.agent is not None:
-        return replace(multi_turn, agent=serialize(_load_agent(settings.agent), "agent"))
+        agent = _load_agent(settings.agent)
+        given = api_keys.takes_address(agent)
+        # What its file builds at the top must be built where the endpoint is in the environment.
+        pickled = serialize(agent, "agent", anew=not given)
+        return replace(multi_turn, agent=pickled, agent_takes_address=given)
     make_env: Callable[[], Any] = PromptEnv
     if settings.env is not None:
         options = settings.env_config, settings.env_actions, settings.invalid_action_reward
@@ -60,18 +65,19 @@ def episode_config(
 
 
 def _load_agent(agent: Any) -> Callable[..., Any]:
-    with error_context("agent"):
+    with error_context("agent"), api_keys.with_any_keys():
         function = load(agent) if isinstance(agent, str) else agent
         if not callable(function) or isinstance(function, type):
             raise InputError(f"{agent!r} must be a function that runs one episode.")
         signature = inspect.signature(function)
         try:
-            signature.bind_partial(base_url="", api_key="")
+            if api_keys.takes_address(function):
+                signature.bind_partial(base_url="", api_key="")
             signature.bind(**{key: "" for key in KEYWORDS if key in signature.parameters})
         except TypeError as error:
             raise InputError(
                 f"{name_of(function)} is called with those of {', '.join(KEYWORDS)} that it names, "
-                f"and needs base_url and api_key, but: {error}."
+                f"and with base_url needs api_key too, but: {error}."
             ) from None
     return function
 

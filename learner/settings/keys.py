@@ -191,7 +191,7 @@ class Keys(BaseModel):
     """[What the model may call](environments.md#tools): functions, `file.py:function`,
     [`python`](code.md#the-python-tool), or the JSON schemas of tools that `env` runs."""
     agent: Own[Annotated[Code | None, Trait.CODE]] = None
-    """[Your own program](agents.md), which calls the model through an OpenAI client."""
+    """[Your own program](agents.md), which calls the model through OpenAI's or Anthropic's API."""
     max_turns: Own[Annotated[Count, _ONE_TURN]] = 10
     """Replies in an episode, or an agent's calls."""
     env_timeout_s: Own[Free[Annotated[Positive, _ONE_TURN]]] = 60.0

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import ray
 
+from env_runners.models.expert_routing import NO_ROUTES
+from env_runners.models.token_masks import FORCED
 from env_runners.prompts.demonstrations import DemonstrationEncoder
 from env_runners.records import Episode, Group, TokenPath
 from learner.core.samples import Sample
@@ -48,11 +50,11 @@ def _demonstration(
     return replace(sample, group=group)
 
 
-def _as_hinted(path: TokenPath | None, group: int) -> Sample | None:
+def _as_hinted(path: TokenPath | None, sample: Sample, chosen: np.ndarray) -> Sample | None:
     if path is None:
         return None
-    blank = Sample.untrained(path.ids, len(path.ids) - len(path.sampled), path.visual)
-    return replace(blank, trained=path.sampled, group=group)
+    trained = path.sampled[chosen]
+    return replace(sample, ids=path.ids, trained=trained, visual=path.visual, routes=NO_ROUTES)
 
 
 def probe_sample(path: TokenPath) -> Sample:
@@ -67,23 +69,24 @@ def _samples(group: Group, assigned: AssignedEpisodes, version: int) -> Iterator
     for index, (episode, reward) in enumerate(zip(group.episodes, group.rewards, strict=True)):
         advantages = _token_advantages(episode, assigned.advantages[index])
         for path, own in zip(episode.paths, advantages, strict=True):
-            owners.append(index)
-            samples.append(
-                Sample(
-                    ids=path.ids,
-                    trained=path.sampled,
-                    sampler_logprobs=path.logprobs,
-                    fresh=path.versions == version,
-                    advantages=own,
-                    weights=np.full(len(path.sampled), assigned.weights[index], np.float32),
-                    group=assigned.group,
-                    reward=math.nan if reward is None else reward,
-                    visual=path.visual,
-                    routes=path.routes,
-                    share=assigned.share,
-                    hinted=_as_hinted(path.hinted, assigned.group),
-                )
+            if not len(chosen := path.chosen):
+                continue
+            sample = Sample(
+                ids=path.ids,
+                trained=path.sampled[chosen],
+                sampler_logprobs=path.logprobs[chosen],
+                fresh=path.versions[chosen] == version,
+                advantages=own[chosen],
+                weights=np.full(len(chosen), assigned.weights[index], np.float32),
+                group=assigned.group,
+                reward=math.nan if reward is None else reward,
+                visual=path.visual,
+                routes=path.routes,
+                share=assigned.share,
+                masks=[mask for mask in path.masks if mask != FORCED],
             )
+            owners.append(index)
+            samples.append(replace(sample, hinted=_as_hinted(path.hinted, sample, chosen)))
     pairs = zip(owners, with_shared_routes(samples), strict=True)
     return (sample for owner, sample in pairs if owner in assigned.episodes)
 

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import random
-from functools import partial
 
 import numpy as np
 import pytest
 
-from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.agents.apis import chat_completions
+from env_runners.episodes.agents.chat_setup import ChatSetups
+from env_runners.episodes.agents.session import Session
 from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.records import Sampling
 from env_runners.shared_prefixes import tree_size
@@ -50,8 +51,10 @@ async def wander(session, rng):
             chat = [{"role": "user", "content": "So far"}, chat[-1] | {"content": "a summary."}]
         chat = [*chat, user()]
         body = {"messages": chat, "n": rng.choice([1, 1, 2]), "max_tokens": rng.randint(1, 8)}
-        _, answer = await session.ask(json.dumps(body).encode(), is_retry=False)
-        chats.extend([*chat, choice["message"]] for choice in answer["choices"])
+        with session.asking(json.dumps(body).encode(), chat_completions.read, False) as attempt:
+            await attempt.until_answered()
+        replies = [{"role": "assistant", "content": one.content} for one in attempt.answer.result()]
+        chats.extend([*chat, reply] for reply in replies)
         continued += body["n"] * (move in ("go on", "fork") and len(chat) > 3)
 
     for _ in range(5):
@@ -75,9 +78,7 @@ def test_the_tree_of_an_agents_calls_has_the_gradient_of_each_call_alone(rig, se
 
     async def run_episode():
         episode_config = EpisodeConfig(rig.chat, [], 1, 1, 390, max_turns=99)
-        session = Session(
-            episode_config, partial(ChatSetup, rig.chat), Watched(), Sampling(8), seed, {}
-        )
+        session = Session(episode_config, ChatSetups(rig.chat), Watched(), Sampling(8), seed, {})
         return session.history, await wander(session, random.Random(seed))
 
     history, continued = asyncio.run(run_episode())

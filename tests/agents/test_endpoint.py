@@ -2,68 +2,13 @@
 
 import asyncio
 import json
-import re
-from contextlib import asynccontextmanager, closing
-from dataclasses import replace
-from functools import partial, wraps
-from types import SimpleNamespace
 
 import httpx
 import openai
 import pytest
 
-from env_runners.engines.requests import Completion
-from env_runners.episodes.agents.endpoint import Endpoint
-from env_runners.episodes.agents.session import ChatSetup, Session
-from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.prompts.turn_delimiters import QUESTION, calling
 from env_runners.records import Sampling
-from tests.episodes.test_templates import chat_of
-
-ASK = [{"role": "user", "content": "Hi"}]
-PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "parameters": PARAMETERS, "strict": True}}
-    for name in ("add", "drop")
-]
-CALL = '<tool_call>\n{"name": "add",   "arguments": {"a":1}}\n</tool_call>'
-
-
-class Dictation:
-    """Spells `ab` as two tokens, where the tokenizer would make it one."""
-
-    def __init__(self, chat, replies):
-        self.chat, self.replies, self.asked = chat, list(replies), []
-        self.gate = asyncio.Event()
-        self.gate.set()
-
-    async def generate(self, ids, sampling, seed, *rest):
-        self.asked.append(SimpleNamespace(ids=ids, sampling=sampling, seed=seed))
-        text = self.replies.pop(0) if self.replies else "ab<|im_end|>"
-        pieces = re.split("(?<=a)(?=b)", text)
-        encode = partial(self.chat.tokenizer.encode, add_special_tokens=False)
-        reply = [token for piece in pieces for token in encode(piece)][: sampling.max_tokens]
-        await self.gate.wait()
-        cut = reply[-1] not in self.chat.eos_ids
-        return Completion(reply, [-1.0] * len(reply), [0] * len(reply), cut)
-
-
-@asynccontextmanager
-async def served(*replies, template="qwen3", max_turns=10, **keys):
-    chat = chat_of(template, **keys)
-    episode_config = replace(EpisodeConfig(chat, [], 1, 1, 4000), max_turns=max_turns)
-    engine = Dictation(chat, replies)
-    session = Session(episode_config, partial(ChatSetup, chat), engine, Sampling(200, 0.7), 0, {})
-    with closing(Endpoint()) as endpoint, endpoint.serving(session) as key:
-        async with openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=key) as client:
-            ask = partial(client.chat.completions.create, model="gpt-4o", messages=ASK)
-            yield SimpleNamespace(
-                ask=ask, client=client, engine=engine, session=session, decode=chat.tokenizer.decode
-            )
-
-
-def on_a_loop(test):
-    return wraps(test)(lambda *args, **kwargs: asyncio.run(test(*args, **kwargs)))
+from tests.agents.serving import ASK, CALL, TOOLS, on_a_loop, served
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -99,26 +44,6 @@ async def test_a_reply_has_its_thought_content_and_calls_apart_and_is_continued_
         assert len(s.session.history.paths()) == 1
 
 
-@pytest.mark.parametrize(
-    "template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gptoss", "gemma4", "glm4moe"]
-)
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "drop"}}])
-@on_a_loop
-async def test_a_call_that_must_be_made_is_begun_for_the_model_and_not_trained(template, choice):
-    async with served(template=template) as s:
-        await s.ask(tools=TOOLS)
-        await s.ask(tools=TOOLS, tool_choice=choice)
-        plain, forced = (s.decode(one.ids) for one in s.engine.asked)
-        opening = forced.removeprefix(plain)
-        assert opening and ("drop" in opening) == (choice != "required")
-        chat = s.engine.chat
-        whole = chat.render([QUESTION, calling([("drop", {"a": 7})])], add_generation_prompt=False)
-        s.engine.replies = [whole.rpartition(opening)[2].rstrip()]
-        (call,) = (await s.ask(tools=TOOLS, tool_choice=choice)).choices[0].message.tool_calls
-        assert (call.function.name, call.function.arguments) == ("drop", '{"a": 7}')
-        assert s.session.history.paths()[-1].sampled[0] == len(s.engine.asked[-1].ids)
-
-
 @on_a_loop
 async def test_what_a_client_may_ask_of_a_reply_is_honoured():
     two = f"{CALL}{CALL}<|im_end|>"
@@ -128,7 +53,7 @@ async def test_what_a_client_may_ask_of_a_reply_is_honoured():
         async def first(**options):
             return (await s.ask(**options)).choices[0]
 
-        stopped = await first(stop="\nObservation", temperature=0, user="u", logprobs=False)
+        stopped = await first(stop="\nObservation", temperature=0, user="u", verbosity="low")
         assert (stopped.message.content, stopped.finish_reason) == ("Go.", "stop")
         assert s.engine.asked[0].sampling == Sampling(200, 0.7, stop=("\nObservation",))
         assert s.decode(s.engine.asked[0].ids).startswith("<|im_start|>system\nBe brief.")
@@ -174,8 +99,9 @@ def called(arguments):
 async def test_what_cannot_be_honoured_is_a_400_that_names_it_and_costs_no_turn():
     audio = [{"role": "user", "content": [{"type": "input_audio"}]}]
     refused = [
-        ({"response_format": {"type": "json_object"}}, "response_format isn't supported"),
-        ({"logprobs": True}, "logprobs isn't supported"),
+        ({"logit_bias": {"1": 5}}, "logit_bias isn't supported"),
+        ({"web_search_options": {}}, "web_search_options isn't supported"),
+        ({"top_logprobs": 21}, "top_logprobs: Input should be less"),
         ({"extra_body": {"guided_regex": "a"}}, "guided_regex isn't supported"),
         ({"n": 0}, "n: Input should be greater"),
         ({"messages": []}, "messages: List should have at least 1"),
@@ -194,15 +120,15 @@ async def test_what_cannot_be_honoured_is_a_400_that_names_it_and_costs_no_turn(
             with pytest.raises(openai.BadRequestError, match=message) as raised:
                 await s.ask(**options)
             assert raised.value.type == "invalid_request_error"
-        assert "response_format isn't supported" in s.session.notes["response_format"]
+        assert "logit_bias isn't supported" in s.session.notes["logit_bias"]
         for size in (4100, 10**7):
             with pytest.raises(openai.BadRequestError) as raised:
                 await s.ask(messages=[{"role": "user", "content": "x" * size}])
             assert (raised.value.code, s.session.limit) == ("context_length_exceeded", "context")
         with pytest.raises(openai.AuthenticationError):
             await s.client.with_options(api_key="another").models.list()
-        with pytest.raises(openai.NotFoundError, match="use POST /v1/chat/completions"):
-            await s.client.responses.create(model="m", input="Hi")
+        with pytest.raises(openai.NotFoundError, match="POST to /v1/chat/completions"):
+            await s.client.embeddings.create(model="m", input="Hi")
         async with httpx.AsyncClient(headers=s.client.auth_headers, trust_env=False) as plain:
             for body in (b"", b"[]", b"\xff", b"[" * 5000, rb'{"model": "\ud800"}'):
                 reply = await plain.post(f"{s.client.base_url}chat/completions", content=body)

@@ -74,11 +74,11 @@ def littering(row, base_url, api_key):
 
 def swallowing(base_url, api_key):
     refused = [
-        {"response_format": {"type": "json_object"}},
+        {"logit_bias": {"1": 1}},
         {"path": "embeddings"},
         {"api_key": "another"},
         {"text": "x" * 9999},
-        {"logprobs": True},
+        {"audio": {}},
     ]
     for options in refused:
         try:
@@ -131,8 +131,8 @@ def test_processes_in_sessions_of_their_own_end_with_the_episode(build, agent, t
 
 def test_the_run_shows_each_refusal_that_an_agent_caught(build, agent, said):
     build(**agent("swallowing"), max_prompt_length=99).train()
-    reasons = "response_format isn't", "no POST /v1/embeddings", "Use the api_key", "99 tokens"
-    for reason in (*reasons, "logprobs isn't"):
+    reasons = "logit_bias isn't", "no POST /v1/embeddings", "Use the api_key", "99 tokens"
+    for reason in (*reasons, "audio isn't"):
         assert sum(reason in line for line in said()) == 1
 
 

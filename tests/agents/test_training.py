@@ -86,6 +86,17 @@ def forking(row, base_url, api_key):
 def silent(base_url, api_key):
     return 1
 
+def named(base_url, api_key):
+    ask(base_url, api_key, "Hi")
+    return [*os.environ.values()].count("the-users-own") + ("OPENAI_BASE_URL" not in os.environ)
+
+def by_keywords(**given):
+    return named(given["base_url"], given["api_key"])
+
+def unnamed():
+    assert os.environ["ANTHROPIC_API_KEY"] == os.environ["OPENAI_API_KEY"]
+    return named(os.environ["ANTHROPIC_BASE_URL"] + "/v1", os.environ["OPENAI_API_KEY"])
+
 def broken(row, base_url, api_key):
     return row["nothing"]
 
@@ -235,9 +246,24 @@ def test_an_engines_failure_is_not_held_against_the_agent(build, agent):
         algorithm.train()
 
 
-def test_an_agent_that_never_gets_a_reply_stops_the_run(build, agent):
-    with pytest.raises(InputError, match=r"The agent keeps failing.*got no reply"):
-        build(**agent("silent"), num_generations=8).train()
+@pytest.mark.parametrize("keys", [{}, {"eval_dataset": ROWS * 50}], ids=["training", "evaluation"])
+def test_an_agent_that_never_calls_the_endpoint_stops_the_run_at_once(build, agent, keys):
+    with pytest.raises(
+        InputError, match=r"^The agent, on .* no call has ever reached the endpoint"
+    ):
+        build(**agent("silent"), num_generations=2, **keys).train()
+
+
+@pytest.mark.parametrize("name", ["named", "by_keywords", "unnamed"])
+def test_only_an_agent_that_does_not_take_base_url_has_its_environment_changed(
+    build, agent, monkeypatch, name
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-users-own")
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "the-users-own")
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    result = build(**agent(name)).train()
+    assert (result["reward"], result["episodes/failed"]) == (0 if name == "unnamed" else 3, 0)
+    assert os.environ["OPENAI_API_KEY"] == "the-users-own"
 
 
 def test_an_agent_whose_prompts_never_fit_stops_the_run_soon(build, agent, monkeypatch):
@@ -262,7 +288,7 @@ def test_check_runs_one_episode_against_a_canned_reply(model_folder, agent):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"agent": lambda row: 0}, "needs base_url and api_key"),
+        ({"agent": lambda base_url: 0}, "with base_url needs api_key too"),
         ({"agent": lambda base_url, api_key, task: 0}, "missing a required argument: 'task'"),
         ({"agent": "mine.solve"}, "must have the form"),
         ({"agent": print, "env": "Blackjack-v1"}, "Set env to null"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from env_runners.models.token_masks import TokenMasks
 from learner.core.batch_to_device import to_device
 from learner.core.forward import compiling, flex_attention, lm_head, prefix_tree
 from learner.core.forward.policy import FAST, Policy
@@ -112,17 +113,19 @@ def test_heads_too_wide_for_a_card_take_the_padded_path_and_say_so(compilations,
     assert flex_attention.fits(128, torch.float32, policy.device)
 
 
-def test_the_heads_gradient_compiles_once(compilations, monkeypatch):
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_heads_gradient_compiles_once(compilations, monkeypatch, masked):
     monkeypatch.setattr(lm_head, "TILE_ELEMENTS", {"cpu": 1})
     torch.manual_seed(0)
     layer, counts = torch.nn.Linear(16, 600), []
     for length in (7, 50, 1, 33):
         hidden = torch.randn(length, 16, requires_grad=True)
         targets, inputs = torch.randint(600, (length,)), (hidden, *layer.parameters())
-        tiled = lm_head.tiled_scores(
-            hidden, layer, targets, lm_head.LogitTransform(temperature=0.7), True
-        )
-        plain = lm_head.plain_scores(layer(hidden), targets, 0.7)
+        bits = [bytes([255] * 75 + [n % 9]) for n in range(length)]
+        masks = TokenMasks.of(bits, 600) if masked else None
+        transform = lm_head.LogitTransform(temperature=0.7)
+        tiled = lm_head.tiled_scores(hidden, layer, targets, transform, True, masks=masks)
+        plain = lm_head.plain_scores(layer(hidden), targets, 0.7, masks=masks)
         gradients = (torch.autograd.grad(s.logprobs.sum(), inputs) for s in (tiled, plain))
         torch.testing.assert_close(*gradients)
         counts.append(compilations.frame_count)

@@ -1,7 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
+from env_runners.models.token_masks import TokenMasks
 from learner.core.forward import lm_head
+from learner.core.objective import top_p_filter
+from learner.core.objective.top_p_filter import TokenFilter
 
 
 def test_temperature_is_part_of_the_logprob():
@@ -34,3 +38,36 @@ def test_the_entropys_gradient_is_that_of_whole_logits(softcap, with_logprobs, m
     tiled = lm_head.tiled_scores(hidden, layer, targets, transform)
     for scores in (tiled, lm_head.plain_scores(logits, targets, 0.7)):
         torch.testing.assert_close(gradients(*scores), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("token_filter", [None, TokenFilter(top_p=0.9, top_k=7)], ids=str)
+def test_a_mask_gives_the_distribution_over_what_it_allows(softcap, token_filter, monkeypatch):
+    monkeypatch.setitem(lm_head.TILE_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(top_p_filter.CHUNK_ELEMENTS, "cpu", 4 * 701)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(16, 701), torch.randn(9, 16, requires_grad=True)
+    allowed, targets = torch.rand(9, 701) < 0.3, torch.randint(300, 600, (9,))
+    allowed[0], allowed[1], allowed[2, :300], allowed[:, 680:] = True, False, False, False
+    allowed[1, 5] = allowed[0] = allowed[range(9), targets] = True
+    masks = [np.packbits(row[:680], bitorder="little").tobytes() for row in allowed.numpy()]
+    masks = TokenMasks.of([None, *masks[1:]], 701)
+
+    def with_gradients(logprobs, entropy, *_):
+        loss = logprobs.sum() + 0.3 * entropy.sum()
+        return (
+            logprobs,
+            entropy,
+            torch.autograd.grad(loss, [hidden, *layer.parameters()], retain_graph=True),
+        )
+
+    logits = softcap * (layer(hidden) / softcap).tanh() if softcap else layer(hidden)
+    rows = (
+        lm_head.plain_scores(row[own][None], own[:target].sum()[None], 0.7, token_filter)[:2]
+        for row, own, target in zip(logits, allowed, targets, strict=True)
+    )
+    expected = with_gradients(*map(torch.cat, zip(*rows, strict=True)))
+    transform = lm_head.LogitTransform(1.0, softcap, 0.7)
+    tiled = lm_head.tiled_scores(hidden, layer, targets, transform, False, token_filter, masks)
+    for scores in (tiled, lm_head.plain_scores(logits, targets, 0.7, token_filter, masks)):
+        torch.testing.assert_close(with_gradients(*scores), expected, rtol=1e-4, atol=1e-5)

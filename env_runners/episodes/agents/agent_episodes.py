@@ -1,14 +1,16 @@
 """Runs an agent once against the endpoint, and makes an episode of what it did."""
 
 import asyncio
+import os
 import time
-from functools import lru_cache, partial
 from typing import Any
 
 from env_runners.engines.requests import TokenGenerator
+from env_runners.episodes.agents import api_keys
+from env_runners.episodes.agents.chat_setup import ChatSetups
 from env_runners.episodes.agents.fork_client import AgentProcesses, Running
 from env_runners.episodes.agents.fork_server import GRACE_S, STOPPED, Job, Returned
-from env_runners.episodes.agents.session import ChatSetup, Session
+from env_runners.episodes.agents.session import Session
 from env_runners.episodes.env_thread import group_seed
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult, row_with_prompt
 from env_runners.prompts.chat import Turn
@@ -16,7 +18,10 @@ from env_runners.prompts.vision_processor import Memo
 from env_runners.records import Ending, Episode, Task, derive_seed
 from rewards.base.timeout_clocks import UncontendedClock, poll_interval
 
-SETUPS_KEPT = 256
+NEVER_CALLED = (
+    "returned, and no call has ever reached the endpoint. Build its client with no base_url and no "
+    "api_key of its own, or have the function take those two and pass them on."
+)
 
 
 class AgentEpisodes:
@@ -24,7 +29,7 @@ class AgentEpisodes:
 
     def __init__(self, config: EpisodeConfig, engine: TokenGenerator) -> None:
         self._config, self._engine = config, engine
-        self._setups = lru_cache(SETUPS_KEPT)(partial(ChatSetup, config.chat))
+        self._setups = ChatSetups(config.chat)
         self._endpoint: Any = None
         self._processes: AgentProcesses | None = None
         self._deadlines: dict[Session, float] = {}
@@ -40,7 +45,9 @@ class AgentEpisodes:
         assert self._config.agent is not None
         endpoint = self._endpoint = self._endpoint or Endpoint()
         if self._processes is None or self._processes.ended:
-            self._processes = AgentProcesses(self._config.agent)
+            given = self._config.agent_takes_address
+            variables = dict(os.environ) if given else api_keys.pointed_at(endpoint.base_url)
+            self._processes = AgentProcesses(self._config.agent, variables)
         processes, seed = self._processes, derive_seed(task.seed, index)
         await processes.ready.wait()
         session = Session(
@@ -55,6 +62,9 @@ class AgentEpisodes:
             finally:
                 processes.stop(running)
                 self._deadlines.pop(session, None)
+            await session.finish()
+        if not endpoint.was_called and not returned.failure:
+            returned = Returned(failure=NEVER_CALLED)
         return _result(session, returned, task)
 
     async def _wait_for_agent(
@@ -92,6 +102,7 @@ class AgentEpisodes:
         if self._endpoint and self._processes:
             self._processes.close()
             self._endpoint.close()
+        self._setups.close()
 
 
 def _result(session: Session, returned: Returned, task: Task) -> EpisodeResult:

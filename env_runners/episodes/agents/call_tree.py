@@ -129,6 +129,7 @@ def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
     last, replies = chain[-1], [one.completion for one in chain]
     sampled = [len(one.prompt.ids) + np.arange(len(one.completion.ids)) for one in chain]
     hinted = last.hinted and last.hinted._replace(ids=last.hinted.ids + last.completion.ids)
+    masks = [mask for reply in replies for mask in reply.masks or [None] * len(reply.ids)]
     return TokenPath(
         ids=np.array(last.prompt.ids + last.completion.ids),
         sampled=np.concatenate(sampled),
@@ -137,4 +138,5 @@ def _path(chain: list[Exchange], turns: list[int]) -> TokenPath:
         visual=last.prompt.visual,
         routes=last.completion.routes,
         turns=turns,
+        masks=masks if any(reply.masks for reply in replies) else (),
     ).with_hinted(hinted)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Running:
 class AgentProcesses:
     """The fork server's client, on one event loop. Threads do its blocking reads and writes."""
 
-    def __init__(self, agent: bytes) -> None:
+    def __init__(self, agent: bytes, variables: Mapping[str, str] = os.environ) -> None:
         self._loop = asyncio.get_running_loop()
         self._pipe, theirs = Pipe()
         # A proxy that the agent needs for the web mustn't get its calls to the model.
@@ -42,7 +43,7 @@ class AgentProcesses:
                 [sys.executable, "-c", START, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"no_proxy": direct},
+                env={**variables, "no_proxy": direct},
                 start_new_session=True,  # Ctrl-C is for the driver, which may yet want these.
             )
         self.ready = asyncio.Event()  # Either the agent is loaded, or the server has ended.

@@ -23,6 +23,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NamedTuple, NoReturn
 
+from env_runners.episodes.agents import api_keys
 from env_runners.episodes.agents.seeding import loaded_generators, seed_process
 from rewards.base.process_tree import adopt_orphans, children, kill_children
 from rewards.base.user_code.loading import user_traceback
@@ -69,7 +70,7 @@ class _Server:
         adopt_orphans()
         self._runner, self._agent = runner, deserialize(runner.recv())
         _warm_up()
-        self._generators = loaded_generators()
+        self._generators, self._clients = loaded_generators(), api_keys.loaded_clients()
         gc.freeze()  # or each episode's collector would copy all of this process's pages
         self._shared = children()  # that loading the agent has started
         self._episodes: dict[Any, _Child] = {}  # by their pipes
@@ -110,6 +111,8 @@ class _Server:
         ours, theirs = Pipe()
         if not (pid := os.fork()):
             inherited = [self._runner, ours, *self._episodes]
+            if not api_keys.takes_address(self._agent):
+                api_keys.use_key(job.keywords["api_key"], self._clients)
             _run_episode(self._agent, self._generators, job, theirs, inherited)
         os.setpgid(pid, pid)
         theirs.close()
@@ -146,7 +149,7 @@ def _warm_up() -> None:
     import openai
 
     with openai.OpenAI(base_url="http://127.0.0.1", api_key="none") as client:
-        _ = client.chat.completions
+        _ = client.chat.completions, client.responses
 
 
 def _run_episode(

@@ -1,20 +1,14 @@
-"""Parses sampled text, and formats it as an OpenAI chat completion or as a stream of chunks."""
+"""Parses sampled text into its thought, content and calls, and holds an answer in no API's form."""
 
-import json
-import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from env_runners.episodes.tool_calls import Schemas, ToolCallParser
 from env_runners.prompts.row_records import Message
 from env_runners.prompts.turn_delimiters import as_tool_call
 from env_runners.records import derive_seed
-from rewards.reasoning import after_thinking, split_thought, without_markers
+from rewards.reasoning import after_thinking, split_thought
 
-
-class Streaming(NamedTuple):
-    enabled: bool
-    with_usage: bool
+Logprob = dict[str, Any]  # of one token, as both of OpenAI's APIs give it
 
 
 class ParsedReply(NamedTuple):
@@ -24,7 +18,7 @@ class ParsedReply(NamedTuple):
     content: str
     tool_calls: list[dict[str, Any]]
     malformed: bool = False
-    stopped: bool = False  # at one of the request's stop strings
+    stop: str | None = None  # the request's stop string that ended it
 
     @property
     def message(self) -> Message:
@@ -33,11 +27,37 @@ class ParsedReply(NamedTuple):
         return {"role": "assistant", "content": self.content, **calls}
 
 
+class SampledReply(NamedTuple):
+    """A reply as the agent gets it: without a thought's markers, or its own prefill."""
+
+    thought: str
+    content: str
+    calls: list[dict[str, Any]]
+    cut: bool
+    stop: str | None
+    tokens: int
+    thought_tokens: int
+    logprobs: list[Logprob]
+
+
+Answer = list[SampledReply]
+
+
+class Delta(NamedTuple):
+    """A further piece of one of an answer's replies."""
+
+    choice: int
+    kind: Literal["thought", "content", "call"]
+    text: str
+    logprobs: list[Logprob]  # of the tokens since the last piece
+    call: dict[str, Any] | None = None
+
+
 def read_reply(
     text: str, stops: tuple[str, ...], parser: ToolCallParser | None, schemas: Schemas, seed: int
 ) -> ParsedReply:
-    end = min((text.index(stop) for stop in stops if stop in text), default=None)
-    text, stopped = text[:end], end is not None
+    end, stop = min(((text.index(one), one) for one in stops if one in text), default=(None, None))
+    text = text[:end]
     own, attempts = parser.split(text) if parser else (text, [])
     try:
         calls = [call for one in attempts for call in parser.parse(one, schemas)] if parser else []
@@ -48,48 +68,4 @@ def read_reply(
     ids = (f"{derive_seed(seed, index):016x}"[-9:] for index in range(len(calls)))
     written = [{"id": key} | as_tool_call(*call) for key, call in zip(ids, calls, strict=True)]
     content = content.strip() if thought or calls else content
-    return ParsedReply(thought, content, written, bool(attempts) and not calls, stopped)
-
-
-def choice(index: int, parsed: ParsedReply, cut: bool) -> dict[str, Any]:
-    message: Message = {"role": "assistant", "content": parsed.content, "refusal": None}
-    if parsed.tool_calls:
-        message["content"] = parsed.content or None
-        message["tool_calls"] = [
-            call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
-            for call in parsed.tool_calls
-            for function in [call["function"]]
-        ]
-    if thought := without_markers(parsed.thought):
-        message |= dict.fromkeys(("reasoning_content", "reasoning"), thought)  # Clients differ.
-    reason = (
-        "length" if cut and not parsed.stopped else "tool_calls" if parsed.tool_calls else "stop"
-    )
-    return {"index": index, "message": message, "finish_reason": reason, "logprobs": None}
-
-
-def completion(
-    name: str, model: str, choices: list[dict[str, Any]], read: int, sampled: int
-) -> dict[str, Any]:
-    usage = {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
-    head = {"id": f"chatcmpl-{name}", "object": "chat.completion", "created": int(time.time())}
-    return head | {"model": model, "choices": choices, "usage": usage}
-
-
-def as_event_stream(whole: dict[str, Any], with_usage: bool) -> bytes:
-    """Format a finished reply as server-sent events. Tool calls can't be parsed any earlier."""
-    head = whole | {"object": "chat.completion.chunk", "usage": None}
-    chunks = [head | {"choices": [part]} for one in whole["choices"] for part in _deltas(one)]
-    chunks += [head | {"choices": [], "usage": whole["usage"]}] * with_usage
-    return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"]).encode()
-
-
-def _deltas(whole: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    message, head = whole["message"], {"index": whole["index"], "finish_reason": None}
-    thought = {key: value for key, value in message.items() if key.startswith("reasoning")}
-    yield head | {"delta": {"role": "assistant", **thought}}
-    if message["content"] is not None:
-        yield head | {"delta": {"content": message["content"]}}
-    for index, call in enumerate(message.get("tool_calls", ())):
-        yield head | {"delta": {"tool_calls": [{"index": index, **call}]}}
-    yield head | {"delta": {}, "finish_reason": whole["finish_reason"]}
+    return ParsedReply(thought, content, written, bool(attempts) and not calls, stop)

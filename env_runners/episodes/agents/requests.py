@@ -1,8 +1,9 @@
-"""Validates an OpenAI chat completion request, and converts it for chat templates."""
+"""`ChatRequest`, into which every API's request is read, and its conversion for chat templates."""
 
 import json
+from collections.abc import Collection, Mapping
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import jiter
 from pydantic import BaseModel, Field, ValidationError
@@ -17,26 +18,15 @@ OVERRIDDEN = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 )
-# These change nothing about a reply.
-UNUSED = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-)
-# These may be sent only with the value that asks for nothing.
-UNSUPPORTED: dict[str, Any] = {
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
-    "logprobs": False,
-    "top_logprobs": 0,
-    "logit_bias": {},
-}
+MAX_TOP_LOGPROBS = 20
 
+Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class RequestError(Exception):
-    """An HTTP error for the agent, in OpenAI's form. It doesn't stop the run."""
+    """An HTTP error for the agent. It doesn't stop the run."""
 
     def __init__(
         self,
@@ -47,10 +37,19 @@ class RequestError(Exception):
         topic: str = "",
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.code, self.param, self.status = code, param, status
         self.topic = topic or (param or "body").partition(".")[0]  # what it is refused for
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Constraint(NamedTuple):
+    """The replies that a request allows. It can be a cache key."""
+
+    schema: str  # the JSON of an answer's, which is null for any text
+    is_strict: bool
+    tools: tuple[str, ...]  # that it may call
+    strict_tools: frozenset[str]
+    may_answer: bool  # without a call
+    several: bool  # calls
 
 
 class _Called(BaseModel):
@@ -101,7 +100,19 @@ class _Message(BaseModel):
     reasoning: str | None = None
 
 
+class _JsonSchema(BaseModel):
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool | None = None
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema = _JsonSchema.model_construct()
+
+
 class ChatRequest(BaseModel, extra="forbid"):
+    """A chat completion request."""
+
     model: str = ""  # Any name gets the model in training.
     messages: Annotated[list[_Message], Field(min_length=1)]
     tools: list[dict[str, Any]] = []
@@ -114,7 +125,12 @@ class ChatRequest(BaseModel, extra="forbid"):
     stream: bool = False
     stream_options: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # vLLM's
+    response_format: _ResponseFormat | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    chat_template_kwargs: dict[str, Any] = {}  # vLLM's, as is the next
+    continue_final_message: bool = False
+    _source: Any = None  # what another API needs of its own request, to answer it
 
     @property
     def stops(self) -> tuple[str, ...]:
@@ -130,17 +146,24 @@ class ChatRequest(BaseModel, extra="forbid"):
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return json.dumps([schemas, effort | self.chat_template_kwargs])
 
-    def required_tools(self, known: list[str]) -> list[str]:
-        """List the tools of which `tool_choice` requires the reply to call one."""
-        choice = self.tool_choice
-        if choice in ("auto", "none"):
-            return []
+    def constraint(self, known: list[str]) -> Constraint | None:
+        """Return what a grammar must enforce, if anything. `known` are the tools' names."""
+        choice, form = self.tool_choice, self.response_format
         names = [choice.function.name] if isinstance(choice, _NamedChoice) else known
-        if not names or names[0] not in known:
+        must_call = choice not in ("auto", "none")
+        if must_call and (not names or names[0] not in known):
             raise RequestError(
                 "tool_choice asks for a tool that isn't in tools.", param="tool_choice"
             )
-        return names
+        functions = (tool.get("function", tool) for tool in self.tools)
+        strict = frozenset(one["name"] for one in functions if one.get("strict"))
+        tools = () if choice == "none" else tuple(names)
+        own = form.json_schema if form and form.type != "text" and not must_call else None
+        if not (own or must_call or strict & {*tools}):
+            return None
+        several = self.parallel_tool_calls and not isinstance(choice, _NamedChoice)
+        schema, is_strict = json.dumps(own and own.schema_), bool(own and own.strict is not False)
+        return Constraint(schema, is_strict, tools, strict, not must_call, several)
 
     def history(self) -> list[Message]:
         """Convert the messages for a chat template. An image part keeps its URL."""
@@ -162,8 +185,8 @@ class ChatRequest(BaseModel, extra="forbid"):
         return history
 
 
-def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
-    """Parse a request's body, and list the sampling options in it that the run overrides."""
+def read_body(body: bytes) -> tuple[dict[str, Any], list[str]]:
+    """Parse a request's body, and take out the sampling options that the run overrides."""
     try:
         given = jiter.from_json(body, allow_inf_nan=False)
     except ValueError as error:
@@ -171,12 +194,30 @@ def read_request(body: bytes) -> tuple[ChatRequest, list[str]]:
     if not isinstance(given, dict):
         raise RequestError("The request must be a JSON object.")
     given = {key: value for key, value in given.items() if value is not None}
-    own = {k: v for k, v in given.items() if k not in OVERRIDDEN and k not in UNUSED}
-    for key, neutral in UNSUPPORTED.items():
-        if own.pop(key, neutral) != neutral:
-            raise _unsupported(key)
+    return without(given, OVERRIDDEN, {}), sorted(OVERRIDDEN & given.keys())
+
+
+def without(
+    given: dict[str, Any], unused: Collection[str], neutral: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Take out the `unused` parameters, and those whose value in `neutral` asks for nothing."""
+    return {k: v for k, v in given.items() if k not in unused and neutral.get(k) != v}
+
+
+def refuse_hosted(tools: list[dict[str, Any]], kind: str) -> None:
+    """Refuse any tool that isn't of an API's kind for the agent's own functions."""
+    for other in (tool["type"] for tool in tools if tool.get("type") not in (None, kind)):
+        raise RequestError(
+            f"The tool {other!r:.100} isn't supported in training, where the endpoint runs no tool "
+            "itself. Give the agent a function that does the same.",
+            "unsupported_parameter",
+            "tools",
+        )
+
+
+def validated(model: type[Model], given: dict[str, Any]) -> Model:
     try:
-        return ChatRequest.model_validate(own), sorted(OVERRIDDEN & given.keys())
+        return model.model_validate(given)
     except ValidationError as error:
         problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
         # pydantic also lists the members of a union that it tried.

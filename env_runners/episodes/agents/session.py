@@ -2,22 +2,23 @@
 
 import asyncio
 import hashlib
-import json
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from env_runners.engines.requests import Completion, TokenGenerator
-from env_runners.episodes.agents import replies
-from env_runners.episodes.agents.call_tree import ROOT, Exchange, History
-from env_runners.episodes.agents.requests import ChatRequest, RequestError, read_request
+from env_runners.episodes.agents.attempt import Attempt, EncodedRequest
+from env_runners.episodes.agents.call_tree import Exchange, History
+from env_runners.episodes.agents.chat_setup import ChatSetups
+from env_runners.episodes.agents.replies import Answer, read_reply
+from env_runners.episodes.agents.requests import ChatRequest, Constraint, RequestError, read_body
 from env_runners.episodes.episode_config import EpisodeConfig
-from env_runners.episodes.tool_calls import ToolCallParser, described
-from env_runners.episodes.tool_templates import call_opening, find_call_parser
 from env_runners.models.expert_routing import NO_ROUTES
-from env_runners.prompts.chat import Chat, Context, TooLong, Turn
+from env_runners.prompts.chat import Context, TooLong, Turn
 from env_runners.prompts.hints import with_hint
 from env_runners.prompts.image_loading import DecodedImage, decode_image, read_image
 from env_runners.prompts.row_records import Message
@@ -26,48 +27,16 @@ from env_runners.records import Ending, Sampling, derive_seed
 from rewards.base.errors import InputError
 
 MAX_NOTE = 2000  # characters
+MAX_COUNTED = 4  # times max_prompt_length, in a request that only counts tokens
 
-
-class ChatSetup:
-    """The run's chat, with a request's tools and template keywords."""
-
-    def __init__(self, chat: Chat, text: str) -> None:
-        self.text, (self.schemas, keywords) = text, json.loads(text)
-        options = chat.template_kwargs | keywords | described(self.schemas)
-        self.chat = replace(chat, template_kwargs=options)
-
-    @cached_property
-    def parser(self) -> ToolCallParser | None:
-        return find_call_parser(self.chat, self.schemas) if self.schemas else None
-
-
-class _Prompt(NamedTuple):
-    setup: ChatSetup
-    asked: list[Message]
-    nodes: list[int]
-    parent: Exchange | None
-    context: Context
-    parser: ToolCallParser | None
-    opening: str  # the start of a call that `tool_choice` requires
-    prefill: str  # the start of the reply, if the agent wrote one
-    hinted: Context | None  # the teacher's
-
-
-@dataclass(eq=False)
-class Attempt:
-    """A request being answered. It goes on if its client gives up, so a retry can join it."""
-
-    streaming: replies.Streaming
-    answer: asyncio.Task[tuple[dict[str, Any], list[Exchange]]]
-    waiters: int = 0
-    delivered: bool = False
+Reader = Callable[[dict[str, Any], "Session"], ChatRequest]
 
 
 class Session:
     def __init__(
         self,
         config: EpisodeConfig,
-        setups: Callable[[str], ChatSetup],
+        setups: ChatSetups,
         engine: TokenGenerator,
         sampling: Sampling,
         seed: int,
@@ -78,6 +47,8 @@ class Session:
         self._config, self._setups, self._engine = config, setups, engine
         self._sampling, self._seed, self._memo = sampling, seed, memo
         self._attempts: dict[bytes, list[Attempt]] = {}  # by the hash of their body
+        self._asked = Counter[int]()  # by the checksum of a prompt and its options
+        self.stored: dict[str, list[Any]] = {}  # what later requests may name by an id
         self._images: dict[str, DecodedImage] = {}
         self.history = History()
         self.calls = 0
@@ -90,22 +61,39 @@ class Session:
         """Whether the agent is waiting for the model."""
         return any(one.waiters for same in self._attempts.values() for one in same)
 
-    async def ask(self, body: bytes, is_retry: bool) -> tuple[replies.Streaming, dict[str, Any]]:
-        """Answer a request. A repeat is a retry if it says so, or if the first client gave up."""
-        same = self._attempts.get(digest := hashlib.sha256(body).digest(), [])
+    @contextmanager
+    def asking(self, body: bytes, read: Reader, is_retry: bool) -> Iterator[Attempt]:
+        """Start or join an attempt. A repeat is a retry if it says so, or if a client gave up."""
+        same = self._attempts.setdefault(hashlib.sha256(body).digest(), [])
         undelivered = [one for one in same if not one.delivered]
         earlier = [one for one in undelivered if not one.waiters]
         earlier = earlier or ((undelivered or same[-1:]) if is_retry else [])
-        attempt = earlier[0] if earlier else self._start_attempt(body, digest)
+        if not earlier:
+            same.append(self._start_attempt(self._read(body, read)))
+        attempt = (earlier or same[-1:])[0]
         attempt.waiters += 1
         try:
-            answer, exchanges = await asyncio.shield(attempt.answer)
+            yield attempt
         finally:
             attempt.waiters -= 1
-        attempt.delivered = True
-        for exchange in exchanges:
-            exchange.delivered = True
-        return attempt.streaming, answer
+            if attempt.delivered and not attempt.waiters:
+                attempt.abandon()
+
+    def count(self, body: bytes, read: Reader) -> int:
+        limit = MAX_COUNTED * self._config.max_prompt_length
+        return len(self._checked_prompt(self._read(body, read), limit).context.ids)
+
+    @contextmanager
+    def blaming_the_runner(self) -> Iterator[None]:
+        """Have any other error than a refusal end the episode's task, and not fail the agent."""
+        try:
+            yield
+        except (RequestError, ConnectionError):
+            raise
+        except Exception as error:
+            if not self.fault.done():
+                self.fault.set_exception(error)
+            raise RequestError(f"The runner failed: {error}", status=500, topic="runner") from None
 
     def note_refusal(self, refusal: RequestError) -> None:
         """Record an error for the user, since the agent may catch it."""
@@ -114,16 +102,49 @@ class Session:
         if reason not in note and len(note) < MAX_NOTE:
             self.notes[refusal.topic] = note + reason
 
-    def _start_attempt(self, body: bytes, digest: bytes) -> Attempt:
-        request, overridden = read_request(body)
+    def _read(self, body: bytes, read: Reader) -> ChatRequest:
+        given, overridden = read_body(body)
+        request = read(given, self)
         for name in overridden:
             self.notes[name] = f"The agent sets {name}, which the run's own sampling overrides."
+        return request
+
+    def _start_attempt(self, request: ChatRequest) -> Attempt:
         if self.calls >= (most := self._config.max_turns):
             self.limit = "turn_limit"
             made = f"This episode has made max_turns ({most}) calls."
             raise RequestError(made, "max_turns_exceeded", topic="max_turns")
+        prompt = self._checked_prompt(request, self._config.max_prompt_length)
+        constraint = request.constraint(list(prompt.setup.schemas))
+        if constraint and prompt.prefill:
+            raise RequestError(
+                "A reply with a format can't go on from a prefill.", param="messages"
+            )
+        self.calls, self.limit = self.calls + 1, None
+        ours = self._sampling
+        sampling = replace(
+            ours,
+            max_tokens=min(
+                ours.max_tokens,
+                request.max_completion_tokens or request.max_tokens or ours.max_tokens,
+            ),
+            stop=ours.stop + request.stops,
+            top_logprobs=request.top_logprobs if request.logprobs else 0,
+        )
+        # By what is asked, so that neither the order of concurrent calls nor the API changes it.
+        options = (
+            f"{sampling.max_tokens} {sampling.stop!a} {request.n} {constraint and constraint[:3]!a}"
+        )
+        checksum = zlib.crc32(array("q", prompt.context.ids), zlib.crc32(options.encode()))
+        self._asked[checksum] += 1
+        seed = derive_seed(self._seed, checksum, self._asked[checksum])
+        attempt = Attempt(request, prompt, seed, [Completion() for _ in range(request.n)])
+        attempt.answer = asyncio.create_task(self._answer(attempt, sampling, constraint))
+        return attempt
+
+    def _checked_prompt(self, request: ChatRequest, limit: int) -> EncodedRequest:
         try:
-            prompt = self._prompt(request)
+            return self._prompt(request, limit)
         except InputError as error:
             raise RequestError(str(error), param="messages") from None
         except TooLong:
@@ -135,29 +156,21 @@ class Session:
                 "messages",
                 topic="length",
             ) from None
-        self.calls, self.limit = self.calls + 1, None
-        # Seeded by the body, so that concurrent calls get the same seeds in any order.
-        same = self._attempts.setdefault(digest, [])
-        seed = derive_seed(self._seed, zlib.crc32(body), len(same) + 1)
-        with_usage = bool(request.stream_options.get("include_usage"))
-        answer = asyncio.create_task(self._answer(request, prompt, seed))
-        same.append(Attempt(replies.Streaming(request.stream, with_usage), answer))
-        return same[-1]
 
-    def _prompt(self, request: ChatRequest) -> _Prompt:
-        setup, limit = self._setups(request.setup), self._config.max_prompt_length
+    def _prompt(self, request: ChatRequest, limit: int) -> EncodedRequest:
+        setup = self._setups.of(request)
         chat, history, parser = setup.chat, self.history, setup.parser
         asked = chat.complete(Turn(request.history())).messages
         nodes = history.nodes(asked)
-        prefill = Turn(asked).prefill if chat.prefills else None
+        prefill = Turn(asked).prefill if chat.prefills or request.continue_final_message else None
         if prefill is not None:
             asked, nodes = asked[:-1], nodes[:-1]
+        if not asked:
+            raise InputError("a reply can't be begun before any other message.")
         parent = history.find_parent(setup.text, asked, nodes)
         known = len(parent.nodes) if parent else 0
         images = [self._decode_images(message) for message in asked]
         turn = Turn(asked[known:], [image for own in images[known:] for image in own])
-        required = request.required_tools(list(setup.schemas))
-        opening = call_opening(chat, required) if required and not prefill else ""
 
         def encode(earlier: Context | None, turn: Turn, limit: int | None) -> Context:
             if parent and earlier:
@@ -165,8 +178,7 @@ class Session:
             else:  # A new reply follows, even if the last message is the assistant's.
                 text = chat.render(turn.messages)
                 context = chat.append(Context([]), text, turn.images, self._memo, limit)
-            begun = opening or prefill
-            return chat.append(context, begun, (), None, limit) if begun else context
+            return chat.append(context, prefill, (), None, limit) if prefill else context
 
         context, hinted = encode(parent.prompt if parent else None, turn, limit), None
         if self._hint:
@@ -175,7 +187,7 @@ class Session:
                 parent.hinted if parent else None, shown, self._config.max_hinted_length
             )
         parser = None if request.tool_choice == "none" else parser
-        return _Prompt(setup, asked, nodes, parent, context, parser, opening, prefill or "", hinted)
+        return EncodedRequest(setup, asked, nodes, parent, context, parser, prefill or "", hinted)
 
     def _decode_images(self, message: Message) -> list[DecodedImage]:
         """Decode a message's images, and replace each one's URL with its key."""
@@ -192,41 +204,46 @@ class Session:
         return images
 
     async def _answer(
-        self, request: ChatRequest, prompt: _Prompt, seed: int
-    ) -> tuple[dict[str, Any], list[Exchange]]:
-        ours, (ids, visual) = self._sampling, prompt.context
-        theirs = request.max_completion_tokens or request.max_tokens or ours.max_tokens
-        sampling = replace(
-            ours, max_tokens=min(ours.max_tokens, theirs), stop=ours.stop + request.stops
-        )
+        self, attempt: Attempt, sampling: Sampling, constraint: Constraint | None
+    ) -> Answer:
+        prompt, (ids, visual) = attempt.prompt, attempt.prompt.context
+        if constraint:
+            try:
+                sampling = replace(
+                    sampling, grammar=await self._setups.grammar(prompt.setup, constraint)
+                )
+            except RequestError:
+                self.calls -= 1
+                raise
+        attempt.sampling.set_result(None)
         routes = prompt.parent.completion.routes if prompt.parent else NO_ROUTES
-        seeds = [derive_seed(seed, index) for index in range(request.n)]
-        calls = (self._engine.generate(ids, sampling, own, visual, routes, self) for own in seeds)
-        completions = await asyncio.gather(*calls)
-        pairs = zip(completions, seeds, strict=True)
-        exchanges = [self._exchange(request, prompt, *pair) for pair in pairs]
-        choices = []
-        for index, exchange in enumerate(exchanges):
+        seeds = [derive_seed(attempt.seed, index) for index in range(attempt.request.n)]
+        calls = (
+            self._engine.generate(ids, sampling, seed, visual, routes, self, into)
+            for seed, into in zip(seeds, attempt.completions, strict=True)
+        )
+        for completion, seed in zip(await asyncio.gather(*calls), seeds, strict=True):
+            attempt.exchanges.append(exchange := self._exchange(attempt, completion, seed))
             self.history.add(exchange)
-            content = exchange.parsed.content.removeprefix(prompt.prefill)
-            parsed = exchange.parsed._replace(content=content)
-            choices.append(replies.choice(index, parsed, exchange.completion.cut))
-        sampled = sum(len(completion.ids) for completion in completions)
-        return replies.completion(f"{seed:x}", request.model, choices, len(ids), sampled), exchanges
+        return [*map(attempt.reply, attempt.exchanges)]
 
-    def _exchange(
-        self, request: ChatRequest, prompt: _Prompt, completion: Completion, seed: int
-    ) -> Exchange:
-        setup, asked, nodes, parent, context, parser, opening, prefill, hinted = prompt
-        chat = setup.chat
-        text = chat.reply(context.ids, completion.ids, opening or prefill)
-        parsed = replies.read_reply(text, request.stops, parser, setup.schemas, seed)
+    def _exchange(self, attempt: Attempt, completion: Completion, seed: int) -> Exchange:
+        setup, asked, nodes, parent, context, parser, _, hinted = attempt.prompt
+        chat, request = setup.chat, attempt.request
+        parsed = read_reply(attempt.text(completion), request.stops, parser, setup.schemas, seed)
         if not request.parallel_tool_calls:
             parsed = parsed._replace(tool_calls=parsed.tool_calls[:1])
-        nodes = nodes + self.history.nodes([parsed.message], nodes[-1] if nodes else ROOT)
+        nodes = nodes + self.history.nodes([parsed.message], nodes[-1])
         can_continue = completion.ids[-1] not in chat.stop_ids - chat.eos_ids
         request_parts = setup.text, asked, nodes, parent, context
-        return Exchange(*request_parts, completion, parsed, can_continue, hinted=hinted)
+        return Exchange(*request_parts, completion, parsed, can_continue, attempt.delivered, hinted)
+
+    async def finish(self) -> None:
+        """Wait for the replies that the agent has read a part of, so that they are trained."""
+        begun = [one for same in self._attempts.values() for one in same if one.delivered]
+        for attempt in begun:
+            attempt.abandon()
+        await asyncio.gather(*(attempt.answer for attempt in begun))
 
     def close(self) -> None:
         for attempt in (one for same in self._attempts.values() for one in same):

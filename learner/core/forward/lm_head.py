@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from env_runners.models.cpu_matmul import linear, matmul
 from env_runners.models.families import LOGIT_CAPS, family
+from env_runners.models.token_masks import TokenMasks
 from learner.core.forward import compiling
 from learner.core.objective.top_p_filter import Cutoff, TokenFilter, rows_at_once
 from learner.core.samples import Likelihoods
@@ -53,9 +54,14 @@ class _Tile(NamedTuple):
     weight: Tensor  # [W, H]
     bias: Tensor | None
     targets: Tensor  # [N, 1] counted from the tile's first row
+    masks: TokenMasks | None
 
-    def product(self, hidden: Tensor, transform: LogitTransform) -> Tensor:
-        return transform.apply_(linear(hidden, self.weight, self.bias).float())
+    def product(self, hidden: Tensor, transform: LogitTransform, first: int = 0) -> Tensor:
+        """The logits of `hidden`, which are the states from number `first` on."""
+        logits = transform.apply_(linear(hidden, self.weight, self.bias).float())
+        if self.masks is None:
+            return logits
+        return self.masks._replace(rows=self.masks.rows[first : first + len(hidden)]).apply_(logits)
 
     def logits(
         self, hidden: Tensor, transform: LogitTransform, rows: int | None = None
@@ -65,12 +71,13 @@ class _Tile(NamedTuple):
         if rows is None:
             logits = self.product(hidden, transform)
         else:
-            logits = torch.cat([self.product(part, transform) for part in hidden.split(rows)])
+            parts = enumerate(hidden.split(rows))
+            logits = torch.cat([self.product(part, transform, n * rows) for n, part in parts])
         return logits, column, column == self.targets
 
 
 def _tiles(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, masks: TokenMasks | None
 ) -> Iterator[tuple[slice, _Tile]]:
     width = TILE_ELEMENTS[hidden.device.type] // max(1, len(hidden))
     width = max(1, width // MIN_TILE_WIDTH) * MIN_TILE_WIDTH
@@ -79,7 +86,8 @@ def _tiles(
         # Detached: a compiled kernel would otherwise be specialised on what they are views of.
         part = weight[words].to(hidden.dtype).detach()
         shift = None if bias is None else bias[words].to(hidden.dtype).detach()
-        yield words, _Tile(part, shift, targets[:, None] - start)
+        own = masks and masks.columns(start, start + width)
+        yield words, _Tile(part, shift, targets[:, None] - start, own)
 
 
 def _fold(sums: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform) -> Tensor:
@@ -110,8 +118,8 @@ def _filtered(
     The backward pass multiplies the very same blocks. Others could round a logit across the cutoff.
     """
     results = []
-    for part, own in zip(hidden.split(rows), targets.split(rows), strict=True):
-        logits = torch.cat([tile.product(part, transform) for tile in tiles], 1)
+    for n, (part, own) in enumerate(zip(hidden.split(rows), targets.split(rows), strict=True)):
+        logits = torch.cat([tile.product(part, transform, n * rows) for tile in tiles], 1)
         cutoff = token_filter.cutoff(logits, own)
         results.append((*cutoff.scores(logits, own), *cutoff))
     return [torch.cat(column) for column in zip(*results, strict=True)]
@@ -149,8 +157,9 @@ class _TiledHead(torch.autograd.Function):
         transform: LogitTransform,
         fused: bool,
         token_filter: TokenFilter | None,
+        masks: TokenMasks | None,
     ) -> tuple[Tensor, Tensor]:
-        tiles = (tile for _, tile in _tiles(hidden, weight, bias, targets))
+        tiles = (tile for _, tile in _tiles(hidden, weight, bias, targets, masks))
         if token_filter is None:
             fold = compiling.compiled(_fold) if fused else _fold
             sums = torch.zeros(4, len(hidden), 1, device=hidden.device)
@@ -168,7 +177,7 @@ class _TiledHead(torch.autograd.Function):
             )
             ctx.filtering = Cutoff(*cutoff), rows
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser[:, None], entropy)
-        ctx.transform, ctx.fused = transform, fused
+        ctx.transform, ctx.fused, ctx.masks = transform, fused, masks
         ctx.set_materialize_grads(False)  # The entropy's gradient costs only a loss that uses it.
         return logprobs, entropy
 
@@ -183,7 +192,7 @@ class _TiledHead(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words, tile in _tiles(hidden, weight, bias, targets):
+        for words, tile in _tiles(hidden, weight, bias, targets, ctx.masks):
             grad = gradient(
                 upstream, normaliser, hidden.detach(), tile, transform, of_entropy, *ctx.filtering
             )
@@ -192,7 +201,7 @@ class _TiledHead(torch.autograd.Function):
                 weight_grad[words] = matmul(grad.T, hidden)
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0, dtype=torch.float32)
-        return hidden_grad, weight_grad, bias_grad, None, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None, None
 
 
 def tiled_scores(
@@ -202,10 +211,11 @@ def tiled_scores(
     transform: LogitTransform,
     fused: bool = False,
     token_filter: TokenFilter | None = None,
+    masks: TokenMasks | None = None,
 ) -> Likelihoods:
     """Scores targets [N] from hidden states [N, H], multiplying in the states' dtype."""
     # Lengths 0 and 1 would each be compiled for on their own. A fused kernel rounds in its own way.
-    options = transform, fused and len(hidden) > 1 and token_filter is None, token_filter
+    options = transform, fused and len(hidden) > 1 and token_filter is None, token_filter, masks
     return Likelihoods(*_TiledHead.apply(hidden, head.weight, head.bias, targets, *options))
 
 
@@ -221,9 +231,15 @@ def _plain_filtered(
 
 
 def plain_scores(
-    logits: Tensor, targets: Tensor, temperature: float, token_filter: TokenFilter | None = None
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    token_filter: TokenFilter | None = None,
+    masks: TokenMasks | None = None,
 ) -> Likelihoods:
     """Scores targets [N] from whole logits [N, V]."""
+    if masks is not None:
+        logits = masks.apply_(logits.to(torch.float32, copy=True))
     if token_filter is not None:
         rows = rows_at_once(logits.shape[1], logits.device)
         parts = [

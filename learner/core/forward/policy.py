@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from env_runners.models import cpu_matmul
 from env_runners.models.introspection import set_text_attention, text_layers
+from env_runners.models.token_masks import TokenMasks
 from learner.core.forward import compiling, packing, selective_recompute, tree_attention, vision
 from learner.core.forward.layers import PassContext, TextLayer, replace_forwards, with_cpu_products
 from learner.core.forward.lm_head import LogitTransform, plain_scores, tiled_scores
@@ -111,13 +112,21 @@ class Policy(nn.Module):
                 scores = self._score(batch["obs"], *stop_tokens.with_stop_rows(batch))
                 scores = stop_tokens.split_off_stops(scores, batch)
             else:
-                scores = self._score(batch["obs"], batch["rows"], batch["targets"])
+                scores = self._score(
+                    batch["obs"], batch["rows"], batch["targets"], batch.get("masks")
+                )
         finally:
             self._context = None
         logprobs = vision.with_zero_gradients(scores.logprobs, self.vision_parameters)
         return scores._replace(logprobs=logprobs, rerouted=context.any_rerouted(batch["rows"]))
 
-    def _score(self, obs: dict[str, Any], rows: torch.Tensor, targets: torch.Tensor) -> Likelihoods:
+    def _score(
+        self,
+        obs: dict[str, Any],
+        rows: torch.Tensor,
+        targets: torch.Tensor,
+        masks: TokenMasks | None,
+    ) -> Likelihoods:
         if self.compiles:
             masked = obs["prefix_tree"].with_masks(self.model.config.get_text_config())
             obs = obs | {"prefix_tree": masked}
@@ -139,6 +148,10 @@ class Policy(nn.Module):
         pick = partial(nn.functional.embedding, rows)
         if not self.path.tiled_head:
             logits = pick(logits.flatten(0, 1))
-            return plain_scores(logits, targets, self.transform.temperature, self.token_filter)
+            return plain_scores(
+                logits, targets, self.transform.temperature, self.token_filter, masks
+            )
         hidden = pick(states.pop().flatten(0, 1)).to(self.dtype)
-        return tiled_scores(hidden, head, targets, self.transform, self.compiles, self.token_filter)
+        return tiled_scores(
+            hidden, head, targets, self.transform, self.compiles, self.token_filter, masks
+        )

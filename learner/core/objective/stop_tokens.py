@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from env_runners.models.token_masks import TokenMasks
 from learner.core.samples import Likelihoods, MicroBatch
 
 
@@ -29,11 +30,15 @@ class StopTokens(NamedTuple):
         return logprobs
 
 
-def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor]:
-    """The batch's rows and targets, followed by each stop's row with every stop token."""
-    stops, ids = batch["stops"], batch["stop_ids"]
-    rows = batch["rows"][stops, None].expand(-1, len(ids)).flatten()
-    return torch.cat([batch["rows"], rows]), torch.cat([batch["targets"], ids.repeat(len(stops))])
+def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor, TokenMasks | None]:
+    """The batch's rows, targets and masks, followed by each stop's with every stop token."""
+    stops, ids, masks = batch["stops"], batch["stop_ids"], batch.get("masks")
+
+    def extended(rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows[stops, None].expand(-1, len(ids)).flatten()])
+
+    targets = torch.cat([batch["targets"], ids.repeat(len(stops))])
+    return extended(batch["rows"]), targets, masks and masks._replace(rows=extended(masks.rows))
 
 
 def split_off_stops(scores: Likelihoods, batch: MicroBatch) -> Likelihoods:

@@ -89,12 +89,14 @@ def name_of(obj: Any) -> str:
     return str(getattr(obj, "__name__", type(obj).__name__)).strip("<>")
 
 
-def serialize(obj: Any, name: str = "", codes: list[CodeType] | None = None) -> bytes:
+def serialize(
+    obj: Any, name: str = "", codes: list[CodeType] | None = None, anew: bool = False
+) -> bytes:
     """Pickle `obj` with the user's code and the present values of the globals that it uses.
 
     A module's global that can't be pickled, such as a lock or an API client, is made anew on
     arrival by running that module's source. The main script is never run again. `codes` is
-    extended by the code that is sent.
+    extended by the code that is sent. With `anew`, `obj` itself is made that way, if it is one.
     """
     files = user_modules()
     sources = {n: (str(p), importlib.util.decode_source(p.read_bytes())) for n, p in files.items()}
@@ -103,7 +105,7 @@ def serialize(obj: Any, name: str = "", codes: list[CodeType] | None = None) -> 
         for module in added:
             cloudpickle.register_pickle_by_value(sys.modules[module])
         try:
-            payload = _dumps(obj, list(files), [] if codes is None else codes)
+            payload = _dumps(obj, list(files), [] if codes is None else codes, anew)
         except Exception as error:
             raise InputError(
                 f"{name or name_of(obj)} can't be sent to other processes, because it uses an "
@@ -129,17 +131,22 @@ def deserialize(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(payload)).load()
 
 
-def _dumps(obj: Any, modules: list[str], codes: list[CodeType]) -> bytes:
+def _dumps(obj: Any, modules: list[str], codes: list[CodeType], anew: bool) -> bytes:
+    home = [module for module in modules if anew and module == getattr(obj, "__module__", None)]
+    own = _globals_of(home).get(id(obj))
     try:
-        return _Pickler({}, {}, codes).dumps(obj)
+        return _Pickler({}, {id(obj): own} if own else {}, codes).dumps(obj)
     except Exception:  # Try each global on its own. Any other cause raises again.
-        untried = {
-            id(value): (module, name, type(value).__name__)
-            for module in modules
-            for name, value in vars(sys.modules[module]).items()
-            if not name.startswith("__")
-        }
-        return _Pickler(untried, {}, codes).dumps(obj)
+        return _Pickler(_globals_of(modules), {}, codes).dumps(obj)
+
+
+def _globals_of(modules: list[str]) -> dict[int, _Global]:
+    return {
+        id(value): (module, name, type(value).__name__)
+        for module in modules
+        for name, value in vars(sys.modules[module]).items()
+        if not name.startswith("__")
+    }
 
 
 class _Pickler(cloudpickle.Pickler):
