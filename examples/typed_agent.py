@@ -1,34 +1,51 @@
-"""A pydantic-ai agent with a tool and a typed result. Nothing in it is particular to Cohort."""
+"""An agent in the OpenAI Agents SDK, with a tool and a typed result, as its quick start has it."""
 
 import random
+from typing import Literal
 
+from agents import Agent, Runner, function_tool
 from pydantic import BaseModel
-from pydantic_ai import Agent
 
 
-class Product(BaseModel):
+class Result(BaseModel):
     value: int
 
 
-agent = Agent("openai:gpt-5", instructions="Multiply, then give the result.", output_type=Product)
+@function_tool
+def calculate(a: int, op: Literal["plus", "minus", "times"], b: int) -> int:
+    """Works out a plus, minus or times b."""
+    return {"plus": a + b, "minus": a - b, "times": a * b}[op]
 
 
-@agent.tool_plain
-def multiply(a: int, b: int) -> int:
-    """Works out a times b."""
-    return a * b
+agent = Agent(name="Calculator", tools=[calculate], output_type=Result)
+# A model this small has to be shown one call.
+CALL = {"name": "calculate", "arguments": '{"a": 12, "op": "plus", "b": 30}'}
+EXAMPLE = [
+    {"role": "user", "content": "What is 12 + 30?"},
+    {"type": "function_call", "call_id": "1", **CALL},
+    {"type": "function_call_output", "call_id": "1", "output": "42"},
+    {"role": "assistant", "content": '{"value": 42}'},
+]
 
 
 async def solve(row):
-    result = await agent.run(row["question"])
-    return float(result.output.value == row["answer"])
+    result = await Runner.run(agent, [*EXAMPLE, {"role": "user", "content": row["question"]}])
+    return float(result.final_output.value == row["answer"])
 
 
 def problems():
-    """Too large to guess, and all different."""
-    for number in random.Random(0).sample(range(90 * 90), 1100):
-        a, b = (10 + part for part in divmod(number, 90))
-        yield {"question": f"What is {a} times {b}?", "answer": a * b}
+    """The words don't name the operation, and a difference has its numbers the other way round."""
+    rng = random.Random(0)
+    for number in rng.sample(range(900 * 900), 1100):
+        a, b = (100 + part for part in divmod(number, 900))
+        question, answer = rng.choice(
+            [
+                (f"I have {a} nuts and find {b}. How many have I now?", a + b),
+                (f"What is left if I take {a} from {a + b}?", b),
+                (f"How many nuts are in {a} bags of {b}?", a * b),
+            ]
+        )
+        yield {"question": question, "answer": answer}
 
 
 def train():
