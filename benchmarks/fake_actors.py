@@ -154,7 +154,7 @@ class Learner:
         self._pace, self._first = pace, first
 
     async def describe(self) -> LearnerInfo:
-        return LearnerInfo(None, torch.float32, {})
+        return LearnerInfo(None, torch.float32, {}, True)
 
     async def receive(self, assignment: LearnerAssignment) -> None:
         slices = [one for minibatch in assignment.minibatches for one in minibatch]

@@ -30,6 +30,7 @@ class LearnerSpec(NamedTuple):
     teacher: ModelSpec | None = None
     encoder: DemonstrationEncoder | None = None
     warm_up: int = 0  # iterations
+    context_sizes: Sequence[int] = (1,)  # the planned one, and those that a redo may go on to
 
     @property
     def has_warmed_reference(self) -> bool:
@@ -40,3 +41,4 @@ class LearnerInfo(NamedTuple):
     note: str | None  # why the model isn't on the fastest path, if it isn't
     dtype: torch.dtype
     shapes: Shapes
+    splits: bool  # whether all its models are on the prefix tree, whose tokens ranks can share

@@ -35,6 +35,7 @@ from learner.storage.run_folder import write_config
 from rewards.base.errors import InputError
 
 NO_LEARNERS = {"num_learners": 0, "num_gpus_per_learner": 0, "parallelism": "auto"}
+NO_LEARNERS |= {"context_parallel_size": "auto"}
 NO_UPDATES = {"weight_transport": "object_store", "share_gpus": False, "max_staleness": 0}
 # A saved model has the effect of these in its weights.
 MERGED = ("lora_rank", "lora_alpha", "lora_target_modules", "load_in_4bit", "model_revision")

@@ -59,7 +59,8 @@ class MicroBatchRunner:
         `policy` is the model to pack for: a teacher may share prefixes, or not.
         """
         policy, logprobs = policy or self.policy, Column()
-        parts = policy.packer.split(samples, self.backoff.max_tokens, policy.device)
+        budget = self.backoff.max_tokens * policy.split.size
+        parts = policy.packer.split(samples, budget, policy.device)
 
         def run_part(part: list[Sample]) -> None:
             values = logprobs_of(self._load(part, columns, policy)).detach()
@@ -67,7 +68,7 @@ class MicroBatchRunner:
             logprobs.update(zip(map(id, part), by_sample, strict=True))
 
         def run_all() -> None:
-            with cast_once(policy.model, policy.dtype):
+            with self.ranks.context.passes(), cast_once(policy.model, policy.dtype):
                 self.ranks.run_micro_batches(parts, run_part)
 
         self.ranks.agree_on_oom(run_all)
@@ -81,6 +82,7 @@ class MicroBatchRunner:
             batch["masks"] = TokenMasks.of(masks, policy.vocabulary)
         if stops := self.passes.stop_tokens:
             stops.mark(batch, policy is self.passes.teacher, policy.vocabulary)
+        policy.mark_own_rows(batch)
         batch = self.passes.place(batch)
         for name, column in columns.items():
             own = [batch["weights"]] if part is FILLER else [column[id(sample)] for sample in part]
@@ -98,7 +100,8 @@ class MicroBatchRunner:
                     return attempt(samples, *args)
             except CollectiveOOM as error:
                 longest, total = self.ranks.all_max(max(lengths, default=0), sum(lengths))
-                if not self.backoff.shrink(self.policy, longest, total):
+                shares = (-(-tokens // self.policy.split.size) for tokens in (longest, total))
+                if not self.backoff.shrink(self.policy, *shares):
                     message = f"A sample of {longest} tokens doesn't fit. {error}"
                     raise type(error)(message) from None
             gc.collect()

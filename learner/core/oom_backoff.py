@@ -11,7 +11,10 @@ class OomBackoff:
         self.longest_fitted = 0  # the tokens of the longest sample that was tried on its own
 
     def shrink(self, policy: Policy, longest: int, total: int) -> bool:
-        """Halves the budget, or else turns on recomputation. False if neither can help."""
+        """Halves the budget, or else turns on recomputation. False if neither can help.
+
+        All three count one learner's share of the tokens.
+        """
         if (tried := min(self.max_tokens, total)) > longest:
             # The longest sample goes whole, so micro-batches smaller than it would save nothing.
             self.max_tokens = max(longest, tried // 2)

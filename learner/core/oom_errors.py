@@ -20,6 +20,10 @@ def out_of_memory(error: BaseException) -> bool:
     return out_of_gpu_memory(error) or out_of_host_memory(error)
 
 
+def is_recoverable(error: BaseException) -> bool:
+    return out_of_memory(error) and not isinstance(error, UnrecoverableOOM)
+
+
 def out_of_gpu_memory(error: BaseException) -> bool:
     if isinstance(error, CollectiveOOM | UnrecoverableOOM):
         return not out_of_host_memory(error)

@@ -85,6 +85,7 @@ class MicroBatch(TypedDict):
     shares: Tensor  # [S]
     routes: NotRequired[Tensor]  # [the model's flattened inputs, layers with experts, K]
     masks: NotRequired[TokenMasks]  # of the N tokens
+    own_rows: NotRequired[Tensor]  # which rows this rank scores, where ranks share the tokens
     old_logprobs: NotRequired[Tensor]  # [N] absent while the weights haven't moved
     reference_logprobs: NotRequired[Tensor]  # [N]
     teacher_logprobs: NotRequired[Tensor]  # [N]

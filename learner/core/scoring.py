@@ -96,4 +96,5 @@ def gaps(
         runner.accumulator.add(metrics.FRESH_GAP, of_probes.to(runner.policy.device))
         return Gaps.of([*chain(*minibatches)], probes, logprobs)
 
-    return Gaps.of_ranks(runner.ranks.gather(runner.ranks.agree_on_oom(measure)))
+    everyones = runner.ranks.gather(runner.ranks.agree_on_oom(measure))
+    return Gaps.of_ranks(everyones[:: runner.ranks.context.size])

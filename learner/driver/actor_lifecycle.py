@@ -1,7 +1,7 @@
 """A run's runners and learners: starting them in turn, moving weights, replacing what is lost."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +12,7 @@ from ray.util.placement_group import PlacementGroup
 from env_runners.engines.base import Engine
 from learner.config import GRPOConfig
 from learner.core.metric_accumulator import Stats
+from learner.core.oom_errors import CollectiveOOM
 from learner.driver import cluster, usable_gpus
 from learner.driver.dispatcher import POLL_S, Dispatcher
 from learner.driver.faults import Failures, Interrupted
@@ -24,6 +25,7 @@ from learner.monitoring.logs import logger
 from learner.plan import actor_specs
 from learner.plan.memory_budget import budget, within_free_memory
 from learner.plan.plan import Plan
+from learner.records import LearnerAssignment
 from learner.settings.validation import USER_OBJECTS
 from rewards.base.errors import InputError
 
@@ -45,7 +47,6 @@ class Workers:
         self.placement = usable_gpus.of_run(config, plan, trial)
         refuse_import_conflicts(InputError, actors=bool(self.placement.bundles))
         self.failures = Failures(settings.max_failures)
-        self.ranks = max(1, self.placement.learners.actors)
         self._on_replaced = on_replaced
         self.interrupted = False
         self._postponed: Exception | None = None
@@ -100,7 +101,7 @@ class Workers:
         spec = actor_specs.learner_spec(self._plan, self.placement, self._budget, self.engine)
         self.learners: GRPOLearnerGroup = GRPOLearnerGroup(self._config, spec, self._reservation)
         self._resources.callback(self.learners.shutdown)
-        note, dtype, _ = self.learners.info
+        note, dtype, *_ = self.learners.info
         self.policy_dtype = self.engine.dtype if self.engine else dtype  # in which it is scored
         self.precision = "fp32" if dtype == self.policy_dtype == torch.float32 else "bf16"
         if self.engine:
@@ -117,11 +118,29 @@ class Workers:
             usage["idle/runners"] = max(0.0, 1 - self.dispatcher.busy_s / runners / step_time)
         return usage
 
-    def update(self) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
-        """Trains on what the learners have received. Returns their stats and other metrics."""
+    def update(
+        self, assign: Callable[[], Sequence[LearnerAssignment]], version: int
+    ) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
+        """Trains on what the learners have received. Returns their stats and other metrics.
+
+        If a sample doesn't fit, more learners share it, and `assign` splits the batch anew.
+        """
         check = GapCheck.of(self._plan.settings, self.precision)
         probes, self.runners.probes = self.runners.probes, {}
-        return self.learners.update(check, probes, self.while_waiting)
+        learners = self.learners
+        while True:
+            try:
+                return learners.update(check, probes, self.while_waiting)
+            except MemoryError as error:
+                on_gpus = type(error.__cause__) is CollectiveOOM
+                if not (on_gpus and learners.holds(version) and learners.share_more()):
+                    raise
+                logger.warning(
+                    f"{str(error.__cause__).partition('. ')[0]}, so from now on "
+                    f"{learners.context_size} learners share each micro-batch's tokens. The update "
+                    "is the same."
+                )
+            learners.receive(assign())
 
     def yield_gpus(self) -> None:
         """Puts engines that share the learners' GPUs to sleep. The next weights wake them."""

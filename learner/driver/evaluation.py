@@ -64,7 +64,7 @@ def teacher_kl(
     workers.yield_gpus()
     metrics: dict[str, float] = {}
     for name, groups in sets.items():
-        workers.learners.receive(scoring_assignments(groups, workers.ranks))
+        workers.learners.receive(scoring_assignments(groups, workers.learners.data_ranks))
         kl = workers.learners.teacher_kl()
         metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in kl.items()}
     if workers.placement.shared:

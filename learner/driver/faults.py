@@ -23,7 +23,7 @@ OUT_OF_HOST_MEMORY = (
 OUT_OF_GPU_MEMORY = {
     "learner": (
         "Lower max_prompt_length or max_completion_length, or make room with optim: adamw_8bit, "
-        "lora_rank, load_in_4bit or more learners."
+        "lora_rank, load_in_4bit, more learners or a larger context_parallel_size."
     ),
     "runner": (
         "Lower max_groups_per_env_runner, max_prompt_length, or gpu_memory_utilization under "

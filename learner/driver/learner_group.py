@@ -52,6 +52,24 @@ class GRPOLearnerGroup(LearnerGroup):
             self.shutdown()
             self._fail(error)
         self.info = self.call(GRPOLearner.describe)[0]
+        self.context_size, *larger = spec.context_sizes
+        self._larger_sizes = larger if self.info.splits else []
+
+    @property
+    def data_ranks(self) -> int:
+        """How many parts a batch is split into. Learners that share their tokens get one part."""
+        return max(1, len(self)) // self.context_size
+
+    def _for_each_rank(self, parts: Sequence[T]) -> list[T]:
+        return [part for part in parts for _ in range(self.context_size)]
+
+    def share_more(self) -> bool:
+        """Has more learners share each micro-batch. Returns False if no more can."""
+        if not self._larger_sizes:
+            return False
+        self.context_size = self._larger_sizes.pop(0)
+        self.call(GRPOLearner.share_tokens, self.context_size)
+        return True
 
     def _fail(self, error: Exception) -> NoReturn:
         raise_if_final(error, "learner")
@@ -98,7 +116,8 @@ class GRPOLearnerGroup(LearnerGroup):
 
     def receive(self, assignments: Sequence[LearnerAssignment]) -> None:
         """Has each rank fetch its groups. No weight changes, so a failure costs only sampling."""
-        failures = self._begin(GRPOLearner.receive, [(own,) for own in assignments], {})()
+        each = [(own,) for own in self._for_each_rank(assignments)]
+        failures = self._begin(GRPOLearner.receive, each, {})()
         if failure := next(filter(None, failures), None):
             raise GroupsLost(f"sampled groups were lost: {failure}")
 
@@ -110,10 +129,13 @@ class GRPOLearnerGroup(LearnerGroup):
     ) -> tuple[dict[str, Stats], list[dict[str, Any]]]:
         """Trains on the received groups. Returns merged stats, and each rank's other metrics."""
         activity.info("updating")
-        ranks, pairs = max(1, len(self)), list(probes.items())
+        ranks, pairs = self.data_ranks, list(probes.items())
         each = [(check, dict(pairs[rank::ranks]) if pairs else None) for rank in range(ranks)]
-        logged = self._begin(GRPOLearner.update_received, each, {}, while_waiting)()
-        return merge_stats(own.pop(STATS) for own in logged), logged
+        logged = self._begin(
+            GRPOLearner.update_received, self._for_each_rank(each), {}, while_waiting
+        )()
+        stats = [own.pop(STATS) for own in logged]
+        return merge_stats(stats[:: self.context_size]), logged
 
     def teacher_kl(self) -> dict[str, float]:
         """The KL to the teacher on the received groups. Empty if no token has a finite one."""

@@ -25,7 +25,7 @@ from learner.monitoring.group_metrics import batch_metrics, logged_metrics
 from learner.monitoring.iteration_metrics import Metrics
 from learner.monitoring.logs import logger
 from learner.plan.plan import Plan
-from learner.records import Progress, TrainBatch
+from learner.records import LearnerAssignment, Progress, TrainBatch
 from learner.storage.snapshot import Snapshot
 from rewards.base.errors import InputError
 
@@ -147,16 +147,18 @@ class Driver:
 
     def update(self, batch: TrainBatch) -> None:
         workers, version = self.workers, self.progress.iteration
-        assignments = self._minibatcher.assignments(
-            batch.groups, batch.advantages, version, workers.ranks
-        )
-        rates = assignments[0].learning_rates
+
+        def assign() -> list[LearnerAssignment]:
+            ranks = workers.learners.data_ranks
+            return self._minibatcher.assignments(batch.groups, batch.advantages, version, ranks)
+
+        rates = (assignments := assign())[0].learning_rates
         self._outputs.before_update(batch)
         workers.learners.receive(assignments)
         workers.yield_gpus()
         with holding_ctrl_c():
             self.state = State.UPDATING
-            stats, logged = workers.update()
+            stats, logged = workers.update(assign, version)
             metrics = update_metrics.report(stats, len(rates))
             if note := update_metrics.retry_note(stats):
                 logger.warning(note)

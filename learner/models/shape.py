@@ -1,5 +1,6 @@
 """A model's sizes, as far as they decide its memory and its speed."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,14 @@ def _state_size(mixer: Any) -> int:
     return window + getattr(mixer, "intermediate_size", 0) * getattr(mixer, "ssm_state_size", 0)
 
 
+def _divisible(text: Any, mixers: list[Any]) -> int:
+    """The most ranks that can divide every layer's heads, and any convolution's channels."""
+    heads = (getattr(m, key, 0) for m in mixers for key in ("num_v_heads", "num_heads"))
+    parts = (part for mixer in mixers for part in mixer.children() if isinstance(part, nn.Conv1d))
+    attention = (layer.num_attention_heads for layer in layer_configs(text))
+    return math.gcd(*attention, *heads, *(part.in_channels for part in parts))
+
+
 def _attends(layer: nn.Module) -> bool:
     """Whether a layer has attention. One that is only an MLP counts, to be safe."""
     return mixer_of(layer) is None or hasattr(layer, "self_attn")
@@ -68,6 +77,7 @@ class Shape(NamedTuple):
     state: int  # of one recurrent layer, for each sequence
     heads: int
     kv_heads: int
+    divisible: int  # by any `context_parallel_size`
     # These are numbers for each token.
     hidden: int
     inner: int  # inside the MLP, or all the experts that the token goes to
@@ -76,6 +86,7 @@ class Shape(NamedTuple):
     cache: int  # keys and values, of all layers
     has_experts: bool
     compiles: bool  # whether its layers are expected to, on a GPU
+    obstacle: str | None  # to sharing prefixes
 
     @classmethod
     def of(cls, skeleton: Any) -> "Shape":
@@ -87,7 +98,7 @@ class Shape(NamedTuple):
         if experts:
             each = getattr(text, "moe_intermediate_size", None) or inner
             inner = experts * (each + text.hidden_size // 2)  # Each keeps a copy of the token.
-        mixers = list(filter(None, map(mixer_of, layers)))
+        mixers, reason = list(filter(None, map(mixer_of, layers))), obstacle(skeleton)
         sizes = [parameter.numel() for parameter in skeleton.parameters()]
         trained = (p.numel() for p in skeleton.parameters() if p.requires_grad)
         return cls(
@@ -105,11 +116,13 @@ class Shape(NamedTuple):
             state=max(map(_state_size, mixers), default=0),
             heads=text.num_attention_heads,
             kv_heads=min(map(kv_heads, layer_configs(text))),
+            divisible=_divisible(text, mixers),
             hidden=text.hidden_size,
             inner=inner,
             queries=text.num_attention_heads * max(map(head_size, layer_configs(text))),
             mixed=sum(map(_saved_activations, mixers)) / text.num_hidden_layers,
             cache=kv_bytes_per_token(text, 1),
             has_experts=bool(blocks(skeleton)),
-            compiles=bool(layers) and not blocks(skeleton) and not (mixers and obstacle(skeleton)),
+            compiles=bool(layers) and not blocks(skeleton) and not (mixers and reason),
+            obstacle=reason,
         )

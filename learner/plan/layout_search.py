@@ -38,14 +38,17 @@ def lay_out(
         )
     known, gpu_info = gpu_info is not None, gpu_info or UNKNOWN_GPU
     timed: list[tuple[float, Placement]] = []
+    split: list[tuple[float, Placement]] = []  # with context parallelism, which is a last resort
     refusals: list[tuple[Placement, DoesNotFit]] = []
     for placement in _placements(work, total, nodes, gpu_info, extras):
         if bundles is not None and _gpu_counts(bundles) != _gpu_counts(placement.bundles):
             continue
         try:
-            timed.append((budget(work, placement, gpu_info, gpu_info).step_s, placement))
+            fitted = budget(work, placement, gpu_info, gpu_info)
+            (split if fitted.learner.context > 1 else timed).append((fitted.step_s, placement))
         except DoesNotFit as error:
             refusals.append((placement, error))
+    timed = timed or split
     if refusals and not timed:
         largest, refusal = max(refusals, key=lambda r: (r[0].learners.actors, r[0].runners.gpus))
         if known:

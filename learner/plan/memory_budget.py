@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from env_runners.models.loading import DTYPES
+from learner.plan.context_sizes import context_sizes
 from learner.plan.engine_memory import EngineFootprint
 from learner.plan.host_memory import USABLE, Host, HostUse, host_use
 from learner.plan.memory_estimate import GIB, LearnerMemory, Workload, gib
@@ -49,6 +50,11 @@ class MemoryBudget:
         return self.learner.shards > 1
 
     @property
+    def context_sizes(self) -> list[int]:
+        """The planned `context_parallel_size`, and the larger ones that the run may take."""
+        return _sizes_from(self.learner, self.placement)
+
+    @property
     def step_s(self) -> float:
         return step_time(self.placement, self.learner, self.engine, self.max_tokens)
 
@@ -71,10 +77,11 @@ class MemoryBudget:
         savings = {
             "sharded": self.sharded,
             "recomputing layers": learner.recomputes,
+            f"{learner.context} learners sharing each micro-batch": learner.context > 1,
             "Adam's state on the host between updates": learner.offloads,
             "frozen weights on the host between updates": learner.offloads_frozen,
         }
-        peak = learner.peak(max(self.max_tokens, learner.work.longest))
+        peak = learner.peak(max(self.max_tokens, learner.longest))
         text = (
             f"learner up to {gib(peak)} with micro-batches of {self.max_tokens} tokens"
             f"{''.join(f', {name}' for name, on in savings.items() if on)}"
@@ -126,7 +133,9 @@ def within_free_memory(planned: MemoryBudget, free: int) -> MemoryBudget:
     )
     remedies = ["end those processes"]
     remedies += ["set enforce_eager under engine_args"] * planned.engine.is_vllm
-    learner, tokens = _fit_micro_batch(planned.learner, capacity, where, remedies)
+    learner, tokens = _fit_micro_batch(
+        planned.learner, planned.context_sizes, capacity, where, remedies
+    )
     return replace(planned, learner=learner, max_tokens=tokens)
 
 
@@ -150,16 +159,22 @@ def _fit_learner(
         shards=role.actors if settings.parallelism == "fsdp" else 1,
         recomputes=settings.gradient_checkpointing,
         offloads=settings.offload_optimizer,
+        context=context_sizes(work, role.actors)[0],
     )
     if gpu_info is None:
         return learner, _wanted_tokens(learner)
-    capacity, least = _learner_capacity(placement, gpu_info), _min_tokens(work)
+    capacity, least = _learner_capacity(placement, gpu_info), _min_tokens(learner)
     crowded = learner.state > gpu_info.memory / 2 or learner.peak(least) > capacity
     if crowded and settings.parallelism == "auto" and role.actors > 1 and not work.model.four_bit:
         sharded = replace(learner, shards=role.actors)
         learner = min(learner, sharded, key=lambda one: one.peak(least))
     where = f"where it can have {gib(capacity)} of a {gib(gpu_info.memory)} GPU"
-    return _fit_micro_batch(learner, capacity, where)
+    return _fit_micro_batch(learner, _sizes_from(learner, placement), capacity, where)
+
+
+def _sizes_from(learner: LearnerMemory, placement: Placement) -> list[int]:
+    sizes = context_sizes(learner.work, placement.learners.actors)
+    return [size for size in sizes if size >= learner.context]
 
 
 def _learner_capacity(placement: Placement, gpu_info: GpuInfo) -> int:
@@ -171,20 +186,28 @@ def _wanted_tokens(learner: LearnerMemory) -> int:
     return given or DEFAULT_TOKENS["cuda" if learner.on_gpu else "cpu"]
 
 
-def _min_tokens(work: Workload) -> int:
-    return max(work.longest, work.settings.max_tokens_per_microbatch or MIN_TOKENS)
+def _min_tokens(learner: LearnerMemory) -> int:
+    return max(learner.longest, learner.work.settings.max_tokens_per_microbatch or MIN_TOKENS)
 
 
 def _fit_micro_batch(
-    learner: LearnerMemory, capacity: float, where: str, remedies: Sequence[str] = ()
+    given: LearnerMemory,
+    sizes: Sequence[int],
+    capacity: float,
+    where: str,
+    remedies: Sequence[str] = (),
 ) -> tuple[LearnerMemory, int]:
-    least, tokens = _min_tokens(learner.work), _wanted_tokens(learner)
-    if learner.peak(least) > capacity and learner.work.shape.layers:
-        learner = replace(learner, recomputes=True)
+    """Recomputes layers if it must, and only then has more learners share a sample."""
+    recomputing = sorted({given.recomputes, given.recomputes or bool(given.work.shape.layers)})
+    ways = [replace(given, context=n, recomputes=on) for n in sizes for on in recomputing]
+    learner = next((way for way in ways if way.peak(_min_tokens(way)) <= capacity), ways[-1])
+    least, tokens = _min_tokens(learner), _wanted_tokens(learner)
     if (peak := learner.peak(least)) > capacity:
+        shared = f" for each of {learner.context} learners" * (learner.context > 1)
         raise DoesNotFit(
             f"The learner won't fit: it takes {gib(learner.state)} for weights, gradients and "
-            f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens, {where}. "
+            f"optimizer state, and {gib(peak)} with a micro-batch of {least} tokens{shared}, "
+            f"{where}. "
             + _advice(dict.fromkeys(remedies, True) | _learner_remedies(learner, capacity, least))
         )
     allowed = learner.state + MICROBATCH_SHARE * (capacity - learner.state)
@@ -200,9 +223,10 @@ def _advice(remedies: Mapping[str, object]) -> str:
 
 def _learner_remedies(learner: LearnerMemory, capacity: float, least: int) -> dict[str, object]:
     work, settings, full = learner.work, learner.work.settings, not learner.work.model.lora
-    key = "max_completion_length" if least == work.longest else "max_tokens_per_microbatch"
+    key = "max_completion_length" if least == learner.longest else "max_tokens_per_microbatch"
     return {
         f"lower {key}": learner.peak(MIN_TOKENS) <= capacity,
+        "leave context_parallel_size to the plan": settings.context_parallel_size != "auto",
         "set lora_rank": full,
         "set optim: adamw_8bit": full and settings.optim == "adamw",
         "set beta to 0": full and settings.beta,

@@ -3,6 +3,7 @@
 tests/cuda checks these estimates against the peak of a real update, on fake tensors.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +55,12 @@ class LearnerMemory:
     recomputes: bool = False
     offloads: bool = False  # Adam's state, to the host between updates
     offloads_frozen: bool = False  # the frozen weights, likewise
+    context: int = 1  # the learners that share each micro-batch's tokens
+
+    @property
+    def longest(self) -> int:
+        """Its share of the longest sample's tokens."""
+        return -(-self.work.longest // self.context)
 
     @property
     def weights(self) -> float:
@@ -87,7 +94,7 @@ class LearnerMemory:
         )
 
     def peak(self, tokens: int) -> float:
-        """Estimates the peak for a micro-batch: at the head, last layer, embedding or teacher."""
+        """Estimates the peak for own `tokens`: at the head, last layer, embedding or teacher."""
         shape, width = self.work.shape, self.width
         tokens = padded_length(tokens) if self.on_gpu else tokens
         residual = tokens * width * shape.hidden  # what goes from one layer to the next
@@ -135,7 +142,8 @@ class LearnerMemory:
     def _saved_per_layer(self) -> float:
         """Returns how many values a layer saves for the backward pass, for each token."""
         shape = self.work.shape
-        attention = 3 * shape.queries + 1.5 * shape.cache / shape.depth + shape.mixed
+        copies = self.context // math.gcd(self.context, shape.kv_heads)  # of each key head
+        attention = 3 * shape.queries + (0.5 + copies) * shape.cache / shape.depth + shape.mixed
         if self.on_gpu and shape.compiles and self.work.settings.share_prefixes:
             rank = self.work.model.lora["r"] if self.work.model.lora else 0
             return 3 * shape.inner + 5 * shape.hidden + attention + 7 * rank

@@ -88,6 +88,10 @@ def arrange(settings: Settings, nodes: Sequence[Resources], extras: Extras) -> P
     runner_gpus = _unless_auto(settings.num_gpus_per_env_runner, min(total, 1))
     learner_gpus = _unless_auto(settings.num_gpus_per_learner, min(total, 1))
     runners, learners = _actor_counts(settings, runner_gpus, learner_gpus, total)
+    size = _unless_auto(settings.context_parallel_size, 1)
+    if settings.num_learners == "auto" and max(1, learners) % size:
+        settings = settings.model_copy(update={"num_learners": size * (learners // size + 1)})
+        runners, learners = _actor_counts(settings, runner_gpus, learner_gpus, total)
     wanted = max(runners, 1) * runner_gpus + max(learners, 1) * learner_gpus
 
     can_share = _can_share(runners, runner_gpus, learners, learner_gpus)
@@ -174,6 +178,8 @@ def _refuse_conflicts(settings: Settings, runner: Role, learner: Role, shared: b
             "weight_transport is nccl, which needs runner and learner actors on GPUs of their own. "
             "Set it to object_store."
         )
+    if max(1, learners) % (size := _unless_auto(settings.context_parallel_size, 1)):
+        raise InputError(f"context_parallel_size is {size}, which must divide {learners} learners.")
     if settings.parallelism == "fsdp" and learners < 2:
         raise InputError(f"parallelism is fsdp, but num_learners is {learners}. Make it 2 or more.")
 

@@ -21,6 +21,7 @@ from learner.monitoring import trackers
 from learner.monitoring.logs import activity, logger
 from learner.plan import demonstrations, fingerprints
 from learner.plan.best_metric import BestMetric
+from learner.plan.context_sizes import check_context_size
 from learner.plan.hints import check_hints
 from learner.plan.memory_estimate import Workload
 from learner.plan.objective import objective_of
@@ -88,6 +89,8 @@ class Plan:
                 _ = part.evaluation, training and keys.has_tasks and part.training
         plan = cls(settings, model, parts, training, dict(commits), teacher)
         _ = training and (plan.iterations, plan.objective, plan.best_metric)
+        if training and settings.context_parallel_size != "auto":
+            check_context_size(plan.workload)
         if training and settings.teacher_hint and settings.iterations != 0:
             check_hints(settings.teacher_hint, plan.training.sources.values())
         for level, message in plan.data_notes():

@@ -19,7 +19,7 @@ def step_time(
 ) -> float:
     """Estimates the seconds of an iteration in which every completion runs to its limit."""
     if (settings := learner.work.settings).iterations == 0:
-        samples = math.ceil(settings.demonstration_batch_size / max(1, placement.learners.actors))
+        samples = math.ceil(settings.demonstration_batch_size / _data_ranks(placement, learner))
         return _optimizer_step_time(placement, learner, samples * learner.work.longest, max_tokens)
     sampling = _sampling_time(placement, engine)
     if not placement.learners.gpus:
@@ -28,6 +28,10 @@ def step_time(
     both = max(sampling, update) if learner.work.settings.max_staleness else sampling + update
     sleep = SLEEP_S + 2 * engine.offloaded / HOST_RATE if placement.shared else 0
     return both + sleep + _sync_time(placement, learner, engine)
+
+
+def _data_ranks(placement: Placement, learner: LearnerMemory) -> int:
+    return max(1, placement.learners.actors) // learner.context
 
 
 def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
@@ -47,7 +51,7 @@ def _sampling_time(placement: Placement, engine: EngineFootprint) -> float:
 
 def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) -> float:
     work, settings = learner.work, learner.work.settings
-    count, groups = max(1, placement.learners.actors), settings.prompts_per_step
+    count, groups = _data_ranks(placement, learner), settings.prompts_per_step
     samples = math.ceil(groups * settings.num_generations / count)
     tokens = math.ceil(groups / count) * work.prompt + samples * (work.longest - work.prompt)
     steps = settings.num_epochs * settings.prompts_per_iteration / groups
@@ -57,11 +61,15 @@ def _update_time(placement: Placement, learner: LearnerMemory, max_tokens: int) 
 def _optimizer_step_time(
     placement: Placement, learner: LearnerMemory, tokens: int, max_tokens: int
 ) -> float:
-    work, shape = learner.work, learner.work.shape
+    work, shape, tokens = learner.work, learner.work.shape, -(-tokens // learner.context)
     passes = (2 if work.model.lora else 3) + learner.recomputes + bool(work.settings.beta)
     exchanged = 8 * shape.whole.trained if placement.learners.actors > 1 else 0
     if learner.shards > 1:  # in each micro-batch, and the weights too, twice
         exchanged = math.ceil(tokens / max_tokens) * (exchanged // 2 + 4 * shape.whole.total)
+    if learner.context > 1:  # queries, keys, values and outputs
+        exchanged += (
+            passes * tokens * learner.width * (2 * shape.queries * shape.depth + shape.cache)
+        )
     step = 2 * passes * shape.whole.total * tokens / FLOPS + exchanged / LINK_RATE
     teacher = work.teacher or (shape if work.settings.teacher_hint else None)
     return step + (2 * teacher.whole.total * tokens / FLOPS if teacher else 0)

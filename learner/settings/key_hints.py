@@ -144,7 +144,7 @@ CONVERTED = _by_name(
         ),
         "environment_factory tool_config_path function_tool_path interaction_config_path"
         " multi_turn": "use env, which takes a gymnasium env, or tools",
-        "rollout_func rollout.agent": "use agent, which calls the model through an OpenAI client",
+        "rollout_func rollout.agent": "use agent, which calls the model through an API",
         "logger": "use report_to",
         "project_name experiment_name run_name wandb_project wandb_entity wandb_run_group": (
             "set WANDB_PROJECT, WANDB_NAME and the like, or output_dir"
@@ -153,6 +153,9 @@ CONVERTED = _by_name(
         "use_cpu trainer.device": "set num_gpus_per_learner and num_gpus_per_env_runner to 0",
         "fsdp fsdp_config deepspeed strategy megatron": (
             "use parallelism: fsdp; by default the plan decides"
+        ),
+        "ulysses_sequence_parallel_size sequence_parallel_size cp_size sp_size": (
+            "use context_parallel_size; by default the plan decides"
         ),
         "optimizer_offload offload_policy": "use offload_optimizer; by default the plan decides",
         "vllm_mode vllm_enable_sleep_mode free_cache_engine hybrid_engine": (

@@ -349,6 +349,9 @@ class Keys(BaseModel):
     itself."""
     parallelism: Free[Literal["auto", "ddp", "fsdp"]] = "auto"
     """`auto` shards if the learner would fill half a GPU, or not fit it."""
+    context_parallel_size: Free[Count | Auto] = "auto"
+    """Learners that [share each micro-batch's tokens](gpus.md#long-samples). `auto` is 1 unless the
+    longest sample doesn't fit otherwise."""
     weight_transport: Free[Literal["auto", "object_store", "ipc", "nccl"]] = "auto"
     """How weights or an adapter reach the engines. `ipc` hands a full model's weights to vLLM on
     the GPUs that it shares with the learners, and `nccl` is for vLLM on GPUs of its own. `auto` is

@@ -88,7 +88,8 @@ class BaseLearner(TorchLearner):
 
     def describe(self) -> LearnerInfo:
         module = self.own_module
-        return LearnerInfo(module.note, module.policy.dtype, tensor_streams.shapes(module.model))
+        shapes, splits = tensor_streams.shapes(module.model), module.is_on_trees
+        return LearnerInfo(module.note, module.policy.dtype, shapes, splits)
 
     def ask(self, question: Callable[[], bool]) -> bool:
         """Calls `question` in this learner's process."""

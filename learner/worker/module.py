@@ -48,6 +48,10 @@ class GRPOModule(TorchRLModule):
         return [one for one in (self.policy, self.frozen, self.teacher) if one is not None]
 
     @property
+    def is_on_trees(self) -> bool:
+        return all(policy.path.tree for policy in self.policies)
+
+    @property
     def warmed_reference(self) -> dict[str, torch.Tensor]:
         """The reference's counterpart of each trained parameter, if a warm-up gives it values."""
         names = tensor_streams.trained(self.model) if self.spec.has_warmed_reference else ()

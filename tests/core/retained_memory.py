@@ -22,3 +22,21 @@ def retained_bytes(function):
     with Watch():
         _held = function()
     return sum(size for storage, size in made.items() if not storage.expired())
+
+
+def peak_bytes(function):
+    """The most memory that the tensors which `function` allocates take at once."""
+    made, peaks = {}, [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            output, given = operation(*args, **(kwargs or {})), _storages((args, kwargs))
+            for storage in [storage for storage in made if storage.expired()]:
+                del made[storage]
+            made.update({s: size for s, size in _storages(output).items() if s not in given})
+            peaks.append(sum(made.values()))
+            return output
+
+    with Watch():
+        function()
+    return max(peaks)

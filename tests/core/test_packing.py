@@ -4,7 +4,7 @@ import torch
 
 from env_runners.shared_prefixes import tree_size
 from learner.core.forward import prefix_tree, tree_attention
-from learner.core.forward.packing import PADDED, TREE
+from learner.core.forward.packing import PADDED, trees
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def test_a_token_sees_exactly_its_path(seed):
             assert visible.tolist() == path[: depth + 1].tolist()
 
 
-@pytest.mark.parametrize("packer", [TREE, PADDED])
+@pytest.mark.parametrize("packer", [trees(), PADDED])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
     samples, budget = tiny.random_samples(seed, groups=5), 40 + 20 * seed
@@ -44,7 +44,7 @@ def test_a_split_keeps_every_sample_and_the_budget(packer, seed):
 )
 def test_a_cpu_fills_the_budget_only_to_share_a_long_prefix(common, device, parts):
     samples = [tiny.sample([9] * common + [group] * 1100, group=group) for group in range(3)]
-    assert len(TREE.split(samples, 8192, torch.device(device))) == parts
+    assert len(trees().split(samples, 8192, torch.device(device))) == parts
 
 
 def test_a_group_that_fits_is_not_split():
@@ -53,7 +53,7 @@ def test_a_group_that_fits_is_not_split():
         for group in range(3)
         for index in range(4)
     ]
-    assert [{s.group for s in part} for part in TREE.split(samples, 50, CPU)] == [{0}, {1}, {2}]
+    assert [{s.group for s in part} for part in trees().split(samples, 50, CPU)] == [{0}, {1}, {2}]
 
 
 def test_attention_cost_follows_the_path_and_not_the_pack():

@@ -10,7 +10,7 @@ from env_runners.prompts.chat import Turn
 from env_runners.prompts.image_inputs import ImageInputs, ProcessedImage
 from env_runners.prompts.image_loading import decode_image
 from learner.core.batch_to_device import to_device
-from learner.core.forward.packing import TREE
+from learner.core.forward.packing import trees
 from learner.core.forward.policy import Policy
 from learner.core.forward.startup_probe import choose_path
 from learner.models.model_info import inspect_model
@@ -105,7 +105,7 @@ def test_whatever_a_processor_returns_reaches_the_model_by_name():
         return tiny.sample([5, 9, 9, 7, 8], 3, visual=visual)
 
     cpu = torch.device("cpu")
-    batch = TREE.pack([pictured(1), pictured(2)], cpu)
+    batch = trees().pack([pictured(1), pictured(2)], cpu)
     obs = to_device(batch | {"rewards": np.zeros(2)}, cpu)["obs"]
     assert type(obs["odd_name"]) is Tagged
     rows = dict(zip(obs["notes"], obs["odd_name"].tolist(), strict=True))

@@ -53,6 +53,11 @@ OVERLONG = (
     *("reward.overlong_buffer", "reward_model.reward_kwargs.overlong_buffer_cfg"),
     "reward.reward_kwargs.overlong_buffer_cfg",
 )
+CONTEXT_SIZES = (
+    "actor.ulysses_sequence_parallel_size",
+    "actor.fsdp_config.ulysses_sequence_parallel_size",
+    "actor.megatron.context_parallel_size",
+)
 CORRECTION = ("algorithm", "algorithm.rollout_correction")
 
 
@@ -77,6 +82,8 @@ def convert(config: Converter) -> None:
     )
     nodes = config.take("trainer.nnodes", 1, Count)
     keys["total_gpus"] = nodes * config.take("trainer.n_gpus_per_node", 8, Count)
+    if (size := max(config.take(name, 1, Count) for name in CONTEXT_SIZES)) > 1:
+        keys["context_parallel_size"] = size
     config.report_to("trainer.logger", ["wandb"])
     _lora(config)
     steps = _batches(config)

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from learner.core.forward.prefix_tree import Tree
+from learner.core.forward.prefix_tree import Tree, padded
 
 BLOCK = 128
 MIN_BLOCKS = 2  # A dimension of size 1 would be compiled for on its own.
@@ -23,11 +22,9 @@ def padded_length(tokens: int) -> int:
     return max(MIN_BLOCKS, -(-tokens // BLOCK)) * BLOCK
 
 
-def in_whole_blocks(layout: Tree) -> Tree:
-    """Pads the tree once, so that no layer has to. Padding sees only itself."""
-    padding = np.arange(len(layout.ends), padded_length(len(layout.ends)))
-    positions = np.concatenate([layout.positions, np.zeros_like(padding)])
-    return Tree(positions, np.concatenate([layout.ends, padding + 1]), layout.paths)
+def in_whole_blocks(layout: Tree, ranks: int = 1) -> Tree:
+    """Pads the tree so that each of the ranks that share it gets whole blocks."""
+    return padded(layout, ranks * padded_length(-(-len(layout.ends) // ranks)))
 
 
 def reach_of(positions: Tensor, window: int | None, chunk: int | None) -> Tensor:

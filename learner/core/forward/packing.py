@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from env_runners.models.expert_routing import OWN_CHOICE
 from env_runners.prompts.image_inputs import model_inputs
 from env_runners.shared_prefixes import depth_first, new_tokens, tree_size
 from learner.core.forward import compiling, flex_attention, prefix_tree, tree_attention
+from learner.core.forward.token_split import UNSPLIT, TokenSplit
 from learner.core.samples import MicroBatch, Sample
 
 # Tokens that keep a device busy. Beyond them a tree grows only for the sake of a shared prefix.
@@ -55,13 +57,15 @@ def _split_trees(
     return parts
 
 
-def _pack_tree(samples: Sequence[Sample], device: torch.device) -> MicroBatch:
+def _pack_tree(split: TokenSplit, samples: Sequence[Sample], device: torch.device) -> MicroBatch:
     layout = prefix_tree.lay_out([sample.keys for sample in samples])
     if compiling.compiles_on(device):
-        layout = flex_attention.in_whole_blocks(layout)
+        layout = flex_attention.in_whole_blocks(layout, split.size)
+    else:
+        layout = prefix_tree.padded(layout, len(layout.ends) + -len(layout.ends) % split.size)
     obs = {
         "position_ids": torch.from_numpy(layout.positions)[None],
-        "prefix_tree": tree_attention.plan(layout, device),
+        "prefix_tree": tree_attention.plan(layout, device, split),
     }
     return _assemble(samples, layout.paths, (1, len(layout.positions)), obs)
 
@@ -118,5 +122,8 @@ def _assemble(
     return batch
 
 
-TREE = Packer(_split_trees, _pack_tree)
+def trees(split: TokenSplit = UNSPLIT) -> Packer:
+    return Packer(_split_trees, partial(_pack_tree, split))
+
+
 PADDED = Packer(_split_padded, _pack_padded)

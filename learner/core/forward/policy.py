@@ -15,6 +15,7 @@ from env_runners.models.token_masks import TokenMasks
 from learner.core.forward import compiling, packing, selective_recompute, tree_attention, vision
 from learner.core.forward.layers import PassContext, TextLayer, replace_forwards, with_cpu_products
 from learner.core.forward.lm_head import LogitTransform, plain_scores, tiled_scores
+from learner.core.forward.token_split import UNSPLIT
 from learner.core.objective import stop_tokens
 from learner.core.objective.top_p_filter import TokenFilter
 from learner.core.samples import Likelihoods, MicroBatch
@@ -43,7 +44,7 @@ class Policy(nn.Module):
         self.model = model.eval()
         self.dtype = dtype
         self.transform = LogitTransform.of(model.config.get_text_config(), temperature)
-        self.path = PLAIN
+        self.path, self.split = PLAIN, UNSPLIT
         self.token_filter: TokenFilter | None = None  # the sampler's
         self.recomputes = False  # each layer, in the backward pass
         self._own_attention = model.config.get_text_config()._attn_implementation
@@ -67,7 +68,7 @@ class Policy(nn.Module):
 
     @property
     def packer(self) -> packing.Packer:
-        return packing.TREE if self.path.tree else packing.PADDED
+        return packing.trees(self.split) if self.path.tree else packing.PADDED
 
     @property
     def compiles(self) -> bool:
@@ -101,24 +102,33 @@ class Policy(nn.Module):
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
         return forward(*args, **kwargs)
 
+    def mark_own_rows(self, batch: MicroBatch) -> None:
+        """Finds the rows that this rank scores, while the batch is on the host."""
+        if self.split.size > 1:
+            rows, tokens = stop_tokens.with_stop_rows(batch)[0], batch["obs"]["input_ids"].numel()
+            batch["own_rows"] = self.split.own_rows(rows, tokens)
+
     def forward(self, batch: MicroBatch) -> Likelihoods:
-        tree = batch["obs"].get("prefix_tree")
+        tree, routes = batch["obs"].get("prefix_tree"), batch.get("routes")
+        rows, targets, masks = stop_tokens.with_stop_rows(batch)
+        if (own := batch.get("own_rows")) is not None:
+            total, stretch = len(rows), len(tree.ends) // self.split.size
+            rows, targets = rows[own] % stretch, targets[own]
+            masks = masks and masks._replace(rows=masks.rows[own])
+            routes = None if routes is None else self.split.own(routes)
         compiles = self.compiles and self.path.whole_layers
         onednn = cpu_matmul.suits_onednn(self.device, self.dtype) and not self.compiles
-        context = PassContext(tree and tree.lineage, compiles, onednn, batch.get("routes"), {})
-        self._context = context
+        self._context = context = PassContext(tree and tree.lineage, compiles, onednn, routes, {})
         try:
-            if "stops" in batch:
-                scores = self._score(batch["obs"], *stop_tokens.with_stop_rows(batch))
-                scores = stop_tokens.split_off_stops(scores, batch)
-            else:
-                scores = self._score(
-                    batch["obs"], batch["rows"], batch["targets"], batch.get("masks")
-                )
+            scores = self._score(batch["obs"], rows, targets, masks)
         finally:
             self._context = None
+        scores = scores._replace(rerouted=context.any_rerouted(rows))
+        if own is not None:
+            scores = self.split.joined(scores, own, total)
+        scores = stop_tokens.split_off_stops(scores, batch)
         logprobs = vision.with_zero_gradients(scores.logprobs, self.vision_parameters)
-        return scores._replace(logprobs=logprobs, rerouted=context.any_rerouted(batch["rows"]))
+        return scores._replace(logprobs=logprobs)
 
     def _score(
         self,
@@ -142,6 +152,7 @@ class Policy(nn.Module):
             torch.autocast(rows.device.type, self.dtype, enabled=self.dtype != torch.float32),
             selective_recompute.cheap_results() if lean else nullcontext(),
             replace_forwards({head: no_logits} if self.path.tiled_head else {}),
+            replace_forwards(self.split.forwards(self.model, obs)),
         ):
             logits = self.model(**obs, use_cache=False).logits
         # Rows repeat, and on a CPU indexing would sum their gradients in the order threads arrive.

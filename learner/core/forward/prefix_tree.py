@@ -33,3 +33,10 @@ def lay_out(sequences: Sequence[np.ndarray]) -> Tree:
         positions[path], ends[path] = np.arange(len(path)), size
         paths[index] = path
     return Tree(positions, ends, [paths[index] for index in range(len(sequences))])
+
+
+def padded(layout: Tree, length: int) -> Tree:
+    """Pads the tree once, so that no layer has to. Padding sees only itself."""
+    padding = np.arange(len(layout.ends), length)
+    positions = np.concatenate([layout.positions, np.zeros_like(padding)])
+    return Tree(positions, np.concatenate([layout.ends, padding + 1]), layout.paths)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from env_runners.weight_sync.pinned_copies import sent_to
 from learner.core.forward.prefix_tree import Tree
+from learner.core.forward.token_split import UNSPLIT, TokenSplit
 
 CHUNK = 64  # the most tokens in a piece, without flash-linear-attention
 ROOT = -1
@@ -54,8 +55,8 @@ class Schedule(NamedTuple):
 class Lineage:
     """Each token's parent, and the waves. Computed lazily, as most models need neither."""
 
-    def __init__(self, layout: Tree, device: torch.device) -> None:
-        self._layout, self._device = layout, device
+    def __init__(self, layout: Tree, device: torch.device, split: TokenSplit = UNSPLIT) -> None:
+        self._layout, self._device, self.split = layout, device, split
 
     @cached_property
     def _parents(self) -> np.ndarray:
@@ -122,6 +123,8 @@ def fla_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def scan(steps: Steps, lineage: Lineage) -> Tensor:
     """Runs the recurrence, and returns each token's output [T, heads, V]."""
+    split, factors = lineage.split, (column for column in steps[3:] if column is not None)
+    steps = Steps(*split.by_heads(*steps[:3]), *split.by_heads(*factors))  # type: ignore[arg-type]
     value = steps.value
     fused = fla_obstacle(value.device, value.dtype) is None
     waves, reads, writes = lineage.unpadded if fused else lineage.in_chunks
@@ -142,7 +145,7 @@ def scan(steps: Steps, lineage: Lineage) -> Tensor:
             output, state = _fused(wave, state, *own) if fused else in_chunks(state, *own)
             states.update(zip(wave.pieces, state.unbind(), strict=True))
             outputs.append(output)
-    return torch.cat(outputs).index_select(0, writes)
+    return split.by_tokens(torch.cat(outputs).index_select(0, writes))
 
 
 def _for_each_head(query: Tensor, key: Tensor, heads: int) -> list[Tensor]:

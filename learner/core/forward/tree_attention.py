@@ -21,6 +21,7 @@ from env_runners.models.introspection import text_layers
 from learner.core.forward import compiling, flex_attention, onednn_attention
 from learner.core.forward.prefix_tree import Tree
 from learner.core.forward.recurrence import Lineage
+from learner.core.forward.token_split import UNSPLIT, TokenSplit
 
 NAME = "cohort_prefix_tree"
 
@@ -45,6 +46,7 @@ class PrefixTree(NamedTuple):
     lineage: Lineage  # for recurrent layers
     blocks: list[Block]  # on a CPU
     onednn_blocks: list[onednn_attention.QueryBlock]  # on a CPU that prefers oneDNN
+    split: TokenSplit
     masks: flex_attention.Masks | None = None  # on a GPU
 
     def with_masks(self, config: Any) -> "PrefixTree":
@@ -61,7 +63,7 @@ class Options(NamedTuple):
     softcap: float | None
 
 
-def plan(layout: Tree, device: torch.device) -> PrefixTree:
+def plan(layout: Tree, device: torch.device, split: TokenSplit = UNSPLIT) -> PrefixTree:
     total, blocks = len(layout.ends), []
     for start in () if compiling.compiles_on(device) else range(0, total, BLOCK_SIZE):
         stop = min(start + BLOCK_SIZE, total)
@@ -69,7 +71,7 @@ def plan(layout: Tree, device: torch.device) -> PrefixTree:
         blocks.append(Block(start, stop, keys, int(layout.positions[start:stop].min())))
     positions, ends = torch.from_numpy(layout.positions), torch.from_numpy(layout.ends)
     onednn = onednn_attention.plan(layout.ends) if blocks and cpu_matmul.PREFERS_ONEDNN else ()
-    return PrefixTree(positions, ends, Lineage(layout, device), blocks, [*onednn])
+    return PrefixTree(positions, ends, Lineage(layout, device, split), blocks, [*onednn], split)
 
 
 def _masked_blocks(tree: PrefixTree, options: Options) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -185,16 +187,22 @@ def tree_attention(
     if not window and not torch.compiler.is_compiling() and _declared(module)[0]:
         raise CannotShare("it applies its sliding window through the mask")
     options = Options(scaling or query.shape[-1] ** -0.5, window, chunk, softcap)
-    query = by_position(module, query, key.shape[2], prefix_tree.positions[None])
+    split = prefix_tree.split
+    query = by_position(module, query, key.shape[2], split.own(prefix_tree.positions)[None])
     # Under autocast, rotary positions leave queries and keys in fp32.
-    inputs = query.to(value.dtype), key.to(value.dtype), value, s_aux
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if split.size > 1:
+        exchanged = split.by_heads(*(x[0].transpose(0, 1) for x in (query, key, value)))
+        query, key, value = (x[None].transpose(1, 2) for x in exchanged)
+    inputs = query, key, value, None if s_aux is None else split.own(s_aux)
     if prefix_tree.masks is None:
         output = _in_blocks(*inputs, prefix_tree, options)
     else:
         attend = flex_attention.attend
         attend = attend if torch.compiler.is_compiling() else compiling.compiled(attend)
         output = attend(*inputs, prefix_tree.masks, *options)
-    return output.transpose(1, 2).contiguous(), None  # The kernels write it in this order already.
+    output = output.transpose(1, 2).contiguous()  # The kernels write it in this order already.
+    return output if split.size == 1 else split.by_tokens(output[0])[None], None
 
 
 def _in_blocks(

@@ -32,6 +32,8 @@ class StopTokens(NamedTuple):
 
 def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor, TokenMasks | None]:
     """The batch's rows, targets and masks, followed by each stop's with every stop token."""
+    if "stops" not in batch:
+        return batch["rows"], batch["targets"], batch.get("masks")
     stops, ids, masks = batch["stops"], batch["stop_ids"], batch.get("masks")
 
     def extended(rows: Tensor) -> Tensor:
@@ -43,10 +45,13 @@ def with_stop_rows(batch: MicroBatch) -> tuple[Tensor, Tensor, TokenMasks | None
 
 def split_off_stops(scores: Likelihoods, batch: MicroBatch) -> Likelihoods:
     """Separates the scores of `with_stop_rows` into the tokens' own and those of stopping."""
+    if "stops" not in batch:
+        return scores
     count, shape = len(batch["targets"]), (len(batch["stops"]), len(batch["stop_ids"]))
     # A filter keeps whichever token is scored, so together they may come to more than 1.
     stopping = scores.logprobs[count:].detach().view(shape).logsumexp(1).clamp(max=0.0)
-    return Likelihoods(scores.logprobs[:count], scores.entropy[:count], stopping=stopping)
+    rerouted = None if scores.rerouted is None else scores.rerouted[:count]
+    return Likelihoods(scores.logprobs[:count], scores.entropy[:count], rerouted, stopping)
 
 
 def pooled(logprobs: Tensor, scores: Likelihoods, batch: MicroBatch) -> Tensor:

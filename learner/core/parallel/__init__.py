@@ -1,1 +1,1 @@
-"""Sharing an update among ranks, replicated or sharded. Imports `samples` and `oom_errors`."""
+"""Sharing an update among ranks, by samples or by tokens. Imports `samples` and `oom_errors`."""

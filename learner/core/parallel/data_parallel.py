@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from learner.core import oom_errors
+from learner.core.parallel.context_parallel import ContextGroup
 from learner.core.samples import Sample
 
 # A rank with less to do must still take part in the others' collectives. This trains nothing.
@@ -50,7 +51,7 @@ class DataParallel:
     loss_scale = 1
 
     def __init__(self, host: dist.ProcessGroup | None = None) -> None:
-        self.host = host
+        self.host, self.context = host, ContextGroup()
         self.first = host is None or host.rank() == 0
 
     def _reduce(self, numbers: Sequence[float], how: dist.ReduceOp.RedOpType) -> list[float]:
@@ -77,9 +78,7 @@ class DataParallel:
         try:
             result = action(*args)
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, oom_errors.UnrecoverableOOM) or not oom_errors.out_of_memory(
-                error
-            ):
+            if not oom_errors.is_recoverable(error):
                 raise
             message = str(error)  # The error itself holds on to the pass's tensors.
             on_host = oom_errors.out_of_host_memory(error)

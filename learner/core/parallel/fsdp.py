@@ -67,6 +67,7 @@ class FullySharded(DataParallel):
         (count,) = self.all_max(max(1, len(parts)))
         for done, part in enumerate(parts + [FILLER] * (count - len(parts))):
             self._made = 0
+            self.context.begin_pass()
             try:
                 run(part)
                 continue
@@ -86,6 +87,7 @@ class FullySharded(DataParallel):
             root.zero_grad()
         gc.collect()
         self._to_skip = self._made
+        self.context.repeat_pass()
         try:
             for _ in range(passes):
                 run(FILLER)
