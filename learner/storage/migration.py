@@ -59,15 +59,14 @@ def upgrade_manifest(fields: dict[str, Any], folder: str) -> dict[str, Any]:
     since_3: dict[str, Any] = {
         "precision": None,
         "precision_inferred": False,
-        "contents": {},
+        "contents": {"demonstrations": None},
         "measures": {},
         "eos_token_ids": [],
         "untrained_rows": {},
         "evaluation_due": False,
         "row_records": None,
     }
-    fields = since_2 | since_3 | fields
-    return fields | {"contents": {"demonstrations": None} | fields["contents"]}
+    return since_2 | since_3 | fields
 
 
 def _precision(folder: str, settings: dict[str, Any]) -> str | None:

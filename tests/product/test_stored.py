@@ -1,6 +1,6 @@
 """Runs that a release wrote must go on opening. Never write these fixtures again.
 
-Each folder of tests/stored is a format version: a tiny model, a project, and two runs of it that
+Each folder of tests/stored is a format version: a tiny model, a project, and runs of it that
 stopped after two iterations. `next.safetensors` holds a run's weights after its third.
 """
 
@@ -25,8 +25,22 @@ def project(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "project")
 
 
-@pytest.mark.parametrize(("name", "keys"), [("full", {}), ("lora", {"lora_rank": 2})])
-def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray, tmp_path):
+RUNS = {
+    "full": {},
+    "lora": {"lora_rank": 2},
+    # Its first iteration is a warm-up, whose result is the reference.
+    "warmed": {"demonstrations": "worked.jsonl", "beta": 0.1, "iterations": 2},
+}
+
+
+@pytest.mark.parametrize(
+    ("project", "name"),
+    [(version, name) for version in VERSIONS for name in RUNS if (version / name).exists()],
+    indirect=["project"],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_stored_run_resumes_exports_and_reports(project, name, local_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(project)
     run, stored = project / name, load_file(project / name / "model" / "model.safetensors")
     recorded = lines(run / "metrics.jsonl")
     assert [line["training_iteration"] for line in recorded[-2:]] == [1, 2]
@@ -36,7 +50,7 @@ def test_a_stored_run_resumes_exports_and_reports(project, name, keys, local_ray
     torch.testing.assert_close(load_file(tmp_path / "export" / "model.safetensors"), stored)
 
     config = GRPOConfig.from_yaml(project / "run.yaml")
-    algorithm = config.training(output_dir=run, iterations=3, **keys).build_algo()
+    algorithm = config.training(output_dir=run, **{"iterations": 3} | RUNS[name]).build_algo()
     try:
         torch.testing.assert_close(weights(algorithm), stored)
         assert algorithm.train()["done"]

@@ -10,6 +10,7 @@ load_in_4bit: false
 freeze_vision_tower: false
 processor_kwargs: {}
 teacher_model_id: null
+teacher_hint: null
 teacher_weight: 1.0
 dataset: /project/rows.jsonl
 eval_dataset: /project/held_out.jsonl
@@ -21,7 +22,13 @@ rewards:
 - /project/scoring.py:low_ids
 reward_timeout_s: 30.0
 reward_workers: 1
+sandbox: bubblewrap
 mixture: {}
+demonstrations: null
+demonstration_epochs: 1.0
+demonstration_batch_size: 8
+demonstration_lr: auto
+demonstration_weight: 0.0
 env: null
 env_config: {}
 env_actions: null
@@ -41,6 +48,7 @@ top_p: 1.0
 top_k: 0
 min_p: 0.0
 stop: null
+prompt_selection: shuffle
 dynamic_sampling_rounds: 0
 dynamic_sampling_reward: null
 lr: 0.01
@@ -90,7 +98,8 @@ num_cpus_per_learner: auto
 share_gpus: auto
 offload_optimizer: false
 parallelism: auto
-weight_transport: object_store
+context_parallel_size: auto
+weight_transport: auto
 max_staleness: 0
 max_groups_per_env_runner: 128
 stall_timeout_s: 600.0
