@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # These tests often wait for Ray, so a third worker keeps two cores busy.
 SLOW_PYTEST := $(PYTEST) --numprocesses 3
 
-.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-warm-up bench-reward bench-update bench-agents bench-grammar bench-code bench-scale bench-gpu
+.PHONY: demo docs check test test-cluster test-browser test-vllm test-fake-gpu test-gpu bench bench-warm-up bench-reward bench-update bench-agents bench-grammar bench-code bench-sync bench-scale bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -60,6 +60,9 @@ bench-grammar: .venv/vllm-installed
 
 bench-code: .venv/installed
 	$(BIN)/python -m benchmarks.code_tests $(ARGS)
+
+bench-sync: .venv/vllm-installed
+	$(BIN)/python -m benchmarks.delta_sync $(ARGS)
 
 bench-scale: .venv/installed
 	$(BIN)/python -m benchmarks.scale $(ARGS)

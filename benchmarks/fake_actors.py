@@ -17,15 +17,16 @@ import ray
 import torch
 
 from env_runners.group_summary import GroupSummary, RunnerReport
-from env_runners.records import Task, TaskBatch
+from env_runners.records import Task, TaskBatch, TokenPath
 from env_runners.runner import EngineInfo
 from learner.core.metric_accumulator import Stats
 from learner.learner_spec import LearnerInfo
 from learner.records import LearnerAssignment
 from learner.worker.learner import STATS
+from learner.worker.runner_fanout import SyncResult
 from rewards.records import Scores
 
-PROMPT = 200  # tokens
+PROMPT, PROBE = 200, 32  # tokens
 TICK_S = 0.05
 
 
@@ -39,6 +40,7 @@ class Pace(NamedTuple):
     learner_tokens: float
     restart_s: float
     chunks: int  # of weights
+    chunk_s: float
     max_sequences: int  # that grow at once, as vLLM's `max_num_seqs`
 
 
@@ -133,11 +135,13 @@ class Runner:
         }
         return RunnerReport(True, busy_s, busy_s, self._node, summaries), groups, rollouts
 
-    async def on_engine(self, method: Any, *args: Any) -> None:
+    async def prompt_lengths(self, part: str, rows: list[Any]) -> list[int]:
+        return [PROMPT] * len(rows)
+
+    def hold(self, version: int | None) -> None:
+        """Resumes on a version of the weights, or pauses."""
         self.tick()
-        if self._paused and method.__name__ == "finish_weights":
-            self._version = args[0]
-        self._paused = method.__name__ != "finish_weights"
+        self._version, self._paused = self._version if version is None else version, version is None
 
     async def cancel(self) -> None:
         self._waiting, self._running = deque(), []
@@ -150,8 +154,10 @@ class Runner:
 
 
 class Learner:
-    def __init__(self, pace: Pace, first: bool) -> None:
-        self._pace, self._first = pace, first
+    def __init__(self, pace: Pace, hosts: list[Any]) -> None:
+        """Only the first is given `hosts`."""
+        self._pace, self._hosts = pace, hosts
+        self._runners: dict[int, int] = {}
 
     async def describe(self) -> LearnerInfo:
         return LearnerInfo(None, torch.float32, {}, True)
@@ -168,12 +174,19 @@ class Learner:
         await asyncio.sleep(seconds := self._tokens / self._pace.learner_tokens)
         return {STATS: {"seconds": Stats(seconds, 1, 0, seconds, seconds)}}
 
-    async def open_stream(self, select: Any, broadcast: bool) -> None:
-        self._left = self._pace.chunks if self._first else 0
+    async def meet_runners(self, new: dict[int, int]) -> None:
+        self._runners |= new
 
-    async def next_chunk(self) -> list[Any]:
-        self._left -= 1
-        return [ray.put(b"")] if self._left >= 0 else []
+    async def push_weights(self, select: Any, slots: list[int], version: int, _: bool) -> Any:
+        """Pauses the runners for as long as the chunks would take, without a call for each."""
+        if not self._hosts:
+            return None
+        numbers = [self._runners[slot] for slot in slots]
+        await asyncio.gather(*(host.hold.remote(numbers, None) for host in self._hosts))
+        await asyncio.sleep(self._pace.chunks * self._pace.chunk_s)
+        await asyncio.gather(*(host.hold.remote(numbers, version) for host in self._hosts))
+        probes = {slot: [TokenPath(*(np.arange(PROBE) for _ in range(4)))] for slot in slots}
+        return SyncResult({}, probes)
 
 
 @ray.remote(num_cpus=0, max_concurrency=10_000)
@@ -199,6 +212,10 @@ class Host:
         if number not in self._living:
             raise RuntimeError("it was killed")
         return await getattr(self._living[number], name)(*args)
+
+    async def hold(self, numbers: list[int], version: int | None) -> None:
+        for number in self._living.keys() & numbers:
+            self._living[number].hold(version)
 
     async def kill(self, number: int) -> None:
         if isinstance(one := self._living.pop(number, None), Runner):
@@ -227,6 +244,9 @@ class Handle:
         self._number = next(self._numbers)
         self._host = hosts[self._number % len(hosts)]
         self._host.add.remote(self._number, kind, *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (self._number,)
 
     def __getattr__(self, name: str) -> _Method:
         return _Method(self._host.call, self._number, name)

@@ -33,6 +33,7 @@ RESTARTING = 1 / 20  # of the runners, at any time
 # Round numbers for a small model on a large GPU, in tokens a second.
 SEQUENCE, ENGINE, LEARNER = 80, 4_000, 16_000
 RESTART_S = 240
+CHUNK_S = 0.1
 
 
 class Scenario(NamedTuple):
@@ -57,7 +58,15 @@ class Scenario(NamedTuple):
         """The actors' speeds, scaled so that an iteration takes as long at any length."""
         rates = (rate * self.speed_up * self.length / 8_000 for rate in (SEQUENCE, ENGINE, LEARNER))
         restart_s = inf if self.outage else RESTART_S / self.speed_up
-        return Pace(self.length, 0.5, *rates, restart_s, self.chunks, self.max_num_seqs)
+        return Pace(
+            self.length,
+            0.5,
+            *rates,
+            restart_s,
+            self.chunks,
+            CHUNK_S / self.speed_up,
+            self.max_num_seqs,
+        )
 
 
 SCENARIOS = {
@@ -70,7 +79,8 @@ SCENARIOS = {
     "staleness 8": Scenario(8, warm_up=3, iterations=8),
     "restarts at staleness 8": Scenario(8, restarts=True, warm_up=3, iterations=8, max_failures=10),
     "an eighth of the tokens": Scenario(length=1_000),
-    "64 chunks at staleness 0": Scenario(0, chunks=64, warm_up=1, iterations=1),
+    "1,000 runners": Scenario(runners=1000, chunks=530, iterations=3),  # a 70B model's chunks
+    "1,000 runners at staleness 0": Scenario(0, runners=1000, chunks=530, warm_up=1, iterations=2),
 }
 
 
@@ -89,7 +99,7 @@ def fake_actors(pace: Pace) -> Iterator[None]:
         def __init__(self, config: Any, spec: Any, reservation: Any) -> None:
             self.config, self._learner, self._is_shut_down = config, None, False
             self._workers = [
-                Handle(hosts, Learner, pace, not n) for n in range(config.num_learners)
+                Handle(hosts, Learner, pace, [] if n else hosts) for n in range(config.num_learners)
             ]
             self.info = self.call(GRPOLearner.describe)[0]
 

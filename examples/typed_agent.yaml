@@ -8,5 +8,5 @@ max_turns: 2
 prompts_per_iteration: 4
 num_generations: 8
 max_completion_length: 64
-lr: 1e-5
-iterations: 10
+lr: 2e-5
+iterations: 20

@@ -30,6 +30,7 @@ class LearnerSpec(NamedTuple):
     teacher: ModelSpec | None = None
     encoder: DemonstrationEncoder | None = None
     warm_up: int = 0  # iterations
+    sends_deltas: bool = False
     context_sizes: Sequence[int] = (1,)  # the planned one, and those that a redo may go on to
 
     @property

@@ -63,6 +63,17 @@ is vLLM, a test runs vLLM's own start-up checks on each cell. For your own model
 `cohort check`.
 """
 
+LONGEST = """
+## The longest sample
+
+These are the most tokens in a sample, as a power of two, with which eight H100s train a model in
+full. In brackets is how many learners [share it](gpus.md#long-samples). A model's own context may
+be shorter.
+
+| Model | One learner for each sample | With `context_parallel_size: auto` |
+|---|---|---|"""
+LONG_SIZES = ("1.5B", "8B", "14B", "32B")
+
 
 @cache
 def _model(size: str, rank: int | None) -> tuple[ModelSpec, Shape]:
@@ -103,10 +114,20 @@ def _cell(size: str, gpus: int, gpu_info: GpuInfo) -> str:
     return f"{way} ({math.ceil(fitted.host.total / GIB)})"
 
 
+def _longest(size: str, **keys: Any) -> str:
+    for power in range(20, 10, -1):
+        work = workload(size, max_completion_length=(1 << power) - PROMPT, **keys)
+        with suppress(DoesNotFit):
+            sharing = planned(work, *CARDS["8 H100s"]).learner.context
+            return f"{1 << (power - 10):,}K" + f" ({sharing})" * (sharing > 1)
+    return "no"
+
+
 def page() -> str:
     rows = [[size, *(_cell(size, *gpu_infos) for gpu_infos in CARDS.values())] for size in SIZES]
     head, *body = (f"| {' | '.join(row)} |" for row in [["Model", *CARDS], *rows])
-    return "\n".join([INTRODUCTION, head, "|" + "---|" * len(rows[0]), *body])
+    long = (f"| {s} | {_longest(s, context_parallel_size=1)} | {_longest(s)} |" for s in LONG_SIZES)
+    return "\n".join([INTRODUCTION, head, "|" + "---|" * len(rows[0]), *body, LONGEST, *long])
 
 
 if __name__ == "__main__":

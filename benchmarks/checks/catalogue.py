@@ -84,6 +84,8 @@ def _runs() -> Iterator[Check]:
     for name, parallelism in (("replicated", "ddp"), ("fsdp", "fsdp")):
         keys = layout(runners=2, learners=2) | {"parallelism": parallelism}
         yield _run(f"two-learners-{name}", "two_learners", keys | {"engine": "transformers"})
+    keys = layout(runners=2, learners=2) | {"parallelism": "fsdp", "context_parallel_size": 2}
+    yield _run("two-learners-context", "two_learners", keys | {"engine": "transformers"})
     wide = {"engine": "vllm"} | layout(width=2, learners=2)
     yield _run("tensor-parallel", "weight_sync", wide, cpu_form=None)
 

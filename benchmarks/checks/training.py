@@ -146,7 +146,7 @@ def sleep(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
 
 
 def two_learners(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
-    """Compares the gradient of two learners, with a group each, with the padded loop's on both."""
+    """Compares the gradient of two learners on two groups with the padded loop's."""
     samples = update.random_groups(2, 40, 20, MODEL["vocab_size"])
     # Small enough not to be clipped, which would hide a wrong scale.
     samples = [replace(sample, weights=sample.weights / 100) for sample in samples]
@@ -158,7 +158,9 @@ def two_learners(device: str, keys: dict[str, Any]) -> Iterator[Difference]:
     # With no momentum, Adam's mean is the gradient. These samples come from no engine.
     with _started(device, keys | {"adam_beta1": 0.0, "sampler_correction": False}) as algorithm:
         learners = algorithm.learner_group
-        each = [(RankBatch([[s for s in samples if s.group == rank]], [0.0]),) for rank in range(2)]
+        parts = learners.data_ranks
+        shares = ([s for s in samples if s.group % parts == rank % parts] for rank in range(2))
+        each = [(RankBatch([share], [0.0]),) for share in shares]
         learners._begin(GRPOLearner.update, each, {})()
         state = {n: x for chunk in learners.fetch(learners.state()) for n, x in chunk.items()}
         error = worst_error((state[f"exp_avg/{name}"] for name in expected), expected.values())

@@ -11,7 +11,8 @@ from env_runners.engines.weight_probe import probe_path, probe_requests
 from env_runners.models.expert_routing import NO_ROUTES, Routes
 from env_runners.prompts.image_inputs import ImageInputs
 from env_runners.records import Sampling, TokenPath
-from env_runners.weight_sync.chunks import Chunk
+from env_runners.weight_sync.chunks import Chunk, chunked
+from env_runners.weight_sync.deltas import HeldWeights, Patch
 
 
 class Engine(Backend):
@@ -29,7 +30,7 @@ class Engine(Backend):
         self._waiting: list[Request] = []
         self._running: dict[str, Request] = {}
         self._latest_prompt: list[int] = []
-        self._keys = map(str, count())
+        self._keys, self._held = map(str, count()), HeldWeights()
         self._paused, self._asleep, self._scheduled = True, False, False
 
     async def generate(
@@ -87,10 +88,13 @@ class Engine(Backend):
             self._wake("weights")
         self._begin_weights()
 
-    def take_weights(self, chunk: Chunk, first: bool) -> None:
+    def take_weights(self, chunk: Chunk | Patch, first: bool) -> None:
         if first:
             self.begin_weights()
-        self.load_weights(chunk)
+        for part in (
+            chunked(self._held.apply(chunk).items()) if isinstance(chunk, Patch) else [chunk]
+        ):
+            self.load_weights(part)
 
     def finish_weights(self, version: int, temperature: float | None = None) -> list[TokenPath]:
         """Resume on the new weights. Return a probe, if the spec or `temperature` asks for one."""

@@ -4,6 +4,7 @@ The receiver is vLLM's. Its sender isn't used: it takes either all tensors at on
 than a fixed buffer, and sends to every GPU whether or not an engine is there to release them.
 """
 
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -103,3 +104,11 @@ def corrupted(chunk: Chunk, handle: Handle) -> list[str]:
     if handle.checksums is None:
         return []
     return [name for name, own in checksums(chunk).items() if own != handle.checksums[name]]
+
+
+def by_slot(
+    handles: Iterable[Handle | None], gpus: Mapping[int, list[str]]
+) -> dict[int, dict[str, Handle]]:
+    """Give each runner the handles on its own `gpus`."""
+    by_gpu = {handle.gpu: handle for handle in handles if handle}
+    return {slot: {gpu: by_gpu[gpu] for gpu in own} for slot, own in gpus.items()}

@@ -48,7 +48,7 @@ class Announcement:
 
 
 class Sender:
-    """Broadcasts in a thread, since the driver tells the receivers only once `send` returns."""
+    """Broadcasts in a thread, since the receivers are told only once `send` returns."""
 
     def __init__(self, group: Rendezvous, device: torch.device) -> None:
         self.group, self._device = group, device

@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from env_runners.records import Task
-from learner.data.task_stream import NoRows, TaskSource
+from learner.data.task_stream import Measure, NoRows, TaskSource
 from learner.records import PartCursors, Progress
 
 Chooser = Callable[[int], Iterator[int]]  # gives the numbers of a part's tasks, from one on
@@ -88,12 +88,17 @@ class Mixture:
             if source and source.index(position) not in source.skipped:
                 yield Draw.of(source, source.task(position)).numbered(number)
 
-    def draws(self, start: Progress, chosen: Mapping[str, Chooser] | None = None) -> Iterator[Draw]:
+    def draws(
+        self,
+        start: Progress,
+        chosen: Mapping[str, Chooser] | None = None,
+        measure: Measure | None = None,
+    ) -> Iterator[Draw]:
         """Yields the tasks from the cursor on: a part's chosen ones, or by default all."""
 
         def stream(name: str, cursor: int) -> Iterator[Draw]:
             source, numbers = self.sources[name], (chosen or {}).get(name, count)(cursor)
-            return (Draw.of(source, *fitting) for fitting in source.fitting(numbers))
+            return (Draw.of(source, *fitting) for fitting in source.fitting(numbers, measure))
 
         streams = {name: stream(name, cursor) for name, cursor in self.cursors(start).items()}
         if not self.weights:

@@ -1,7 +1,7 @@
 """Dataset rows as numbered tasks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import count, islice
@@ -23,11 +23,16 @@ MAX_CHARACTERS_PER_TOKEN = 64
 MAX_DROPPED_IN_A_ROW = 10_000
 
 Numbers = TypeVar("Numbers", int, np.ndarray)
+Measure = Callable[["TaskSource", int], int]  # gives the tokens of a task's prompt, by its number
 
 
 def _max_tokens(row: Row) -> int:
     """An upper bound on a prompt's tokens without its template: each holds at least a byte."""
     return len(ascii(row.prompt))
+
+
+def _min_tokens(row: Row) -> int:
+    return sum(len(text_of(m)) for m in Turn(row.prompt).messages) // MAX_CHARACTERS_PER_TOKEN
 
 
 def permutation(seed: int, size: int, epoch: int) -> np.ndarray:
@@ -69,10 +74,31 @@ class TaskSource:
     def error_context(self, row: Row) -> AbstractContextManager[None]:
         return error_context(f"{self.key}: {row.origin}")
 
+    @cached_property
+    def _shortest(self) -> list[int]:
+        """The tokens of the shortest prompt so far, in a list so that they can change."""
+        return [self.max_prompt_length]
+
+    def _may_be_long(self, row: Row) -> bool:
+        """Whether a prompt must be measured before it becomes a task.
+
+        Runners measure those with images or an env as they sample. Any prompt is longer than its
+        template, which bounds most others, unless a row's tools or keywords change the template.
+        """
+        bound = self._shortest[0] + _max_tokens(row)
+        unsure = bool(row.template_kwargs) or bound > self.max_prompt_length
+        return self.shown and not row.images and unsure
+
+    def to_measure(self, index: int) -> Row | None:
+        """Reads a row ahead of its turn, if it is one that `prompt_length` would tokenise."""
+        with suppress(InputError):  # It is raised again in its turn.
+            row = self.rows[index]
+            if self._may_be_long(row) and _min_tokens(row) <= self.max_prompt_length:
+                return row
+        return None
+
     def prompt_length(self, row: Row) -> int:
-        turn = Turn(row.prompt)
-        at_least = sum(len(text_of(m)) for m in turn.messages) // MAX_CHARACTERS_PER_TOKEN
-        if at_least > self.max_prompt_length:
+        if (at_least := _min_tokens(row)) > self.max_prompt_length:
             return at_least
         with self.error_context(row):
             return len(self.chat.begin(row_turn(row)).ids)
@@ -133,21 +159,19 @@ class TaskSource:
         """Yields tasks from number `start` on. A prompt over the limit is skipped, never cut."""
         return (task for task, _ in self.fitting(count(start)))
 
-    def fitting(self, numbers: Iterable[int]) -> Iterator[tuple[Task, int]]:
+    def fitting(
+        self, numbers: Iterable[int], measure: Measure | None = None
+    ) -> Iterator[tuple[Task, int]]:
         """Yields the tasks whose prompts fit, each with how many just before it were too long."""
-        dropped, shortest = 0, self.max_prompt_length
+        dropped = 0
         for number in numbers:
             if self.index(number) in self.skipped:
                 continue
             row, length = (task := self.task(number)).row, 0
-            # The runners measure every prompt, and only they measure those with images or an env.
-            # Any prompt is longer than its template, so most needn't be tokenised here.
-            # A row's tools and keywords change the template, so such a row always is.
-            may_be_long = (
-                row.template_kwargs or shortest + _max_tokens(row) > self.max_prompt_length
-            )
-            if self.shown and not row.images and may_be_long:
-                shortest = min(shortest, length := self.prompt_length(row))
+            if self._may_be_long(row):
+                length = measure(self, number) if measure else self.prompt_length(row)
+                if not row.template_kwargs:
+                    self._shortest[0] = min(self._shortest[0], length)
             if length <= self.max_prompt_length:
                 yield task, dropped
                 dropped = 0

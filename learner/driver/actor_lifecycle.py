@@ -30,6 +30,7 @@ from learner.settings.validation import USER_OBJECTS
 from rewards.base.errors import InputError
 
 FEW_RUNNERS = 16
+YOUNG_OBJECTS = 200_000  # before the driver of more collects garbage
 
 
 class Workers:
@@ -62,6 +63,9 @@ class Workers:
             # second on all that torch and Ray have imported.
             gc.freeze()
             self._resources.callback(gc.unfreeze)
+            # Most of what an iteration allocates is freed within the next, with no collection.
+            self._resources.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(YOUNG_OBJECTS)
 
     def start_runners(self) -> None:
         """Starts the engines. They go first, so that vLLM can size its cache on a shared GPU."""

@@ -7,6 +7,7 @@ from itertools import count
 
 from env_runners.group_summary import GroupSummary
 from env_runners.records import Dropped, Task, TaskBatch
+from learner.driver.prompt_lengths import PromptLengths
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.monitoring.logs import activity
 from learner.records import GroupRefs, SampledGroup
@@ -27,6 +28,7 @@ class Dispatcher:
         self, runners: GRPORunnerGroup, supervise: Callable[[], object], settings: Settings
     ) -> None:
         self._runners, self._supervise = runners, supervise
+        self.prompt_lengths = PromptLengths(runners)
         self._capacity = settings.max_groups_per_env_runner
         self._stall_timeout_s = settings.stall_timeout_s
         batches = MAX_TASK_BATCHES_IF_STALE if settings.max_staleness else MAX_TASK_BATCHES

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import ray
@@ -26,6 +27,8 @@ from learner.models.stochastic_rounding import Precisions
 from learner.monitoring.logs import activity
 from learner.records import LearnerAssignment
 from learner.worker.learner import STATS, GRPOLearner, LossError
+from learner.worker.runner_fanout import SyncResult
+from learner.worker.weight_streaming import Select, adapter_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +36,9 @@ T = TypeVar("T")
 
 class GRPOLearnerGroup(LearnerGroup):
     """Calls all ranks together, and stops when one fails, rather than at NCCL's time-out."""
+
+    context_size = 1
+    _met: Mapping[int, Any] = MappingProxyType({})  # the runners whose handles the first rank has
 
     def __init__(self, config: GRPOConfig, spec: LearnerSpec, reservation: Reservation) -> None:
         activity.info("starting the learners")
@@ -151,34 +157,33 @@ class GRPOLearnerGroup(LearnerGroup):
         """Whether all ranks still hold this version's weights and optimizer state."""
         return not self._is_shut_down and set(self.call(GRPOLearner.version)) == {version}
 
-    def weights(
-        self, dtype: torch.dtype, disk_names: bool, broadcast: bool = False
-    ) -> Iterator[Any]:
-        select = tensor_streams.weights
-        return self._stream(lambda own: select(own.own_module.model, dtype, disk_names), broadcast)
+    def push(
+        self, runners: Mapping[int, Any], method: Callable[..., SyncResult], *args: Any
+    ) -> SyncResult:
+        """Has the learners send weights to runner actors, which the first of them calls itself."""
+        if new := {slot: one for slot, one in runners.items() if self._met.get(slot) is not one}:
+            self._begin(GRPOLearner.meet_runners, [(new,)] + [({},)] * (len(self) - 1), {})()
+            self._met = {**runners}
+        return self.call(method, *args)[0]
 
-    def adapter(self, broadcast: bool = False) -> Iterator[Any]:
-        """Streams the adapter, rounded as the learners use it, since an engine may hold fp32."""
-        select, dtype = tensor_streams.adapter, self.info.dtype
-        return self._stream(lambda own: select(own.own_module.model, dtype), broadcast)
+    def adapter(self) -> Iterator[Any]:
+        return self.stream(adapter_in(self.info.dtype))
 
     def merged(self, precisions: Precisions = tensor_streams.FP32) -> Iterator[Any]:
         select = partial(tensor_streams.merged, precisions=precisions)
-        return self._stream(lambda own: select(own.own_module.model, own.ranks), broadcast=False)
+        return self.stream(lambda own: select(own.own_module.model, own.ranks))
 
     def state(self) -> Iterator[Any]:
-        return self._stream(GRPOLearner.state, broadcast=False)
+        return self.stream(GRPOLearner.state)
 
-    def _stream(self, select: Callable[[GRPOLearner], Any], broadcast: bool) -> Iterator[Any]:
+    def stream(self, select: Select) -> Iterator[Any]:
         """Yields the selected tensors in chunks. Actors prepare one chunk ahead, and no more."""
-        self.call(GRPOLearner.open_stream, select, broadcast)
+        self.call(GRPOLearner.open_stream, select)
         ask = partial(self._begin, GRPOLearner.next_chunk, [()] * max(1, len(self)), {})
         answer = ask()
         while chunks := answer()[0]:
-            # Two NCCL communicators at work on one GPU can wait for each other for ever.
-            ahead = None if broadcast else ask()
+            answer = ask()
             yield chunks.pop()
-            answer = ahead or ask()
 
     def fetch(self, stream: Iterable[Any]) -> Iterator[Chunk]:
         """Brings a stream to this process."""

@@ -22,6 +22,7 @@ from learner.driver.cluster import Reservation
 from learner.driver.faults import raise_if_final, refusal, unwrap
 from learner.monitoring.logs import activity
 from learner.records import GroupRefs
+from learner.worker.runner_fanout import SyncResult
 from rewards.base.errors import InputError
 
 T = TypeVar("T")
@@ -85,6 +86,10 @@ class GRPORunnerGroup(EnvRunnerGroup):
     def slots(self) -> list[int]:
         """The runners whose engines are up, as far as is known."""
         return [s for s in self._runners if s not in self.lost and s not in self.starting]
+
+    @property
+    def handles(self) -> Mapping[int, Any]:
+        return self._runners
 
     @property
     def working(self) -> list[int]:
@@ -209,20 +214,28 @@ class GRPORunnerGroup(EnvRunnerGroup):
         timeout_s: float | None = None,
     ) -> dict[int, T]:
         """Calls the given slots at once. Those that are lost on the way are left out."""
-        timeout_s, local = timeout_s or self._call_timeout_s, self.local_env_runner is not None
+        timeout_s = timeout_s or self._call_timeout_s
         living = (slot for slot in arguments if slot not in self.lost)
         methods = {slot: getattr(self._runners[slot], method.__name__) for slot in living}
-        pending = {} if local else {s: m.remote(*arguments[s]) for s, m in methods.items()}
-        if pending:
-            ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
-        answers = {}
-        for s, bound in methods.items():
+        if self.local_env_runner is not None:
             try:
-                answers[s] = bound(*arguments[s]) if local else ray.get(pending[s], timeout=1)
-            except GetTimeoutError:
-                self.lose(s, f"didn't answer for {timeout_s:g} s")
+                return {slot: bound(*arguments[slot]) for slot, bound in methods.items()}
             except Exception as error:
-                self._fail(s, error)
+                self._fail(0, error)
+        if pending := {slot: bound.remote(*arguments[slot]) for slot, bound in methods.items()}:
+            ray.wait(list(pending.values()), num_returns=len(pending), timeout=timeout_s)
+        return self._settle(pending, timeout_s)
+
+    def _settle(self, calls: Mapping[int, Any], waited_s: float) -> dict[int, Any]:
+        """Returns the answers to calls whose time is up, and loses the runners that gave none."""
+        answers = {}
+        for slot, answer in calls.items():
+            try:
+                answers[slot] = ray.get(answer, timeout=1)
+            except GetTimeoutError:
+                self.lose(slot, f"didn't answer for {waited_s:g} s")
+            except Exception as error:
+                self._fail(slot, error)
         return answers
 
     def on_engines(
@@ -231,21 +244,21 @@ class GRPORunnerGroup(EnvRunnerGroup):
         return self.call(GRPOEnvRunner.on_engine, dict.fromkeys(slots, (method, *args)))
 
     def send_weights(self, chunks: Iterable[Any], version: int, slots: list[int]) -> None:
-        """Sends chunks of weights. The engines pause from the first until after the last."""
-        activity.info("sending weights")
+        """Sends weights from this process. The engines pause from the first chunk to the last."""
         for index, chunk in enumerate(chunks):
             if self.local_env_runner is not None:
                 chunk = chunk if isinstance(chunk, Chunk) else ray.get(chunk)
             elif isinstance(chunk, Chunk):
                 chunk = ray.put(chunk)
             self.on_engines(slots, Engine.take_weights, chunk, not index)
-        self.finish_weights(slots, version)
+        self.end_sync(SyncResult({}, self.on_engines(slots, Engine.finish_weights, version)))
 
-    def finish_weights(self, slots: list[int], *args: Any) -> None:
-        """Calls `Engine.finish_weights`, and keeps the engines' probes for the next update."""
-        answers = self.on_engines(slots, Engine.finish_weights, *args)
-        self.probes = {slot: probe for slot, probe in self.probes.items() if slot not in slots}
-        self.probes |= {slot: probe for slot, probe in answers.items() if probe}
+    def end_sync(self, result: SyncResult) -> None:
+        """Keeps the engines' probes for the next update, and deals with the calls that failed."""
+        self.probes = {slot: one for slot, one in (self.probes | result.probes).items() if one}
+        self._settle(result.failed, self._call_timeout_s)
+        for slot in result.failed.keys() - self.lost.keys():  # It answered, but was left behind.
+            self.lose(slot, f"didn't answer for {self._call_timeout_s:g} s")
 
     sync_weights = sync_env_runner_states = refusal("the driver sends weights after each update")
 

@@ -37,7 +37,8 @@ class TaskWindow:
         wanted = max(0, size - len(self._issued))
         draws = [self._left_over.popleft() for _ in range(min(wanted, len(self._left_over)))]
         chosen = {part: selection.chosen for part, selection in selections.items()}
-        if new := list(islice(self._plan.training.draws(self.front, chosen), wanted - len(draws))):
+        stream = self._plan.training.draws(self.front, chosen, self._dispatcher.prompt_lengths)
+        if new := list(islice(stream, wanted - len(draws))):
             self.front = self.front._replace(cursor=new[-1].task.number + 1, parts=new[-1].parts)
             self._uncounted += new
         order = sorted(draws + new, key=self._known_length, reverse=True)

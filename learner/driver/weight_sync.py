@@ -1,6 +1,5 @@
 """Moves the learners' weights to the engines."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from ray.exceptions import RayError
@@ -14,11 +13,12 @@ from learner.driver.ipc_transport import IpcTransport, IpcUnavailable
 from learner.driver.learner_group import GRPOLearnerGroup
 from learner.driver.runner_group import GRPORunnerGroup
 from learner.models import lora
-from learner.monitoring.logs import logger
+from learner.monitoring.logs import activity, logger
 from learner.plan.placement import Placement
 from learner.plan.plan import Plan
 from learner.settings.validation import IPC_NEEDS
 from learner.worker.learner import GRPOLearner
+from learner.worker.weight_streaming import Select, adapter_in, weights_in
 from rewards.base.errors import InputError
 
 
@@ -41,18 +41,19 @@ class WeightSync:
         # Without actors both sides are in this process, which can't open its own handles. It
         # needs none: the engine is given the learner's tensors themselves, still on the GPU.
         if transport in ("auto", "ipc") and applies and placement.learners.actors:
-            self._ipc = IpcTransport(runners, failures, plan.settings.temperature)
+            self._ipc = IpcTransport(runners, failures)
 
     def send(self, version: int, slots: list[int] | None = None) -> list[int]:
         """Sends to the runners in `slots`, or to all. Returns the slots that it sent to."""
         nccl = self._plan.settings.weight_transport == "nccl"
         slots = self._runners.slots if slots is None or nccl else slots
+        activity.info("sending weights")
         try:
             if nccl:
                 self._broadcast(version)
             elif self._plan.trains:
                 if not self._send_on_gpu(version, slots):
-                    self._runners.send_weights(self._stream(broadcast=False), version, slots)
+                    self._send_on_host(version, slots)
             elif (spec := self._plan.model.spec).adapter_id:
                 self._runners.send_weights([Chunk(lora.stored_adapter(spec))], 0, slots)
             else:
@@ -78,21 +79,30 @@ class WeightSync:
             self._ipc = None
         return self._ipc is not None
 
-    def _stream(self, broadcast: bool) -> Iterator[Any]:
+    @property
+    def _tensors(self) -> Select:
         if self._plan.model.spec.lora:
-            return self.learners.adapter(broadcast)
-        engine = self._runners.info
-        return self.learners.weights(engine.dtype, engine.takes_checkpoint_names, broadcast)
+            return adapter_in(self.learners.info.dtype)
+        return weights_in(self._runners.info.dtype, self._runners.info.takes_checkpoint_names)
+
+    def _send_on_host(self, version: int, slots: list[int]) -> None:
+        if self._placement.runners.actors:
+            self._push(version, slots, broadcast=False)
+        else:
+            self._runners.send_weights(self.learners.stream(self._tensors), version, slots)
+
+    def _push(self, version: int, slots: list[int], broadcast: bool) -> None:
+        runners, arguments = self._runners, (self._tensors, slots, version, broadcast)
+        runners.end_sync(self.learners.push(runners.handles, GRPOLearner.push_weights, *arguments))
 
     def _broadcast(self, version: int) -> None:
         """Sends to all runners over NCCL. A group's members are fixed, so a recovery remakes it."""
         runners = self._runners
         slots, width = runners.slots, max(1, self._placement.runners.gpus)
 
-        def check(chunk: Any = None) -> Any:
+        def check() -> None:
             if runners.slots != slots:  # A broadcast has no time-out, so the sender is stuck.
                 raise LearnerLost(f"NCCL lost a member: {runners.loss()}")
-            return chunk
 
         if self._members != (members := (self.learners, self._failures.total, slots)):
             group = self.learners.call(GRPOLearner.host, 1 + width * len(slots))[0]
@@ -100,6 +110,7 @@ class WeightSync:
                 slot: (VllmEngine.join, group, 1 + width * i) for i, slot in enumerate(slots)
             }
             runners.call(GRPOEnvRunner.on_engine, joins)
-            self._members = check(members)
-        runners.send_weights(map(check, self._stream(broadcast=True)), version, slots)
+            check()
+            self._members = members
+        self._push(version, slots, broadcast=True)
         check()

@@ -67,5 +67,6 @@ def learner_spec(
         teacher=plan.teacher.spec if plan.teacher else None,
         encoder=plan.demonstrations.encoder if plan.demonstrations else None,
         warm_up=plan.warm_up,
+        sends_deltas=budget.deltas,
         context_sizes=budget.context_sizes,
     )

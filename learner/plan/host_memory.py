@@ -13,6 +13,7 @@ DRIVER = 1.5 * GIB  # with Ray's own processes
 PROCESS = 2 * GIB  # Python, torch and CUDA's libraries, for each engine worker and learner
 # Weight chunks in transit: two that a learner stages, and two in the object store.
 CHUNKS_ON_A_NODE = 4
+HELD = "the last sync's weights"
 USUAL_GPUS = 8  # of a node that isn't known yet
 
 
@@ -43,7 +44,11 @@ class HostUse(NamedTuple):
 
 
 def host_use(
-    placement: Placement, learner: LearnerMemory, engine: EngineFootprint, host: Host | None
+    placement: Placement,
+    learner: LearnerMemory,
+    engine: EngineFootprint,
+    host: Host | None,
+    deltas: bool,
 ) -> HostUse:
     """Estimates the worst case. Ray may put any actors together, so the heavier role goes first."""
     shape = learner.work.shape
@@ -52,6 +57,8 @@ def host_use(
         # vLLM pins its copy through torch, which rounds each tensor up to a power of two.
         padding = shape.pinned_padding if engine.is_vllm else 1
         per_engine["sleeping engines"] = padding * engine.offloaded
+    held = deltas * engine.width * shape.whole.total  # in each runner, and in the first learner
+    per_engine[HELD] = held / engine.gpus
     per_learner: dict[str, float] = {
         "processes": PROCESS,
         "Adam's state": learner.optimizer * learner.offloads,
@@ -68,6 +75,8 @@ def host_use(
         free -= 0 if placement.shared else count
         learners += count if each is per_learner else 0
         parts.update({name: count * size for name, size in each.items()})
+
+    parts.update({HELD: held * bool(learners)})
 
     # Learners divide a checkpoint among them. Each copies at least one whole tensor.
     state = (learner.weights + learner.optimizer) * learner.shards

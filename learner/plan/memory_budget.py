@@ -13,7 +13,7 @@ from learner.plan.engine_memory import EngineFootprint
 from learner.plan.host_memory import USABLE, Host, HostUse, host_use
 from learner.plan.memory_estimate import GIB, LearnerMemory, Workload, gib
 from learner.plan.placement import Placement, Role
-from learner.plan.step_time import step_time
+from learner.plan.step_time import step_time, transport
 from rewards.base.errors import InputError
 
 OVERHEAD = GIB  # a process's CUDA context and kernels
@@ -44,6 +44,7 @@ class MemoryBudget:
     max_tokens: int
     engine: EngineFootprint
     gpu_infos: tuple[GpuInfo | None, GpuInfo | None]  # a runner's and a learner's
+    deltas: bool = False  # whether a sync sends only what has changed
 
     @property
     def sharded(self) -> bool:
@@ -69,7 +70,9 @@ class MemoryBudget:
                 (replace(both, learners=learners), first),
                 (replace(both, runners=runners), second),
             ]
-        uses = (host_use(placed, self.learner, self.engine, host) for placed, host in nodes)
+        uses = (
+            host_use(placed, self.learner, self.engine, host, self.deltas) for placed, host in nodes
+        )
         return max(uses, key=lambda use: use.total / (use.host.memory if use.host else 1))
 
     def __str__(self) -> str:
@@ -91,6 +94,8 @@ class MemoryBudget:
         if engine.gpu_memory:
             text += f" and a cache of {gib(engine.cache)}, for {engine.concurrency:,} of the "
             text += "longest samples at once"
+        if self.deltas:
+            text += "; syncs send only the values that change"
         if self.placement.gpus:
             text += f"; in a node's host memory {self.host}"
             if (more := self.host.checkpoint) >= GIB:
@@ -118,7 +123,16 @@ def budget(
         raise DoesNotFit(_engine_problem(options[-1]))
     if not (fitting := [option for option in on_gpu if option.host.fits]):
         raise DoesNotFit(_host_problem(min(on_gpu, key=lambda option: option.host.total)))
-    return min(fitting, key=lambda option: option.step_s)
+    best = min(fitting, key=lambda option: option.step_s)
+    with_deltas = replace(best, deltas=_can_send_deltas(best))
+    return with_deltas if with_deltas.host.fits else best
+
+
+def _can_send_deltas(option: MemoryBudget) -> bool:
+    """Whether bf16 weights go through the object store. In fp32 nearly every value changes."""
+    placement, work = option.placement, option.learner.work
+    in_full = placement.runners.actors and not work.model.lora and option.engine.width == 2
+    return bool(in_full) and transport(placement, option.engine) == "object_store"
 
 
 def within_free_memory(planned: MemoryBudget, free: int) -> MemoryBudget:

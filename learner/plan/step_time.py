@@ -81,15 +81,17 @@ def _offload_time(learner: LearnerMemory) -> float:
     return moved / HOST_RATE
 
 
+def transport(placement: Placement, engine: EngineFootprint) -> str:
+    """Which `weight_transport` the run is expected to use."""
+    given = engine.work.settings.weight_transport
+    over_ipc = placement.shared and engine.is_vllm and not engine.work.model.lora
+    return given if given != "auto" else "ipc" if over_ipc else "object_store"
+
+
 def _sync_time(placement: Placement, learner: LearnerMemory, engine: EngineFootprint) -> float:
-    """Estimates the seconds for the weights, or the adapter, to reach the engines."""
-    work, transport = learner.work, learner.work.settings.weight_transport
-    size = engine.width * work.shape.whole.trained
+    """Estimates the seconds for all the weights, or the adapter, to reach the engines."""
+    size = engine.width * learner.work.shape.whole.trained
     gathering = size / LINK_RATE if learner.shards > 1 else 0
-    if transport == "nccl":
-        return gathering + size / LINK_RATE
-    over_ipc = placement.shared and engine.is_vllm and not work.model.lora
-    if over_ipc and transport != "object_store":
-        return gathering + size / MEMORY_RATE
-    # Each of an engine's workers is sent all of it.
-    return gathering + size * (1 + engine.gpus) / STORE_RATE
+    # Through the object store, each of an engine's workers is sent all of it.
+    rates = {"nccl": LINK_RATE, "ipc": MEMORY_RATE, "object_store": STORE_RATE / (1 + engine.gpus)}
+    return gathering + size / rates[transport(placement, engine)]

@@ -292,8 +292,8 @@ class Keys(BaseModel):
     minibatch_size: Count | None = None
     """Completions in an optimizer step, in whole groups; by default all."""
     max_tokens_per_microbatch: Free[Count | None] = None
-    """Bounds memory, and doesn't change the update. By default 4,096 on a CPU, and what fits a
-    GPU, up to 16,384. A longer sample goes alone."""
+    """Bounds a learner's memory, and doesn't change the update. By default 4,096 on a CPU, and
+    what fits a GPU, up to 16,384. A longer sample goes alone."""
     gradient_checkpointing: Free[bool] = False
     """Recomputes layers, to save memory. A run that needs it turns it on by itself."""
     share_prefixes: Free[bool] = True

@@ -120,9 +120,9 @@ class IpcLearner(CpuLearner):
         with HostCopies():
             return super().next_handle(*args, **kwargs)
 
-    def next_chunk(self):
+    def push_weights(self, *args):
         with HostCopies():
-            return super().next_chunk()
+            return super().push_weights(*args)
 
 
 class IpcGRPO(GRPO):

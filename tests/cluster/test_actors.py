@@ -9,6 +9,7 @@ import pytest
 import ray
 import torch
 
+from learner.worker.weight_streaming import weights_in
 from rewards.base.errors import InputError
 from tests.runs import ROWS, assert_equal, rollouts, weights
 
@@ -30,7 +31,7 @@ def test_actors_train_as_one_process_does(build, tmp_path):
     assert_equal(weights(remote), weights(local))
 
     # The driver only ever holds references to weights, and runners get no dataset.
-    chunks = list(remote.learner_group.weights(torch.float32, disk_names=True))
+    chunks = list(remote.learner_group.stream(weights_in(torch.float32, disk_names=True)))
     assert {type(chunk) for chunk in chunks} == {ray.ObjectRef}
     assert remote.env_runner_group.foreach_env_runner(lambda runner: runner.config.dataset) == [
         None

@@ -73,7 +73,7 @@ def of_family(architecture, **layout):
     return [updater(policy, PLAIN_LOSS, **layout)(samples)]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param("2", marks=pytest.mark.thorough), *[*LAYOUTS][1:]])
 @pytest.mark.parametrize("architecture", [a for a in tiny.ARCHITECTURES if a not in PADDED])
 def test_each_familys_gradient_is_one_learners(worlds, architecture, layout):
     compare(worlds, layout, of_family, architecture)

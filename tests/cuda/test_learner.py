@@ -87,6 +87,12 @@ def test_a_step_with_lora_waits_for_the_gpu_once_and_no_tree_recompiles(on_fake_
     assert on_fake_gpu(waits_once_compiled, **options) == [2, 2]
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+def test_sharing_tokens_adds_no_wait_and_no_recompilation(on_fake_gpu, architecture):
+    options = {"ranks": 2, "context_sizes": [2], "architecture": architecture}
+    assert on_fake_gpu(waits_once_compiled, **options) == [2, 2]
+
+
 def waits_and_faults():
     """Returns the waits without a fault, then plants each fault in the same compiled learner."""
     with tiny_learner(max_tokens=400) as both:

@@ -40,13 +40,13 @@ def model_and_workload(size, layers, keys):
         return config_of(name), workload(name, **keys)
 
 
-def tracked_peak(size, layers, keys, shards, recomputes, tokens):
+def tracked_peak(size, layers, keys, shards, recomputes, tokens, context=1):
     """Runs two micro-batches, so that the second has the first one's gradient beside it."""
     gc.collect()
     config, work = model_and_workload(size, layers, keys)
-    planned = {"max_tokens": tokens, "recomputes": recomputes}
+    planned = {"max_tokens": tokens, "recomputes": recomputes, "context_sizes": [context]}
     with learner_on_gpu(config, work.settings, work.model, shards, **planned) as (gpu, learner):
-        learner.update(RankBatch([long_samples(2, tokens)], [1e-6]))
+        learner.update(RankBatch([long_samples(2, context * tokens)], [1e-6]))
     return gpu.peak
 
 
@@ -69,3 +69,22 @@ def test_the_estimate_is_never_under_and_at_most_15_percent_over(
     if (size, shards) == ("32B", 8):  # Without FSDP's root unit it would be under.
         rootless = work._replace(shape=work.shape._replace(root=Part(0, 0)))
         assert LearnerMemory(rootless, 2, True, shards, recomputes).peak(tokens) < peak
+
+
+@pytest.mark.parametrize(
+    ("layers", "size", "ranks", "recomputes", "tokens"),
+    [
+        (4, "8B", 2, True, 65_536),
+        pytest.param(4, "1.5B", 4, False, 8192, marks=pytest.mark.thorough),  # with 2 key heads
+        pytest.param(None, "8B", 8, True, 16_384, marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_the_estimate_holds_where_learners_share_a_sample(
+    on_fake_gpu, layers, size, ranks, recomputes, tokens
+):
+    peak = on_fake_gpu(tracked_peak, size, layers, {}, ranks, recomputes, tokens, ranks)
+    _, work = model_and_workload(size, layers, {})
+    estimate = LearnerMemory(work, 2, True, ranks, recomputes, context=ranks).peak(tokens)
+    print(f"The estimate is {estimate / peak:.3f} of {peak / 2**30:.1f} GiB.")
+    assert peak <= estimate <= 1.15 * peak

@@ -12,6 +12,7 @@ from env_runners.models.loading import ModelSpec
 from env_runners.weight_sync import ipc
 from env_runners.weight_sync.chunks import chunked
 from learner.settings.validation import Settings
+from learner.worker.runner_fanout import RunnerFanout
 from tests import tiny
 from tests.cuda.learners import learner_on_gpu
 
@@ -33,6 +34,10 @@ class HostBytes(TorchDispatchMode):
 def bytes_of_a_sync(ranks):
     """Returns those exported, those made on the host, the most added on the GPU, and those left."""
     config, exported = tiny.tiny_model("llama", num_hidden_layers=LAYERS).config, []
+
+    def take(fanout, method, handles):
+        exported.extend(handles[0]["GPU-0"].rebuild_args)
+
     with (
         learner_on_gpu(config, Settings(), ModelSpec("", "bf16"), ranks) as (gpu, learner),
         mock.patch("learner.worker.weight_streaming.chunked", partial(chunked, limit=20_000)),
@@ -42,10 +47,10 @@ def bytes_of_a_sync(ranks):
         HostBytes() as host,
     ):
         before = gpu.used
-        learner.open_ipc(torch.bfloat16, ["GPU-0"])
-        while handle := learner.next_handle(["GPU-0"], False):
-            exported += handle.rebuild_args
-        learner.close_ipc()
+        learner.ranks.gather = lambda own: [own]
+        learner.meet_runners({0: None})
+        with mock.patch.multiple(RunnerFanout, start=take, finish=mock.DEFAULT):
+            learner.push_handles(torch.bfloat16, {0: ["GPU-0"]}, 1, False)
         return exported, host.total, gpu.peak - before, gpu.used - before
 
 

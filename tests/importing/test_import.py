@@ -224,6 +224,8 @@ def test_trls_settings_keep_their_meaning(text, expected, comment):
     [
         ("", {"prompts_per_iteration": 1024, "minibatch_size": 1024, "total_gpus": 8}, "30 * rows"),
         ("actor.clip_ratio=0.3", {"epsilon": None}, "verl goes by clip_ratio_low"),
+        ("actor.ulysses_sequence_parallel_size=4", {"context_parallel_size": 4}, ""),
+        ("actor.ulysses_sequence_parallel_size=1", {"context_parallel_size": None}, ""),
         ("actor.kl_loss_coef=0.1 critic.optim.lr=1", {"beta": None, "lr": 1e-6}, "no critic"),
         ("actor.loss_agg_mode=seq-mean-token-mean", {"loss_type": "grpo"}, ""),
         ("actor.policy_loss.loss_mode=cispo actor.clip_ratio_high=4", {"epsilon_high": 5}, ""),

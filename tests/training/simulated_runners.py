@@ -24,6 +24,8 @@ def summary(task, rewards, length, version):
 class SimulatedRun:
     """`outcome` gives a task's rewards and its length, which is also how long it takes."""
 
+    local_env_runner = object()  # so that prompts are measured in this process
+
     def __init__(self, plan, outcome, runners=1, update_s=1, dies=lambda: False, start=None):
         self.plan, self._outcome, self._update_s, self._dies = plan, outcome, update_s, dies
         self.slots = self.working = list(range(runners))

@@ -1,6 +1,7 @@
 """Real models' shapes on real GPUs' sizes."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -17,6 +18,7 @@ from learner.plan.memory_budget import (
 from learner.plan.memory_estimate import GIB
 from learner.plan.placement import ClusterTooSmall, place
 from learner.plan.plan import Plan
+from rewards.base.errors import InputError
 from scripts.fit_page import CARDS, planned, workload
 from tests.runs import tiny_config
 
@@ -277,3 +279,44 @@ def test_a_layout_fits_beats_the_default_and_is_found_again_from_its_bundles(see
         lay_out(work, chosen.gpus, trial, gpu_info, bundles=chosen.bundles).bundles
         == chosen.bundles
     )
+
+
+def test_learners_share_a_sample_only_if_it_does_not_fit_otherwise():
+    sizes = {}
+    for tokens in (16_384, 65_536, 131_072, 262_144):
+        fitted = planned(workload("8B", max_completion_length=tokens - 512), 8, H100)
+        sizes[tokens] = fitted.learner.context
+        assert fitted.learner.peak(fitted.learner.longest) < H100.memory - OVERHEAD
+        assert ("sharing each micro-batch" in str(fitted)) == (fitted.learner.context > 1)
+    assert sizes == {16_384: 1, 65_536: 1, 131_072: 2, 262_144: 4}
+    with pytest.raises(DoesNotFit, match="leave context_parallel_size to the plan"):
+        planned(workload("8B", max_completion_length=131_072, context_parallel_size=1), 8, H100)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"context_parallel_size": 3}, "must divide the heads.*can work: 1, 2, 4\\."),
+        ({"context_parallel_size": 4, "num_learners": 6}, r"num_learners \(6\).*can work: 1, 2\."),
+        ({"context_parallel_size": 2, "share_prefixes": False}, "share_prefixes is false"),
+    ],
+)
+def test_a_context_size_that_cannot_work_is_refused_with_those_that_can(
+    model_folder, keys, message
+):
+    with pytest.raises(InputError, match=message):
+        Plan.of(tiny_config(model_id=model_folder, **keys).settings())
+
+
+def test_deltas_are_planned_where_they_help_and_the_host_has_room():
+    apart = {"num_env_runners": 1, "num_learners": 2, "share_gpus": False}
+    roomy = fit("4B", H100._replace(host=Host(512 * GIB, 8)), 3, **apart)
+    size = 2 * roomy.learner.work.shape.whole.total
+    assert roomy.deltas and roomy.host.parts["the last sync's weights"] == 2 * size
+    tight = Host(int(roomy.host.total - size), 8)
+    assert not fit("4B", H100._replace(host=tight), 3, **apart).deltas
+    for keys in (LORA, {"precision": "fp32"}, {"weight_transport": "nccl"}):
+        work = workload("1.5B", **apart, **keys)
+        work = work._replace(model=replace(work.model, precision=keys.get("precision", "auto")))
+        assert not budget(work, roomy.placement, H100, H100).deltas
+    assert not fit("1.5B", H100).deltas  # over IPC

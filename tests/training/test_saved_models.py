@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from env_runners.records import Sampling
 from learner.cli.export import export
+from learner.worker.weight_streaming import weights_in
 from rewards.base.errors import InputError
 from tests.runs import ROWS, assert_equal, weights
 
@@ -166,7 +167,7 @@ def test_a_change_below_bf16s_step_survives_being_saved_in_bf16(
 
 def test_an_engine_that_keeps_vectors_in_fp32_gets_the_saved_ones(build, base, tmp_path):
     learners = trained(build, base, run := tmp_path / "run", "bf16", "full").learner_group
-    chunks = learners.fetch(learners.weights(torch.bfloat16, disk_names=True))
+    chunks = learners.fetch(learners.stream(weights_in(torch.bfloat16, disk_names=True)))
     sent = {name: tensor for chunk in chunks for name, tensor in chunk.items()}
     torch.testing.assert_close(sent, tensors(run / "model"), rtol=0, atol=0, check_dtype=False)
 

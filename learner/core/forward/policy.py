@@ -112,7 +112,7 @@ class Policy(nn.Module):
         tree, routes = batch["obs"].get("prefix_tree"), batch.get("routes")
         rows, targets, masks = stop_tokens.with_stop_rows(batch)
         if (own := batch.get("own_rows")) is not None:
-            total, stretch = len(rows), len(tree.ends) // self.split.size
+            total, stretch = len(rows), batch["obs"]["input_ids"].numel() // self.split.size
             rows, targets = rows[own] % stretch, targets[own]
             masks = masks and masks._replace(rows=masks.rows[own])
             routes = None if routes is None else self.split.own(routes)

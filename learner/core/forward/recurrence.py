@@ -124,7 +124,7 @@ def fla_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def scan(steps: Steps, lineage: Lineage) -> Tensor:
     """Runs the recurrence, and returns each token's output [T, heads, V]."""
     split, factors = lineage.split, (column for column in steps[3:] if column is not None)
-    steps = Steps(*split.by_heads(*steps[:3]), *split.by_heads(*factors))  # type: ignore[arg-type]
+    steps = Steps(*split.by_heads(*steps[:3]), *split.by_heads(*factors))
     value = steps.value
     fused = fla_obstacle(value.device, value.dtype) is None
     waves, reads, writes = lineage.unpadded if fused else lineage.in_chunks

@@ -17,6 +17,11 @@ from learner.core.parallel.context_parallel import exchange, group_of
 from learner.core.samples import Likelihoods
 
 
+def _constant(number: int) -> Any:
+    """Has a compiled graph take a number as fixed, where it would be a symbol."""
+    return guard_scalar(number)
+
+
 class TokenSplit(NamedTuple):
     """This rank's place among those that share a tree, whose length `size` divides."""
 
@@ -25,11 +30,11 @@ class TokenSplit(NamedTuple):
 
     def own(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's tokens, heads or channels."""
-        return whole if self.size == 1 else whole.chunk(self._ranks, dim)[guard_scalar(self.rank)]
-
-    @property
-    def _ranks(self) -> Any:
-        return guard_scalar(self.size)  # Compiled, it would be a symbol.
+        return (
+            whole
+            if self.size == 1
+            else whole.chunk(_constant(self.size), dim)[_constant(self.rank)]
+        )
 
     def by_heads(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Turns [own tokens, heads, ...] into [all tokens, own heads, ...], in one exchange.
@@ -38,9 +43,9 @@ class TokenSplit(NamedTuple):
         """
         if self.size == 1:
             return tensors
-        ranks, tokens, parts = self._ranks, len(tensors[0]), []
+        ranks, tokens, parts = _constant(self.size), len(tensors[0]), []
         for one in tensors:
-            copies = ranks // math.gcd(guard_scalar(one.shape[1]), ranks)
+            copies = ranks // math.gcd(_constant(one.shape[1]), ranks)
             repeated = one[:, :, None].expand(-1, -1, copies, *one.shape[2:])
             parts.append(repeated.reshape(tokens, ranks, -1).transpose(0, 1))
         received = exchange(torch.cat(parts, 2)).flatten(0, 1)
@@ -54,7 +59,9 @@ class TokenSplit(NamedTuple):
         """Turns [all tokens, own heads, ...] into [own tokens, heads, ...]."""
         if self.size == 1:
             return tensor
-        return exchange(tensor.unflatten(0, (self._ranks, -1))).transpose(0, 1).flatten(1, 2)
+        return (
+            exchange(tensor.unflatten(0, (_constant(self.size), -1))).transpose(0, 1).flatten(1, 2)
+        )
 
     def forwards(self, model: Any, obs: dict[str, Any]) -> dict[nn.Module, Callable[..., Any]]:
         """Forward passes that narrow a language model's inputs to this rank's tokens.
@@ -105,7 +112,8 @@ class TokenSplit(NamedTuple):
             if values is not None:
                 row.index_copy_(0, own_rows, values.detach().to(row.dtype))
         group_of(self.size).sum_(whole)
-        logprobs, entropy = (whole[n].index_copy(0, own_rows, scores[n]) for n in (0, 1))  # type: ignore[arg-type]
+        logprobs = whole[0].index_copy(0, own_rows, scores.logprobs)
+        entropy = whole[1].index_copy(0, own_rows, scores.entropy)
         return Likelihoods(logprobs, entropy, None if scores.rerouted is None else whole[2] > 0)
 
 
