@@ -18,7 +18,7 @@ from env_runners.engines.openmp_pool import dismiss_workers
 from env_runners.engines.selection import ENGINES, choose_engine
 from env_runners.engines.spec import EngineSpec
 from env_runners.episodes.env_thread import PromptEnv
-from env_runners.episodes.episode_config import EpisodeConfig, row_turn
+from env_runners.episodes.episode_config import EpisodeConfig
 from env_runners.episodes.group_rollout import RolloutWorker
 from env_runners.episodes.task_queue import TaskQueue
 from env_runners.group_summary import RunnerReport, summarise
@@ -27,7 +27,7 @@ from env_runners.quiet_logging import quiet_libraries
 from env_runners.records import Dropped, Group, Task, TaskBatch
 from env_runners.rollout_json import Rollout, rollout
 from env_runners.secret_masking import masked_outcome, masked_rollout
-from rewards.base.errors import InputError, masking_errors
+from rewards.base.errors import masking_errors
 from rewards.base.output_masking import flush_output, mask_secrets
 from rewards.scorer import Pools
 
@@ -81,7 +81,7 @@ class GRPOEnvRunner(EnvRunner):
             name, reason = choose_engine(spec.engine)
             self._on_loop(set_num_threads, spec.threads)
             self.engine = self._on_loop(ENGINES[name], spec.engine)
-        self._chats = {part: config.chat for part, config in spec.parts.items()}
+        self._parts = spec.parts
         pools: Pools = {}
         for part, config in spec.parts.items():
             self._workers[part] = RolloutWorker(config, self.engine, pools)
@@ -128,15 +128,7 @@ class GRPOEnvRunner(EnvRunner):
             dismiss_workers()
 
     def prompt_lengths(self, part: str, rows: list[Row]) -> list[int | None]:
-        """Count each prompt's tokens. A row that the template refuses gets None."""
-
-        def length(row: Row) -> int | None:
-            try:
-                return len(self._chats[part].begin(row_turn(row)).ids)
-            except InputError:
-                return None
-
-        return self._on_loop(list, map(length, rows))
+        return self._on_loop(list, map(self._parts[part].prompt_length, rows))
 
     def cancel(self) -> None:
         """Drop all tasks, and end a `sample` that is waiting."""

@@ -1,64 +1,17 @@
 """The episode loop: the model and an env take turns."""
 
-from dataclasses import dataclass, field
-
-import numpy as np
-
-from env_runners.engines.requests import Completion, TokenGenerator
+from env_runners.engines.requests import TokenGenerator
 from env_runners.episodes.admission import Admission
 from env_runners.episodes.env_calls import reset, step_result
 from env_runners.episodes.env_thread import EnvFailure, EnvThread
 from env_runners.episodes.episode_config import EpisodeConfig, EpisodeResult
 from env_runners.episodes.opponents import Opponent
-from env_runners.models.expert_routing import NO_ROUTES, Routes
+from env_runners.episodes.trajectory import Trajectory
 from env_runners.prompts.chat import Context, TooLong, Turn
 from env_runners.prompts.hints import with_hint
-from env_runners.prompts.row_records import Message
 from env_runners.prompts.vision_processor import Memo
-from env_runners.records import Dropped, Ending, Episode, Task, TokenPath, derive_seed
+from env_runners.records import Dropped, Ending, Episode, Task, derive_seed
 from rewards.base.errors import InputError, error_context
-
-
-@dataclass(eq=False)
-class _Trajectory:
-    """An episode in progress."""
-
-    first: Turn
-    context: Context
-    hinted: Context | None = None  # the teacher's
-    sampled: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
-    rewards: list[float | None] = field(default_factory=list)
-    metrics: dict[str, float] = field(default_factory=dict)
-    routes: Routes = NO_ROUTES
-    cut: bool = False
-    invalid_actions: int = 0
-    tool_errors: int = 0
-    ending: Ending = "failed"
-
-    def add(self, reply: Completion, text: str) -> None:
-        ids, visual = self.context
-        self.sampled += range(len(ids), len(ids) + len(reply.ids))
-        self.context = Context(ids + reply.ids, visual)
-        if self.hinted:
-            self.hinted = self.hinted._replace(ids=self.hinted.ids + reply.ids)
-        self.logprobs += reply.logprobs
-        self.versions += reply.versions
-        self.messages.append({"role": "assistant", "content": text})
-        self.routes = reply.routes
-        self.cut |= reply.cut
-
-    def episode(self) -> Episode:
-        ids, sampled, versions = map(np.array, (self.context.ids, self.sampled, self.versions))
-        logprobs = np.array(self.logprobs, dtype=np.float32)
-        path = TokenPath(ids, sampled, logprobs, versions, self.context.visual, self.routes)
-        each = [reward or 0.0 for reward in self.rewards]
-        reward = sum(each) if set(self.rewards) - {None} else None
-        counts = self.invalid_actions, self.tool_errors
-        paths = [path.with_hinted(self.hinted)]
-        return Episode(paths, self.messages, self.ending, self.cut, reward, *counts, each)
 
 
 class EnvEpisodes:
@@ -90,7 +43,7 @@ class EnvEpisodes:
             except TooLong:
                 more = f"has more tokens{', or has with its hint' * bool(task.hint)}"
                 return Dropped(task, "too_long", f"{task.row.origin} {more}")
-            state, failed = _Trajectory(first, context, hinted, metrics=start.metrics), ""
+            state, failed = Trajectory(first, context, hinted, metrics=start.metrics), ""
             try:
                 state.ending = await self._take_turns(env, opponent, state, task, index, memo)
             except TooLong:
@@ -112,7 +65,7 @@ class EnvEpisodes:
         self,
         env: EnvThread,
         other: Opponent,
-        state: _Trajectory,
+        state: Trajectory,
         task: Task,
         index: int,
         memo: Memo,

@@ -9,6 +9,7 @@ from env_runners.prompts.chat import Chat, Turn
 from env_runners.prompts.image_loading import decode_image
 from env_runners.prompts.row_records import Row
 from env_runners.records import Episode
+from rewards.base.errors import InputError
 from rewards.sandbox.selection import Sandbox
 from rewards.specs import Reward
 
@@ -29,6 +30,13 @@ class EpisodeConfig:
     agent_takes_address: bool = True  # or else finds the endpoint in its environment
     max_hinted_length: int | None = None  # of a teacher's history, with its hint
     sandbox: Sandbox | None = None  # if its rewards or tools need one
+
+    def prompt_length(self, row: Row) -> int | None:
+        """Count a row's tokens, unless the chat template refuses it."""
+        try:
+            return len(self.chat.begin(row_turn(row)).ids)
+        except InputError:
+            return None
 
 
 class EpisodeResult(NamedTuple):

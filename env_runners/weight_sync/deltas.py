@@ -12,7 +12,7 @@ OFFSET_BITS = 16
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Changes(NamedTuple):
+class TensorDelta(NamedTuple):
     """A tensor's changed values. A position is a block of 65,536 values, and an offset in it."""
 
     counts: np.ndarray  # in each block
@@ -29,7 +29,7 @@ class Patch(NamedTuple):
 
     checksums: dict[str, int]  # of the results, in the order to load them
     whole: Chunk
-    changes: dict[str, Changes]
+    changes: dict[str, TensorDelta]
 
     @classmethod
     def empty(cls) -> "Patch":
@@ -76,7 +76,7 @@ class HeldWeights:
             self.edits += changes is None or len(changes.bits) > 0
             patch.checksums[name] = _checksum(tensor)
 
-    def _change(self, name: str, changes: Changes) -> None:
+    def _change(self, name: str, changes: TensorDelta) -> None:
         blocks = np.repeat(np.arange(len(changes.counts)) << OFFSET_BITS, changes.counts)
         _bits(self._tensors[name]).numpy()[blocks + changes.offsets] = changes.bits
 
@@ -92,7 +92,7 @@ class HeldWeights:
         return Chunk((name, self._tensors[name]) for name in patch.checksums)
 
 
-def _changes(old: Tensor, new: Tensor) -> Changes | None:
+def _changes(old: Tensor, new: Tensor) -> TensorDelta | None:
     """Returns None if the whole tensor would be no larger."""
     differs, blocks = (old != new).numpy(), (len(new) >> OFFSET_BITS) + 1
     count = np.count_nonzero(differs)
@@ -100,4 +100,4 @@ def _changes(old: Tensor, new: Tensor) -> Changes | None:
         return None
     positions = np.flatnonzero(differs)
     counts = np.bincount(positions >> OFFSET_BITS).astype(np.int32)
-    return Changes(counts, positions.astype(np.uint16), new.numpy()[positions])
+    return TensorDelta(counts, positions.astype(np.uint16), new.numpy()[positions])

@@ -11,14 +11,18 @@ from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
 from env_runners.quiet_logging import quiet_libraries
+from learner.core.forward.token_split import TokenSplit
+from learner.core.oom_backoff import OomBackoff
 from learner.core.optim.adam import Adam
 from learner.core.optim.cpu_offload import FrozenOffload
+from learner.core.parallel.context_parallel import ContextGroup
 from learner.core.parallel.data_parallel import DataParallel
 from learner.core.parallel.fsdp import FullySharded
 from learner.learner_spec import LearnerInfo, LearnerSpec
 from learner.models import tensor_streams
 from learner.worker.gloo_interface import bind_gloo_to_node_address
 from learner.worker.module import GRPOModule
+from rewards.base.errors import InputError
 
 
 class BaseLearner(TorchLearner):
@@ -36,6 +40,7 @@ class BaseLearner(TorchLearner):
         self.metrics.reset()  # What RLlib logs only here would read NaN ever after.
         offloaded = self.own_module.parameters() if self.spec.offloads_frozen else ()
         self._frozen = FrozenOffload(offloaded)
+        self.share_tokens(self.spec.context_sizes[0])
         self._release_gpu()
 
     @property
@@ -60,6 +65,18 @@ class BaseLearner(TorchLearner):
         host: Any = dist.new_group(backend="gloo") if self.config.num_learners > 1 else None
         policies = self.own_module.policies
         self.ranks = FullySharded(host, policies) if self.spec.sharded else DataParallel(host)
+
+    def share_tokens(self, size: int) -> None:
+        """Has `size` ranks share each micro-batch from now on. All ranks call this together."""
+        if size > 1 and not self.own_module.is_on_trees:
+            raise InputError(
+                f"{size} learners are to share each sample (context_parallel_size), which needs "
+                f"the prefix tree. {self.own_module.note} Set it to 1, with shorter samples."
+            )
+        self.ranks.context = group = ContextGroup(size)
+        for policy in self.own_module.policies:
+            policy.split = TokenSplit(group.rank, size)
+        self._backoff = OomBackoff(self.spec.max_tokens)
 
     def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         settings, policy = self.spec.settings, self.own_module.policy

@@ -13,12 +13,9 @@ from torch import set_num_threads  # By name: vLLM on a CPU replaces torch's wit
 from env_runners.records import TokenPath
 from learner.core import scoring
 from learner.core.batch_to_device import to_device
-from learner.core.forward.token_split import TokenSplit
 from learner.core.metric_accumulator import MetricAccumulator, Stats
 from learner.core.micro_batch_runner import ForwardPasses, MicroBatchRunner
 from learner.core.objective.logprob_gaps import Gaps
-from learner.core.oom_backoff import OomBackoff
-from learner.core.parallel.context_parallel import ContextGroup
 from learner.core.samples import Likelihoods, MicroBatch
 from learner.core.update import RankBatch, Update
 from learner.records import LearnerAssignment
@@ -43,22 +40,9 @@ class GRPOLearner(CheckpointingMixin, WeightStreamingMixin):
         super().build()
         if self._device.type == "cpu":
             keep_freed_memory()
-        self.share_tokens(self.spec.context_sizes[0])
         self._received: list[RankBatch] = []
         # Not RLlib's `_weights_seq_no`, by which `set_state` would pass over older weights.
         self._version: int | None = None
-
-    def share_tokens(self, size: int) -> None:
-        """Has `size` ranks share each micro-batch from now on. All ranks call this together."""
-        if size > 1 and not self.own_module.is_on_trees:
-            raise InputError(
-                f"{size} learners are to share each sample (context_parallel_size), which needs "
-                f"the prefix tree. {self.own_module.note} Set it to 1, with shorter samples."
-            )
-        self.ranks.context = group = ContextGroup(size)
-        for policy in self.own_module.policies:
-            policy.split = TokenSplit(group.rank, size)
-        self._backoff = OomBackoff(self.spec.max_tokens)
 
     def receive(self, assignment: LearnerAssignment) -> str | None:
         """Fetches the assigned groups. Returns the reason if that fails."""

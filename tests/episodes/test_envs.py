@@ -236,7 +236,7 @@ def test_waiting_within_a_time_limit_is_no_stall(build, slow):
 def test_a_replys_length_limit_is_not_held_against_a_whole_episode(build, monkeypatch):
     def stop_at(length):
         monkeypatch.setattr(
-            Request, "has_stopped", lambda own, _: len(own.completion.ids) == length
+            Request, "_has_stopped", lambda own, _: len(own.completion.ids) == length
         )
 
     whole = {"fn": "soft_length_penalty", "name": "whole", "args": {"max_length": 60}}
