@@ -4,6 +4,7 @@ Its replacement gets all the weights, and the other runner only changes. They mu
 """
 
 import argparse
+import asyncio
 import hashlib
 import os
 import pickle
@@ -15,6 +16,7 @@ import torch
 
 from benchmarks.timing import print_table
 from env_runners.engines.base import Engine
+from env_runners.records import Sampling
 from env_runners.runner import GRPOEnvRunner
 from learner import GRPOConfig
 
@@ -46,8 +48,12 @@ class Watched(GRPOEnvRunner):
         return self.moved
 
     def digest(self) -> str:
+        """Hashes the parameters, and some log-probs, which also show weights that vLLM packs."""
         engine: Any = self.engine
-        return self._on_loop(engine.llm.collective_rpc, _digest)[0]
+        sampling = engine.generate([*range(500, 508)], Sampling(16, temperature=0), 0)
+        logprobs = asyncio.run_coroutine_threadsafe(sampling, self._loop).result().logprobs
+        parameters = self._on_loop(engine.llm.collective_rpc, _digest)
+        return hashlib.sha256(repr([parameters, logprobs]).encode()).hexdigest()
 
 
 def by_length(completions: list[str]) -> list[float]:

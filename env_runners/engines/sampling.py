@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from env_runners.models.token_masks import exp_excluded_
 from env_runners.records import Sampling
 
 SECTION = 256
@@ -23,7 +24,8 @@ def draw(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[Tensor, 
     else:
         # First a section of the vocabulary, then a token in it: no sum runs along the whole row.
         padding = -logprobs.shape[1] % SECTION
-        sections = pad(logprobs, (0, padding), value=-torch.inf).exp_().unflatten(1, (-1, SECTION))
+        padded = pad(logprobs, (0, padding), value=-torch.inf)
+        sections = exp_excluded_(padded).unflatten(1, (-1, SECTION))
         if not (totals := sections.sum(-1)).isfinite().all():
             raise RuntimeError("The model's logits aren't finite. If training diverged, lower lr.")
         section, within = _locate(totals, uniforms[:, None])

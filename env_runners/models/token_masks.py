@@ -1,5 +1,6 @@
 """Which tokens a grammar allowed, and how engine and learner apply that to logits."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,11 @@ from torch import Tensor
 Mask = bytes | None
 FORCED = b""  # stands for a mask that allowed one token, which the model then didn't choose
 EXCLUDED = -1e9  # Finite, since an entropy multiplies each logit by its probability.
+
+
+def exp_excluded_(logprobs: Tensor) -> Tensor:
+    """Exponentiate in place, as `exp_` does, which on a CPU is slow for excluded tokens."""
+    return logprobs.mul_(math.log2(math.e)).exp2_()
 
 
 class TokenMasks(NamedTuple):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from env_runners.models.cpu_matmul import linear, matmul
 from env_runners.models.families import LOGIT_CAPS, family
-from env_runners.models.token_masks import TokenMasks
+from env_runners.models.token_masks import TokenMasks, exp_excluded_
 from learner.core.forward import compiling
 from learner.core.objective.top_p_filter import Cutoff, TokenFilter, rows_at_once
 from learner.core.samples import Likelihoods
@@ -55,6 +55,9 @@ class _Tile(NamedTuple):
     bias: Tensor | None
     targets: Tensor  # [N, 1] counted from the tile's first row
     masks: TokenMasks | None
+
+    def exp_(self, values: Tensor) -> Tensor:
+        return values.exp_() if self.masks is None else exp_excluded_(values)
 
     def product(self, hidden: Tensor, transform: LogitTransform, first: int = 0) -> Tensor:
         """The logits of `hidden`, which are the states from number `first` on."""
@@ -99,7 +102,7 @@ def _fold(sums: Tensor, hidden: Tensor, tile: _Tile, transform: LogitTransform) 
     previous, total, weighted, chosen = sums.unbind()
     logits, column, hit = tile.logits(hidden, transform)
     top = torch.maximum(previous, logits.amax(1, keepdim=True))
-    decay, mass = (previous - top).exp(), (logits - top).exp_()
+    decay, mass = (previous - top).exp(), tile.exp_(logits - top)
     total = total * decay + mass.sum(1, keepdim=True)
     weighted = weighted * decay + mass.mul_(logits).sum(1, keepdim=True)
     return torch.stack([top, total, weighted, torch.where(hit, logits.gather(1, column), chosen)])
@@ -140,7 +143,7 @@ def _logit_gradient(
     kept = None if cutoff is None else cutoff.kept(logits, column, hit)
     logprobs = logits.sub_(normaliser)
     surplus = None if of_entropy is None else (logprobs + of_entropy[1]) * of_entropy[0]
-    odds = logprobs.exp_() if kept is None else logprobs.exp_().mul_(kept)
+    odds = tile.exp_(logprobs) if kept is None else tile.exp_(logprobs).mul_(kept)
     bonus = None if surplus is None else surplus.mul_(odds).mul_(slope)
     grad = odds.scatter_add_(1, column, -hit.float()).mul_(-upstream * slope)
     return (grad if bonus is None else grad.sub_(bonus)).to(hidden.dtype)
