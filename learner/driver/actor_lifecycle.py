@@ -30,7 +30,7 @@ from learner.settings.validation import USER_OBJECTS
 from rewards.base.errors import InputError
 
 FEW_RUNNERS = 16
-YOUNG_OBJECTS = 200_000  # before the driver of more collects garbage
+YOUNG_OBJECTS = 200_000  # between two garbage collections, in the driver of a larger run
 
 
 class Workers:
