@@ -57,7 +57,10 @@ def test_killed_drivers_resume_to_the_unbroken_runs_weights(
         assert ended.returncode == 0, ended.stderr
 
     assert_equal(*(load_file(run / "model" / "model.safetensors") for run in (killed, whole)))
-    assert rollouts(killed) == rollouts(whole)
+    stored = rollouts(killed)
+    for group in (group for groups in stored for group in groups):
+        group["trainer_state"]["max_steps"] = iterations  # The killed runs had no end in sight.
+    assert stored == rollouts(whole)
     assert [m["training_iteration"] for m in lines(killed / "metrics.jsonl")] == [
         *range(1, iterations + 1)
     ]

@@ -47,7 +47,7 @@ def bytes_of_a_sync(ranks):
         HostBytes() as host,
     ):
         before = gpu.used
-        learner.ranks.gather = lambda own: [own]
+        learner.ranks.host = None  # The other ranks only seem to exist, and can't answer.
         learner.meet_runners({0: None})
         with mock.patch.multiple(RunnerFanout, start=take, finish=mock.DEFAULT):
             learner.push_handles(torch.bfloat16, {0: ["GPU-0"]}, 1, False)

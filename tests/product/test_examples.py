@@ -39,15 +39,17 @@ SMALL = {
 @pytest.mark.cluster
 def test_a_config_trains(name, local_ray, vlm_folder, tmp_path):
     config = GRPOConfig.from_yaml(EXAMPLES / f"{name}.yaml")
-    if isinstance(config.dataset, dict):  # from the Hub
+    if isinstance(config.dataset, dict) and name != "reasoning_gym":  # from the Hub
         config.training(dataset=ROWS, eval_dataset=ROWS)
     model = (
         vlm_folder("idefics3")
         if config.processor_kwargs
-        else save_tiny_model(tmp_path, template=TEMPLATE, max_position_embeddings=1024)
+        else save_tiny_model(tmp_path, template=TEMPLATE, max_position_embeddings=2048)
     )
     teacher = config.teacher_model_id and model
     keys = SMALL | ({"max_prompt_length": 1000} if config.agent else {})  # in bytes, here
+    if name == "typed_agent":  # Its framework raises on a reply that is cut off.
+        keys |= {"max_prompt_length": 1700, "max_completion_length": 300}
     keys["output_dir"] = tmp_path / "run"
     keys |= {"demonstration_epochs": 0.5} if config.demonstrations else {}
     algorithm = config.training(model_id=model, teacher_model_id=teacher, **keys).build_algo()

@@ -65,7 +65,7 @@ def agent(row, base_url, api_key):
 
 def refused(base_url, api_key):
     try:
-        ask(base_url, api_key, "Hi", response_format={"type": "json_object"})
+        ask(base_url, api_key, "Hi", logit_bias={"7": 1})
     except urllib.error.HTTPError:
         return 0
 
@@ -354,10 +354,10 @@ def test_failing_does_not_escape_another_functions_penalty(build):
 def test_an_agents_refused_call_is_shown_even_if_it_swallows_the_error(build, code, said):
     keys = {"agent": f"{code}:refused", "rewards": [], "num_generations": 8}
     algorithm = build(**keys, eval_dataset=ROWS[:1])
-    with pytest.raises(InputError, match=r"(?s)keeps failing.*refused for its response_format"):
+    with pytest.raises(InputError, match=r"(?s)keeps failing.*refused for its logit_bias"):
         algorithm.train()
     assert algorithm.evaluate()["prompts/failed"] == 1
-    assert any("refused for its response_format" in line for line in said())
+    assert any("refused for its logit_bias" in line for line in said())
 
 
 @pytest.mark.parametrize("way", ["env", "silent env", AGENT])

@@ -88,7 +88,7 @@ class ReplyFormats:
 
     def _body(self, message: dict[str, Any]) -> str:
         """What the template writes for a reply, after any empty thought."""
-        return split_thought(self._renderer.render(message)[0])[1].lstrip()
+        return split_thought(self._renderer.render(message)[0])[1].lstrip("\n")
 
     @cached_property
     def _thought(self) -> list[Format]:
